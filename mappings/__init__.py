@@ -1,0 +1,1 @@
+"""What each dtype and op is in tinygrad, one file per family."""
