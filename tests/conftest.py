@@ -1,0 +1,92 @@
+"""The fixtures that every test may use.
+
+`device` is "cpu", and also "cuda" when TORCHLESS_DEVICE names a back end. `pytest --device cuda` runs only the tests
+that use this fixture, and only on "cuda".
+
+`expect` compares with what the same test gave under real PyTorch on the CPU:
+
+    def test_softmax(device, expect):
+        x = torch.arange(6.0, device=device).reshape(2, 3)
+        expect(x.softmax(1))                       # dtype, shape and values, at assert_close's tolerances
+        expect({"sum": x.sum().item()}, rtol=1e-4) # numbers, strings, dtypes and nested containers too
+        expect.raises(lambda: x.softmax(2))        # the exception's type
+
+Calls are matched by their order within a test. Make random inputs on the CPU and then move them; the seed is 0 at the
+start of every test that uses `expect`.
+
+To record, run `make record`, or `python -m pytest --record tests/test_x.py` with a Python that has real PyTorch. Only
+the tests that use `expect` run then, and they write tests/recordings/test_x.json.
+"""
+
+import os
+
+import pytest
+from recording import Checker, Recorder, Recordings
+
+import torchless
+
+RECORDINGS = Recordings()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--record", action="store_true", help="write what real PyTorch gives to tests/recordings")
+    parser.addoption("--device", choices=["cpu", "cuda"], help="run only the tests that take a device, on this one")
+
+
+def pytest_configure(config):
+    if config.option.device == "cuda" and "cuda" not in available_devices(config):
+        raise pytest.UsageError("--device cuda needs TORCHLESS_DEVICE to name a back end, such as CL")
+    if not config.option.record:
+        torchless.activate()
+    elif torchless.is_active():
+        raise pytest.UsageError("--record needs real PyTorch, but torchless is on")
+
+
+def available_devices(config):
+    named = os.environ.get("TORCHLESS_DEVICE", "").lower() not in ("", "auto", "none")
+    return ["cpu", "cuda"] if named and not config.option.record else ["cpu"]
+
+
+def pytest_generate_tests(metafunc):
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "device" in metafunc.fixturenames and not any(mark.args[0] == "device" for mark in marks):
+        chosen = metafunc.config.option.device
+        devices = [chosen] if chosen else available_devices(metafunc.config)
+        metafunc.parametrize("device", devices, ids=[f"on_{device}" for device in devices])
+
+
+def pytest_ignore_collect(collection_path, config):
+    # The other modules may import tinygrad, which the recording Python need not have.
+    if config.option.record and collection_path.match("test_*.py") and "expect" not in collection_path.read_text():
+        return True
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    needed = {fixture for fixture, on in (("expect", config.option.record), ("device", config.option.device)) if on}
+    config.hook.pytest_deselected(items=[item for item in items if not needed.issubset(item.fixturenames)])
+    items[:] = [item for item in items if needed.issubset(item.fixturenames)]
+    if config.option.record and not any("::" in argument for argument in config.args):
+        RECORDINGS.keep_only(items)
+
+
+@pytest.fixture
+def expect(request):
+    import torch
+
+    torch.manual_seed(0)
+    return (Recorder if request.config.option.record else Checker)(RECORDINGS, request.node)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    result = yield
+    if "expect" in item.fixturenames:
+        item.funcargs["expect"].finish()
+    return result
+
+
+def pytest_sessionfinish(session):
+    if session.config.option.record:
+        RECORDINGS.save()

@@ -1,0 +1,39 @@
+"""The `sys.meta_path` entry that serves the facade as `torch`."""
+
+import os
+import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
+
+from torchless.hook.extensions import hide_extensions
+
+TYPE_CHECKING = False  # importing typing would slow every start of Python
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution, DistributionFinder
+
+FACADE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "facade")
+
+
+class TorchFinder:
+    """Finds the top-level package and its metadata. Python finds the submodules through the package's `__path__`."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name == "torchless.facade":
+            raise ImportError("the facade loads only under the name torch", name=name)
+        if name != "torch":
+            return None
+        hide_extensions()  # sys.path may have grown since Python started
+        origin = os.path.join(FACADE, "__init__.py")
+        spec = ModuleSpec(name, SourceFileLoader(name, origin), origin=origin)
+        spec.submodule_search_locations = [FACADE]
+        spec.has_location = True
+        return spec
+
+    @staticmethod
+    def find_distributions(context: "DistributionFinder.Context | None" = None) -> "list[Distribution]":
+        # Installers such as pip ask folder by folder, and must see only what is on disk.
+        if context and (context.path != sys.path or (context.name or "torch").lower() != "torch"):
+            return []
+        from torchless.hook.metadata import FacadeDistribution
+
+        return [FacadeDistribution()]
