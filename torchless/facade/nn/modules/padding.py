@@ -1,0 +1,113 @@
+"""Layers that pad the last one, two or three dimensions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.modules._layer import Layer, Size, settings
+from torch.nn.modules.module import Module
+from torch.nn.modules.utils import _ntuple
+
+__all__ = [
+    "CircularPad1d", "CircularPad2d", "CircularPad3d", "ConstantPad1d", "ConstantPad2d", "ConstantPad3d",
+    "ReflectionPad1d", "ReflectionPad2d", "ReflectionPad3d", "ReplicationPad1d", "ReplicationPad2d", "ReplicationPad3d",
+    "ZeroPad1d", "ZeroPad2d", "ZeroPad3d",
+]  # fmt: skip
+
+
+class _Pad(Module):
+    _rank: int
+    _mode: str
+
+    def __init__(self, padding: Size) -> None:
+        super().__init__()
+        self.padding = _ntuple(2 * self._rank)(padding)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self._mode == "circular" and input.dim() - self._rank not in (1, 2):
+            raise ValueError(f"expected {self._rank + 1}D or {self._rank + 2}D input (got {input.dim()}D input)")
+        return F.pad(input, self.padding, self._mode)
+
+    def extra_repr(self) -> str:
+        return str(self.padding)
+
+
+class _ConstantPadNd(_Pad):
+    def __init__(self, padding: Size, value: float) -> None:
+        super().__init__(padding)
+        self.value = value
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.pad(input, self.padding, "constant", self.value)
+
+    def extra_repr(self) -> str:
+        return ", ".join(settings(self, "padding", "value"))
+
+
+class _ZeroPad(_ConstantPadNd):
+    extra_repr = _Pad.extra_repr
+
+    def __init__(self, padding: Size) -> None:
+        super().__init__(padding, 0.0)
+
+
+class ConstantPad1d(_ConstantPadNd):
+    _rank = 1
+
+
+class ConstantPad2d(_ConstantPadNd):
+    _rank = 2
+
+
+class ConstantPad3d(_ConstantPadNd):
+    _rank = 3
+
+
+class ZeroPad1d(_ZeroPad, ConstantPad1d):
+    pass
+
+
+class ZeroPad2d(_ZeroPad, ConstantPad2d):
+    pass
+
+
+class ZeroPad3d(_ZeroPad, ConstantPad3d):
+    pass
+
+
+class ReflectionPad1d(_Pad):
+    _rank, _mode = 1, "reflect"
+
+
+class ReflectionPad2d(_Pad):
+    _rank, _mode = 2, "reflect"
+
+
+class ReflectionPad3d(_Pad):
+    _rank, _mode = 3, "reflect"
+
+
+class ReplicationPad1d(_Pad):
+    _rank, _mode = 1, "replicate"
+
+
+class ReplicationPad2d(_Pad):
+    _rank, _mode = 2, "replicate"
+
+
+class ReplicationPad3d(_Pad):
+    _rank, _mode = 3, "replicate"
+
+
+class CircularPad1d(_Pad):
+    _rank, _mode = 1, "circular"
+
+
+class CircularPad2d(_Pad):
+    _rank, _mode = 2, "circular"
+
+
+class CircularPad3d(_Pad):
+    _rank, _mode = 3, "circular"
