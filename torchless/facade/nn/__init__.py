@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from torch.nn import functional, init, modules, parameter
-from torch.nn.modules import *  # noqa: F403
+from torch.nn.modules import *
 from torch.nn.parameter import Buffer, Parameter, UninitializedBuffer, UninitializedParameter
 
 __all__ = ["Buffer", "Parameter", "UninitializedBuffer", "UninitializedParameter", "functional", "init", "parameter"]

@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = ["Buffer", "Parameter", "UninitializedBuffer", "UninitializedParameter", "UninitializedTensorMixin", "is_lazy"]
+__all__ = [
+    "Buffer",
+    "Parameter",
+    "UninitializedBuffer",
+    "UninitializedParameter",
+    "UninitializedTensorMixin",
+    "is_lazy",
+]
 
 
 class _ParameterMeta(type):
@@ -33,7 +40,9 @@ class Parameter(Tensor, metaclass=_ParameterMeta):
             data = torch.empty(0)
         if type(data) is Tensor or type(data) is Parameter:
             return Tensor._make_subclass(cls, data, requires_grad)
-        marked = _detached_alike(data, requires_grad, "Parameter")
+        marked = data.detach().requires_grad_(requires_grad)
+        if type(marked) is not type(data):
+            raise RuntimeError(f"Creating a Parameter from a {type(data).__name__} needs detach() to keep that type.")
         marked._is_param = True
         return marked
 
@@ -60,22 +69,12 @@ class Buffer(Tensor, metaclass=_BufferMeta):
     def __new__(cls, data: Tensor | None = None, *, persistent: bool = True) -> Any:
         if data is None:
             data = torch.empty(0)
-        return _mark_buffer(_detached_alike(data, data.requires_grad, "Buffer"), persistent)
+        return _mark_buffer(data.detach().requires_grad_(data.requires_grad), persistent)
 
 
 def _mark_buffer(tensor: Any, persistent: bool) -> Any:
     tensor.persistent, tensor._is_buffer = persistent, True
     return tensor
-
-
-def _detached_alike(data: Tensor, requires_grad: bool, kind: str) -> Any:
-    detached = data.detach().requires_grad_(requires_grad)
-    if type(detached) is not type(data) and kind == "Parameter":
-        raise RuntimeError(
-            f"Creating a Parameter from an instance of type {type(data).__name__} requires that detach() returns an "
-            f"instance of the same type, but it returned {type(detached).__name__}."
-        )
-    return detached
 
 
 class UninitializedTensorMixin:
@@ -84,10 +83,10 @@ class UninitializedTensorMixin:
     cls_to_become: type
     data: Any
     requires_grad: bool
-    _ALLOWED = frozenset(
-        "__get__ __set__ __hash__ size copy_ is_complex is_floating_point half float double char short int long "
-        "cuda cpu to get_device".split()
-    )
+    _ALLOWED = (
+        "__get__", "__set__", "__hash__", "size", "copy_", "is_complex", "is_floating_point", "get_device",
+        "half", "float", "double", "char", "short", "int", "long", "cuda", "cpu", "to",
+    )  # fmt: skip
 
     def materialize(self, shape: Any, device: Any = None, dtype: Any = None) -> None:
         data = self.data
@@ -132,7 +131,9 @@ class UninitializedParameter(UninitializedTensorMixin, Parameter):
 class UninitializedBuffer(UninitializedTensorMixin, Tensor):
     cls_to_become = Tensor
 
-    def __new__(cls, requires_grad: bool = False, device: Any = None, dtype: Any = None, persistent: bool = True) -> Any:
+    def __new__(
+        cls, requires_grad: bool = False, device: Any = None, dtype: Any = None, persistent: bool = True
+    ) -> Any:
         placeholder = Tensor._make_subclass(cls, torch.empty(0, device=device, dtype=dtype), requires_grad)
         return _mark_buffer(placeholder, persistent)
 

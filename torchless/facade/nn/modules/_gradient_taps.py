@@ -57,7 +57,9 @@ class GradientTaps:
 
     def tap_outputs(self, result: Any) -> Any:
         if not isinstance(result, Tensor | tuple):
-            warnings.warn(f"Backward hooks need a Tensor or a tuple of them as output, got {type(result)}", stacklevel=4)
+            warnings.warn(
+                f"Backward hooks need a Tensor or a tuple of them as output, got {type(result)}", stacklevel=4
+            )
             return result
         tapped = _tap(result if isinstance(result, tuple) else (result,), self._on_output_gradients)
         if tapped is None:

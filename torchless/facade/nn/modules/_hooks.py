@@ -29,7 +29,9 @@ _global_module_registration_hooks: Hooks = OrderedDict()
 _global_parameter_registration_hooks: Hooks = OrderedDict()
 
 
-def add_hook(hooks: Hooks, hook: Hook, prepend: bool = False, options: Sequence[tuple[Hooks, bool]] = ()) -> RemovableHandle:
+def add_hook(
+    hooks: Hooks, hook: Hook, prepend: bool = False, options: Sequence[tuple[Hooks, bool]] = ()
+) -> RemovableHandle:
     """Add `hook` to `hooks`, and its id to the dictionary of each option that is on."""
     handle = RemovableHandle(hooks, extra_dict=[ids for ids, _ in options])
     hooks[handle.id] = hook
@@ -44,7 +46,9 @@ def register_module_forward_pre_hook(hook: Hook) -> RemovableHandle:
     return add_hook(_global_forward_pre_hooks, hook)
 
 
-def register_module_forward_hook(hook: Hook, *, with_kwargs: bool = False, always_call: bool = False) -> RemovableHandle:
+def register_module_forward_hook(
+    hook: Hook, *, with_kwargs: bool = False, always_call: bool = False
+) -> RemovableHandle:
     options = (_global_forward_hooks_with_kwargs, with_kwargs), (_global_forward_hooks_always_called, always_call)
     return add_hook(_global_forward_hooks, hook, options=options)
 
@@ -116,7 +120,9 @@ def call_with_hooks(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any
                 try:
                     result = run_forward_hook(hook_id, hook)
                 except Exception as error:
-                    warnings.warn(f"a forward hook with always_call=True raised during another error: {error}", stacklevel=2)
+                    warnings.warn(
+                        f"a forward hook with always_call=True raised during another error: {error}", stacklevel=2
+                    )
         raise
 
 

@@ -96,13 +96,17 @@ class ModuleTree:
             raise KeyError(f"attribute '{name}' already exists")
 
     def _store_module(self: Any, name: str, module: ModuleTree | None) -> None:
-        self._modules[name] = _hooks.run_registration_hooks(_hooks._global_module_registration_hooks, self, name, module)
+        self._modules[name] = _hooks.run_registration_hooks(
+            _hooks._global_module_registration_hooks, self, name, module
+        )
 
     def register_parameter(self: Any, name: str, param: Parameter | None) -> None:
         self._check_name(name, "parameter")
         if isinstance(param, Parameter):
             if param.grad_fn:
-                raise ValueError(f"Cannot assign non-leaf Tensor to parameter '{name}'. Compute it in forward() instead.")
+                raise ValueError(
+                    f"Cannot assign non-leaf Tensor to parameter '{name}'. Compute it in forward() instead."
+                )
             param = _hooks.run_registration_hooks(_hooks._global_parameter_registration_hooks, self, name, param)
         else:
             _require_none(param, "parameter", name, "torch.nn.Parameter")
@@ -112,7 +116,9 @@ class ModuleTree:
         self._check_name(name, "buffer")
         if not isinstance(tensor, Tensor):
             _require_none(tensor, "buffer", name, "torch.Tensor")
-        self._buffers[name] = _hooks.run_registration_hooks(_hooks._global_buffer_registration_hooks, self, name, tensor)
+        self._buffers[name] = _hooks.run_registration_hooks(
+            _hooks._global_buffer_registration_hooks, self, name, tensor
+        )
         if persistent:
             self._non_persistent_buffers_set.discard(name)
         else:

@@ -9,11 +9,11 @@ from torch.nn.modules._layer import has_bias, new_parameter, reset_to_identity, 
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.module import Module
 from torch.nn.parameter import UninitializedBuffer, is_lazy
-
 from torchless.errors import UnsupportedError
 
 __all__ = [
-    "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "LazyBatchNorm1d", "LazyBatchNorm2d", "LazyBatchNorm3d", "SyncBatchNorm",
+    "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "LazyBatchNorm1d", "LazyBatchNorm2d", "LazyBatchNorm3d",
+    "SyncBatchNorm",
 ]  # fmt: skip
 
 _STATISTICS = ("running_mean", "running_var")
@@ -41,7 +41,9 @@ class _NormBase(Module):
         self.register_parameter("weight", new_parameter(num_features, device, dtype, affine))
         self.register_parameter("bias", new_parameter(num_features, device, dtype, affine and bias))
         for name in _STATISTICS:
-            self.register_buffer(name, torch.empty(num_features, device=device, dtype=dtype) if track_running_stats else None)
+            self.register_buffer(
+                name, torch.empty(num_features, device=device, dtype=dtype) if track_running_stats else None
+            )
         count = torch.tensor(0, dtype=torch.int64, device=device) if track_running_stats else None
         self.register_buffer("num_batches_tracked", count)
         self.reset_parameters()

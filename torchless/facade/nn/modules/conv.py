@@ -11,8 +11,8 @@ from torch.nn.modules.module import Module
 from torch.nn.modules.utils import _ntuple, _reverse_repeat_tuple
 
 __all__ = [
-    "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d",
-    "LazyConv1d", "LazyConv2d", "LazyConv3d", "LazyConvTranspose1d", "LazyConvTranspose2d", "LazyConvTranspose3d",
+    "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d", "LazyConv1d", "LazyConv2d",
+    "LazyConv3d", "LazyConvTranspose1d", "LazyConvTranspose2d", "LazyConvTranspose3d",
 ]  # fmt: skip
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -100,8 +100,15 @@ class _Convolution(_ConvNd):
         dtype: Any = None,
     ) -> None:
         each = _ntuple(self._rank)
-        geometry = each(kernel_size), each(stride), padding if isinstance(padding, str) else each(padding), each(dilation)
-        super().__init__(in_channels, out_channels, *geometry, False, each(0), groups, bias, padding_mode, device, dtype)
+        geometry = (
+            each(kernel_size),
+            each(stride),
+            padding if isinstance(padding, str) else each(padding),
+            each(dilation),
+        )
+        super().__init__(
+            in_channels, out_channels, *geometry, False, each(0), groups, bias, padding_mode, device, dtype
+        )
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padding = self.padding
@@ -151,7 +158,9 @@ class _ConvTransposeNd(_ConvNd):
         if output_size is None:
             return self.output_padding
         if len(output_size) not in (num_spatial_dims, input.dim()):
-            raise ValueError(f"output_size must have {num_spatial_dims} or {input.dim()} elements (got {len(output_size)})")
+            raise ValueError(
+                f"output_size must have {num_spatial_dims} or {input.dim()} elements (got {len(output_size)})"
+            )
         extra = []
         for dim in range(-num_spatial_dims, 0):
             span = (dilation[dim] if dilation else 1) * (kernel_size[dim] - 1) + 1

@@ -1,14 +1,8 @@
 """Distances between batches of vectors."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.modules._layer import Layer, Size, settings
 from torch.nn.modules.module import Module
-from torch.nn.modules.utils import _ntuple
 
 __all__ = ["CosineSimilarity", "PairwiseDistance"]
 

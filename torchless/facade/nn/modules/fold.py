@@ -1,14 +1,8 @@
 """Layers that cut images into sliding blocks, and sum blocks into images."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.modules._layer import Layer, Size, settings
-from torch.nn.modules.module import Module
-from torch.nn.modules.utils import _ntuple
+from torch.nn.modules._layer import Layer, Size
 
 __all__ = ["Fold", "Unfold"]
 
@@ -29,7 +23,9 @@ class Unfold(_Blocks):
 class Fold(_Blocks):
     _printed = ("output_size", *_Blocks._printed)
 
-    def __init__(self, output_size: Size, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1) -> None:
+    def __init__(
+        self, output_size: Size, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1
+    ) -> None:
         super().__init__(kernel_size, dilation, padding, stride)
         self.output_size = output_size
 

@@ -7,7 +7,8 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _LazyNormBase, _NormBase
 
 __all__ = [
-    "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d", "LazyInstanceNorm1d", "LazyInstanceNorm2d", "LazyInstanceNorm3d",
+    "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d", "LazyInstanceNorm1d", "LazyInstanceNorm2d",
+    "LazyInstanceNorm3d",
 ]  # fmt: skip
 
 
@@ -34,7 +35,9 @@ class _InstanceNorm(_NormBase):
         unbatched = input.dim() == self._input_ranks[0]
         state = self.running_mean, self.running_var, self.weight, self.bias
         from_input = self.training or not self.track_running_stats
-        output = F.instance_norm(input[None] if unbatched else input, *state, from_input, self.momentum or 0.0, self.eps)
+        output = F.instance_norm(
+            input[None] if unbatched else input, *state, from_input, self.momentum or 0.0, self.eps
+        )
         return output.squeeze(0) if unbatched else output
 
 

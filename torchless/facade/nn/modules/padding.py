@@ -1,12 +1,8 @@
 """Layers that pad the last one, two or three dimensions."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.modules._layer import Layer, Size, settings
+from torch.nn.modules._layer import Size, settings
 from torch.nn.modules.module import Module
 from torch.nn.modules.utils import _ntuple
 

@@ -15,7 +15,13 @@ __all__ = ["Embedding", "EmbeddingBag"]
 
 class _Table(Module):
     def _make_table(
-        self, shape: tuple[int, int], padding_idx: int | None, weight: Tensor | None, freeze: bool, device: Any, dtype: Any
+        self,
+        shape: tuple[int, int],
+        padding_idx: int | None,
+        weight: Tensor | None,
+        freeze: bool,
+        device: Any,
+        dtype: Any,
     ) -> None:
         self.num_embeddings, self.embedding_dim = rows, _ = shape
         if padding_idx and not -rows <= padding_idx < rows:
@@ -23,7 +29,9 @@ class _Table(Module):
         if weight is not None and weight.shape != shape:
             raise AssertionError("Shape of weight does not match num_embeddings and embedding_dim")
         self.padding_idx = padding_idx % rows if padding_idx else padding_idx
-        self.weight = Parameter(torch.empty(shape, device=device, dtype=dtype) if weight is None else weight, not freeze)
+        self.weight = Parameter(
+            torch.empty(shape, device=device, dtype=dtype) if weight is None else weight, not freeze
+        )
         if weight is None:
             self.reset_parameters()
 

@@ -1,14 +1,11 @@
 """Layers that resize signals, images and volumes."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.modules._layer import Layer, Size, settings
+from torch.nn.modules._layer import Size, settings
 from torch.nn.modules.module import Module
-from torch.nn.modules.utils import _ntuple
 
 __all__ = ["Upsample", "UpsamplingBilinear2d", "UpsamplingNearest2d"]
 
@@ -31,10 +28,14 @@ class Upsample(Module):
         self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.interpolate(input, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor)
+        return F.interpolate(
+            input, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
+        )
 
     def extra_repr(self) -> str:
-        return ", ".join([*settings(self, "size" if self.scale_factor is None else "scale_factor"), f"mode={self.mode!r}"])
+        return ", ".join(
+            [*settings(self, "size" if self.scale_factor is None else "scale_factor"), f"mode={self.mode!r}"]
+        )
 
 
 class UpsamplingNearest2d(Upsample):
