@@ -11,3 +11,7 @@ class DeviceError(RuntimeError):
 
 class OutOfMemoryError(RuntimeError):
     """A GPU has no room for an allocation. Served as `torch.OutOfMemoryError`."""
+
+
+class CommandError(Exception):
+    """A `torchless` command cannot do its job. The message is all that the user needs, so no traceback is shown."""

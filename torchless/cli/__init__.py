@@ -1,1 +1,34 @@
-"""The `torchless` command."""
+"""The `torchless` command. Exit codes: 0 for success, 1 for a finding, 2 when the command could not do its job."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import torchless
+from torchless.cli import activation
+from torchless.errors import CommandError, DeviceError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="torchless", description="Run PyTorch programs on tinygrad.", epilog=__doc__)
+    parser.add_argument("--version", action="version", version=f"torchless {torchless.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (activation,):
+        module.add_commands(commands)
+
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        # Everything after `run` is Python's to parse.
+        if arguments[:1] == ["run"] and arguments[1:] not in (["-h"], ["--help"]):
+            return activation.run(arguments[1:])
+        options = parser.parse_args(arguments)
+        return options.command(options)
+    except BrokenPipeError:  # as in `torchless scan . | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 2
+    except (CommandError, DeviceError, OSError) as error:
+        print(f"torchless: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,50 @@
+# Every target sets up what it needs. Only `record` installs PyTorch, in an environment of its own.
+PYTHON ?= python3
+VENV ?= .venv
+REFERENCE ?= .venv-reference
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+
+.PHONY: demo test test-opencl lint record coverage check-installs clean
+
+demo: $(VENV)/.libraries
+	$(BIN)/python examples/ddim_cifar10.py
+	@echo "Wrote out.png"
+
+test: $(VENV)/.tools
+	$(PYTEST) $(ARGS)
+
+# Needs an OpenCL driver. PoCL will do where there is no GPU.
+test-opencl: $(VENV)/.tools
+	TORCHLESS_DEVICE=CL $(PYTEST) --device cuda $(ARGS)
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	TORCHLESS=0 $(BIN)/lint-imports
+
+record: $(REFERENCE)/.ready
+	TORCHLESS=0 $(REFERENCE)/bin/python -m pytest --record $(ARGS)
+
+check-installs:
+	PYTHON=$(PYTHON) .ci/check-installs
+
+clean:
+	rm -rf $(VENV) $(REFERENCE) dist out.png
+
+$(VENV)/.libraries: pyproject.toml examples/requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	$(BIN)/torchless install
+	$(BIN)/pip install --quiet --requirement examples/requirements.txt
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.libraries
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(REFERENCE)/.ready: examples/requirements.txt
+	$(PYTHON) -m venv $(REFERENCE)
+	$(REFERENCE)/bin/pip install --quiet torch==2.13.0 pytest pytest-timeout --requirement $<
+	touch $@

@@ -1,0 +1,159 @@
+"""Plain PyTorch workloads for speed.py.
+
+Each takes a device and returns `step(i)`: one unit of work on inputs that depend on `i`,
+ending in a numpy array, so that a lazy backend has to finish the work.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+import torch
+
+Step = Callable[[int], np.ndarray]
+DDPM = "google/ddpm-cifar10-32"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def noise(seed: int, *shape: int) -> torch.Tensor:
+    return torch.from_numpy(np.random.RandomState(seed).randn(*shape).astype("float32"))
+
+
+def host(x: torch.Tensor) -> np.ndarray:
+    return x.detach().float().cpu().numpy()
+
+
+def ddpm_pipeline(device: str) -> Step:
+    """Ten DDIM steps of a pretrained UNet, four images."""
+    from diffusers import DDIMPipeline
+
+    pipe = DDIMPipeline.from_pretrained(DDPM).to(device)
+    pipe.set_progress_bar_config(disable=True)
+    return lambda i: pipe(4, torch.Generator().manual_seed(i), num_inference_steps=10, output_type="np").images
+
+
+def sd15_unet(device: str) -> Step:
+    """One guided step of Stable Diffusion 1.5's UNet (860M random parameters) at 256 px."""
+    from diffusers import UNet2DConditionModel
+
+    unet = UNet2DConditionModel(cross_attention_dim=768).eval().to(device)
+    text = noise(0, 2, 77, 768).to(device)
+    return torch.no_grad()(lambda i: host(unet(noise(i, 2, 4, 32, 32).to(device), 900 - i, text).sample))
+
+
+def _vae(device: str) -> torch.nn.Module:
+    from diffusers import AutoencoderKL
+
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    return AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, **blocks).eval().to(device)
+
+
+def sd15_vae(device: str) -> Step:
+    """Stable Diffusion 1.5's VAE decoder (random parameters) to 192 px."""
+    vae = _vae(device)
+    return torch.no_grad()(lambda i: host(vae.decode(noise(i, 1, 4, 24, 24).to(device)).sample))
+
+
+def sd15_vae_compiled(device: str) -> Step:
+    """The same decoder under torch.compile."""
+    decode = torch.compile(_vae(device).decode, mode="reduce-overhead", dynamic=False)
+    return torch.no_grad()(lambda i: host(decode(noise(i, 1, 4, 24, 24).to(device)).sample))
+
+
+def flux_bf16(device: str) -> Step:
+    """One double and one single Flux block at half width in bfloat16, 320 tokens."""
+    from diffusers import FluxTransformer2DModel
+
+    model = FluxTransformer2DModel(num_layers=1, num_single_layers=1, num_attention_heads=12)
+    model = model.eval().to(device, torch.bfloat16)
+
+    def put(x: torch.Tensor) -> torch.Tensor:
+        return x.to(device, torch.bfloat16)
+
+    text, pooled, time = put(noise(0, 1, 64, 4096)), put(noise(1, 1, 768)), put(torch.tensor([0.5]))
+    ids = torch.arange(320.0)[:, None].repeat(1, 3).to(device) % 16
+    return torch.no_grad()(
+        lambda i: host(model(put(noise(i, 1, 256, 64)), text, pooled, time, ids[64:], ids[:64]).sample)
+    )
+
+
+def _generate(device: str, dtype: torch.dtype, compiled: bool = False) -> Step:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype).to(device)
+    if compiled:
+        model.generation_config.cache_implementation = "static"
+        model.forward = torch.compile(model.forward, mode="reduce-overhead", fullgraph=True)
+
+    def step(i: int) -> np.ndarray:
+        inputs = tokenizer("Once upon a time there was a" + " very" * i + " old", return_tensors="pt").to(device)
+        out = model.generate(
+            **inputs, do_sample=False, max_length=48, min_length=48, output_logits=True, return_dict_in_generate=True
+        )
+        # In lower precision greedy text may fork on a rounding, so compare the first token's top logits instead.
+        return host(out.sequences if dtype == torch.float32 else out.logits[0].topk(64).values)
+
+    return step
+
+
+def llm_fp32(device: str) -> Step:
+    """Greedy text to 48 tokens with a growing key-value cache and a new prompt length each call."""
+    return _generate(device, torch.float32)
+
+
+def llm_bf16(device: str) -> Step:
+    """The same in the checkpoint's own bfloat16."""
+    return _generate(device, torch.bfloat16)
+
+
+def llm_compiled(device: str) -> Step:
+    """The same in float32 with a static cache under torch.compile."""
+    return _generate(device, torch.float32, compiled=True)
+
+
+def minilm(device: str) -> Step:
+    """Sentence embeddings for 16 rows, with another sequence length each call."""
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").to(device)
+
+    def step(i: int) -> np.ndarray:
+        ids = torch.from_numpy(np.random.RandomState(i).randint(1000, 20000, (16, 120 + i))).to(device)
+        return host(model(ids).last_hidden_state.mean(1))
+
+    return torch.no_grad()(step)
+
+
+def small_ops(device: str) -> Step:
+    """Per-operation overhead: 500 scheduler steps on 256 numbers, always on the CPU."""
+    from diffusers import DPMSolverMultistepScheduler
+
+    scheduler = DPMSolverMultistepScheduler()
+
+    def step(i: int) -> np.ndarray:
+        scheduler.set_timesteps(500)
+        x = noise(i, 1, 4, 8, 8)
+        for t in scheduler.timesteps:
+            x = scheduler.step(torch.tanh(x), t, x).prev_sample
+        return host(x)
+
+    return step
+
+
+def train_step(device: str) -> Step:
+    """Forward, backward and AdamW on the pretrained DDPM UNet, batch of four."""
+    from diffusers import UNet2DModel
+
+    unet = UNet2DModel.from_pretrained(DDPM).to(device).train()
+    optimizer = torch.optim.AdamW(unet.parameters(), lr=1e-5)
+
+    def step(i: int) -> np.ndarray:
+        x, target = noise(i, 4, 3, 32, 32).to(device), noise(i + 99, 4, 3, 32, 32).to(device)
+        loss = torch.nn.functional.mse_loss(unet(x, 500).sample, target)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return np.append(host(loss), host(unet.conv_in.weight).ravel())
+
+    return step

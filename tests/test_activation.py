@@ -1,0 +1,180 @@
+"""Switching torchless on and off, each time in a new environment."""
+
+import zipfile
+
+import pytest
+from environments import Environment, run_python
+
+# Prints which torch an import would give, and the version in its metadata.
+PROBE = """
+import importlib.metadata, importlib.util
+spec = importlib.util.find_spec("torch")
+source = spec and ("facade" if "facade" in spec.origin else "pytorch")
+print(source, spec and importlib.metadata.version("torch"))
+"""
+ON, OFF, REAL = "facade 2.13.0+torchless", "None None", "pytorch 2.9.1"
+ROUTES = pytest.mark.parametrize("flags", [(), ("--sitecustomize",)], ids=["pth", "sitecustomize"])
+
+
+@pytest.fixture
+def env(tmp_path):
+    return Environment(tmp_path)
+
+
+@pytest.mark.parametrize(("value", "result"), [("1", ON), ("true", ON), ("0", OFF), ("off", OFF), ("", OFF)])
+def test_the_variable_switches(env, value, result):
+    assert env.output("-c", PROBE, TORCHLESS=value) == result
+
+
+def test_an_unknown_value_is_reported(env):
+    result = env.python("-c", PROBE, TORCHLESS="maybe")
+    assert result.stdout.strip() == OFF
+    assert "TORCHLESS=maybe is ignored" in result.stderr
+
+
+def test_start_up_imports_nothing_when_off_and_only_the_hook_when_on(env):
+    def modules(**variables):
+        return set(env.output("-c", "import sys; print(*sys.modules)", **variables).split())
+
+    off, on = modules(), modules(TORCHLESS="1")
+    env.torchless("install")
+    overridden = modules(TORCHLESS="0")
+    for path in env.site.glob("*.pth"):
+        path.unlink()
+    assert off == overridden == modules()
+    assert {name.partition(".")[0] for name in on - off} <= {"torchless", "importlib", "warnings"}
+    assert "importlib.metadata" not in on
+
+
+def test_activate_is_idempotent_and_reaches_children(env):
+    code = f"""
+import subprocess, sys, torchless
+before = len(sys.meta_path), torchless.is_active()
+torchless.activate()
+torchless.activate()
+assert (len(sys.meta_path) - 1, not torchless.is_active()) == before
+subprocess.run([sys.executable, "-c", {PROBE!r}])
+"""
+    assert env.output("-c", code) == ON
+
+
+def test_activate_refuses_once_pytorch_is_imported(env):
+    env.add_distribution("torch", "2.9.1")
+    result = env.python("-c", "import torch, torchless; torchless.activate()")
+    assert "RuntimeError: torchless cannot replace a PyTorch that is already imported" in result.stderr
+
+
+def test_the_facade_loads_under_no_second_name(env):
+    assert "only under the name torch" in env.python("-c", "import torchless.facade", TORCHLESS="1").stderr
+
+
+def test_hub_kernels_are_off_unless_the_user_chose(env):
+    code = "import os; print(os.environ.get('USE_HUB_KERNELS'))"
+    assert env.output("-c", code) == "None"
+    assert env.output("-c", code, TORCHLESS="1") == "NO"
+    assert env.output("-c", code, TORCHLESS="1", USE_HUB_KERNELS="YES") == "YES"
+
+
+def test_metadata_lists_the_facade_but_not_to_installers(env):
+    code = f"""
+import importlib.metadata as metadata
+assert metadata.packages_distributions()["torch"] == ["torch"]
+assert metadata.distribution("Torch").locate_file("torch/__init__.py").parent.name == "facade"
+assert not list(metadata.distributions(path=[{str(env.site)!r}]))
+assert not list(metadata.distributions(name="torchvision"))
+"""
+    env.output("-c", code, TORCHLESS="1")
+
+
+def test_extensions_are_hidden_only_while_on(env):
+    env.add_distribution("torchvision", "0.24.1")
+    code = "import importlib.util; print(bool(importlib.util.find_spec('torchvision')))"
+    assert env.output("-c", code) == "True"
+    assert env.output("-c", code, TORCHLESS="1") == "False"
+    assert "ModuleNotFoundError" in env.python("-c", "import torchvision.ops", TORCHLESS="1").stderr
+
+
+@pytest.mark.parametrize(
+    "arguments", [("app.py", "-x", "--help"), ("-m", "app", "a b"), ("-c", "import app", "--", "-h"), ("-", "1")]
+)
+def test_run_behaves_as_python(env, arguments):
+    report = "import sys\nprint(__name__, sys.argv, sys.path[0], file=sys.stderr)\nsys.exit(7)"
+    (env.root / "app.py").write_text(PROBE + report)
+    ours = env.torchless("run", *arguments, stdin="import app", TORCHLESS="0")
+    plain = env.python(*arguments, stdin="import app")
+    assert (ours.returncode, ours.stderr, ours.stdout.strip()) == (7, plain.stderr, ON)
+
+
+def test_run_refuses_where_it_could_not_switch_on(env):
+    (env.site / "torchless.pth").unlink()
+    result = env.torchless("run", "-c", PROBE)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "torchless.pth" in result.stderr
+
+
+@ROUTES
+def test_install_and_uninstall(env, flags):
+    before = env.files()
+    assert env.torchless("install", *flags).returncode == 0
+    installed = env.files()
+    env.torchless("install", *flags)
+    assert env.files() == installed
+    assert env.output("-c", PROBE) == ON
+    assert env.output("-c", PROBE, TORCHLESS="0") == OFF
+
+    assert env.torchless("uninstall").returncode == 0
+    assert env.files() == before
+    assert env.output("-c", PROBE) == OFF
+
+
+@ROUTES
+def test_the_switch_is_harmless_once_the_package_is_gone(env, flags):
+    env.torchless("install", *flags)
+    (env.site / "torchless").unlink()
+    (env.site / "torchless.pth").unlink()
+    assert env.output("-c", PROBE) == OFF
+
+
+def test_a_real_pytorch_is_left_alone_and_the_switch_chooses(env):
+    env.add_distribution("torch", "2.9.1")
+    before = env.files()
+    assert "Left PyTorch 2.9.1" in env.torchless("install").stdout
+    assert [path.name for path in env.files().keys() - before.keys()] == ["torchless_on.pth"]
+    assert env.output("-c", PROBE) == ON
+    assert env.output("-c", PROBE, TORCHLESS="0") == REAL
+    env.torchless("uninstall")
+    assert env.files() == before
+
+
+@pytest.mark.parametrize("text", [b"", b"mine = 1", b"# coding: latin-1\r\nmine = '\xe9'\r\n"])
+def test_an_existing_sitecustomize_is_kept_byte_for_byte(env, text):
+    path = env.site / "sitecustomize.py"
+    path.write_bytes(text)
+    env.torchless("install", "--sitecustomize")
+    assert path.read_bytes().startswith(text)
+    assert env.output("-c", PROBE) == ON
+    env.torchless("install")  # the other route replaces this one
+    assert path.read_bytes() == text
+
+
+def test_a_shadowed_sitecustomize_is_reported(env):
+    other = env.root / "first/sitecustomize.py"
+    other.parent.mkdir()
+    other.touch()
+    assert f"{other} shadows" in env.torchless("install", "--sitecustomize", PYTHONPATH=str(other.parent)).stderr
+
+
+def test_pip_takes_the_placeholder_for_torch(env):
+    wheel = env.root / "dependent-1-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        metadata = "Metadata-Version: 2.1\nName: dependent\nVersion: 1\nRequires-Dist: torch>=2.6\n"
+        archive.writestr("dependent-1.dist-info/METADATA", metadata)
+        archive.writestr(
+            "dependent-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        )
+        archive.writestr("dependent-1.dist-info/RECORD", "")
+    env.torchless("install")
+    for command in (("install", "--no-index", wheel), ("check",)):
+        result = run_python("-m", "pip", "--isolated", "--python", env.executable, *command)
+        assert result.returncode == 0, result.stdout + result.stderr
+    assert not (env.site / "torch").exists()

@@ -1,0 +1,7 @@
+"""`python -m torchless` is the `torchless` command."""
+
+import sys
+
+from torchless.cli import main
+
+sys.exit(main())

@@ -1,0 +1,70 @@
+"""`torchless run`, `install` and `uninstall`."""
+
+import argparse
+import os
+import subprocess
+import sys
+
+from torchless.errors import CommandError
+from torchless.hook.installation import Installation, real_pytorch, startup_file
+
+
+def add_commands(commands: argparse._SubParsersAction) -> None:
+    commands.add_parser(
+        "run",
+        help="run Python with torchless on",
+        usage="torchless run [PYTHON OPTIONS] [SCRIPT | -m MODULE | -c CODE] [ARGS]",
+        description="Takes the arguments that `python` takes. Child processes have torchless on too.",
+    )
+    summary = "turn torchless on for this environment, and keep pip from installing PyTorch"
+    parser = commands.add_parser("install", help=summary, description=summary)
+    parser.add_argument("--sitecustomize", action="store_true", help="use a block in sitecustomize.py, not a .pth file")
+    parser.set_defaults(command=install)
+    summary = "undo `torchless install`"
+    commands.add_parser("uninstall", help=summary, description=summary).set_defaults(command=uninstall)
+
+
+def run(arguments: list[str]) -> int:
+    if not startup_file():
+        raise CommandError(
+            "torchless.pth is not in this environment's site-packages, so Python would start with torchless off. "
+            "Install torchless with pip, or call torchless.activate() in the program."
+        )
+    command, environment = [sys.executable, *arguments], {**os.environ, "TORCHLESS": "1"}
+    if os.name == "posix":  # become Python, so that signals and the exit status are its own
+        os.execve(sys.executable, command, environment)
+    return subprocess.call(command, env=environment)
+
+
+def install(options: argparse.Namespace) -> int:
+    installation = Installation()
+    switch = installation.add_sitecustomize() if options.sitecustomize else installation.add_pth()
+    for other in set(installation.switches()) - {switch}:
+        installation.remove_switch(other)
+    print(f"Turned torchless on for this environment in {switch}. TORCHLESS=0 overrides it.")
+    if pytorch := real_pytorch():
+        print(f"Left PyTorch {pytorch} as it is. TORCHLESS=0 selects it.")
+    else:
+        print(f"Wrote {installation.add_placeholder()}, so that pip installs no PyTorch.")
+    if options.sitecustomize:
+        first, *shadowed = installation.sitecustomize_files()
+        if not first.samefile(switch):
+            _warn(f"{first} shadows {switch}, so torchless stays off. Run `torchless install` without --sitecustomize.")
+        elif shadowed:
+            _warn(f"{switch} shadows {shadowed[0]}, which Python does not run.")
+    return 0
+
+
+def uninstall(options: argparse.Namespace) -> int:
+    installation = Installation()
+    switches = installation.switches()
+    for switch in switches:
+        installation.remove_switch(switch)
+    lines = [f"Removed the switch in {switch}." for switch in switches]
+    lines += [f"Removed {placeholder}." for placeholder in installation.remove_placeholders()]
+    print("\n".join(lines) or "`torchless install` has left nothing in this environment.")
+    return 0
+
+
+def _warn(message: str) -> None:
+    print(f"torchless: warning: {message}", file=sys.stderr)

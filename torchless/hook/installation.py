@@ -1,0 +1,115 @@
+"""The files with which `torchless install` turns torchless on for an environment, and keeps PyTorch out of it."""
+
+import re
+import shutil
+import site
+import sys
+import sysconfig
+from importlib import invalidate_caches
+from importlib.machinery import PathFinder
+from importlib.metadata import Distribution
+from importlib.util import cache_from_source
+from pathlib import Path
+
+from torchless.hook.metadata import TORCH_RELEASE, core_metadata
+
+# Not "2.13.0+torchless": that would satisfy `pip install torch==2.13.0`, which must replace the placeholder.
+PLACEHOLDER_VERSION = f"{TORCH_RELEASE}.1+torchless"
+
+# This may outlive the package (`pip uninstall torchless`), so it looks before it imports.
+_START_LINE = (
+    'import os; os.environ.get("TORCHLESS") != "0" '
+    'and __import__("importlib.machinery").machinery.PathFinder.find_spec("torchless") '
+    'and __import__("torchless.hook").hook.start(default=True)\n'
+)
+_CREATED = b"# Created by `torchless install`.\n"
+_BEGIN = b"# >>> torchless (`torchless uninstall` removes this block) >>>"
+_END = b"# <<< torchless <<<"
+_BLOCK = re.compile(rb"(?:\r?\n)?%s.*?%s(?:\r?\n)?" % (re.escape(_BEGIN), re.escape(_END)), re.DOTALL)
+
+
+def startup_file() -> Path | None:
+    """The `.pth` file that came with the package, which makes `TORCHLESS=1` work."""
+    folders = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
+    return next((path for folder in folders if (path := Path(folder, "torchless.pth")).exists()), None)
+
+
+def real_pytorch() -> str | None:
+    """The version and place of a PyTorch that this environment has."""
+    for distribution in Distribution.discover(name="torch"):
+        if not distribution.version.endswith("+torchless"):
+            return f"{distribution.version} in {distribution.locate_file('')}"
+    spec = PathFinder.find_spec("torch", _environment_path())
+    return f"in {Path(spec.origin).parent}" if spec and spec.origin else None
+
+
+def _environment_path() -> list[str]:
+    """`sys.path` without the script's folder, as it is while Python starts."""
+    return sys.path if sys.flags.safe_path else sys.path[1:]
+
+
+class Installation:
+    """What `torchless install` may have written in this environment. `add_*` and `remove_*` are idempotent."""
+
+    def __init__(self) -> None:
+        shipped = startup_file()
+        for_user = shipped is not None and shipped.parent == Path(site.getusersitepackages())
+        self.folder = Path(site.getusersitepackages() if for_user else sysconfig.get_path("purelib"))
+        # Such files run in name order, and this one needs the path that an editable install adds before it.
+        self.pth = self.folder / "torchless_on.pth"
+        self.sitecustomize = self.folder / "sitecustomize.py"
+
+    def switches(self) -> list[Path]:
+        """The files that turn torchless on."""
+        has_block = self.sitecustomize.exists() and _BLOCK.search(self.sitecustomize.read_bytes())
+        return [path for path, on in ((self.pth, self.pth.exists()), (self.sitecustomize, has_block)) if on]
+
+    def add_pth(self) -> Path:
+        self.pth.write_text(_START_LINE)
+        return self.pth
+
+    def add_sitecustomize(self) -> Path:
+        kept = _BLOCK.sub(b"", self.sitecustomize.read_bytes()) if self.sitecustomize.exists() else _CREATED
+        self.sitecustomize.write_bytes(b"%s\n%s\n%s%s\n" % (kept, _BEGIN, _START_LINE.encode(), _END))
+        return self.sitecustomize
+
+    def remove_switch(self, path: Path) -> None:
+        if path == self.pth:
+            path.unlink()
+            return
+        Path(cache_from_source(str(path))).unlink(missing_ok=True)
+        kept = _BLOCK.sub(b"", path.read_bytes())
+        if kept == _CREATED:
+            path.unlink()
+        else:
+            path.write_bytes(kept)
+
+    def sitecustomize_files(self) -> list[Path]:
+        """Every sitecustomize on the path. Python runs only the first."""
+        invalidate_caches()
+        specs = (PathFinder.find_spec("sitecustomize", [folder]) for folder in _environment_path())
+        return list(dict.fromkeys(Path(spec.origin) for spec in specs if spec and spec.origin))
+
+    def placeholders(self) -> list[Path]:
+        return sorted(self.folder.glob("torch-*+torchless.dist-info"))
+
+    def add_placeholder(self) -> Path:
+        """Write metadata with no code, which tells pip and uv that `torch` is installed."""
+        self.remove_placeholders()
+        folder = self.folder / f"torch-{PLACEHOLDER_VERSION}.dist-info"
+        files = {
+            "METADATA": core_metadata(PLACEHOLDER_VERSION, "A placeholder. `torchless uninstall` removes it."),
+            "WHEEL": "Wheel-Version: 1.0\nGenerator: torchless\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+            "INSTALLER": "torchless\n",
+        }
+        files["RECORD"] = "".join(f"{folder.name}/{name},,\n" for name in [*files, "RECORD"])
+        folder.mkdir()
+        for name, text in files.items():
+            (folder / name).write_text(text)
+        return folder
+
+    def remove_placeholders(self) -> list[Path]:
+        found = self.placeholders()
+        for folder in found:
+            shutil.rmtree(folder)
+        return found
