@@ -1,44 +1,52 @@
-"""The handle that every `register_*_hook` method returns."""
+"""The handle that every `register_*_hook` returns."""
 
-import itertools
+from __future__ import annotations
+
 import weakref
 from collections import OrderedDict
-from typing import Any, Self
-
-__all__ = ["RemovableHandle"]
-
-_ids = itertools.count()
+from typing import Any
 
 
 class RemovableHandle:
-    """Removes the entry `id` from a dictionary of hooks, and from the dictionaries that hold its options."""
+    """Owns one key, `id`, in a table of hooks and in the side tables that describe those hooks."""
+
+    next_id = 0
 
     def __init__(self, hooks_dict: Any, *, extra_dict: Any = None) -> None:
-        extras = [extra_dict] if isinstance(extra_dict, dict) else extra_dict or []
-        self.id = next(_ids)
-        self._watch(hooks_dict, extras)
+        self.id = RemovableHandle.next_id
+        RemovableHandle.next_id += 1
+        if extra_dict is None:
+            extra_dict = []
+        self._watch(hooks_dict, extra_dict if isinstance(extra_dict, list) else [extra_dict])
 
-    def _watch(self, hooks: Any, extras: list[Any]) -> None:
+    def _watch(self, hooks: Any, side_tables: Any) -> None:
         self.hooks_dict_ref = weakref.ref(hooks)
-        self.extra_dict_ref = tuple(weakref.ref(extra) for extra in extras)
+        self.extra_dict_ref = tuple(weakref.ref(table) for table in side_tables)
 
     def remove(self) -> None:
-        for ref in (self.hooks_dict_ref, *self.extra_dict_ref):
-            if (entries := ref()) is not None:
-                entries.pop(self.id, None)
+        for reference in (self.hooks_dict_ref, *self.extra_dict_ref):
+            table = reference()
+            if table is not None:
+                table.pop(self.id, None)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.hooks_dict_ref(), self.id, tuple(ref() for ref in self.extra_dict_ref)
+        return self.hooks_dict_ref(), self.id, tuple(reference() for reference in self.extra_dict_ref)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        hooks, self.id, *rest = state
-        extras = rest[0] if rest and rest[0] else ()
-        self._watch(OrderedDict() if hooks is None else hooks, [extra for extra in extras if extra is not None])
-        while next(_ids) < self.id:  # a handle from another process must not share its id with a later one
-            pass
+        hooks, self.id, side_tables = state
+        RemovableHandle.next_id = max(RemovableHandle.next_id, self.id + 1)
+        self._watch(OrderedDict() if hooks is None else hooks, [table for table in side_tables if table is not None])
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> RemovableHandle:
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.remove()
+
+
+def _add_hook(hooks: OrderedDict[int, Any], hook: Any, prepend: bool = False) -> RemovableHandle:
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    if prepend:
+        hooks.move_to_end(handle.id, last=False)
+    return handle

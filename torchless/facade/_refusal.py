@@ -1,0 +1,24 @@
+"""Names that libraries import or test with `isinstance`, for features that torchless lacks."""
+
+from typing import Any, NoReturn
+
+from torchless.errors import UnsupportedError
+
+
+class _Refusing(type):
+    """The type of a class that has no instances and no members."""
+
+    _advice: str
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(f"{cls.__module__}.{cls.__name__} is not supported: {cls._advice}")
+
+    def __getattr__(cls, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(f"type object {cls.__name__!r} has no attribute {name!r}")
+        raise UnsupportedError(f"{cls.__module__}.{cls.__name__}.{name} is not supported: {cls._advice}")
+
+
+def refusing(module: str, name: str, advice: str) -> type:
+    """A stand-in for a class or a function that raises `UnsupportedError`, with `advice`, when it is used."""
+    return _Refusing(name, (), {"__module__": module, "_advice": advice})

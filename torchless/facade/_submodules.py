@@ -1,0 +1,19 @@
+"""Lets a package import its submodules on first use, which keeps `import torch` quick."""
+
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+
+
+def import_on_access(package: str) -> Callable[[str], ModuleType]:
+    """A module-level `__getattr__` that serves the submodules of `package`, and nothing else."""
+
+    def __getattr__(name: str) -> ModuleType:
+        try:
+            return import_module(f"{package}.{name}")
+        except ModuleNotFoundError as error:
+            if error.name != f"{package}.{name}":
+                raise
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return __getattr__

@@ -1,0 +1,1 @@
+"""The errors of a launch, under the names that `accelerate launch` imports."""

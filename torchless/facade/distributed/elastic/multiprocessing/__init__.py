@@ -1,0 +1,1 @@
+"""How a launched job can end."""

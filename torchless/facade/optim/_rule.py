@@ -1,0 +1,136 @@
+"""What the built-in optimizers share: each is a rule that updates one parameter from its gradient and its state.
+
+A rule writes each buffer once, from one expression, so that the expression fuses into a single kernel. Options reach
+the kernel as arguments, so a new learning rate compiles nothing. That makes `foreach`, `fused` and `capturable` moot:
+they are kept in the parameter groups for PyTorch to read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.optim.optimizer import Optimizer, ParamsT
+from torchless.errors import UnsupportedError
+
+State = dict[str, Any]
+Options = SimpleNamespace
+
+_NON_NEGATIVE = (
+    "lr",
+    "eps",
+    "weight_decay",
+    "momentum",
+    "alpha",
+    "lr_decay",
+    "initial_accumulator_value",
+    "momentum_decay",
+)
+
+
+def _plain(option: Any) -> Any:
+    if isinstance(option, tuple):
+        return tuple(map(_plain, option))
+    return option.item() if isinstance(option, torch.Tensor) else option
+
+
+def _as_real(value: Any) -> Any:
+    return torch.view_as_real(value) if isinstance(value, torch.Tensor) and value.is_complex() else value
+
+
+def _counter(value: float) -> torch.Tensor:
+    wide = torch.get_default_dtype() == torch.float64
+    return torch.tensor(float(value), dtype=torch.float64 if wide else torch.float32, device="cpu")
+
+
+def counted_state(param: torch.Tensor, *buffers: str) -> State:
+    """A step count, and a zeroed buffer under each name."""
+    return {"step": _counter(0)} | {name: torch.zeros_like(param) for name in buffers}
+
+
+def count_step(state: State) -> float:
+    return float(state["step"].add_(1).item())
+
+
+def average_square_(average: torch.Tensor, value: torch.Tensor, decay: float) -> torch.Tensor:
+    return average.copy_(torch.addcmul(average * decay, value, value, value=1 - decay))
+
+
+def decayed(param: torch.Tensor, options: Options) -> torch.Tensor:
+    """The value that a step starts from: the parameter, shrunk if its weight decay is decoupled."""
+    if options.weight_decay and options.decoupled_weight_decay:
+        return param * (1 - options.lr * options.weight_decay)
+    return param
+
+
+class UpdateRule(Optimizer):
+    _decoupled_weight_decay = False  # for optimizers that have no such option
+
+    def __init__(self, params: ParamsT, **defaults: Any) -> None:
+        for name in _NON_NEGATIVE:
+            value = _plain(defaults.get(name, 0))
+            if not all(part is None or part >= 0 for part in (value if isinstance(value, tuple) else [value])):
+                raise ValueError(f"Invalid {name} value: {value}")
+        if not all(0 <= beta < 1 for beta in defaults.get("betas", ())):
+            raise ValueError(f"Invalid beta parameters: {defaults['betas']}")
+        if defaults.get("differentiable"):
+            raise UnsupportedError(
+                "differentiable=True is not supported, because steps update their buffers in place. "
+                "Write the update with out-of-place ops to differentiate through it."
+            )
+        super().__init__(params, defaults)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Older versions of PyTorch saved fewer options, and counted steps in plain numbers.
+        for group in self.param_groups:
+            group.update(self.defaults | group)
+        for entry in self.state.values():
+            if isinstance(entry, dict) and isinstance(entry.get("step"), (int, float)):
+                entry["step"] = _counter(entry["step"])
+
+    def _apply(self, param: torch.Tensor, grad: torch.Tensor, options: Options) -> None:
+        raise NotImplementedError
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad(), torch.autocast("cuda", enabled=False):
+            for group in self.param_groups:
+                values = {name: _plain(value) for name, value in group.items()}
+                options = Options(**{"decoupled_weight_decay": self._decoupled_weight_decay} | values)
+                for param in group["params"]:
+                    if param.grad is not None:
+                        self._step_one(param, param.grad, options)
+        return loss
+
+    def _step_one(self, param: torch.Tensor, grad: torch.Tensor, options: Options) -> None:
+        if options.maximize:
+            grad = -grad
+        if options.weight_decay and not options.decoupled_weight_decay:
+            grad = grad.add(param, alpha=options.weight_decay)
+        self._apply(param, grad, options)
+
+
+class AdaptiveRule(UpdateRule):
+    """A rule with buffers from its first step on, which treats a complex number as two real ones."""
+
+    def _new_state(self, param: torch.Tensor, options: Options) -> State:
+        raise NotImplementedError
+
+    def _update(self, param: torch.Tensor, grad: torch.Tensor, state: State, options: Options) -> None:
+        raise NotImplementedError
+
+    def _apply(self, param: torch.Tensor, grad: torch.Tensor, options: Options) -> None:
+        state = self.state[param]
+        if not state:
+            state.update(self._new_state(param, options))
+        if param.is_complex():
+            param, grad, state = (
+                _as_real(param),
+                _as_real(grad),
+                {name: _as_real(value) for name, value in state.items()},
+            )
+        self._update(param, grad, state, options)

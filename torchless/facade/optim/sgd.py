@@ -1,0 +1,46 @@
+"""Stochastic gradient descent, with optional momentum."""
+
+import torch
+from torch.optim._rule import Options, UpdateRule
+from torch.optim.optimizer import ParamsT
+
+
+class SGD(UpdateRule):
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        if nesterov and (momentum <= 0 or dampening):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+        super().__init__(
+            params,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+            foreach=foreach,
+            differentiable=differentiable,
+            fused=fused,
+        )
+
+    def _apply(self, param: torch.Tensor, grad: torch.Tensor, options: Options) -> None:
+        if options.momentum:
+            velocity = self.state[param].get("momentum_buffer")
+            if velocity is None:
+                velocity = self.state[param]["momentum_buffer"] = grad.detach().clone()
+            else:
+                velocity.copy_((velocity * options.momentum).add(grad, alpha=1 - options.dampening))
+            grad = grad.add(velocity, alpha=options.momentum) if options.nesterov else velocity
+        param.add_(grad, alpha=-options.lr)

@@ -1,0 +1,5 @@
+"""Utilities, each imported on first use."""
+
+from torch._submodules import import_on_access
+
+__getattr__ = import_on_access(__name__)

@@ -1,0 +1,175 @@
+"""The DataLoader: a dataset, an order and a way to batch, read here or by worker processes."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+from collections.abc import Callable, Iterator
+from typing import Any, Generic
+
+import torch
+from torch.utils.data._collate import default_collate, default_convert, pin
+from torch.utils.data._fetch import Fetcher
+from torch.utils.data.dataset import IterableDataset, T_co
+from torch.utils.data.sampler import BatchSampler, RandomSampler, Sampler, SequentialSampler, _batch_count, _draw_seed
+
+_FIXED_AFTER_INIT = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "persistent_workers"})
+
+
+class _InfiniteConstantSampler(Sampler[None]):
+    """The sampler of an IterableDataset, which has no indices and ends by itself."""
+
+    def __iter__(self) -> Iterator[None]:
+        return itertools.repeat(None)
+
+
+def _reject_first(*problems: tuple[Any, str]) -> None:
+    for present, message in problems:
+        if present:
+            raise ValueError(message)
+
+
+class DataLoader(Generic[T_co]):
+    _initialized = False
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+    ) -> None:
+        is_stream = isinstance(dataset, IterableDataset)
+        has_order = shuffle or sampler is not None
+        _reject_first(
+            (num_workers < 0, "num_workers option should be non-negative"),
+            (timeout < 0, "timeout option should be non-negative"),
+            (prefetch_factor is not None and not num_workers, "prefetch_factor option needs num_workers > 0"),
+            (prefetch_factor is not None and prefetch_factor < 0, "prefetch_factor option should be non-negative"),
+            (persistent_workers and not num_workers, "persistent_workers option needs num_workers > 0"),
+            (multiprocessing_context and not num_workers, "multiprocessing_context option needs num_workers > 0"),
+            (
+                is_stream and (has_order or batch_sampler is not None),
+                "DataLoader with IterableDataset: expected unspecified shuffle, sampler and batch_sampler options",
+            ),
+            (shuffle and sampler is not None, "sampler option is mutually exclusive with shuffle"),
+            (
+                batch_sampler is not None and (has_order or batch_size != 1 or drop_last),
+                "batch_sampler option is mutually exclusive with batch_size, shuffle, sampler, and drop_last",
+            ),
+            (batch_size is None and drop_last, "batch_size=None option is mutually exclusive with drop_last"),
+        )
+        if is_stream:
+            sampler = _InfiniteConstantSampler()
+        elif sampler is None:
+            sampler = RandomSampler(dataset, generator=generator) if shuffle else SequentialSampler(dataset)
+        if batch_sampler is not None:
+            batch_size = None
+        elif batch_size is not None:
+            batch_sampler = BatchSampler(sampler, batch_size, drop_last)
+        if isinstance(multiprocessing_context, str):
+            multiprocessing_context = multiprocessing.get_context(multiprocessing_context)
+
+        self.dataset, self.sampler, self.batch_sampler, self.generator = dataset, sampler, batch_sampler, generator
+        self.batch_size, self.drop_last = batch_size, drop_last
+        self.collate_fn = collate_fn or (default_collate if self._auto_collation else default_convert)
+        self.pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
+        self.num_workers, self.persistent_workers, self.worker_init_fn = num_workers, persistent_workers, worker_init_fn
+        self.prefetch_factor = 2 if prefetch_factor is None and num_workers else prefetch_factor
+        self.multiprocessing_context, self.timeout, self.in_order = multiprocessing_context, timeout, in_order
+        self._iterator: _MultiProcessingDataLoaderIter | None = None
+        self._initialized = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._initialized and name in _FIXED_AFTER_INIT:
+            raise ValueError(f"{name} attribute should not be set after {type(self).__name__} is initialized")
+        super().__setattr__(name, value)
+
+    @property
+    def _auto_collation(self) -> bool:
+        return self.batch_sampler is not None
+
+    @property
+    def _index_sampler(self) -> Any:
+        return self.batch_sampler if self._auto_collation else self.sampler
+
+    def __len__(self) -> int:
+        if not isinstance(self.dataset, IterableDataset):
+            return len(self._index_sampler)
+        return _batch_count(len(self.dataset), self.batch_size or 1, self.drop_last)  # type: ignore[arg-type]
+
+    def __iter__(self) -> _BaseDataLoaderIter:
+        if not self.num_workers:
+            return _SingleProcessDataLoaderIter(self)
+        if not self.persistent_workers:
+            return _MultiProcessingDataLoaderIter(self)
+        if self._iterator is not None and self._iterator._pool.running:
+            self._iterator._pool.begin_epoch(iter(self._index_sampler))
+        else:
+            self._iterator = _MultiProcessingDataLoaderIter(self)
+        return self._iterator
+
+
+class _BaseDataLoaderIter:
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._index_sampler = loader._index_sampler
+        self._indices = iter(self._index_sampler)
+        # Drawn even without workers, since PyTorch's random stream advances here.
+        self._base_seed = _draw_seed(loader.generator)
+        self._fetcher = Fetcher(loader.dataset, loader.collate_fn, loader._auto_collation, loader.drop_last)
+        self._pin_memory = loader.pin_memory and torch.cuda.is_available()
+
+    def _next_data(self) -> Any:
+        raise NotImplementedError
+
+    def __iter__(self) -> _BaseDataLoaderIter:
+        return self
+
+    def __next__(self) -> Any:
+        batch = self._next_data()
+        return pin(batch) if self._pin_memory else batch
+
+    def __len__(self) -> int:
+        return len(self._index_sampler)
+
+
+class _SingleProcessDataLoaderIter(_BaseDataLoaderIter):
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        super().__init__(loader)
+        self._fetcher.rewind()
+
+    def _next_data(self) -> Any:
+        return self._fetcher.fetch(next(self._indices))
+
+
+class _MultiProcessingDataLoaderIter(_BaseDataLoaderIter):
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        from torch.utils.data._workers import WorkerPool
+
+        super().__init__(loader)
+        self._persistent = loader.persistent_workers
+        self._pool = WorkerPool(loader, self._fetcher, self._base_seed)
+        # PyTorch asks the sampler for a second iterator here, which shows if its `__iter__` draws at once.
+        self._pool.begin_epoch(iter(self._index_sampler))
+
+    def _next_data(self) -> Any:
+        try:
+            return self._pool.next_batch()
+        except StopIteration:
+            if not self._persistent:
+                self._pool.stop()
+            raise

@@ -1,0 +1,1 @@
+"""DataPipes are not supported; accelerate imports one of them to test for it."""
