@@ -1,0 +1,23 @@
+"""The `reduction` argument of losses, and the two older arguments that it replaced."""
+
+import warnings
+
+NAMES = ("none", "mean", "sum")
+
+
+def get_enum(reduction: str) -> int:
+    if reduction not in NAMES:
+        raise ValueError(f"{reduction} is not a valid value for reduction")
+    return NAMES.index(reduction)
+
+
+def resolve(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    if size_average is None and reduce is None:
+        return reduction
+    reduction = (
+        "none" if reduce is not None and not reduce else "mean" if size_average is None or size_average else "sum"
+    )
+    warnings.warn(
+        f"size_average and reduce args will be deprecated, please use reduction='{reduction}' instead.", stacklevel=3
+    )
+    return reduction

@@ -1,0 +1,23 @@
+"""Choosing among PyTorch's attention kernels. They all compute the same values, and torchless has one for them all."""
+
+import contextlib
+import enum
+from collections.abc import Iterator
+
+__all__ = ["SDPBackend", "sdpa_kernel"]
+
+
+class SDPBackend(enum.Enum):
+    ERROR = -1
+    MATH = 0
+    FLASH_ATTENTION = 1
+    EFFICIENT_ATTENTION = 2
+    CUDNN_ATTENTION = 3
+    OVERRIDEABLE = 4
+
+
+@contextlib.contextmanager
+def sdpa_kernel(backends: SDPBackend | list[SDPBackend], set_priority: bool = False) -> Iterator[None]:
+    if not all(isinstance(backend, SDPBackend) for backend in (backends if isinstance(backends, list) else [backends])):
+        raise AssertionError("Backend must be an instance of SDPBackend or a list of SDPBackend instances")
+    yield
