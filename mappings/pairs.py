@@ -1,0 +1,67 @@
+"""Complex values, which reach mappings as pairs of real ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tinygrad import UOp
+
+
+@dataclass(frozen=True)
+class Complex:
+    """Keep it on the left of a UOp in `+`, `-`, `*` and `/`: a UOp does not defer to other types."""
+
+    real: UOp
+    imag: UOp
+
+    def __add__(self, other: Complex | UOp | float) -> Complex:
+        if isinstance(other, Complex):
+            return Complex(self.real + other.real, self.imag + other.imag)
+        return Complex(self.real + other, self.imag)
+
+    def __neg__(self) -> Complex:
+        return Complex(-self.real, -self.imag)
+
+    def __sub__(self, other: Complex | UOp | float) -> Complex:
+        return self + -other
+
+    def __rsub__(self, other: float) -> Complex:
+        return -self + other
+
+    def __mul__(self, other: Complex | UOp | float) -> Complex:
+        if isinstance(other, Complex):
+            return Complex(
+                self.real * other.real - self.imag * other.imag, self.real * other.imag + self.imag * other.real
+            )
+        return Complex(self.real * other, self.imag * other)
+
+    def __truediv__(self, other: Complex | UOp | float) -> Complex:
+        if not isinstance(other, Complex):
+            return Complex(self.real / other, self.imag / other)
+        # Scaling by the larger part keeps the squares from overflowing.
+        scale = other.real.abs().maximum(other.imag.abs()).detach()
+        unit = other / scale
+        quotient = self * unit.conj() / (unit.real * unit.real + unit.imag * unit.imag) / scale
+        at_zero = self / scale
+        return Complex(scale.eq(0).where(at_zero.real, quotient.real), scale.eq(0).where(at_zero.imag, quotient.imag))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def conj(self) -> Complex:
+        return Complex(self.real, -self.imag)
+
+
+Value = UOp | Complex
+
+
+def parts(value: Value) -> tuple[UOp, ...]:
+    return (value.real, value.imag) if isinstance(value, Complex) else (value,)
+
+
+def from_parts(components: list[UOp] | tuple[UOp, ...]) -> Value:
+    return Complex(*components) if len(components) == 2 else components[0]
+
+
+def select(condition: UOp, chosen: Value, otherwise: Value) -> Value:
+    return from_parts([condition.where(*pair) for pair in zip(parts(chosen), parts(otherwise), strict=True)])

@@ -1,0 +1,57 @@
+"""Sums, products and extremes over dimensions. `out` has the input's shape, and a stride of 0 where it is reduced."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tinygrad import UOp, dtypes
+
+from torchless.mappings.kernel import Array, Fold, Index, Kernel
+from torchless.mappings.pairs import from_parts, parts
+
+_TILE = 512
+_COMBINE: dict[str, Callable[[UOp, UOp], UOp]] = {"sum": UOp.add, "product": UOp.mul, "max": UOp.maximum}
+
+
+def _reversed_order(value: UOp) -> UOp:
+    return -value if dtypes.is_float(value.dtype) else ~value
+
+
+def _neutral(kind: Fold, dtype: Any) -> Any:
+    return {"sum": 0, "product": 1, "max": dtype.min}[kind]
+
+
+def reduce(k: Kernel, out: Array, source: Array, *, kind: str, long_rows: bool) -> None:
+    """`kind` is a fold or `min`. Complex values can only be summed. `long_rows` says whether a GPU team would be busy."""
+    fold: Any = "max" if kind == "min" else kind
+    flip = _reversed_order if kind == "min" else lambda value: value
+    dtype = out.format.computed
+    is_reduced = [isinstance(stride, int) and stride == 0 for stride in out.strides]
+    kept_shape = [size for size, reduced in zip(out.shape, is_reduced, strict=True) if not reduced]
+    reduced_shape = [size for size, reduced in zip(out.shape, is_reduced, strict=True) if reduced] or [1]
+    origin = [0] * len(reduced_shape)
+
+    def joined(kept: Sequence[Index], reduced: Sequence[Index]) -> tuple[Index, ...]:
+        supplies = iter(kept), iter(reduced)
+        return tuple(next(supplies[from_reduced]) for from_reduced in is_reduced)
+
+    def term(kept: Sequence[Index], part: int) -> Callable[..., UOp]:
+        return lambda *reduced: flip(parts(out.format.widen(source[joined(kept, reduced)]))[part])
+
+    components = range(out.format.parts)
+    if is_reduced[-1] and (long_rows or not k.on_gpu):
+        with k.teams(kept_shape) as kept:
+            totals = [k.team_fold(fold, dtype, reduced_shape, term(kept, part)) for part in components]
+            with k.leader():
+                out[joined(kept, origin)] = from_parts([flip(total) for total in totals])
+        return
+    # Neighbouring results read neighbouring values, so a tile of them advances together.
+    with k.tiles(kept_shape or [1], _TILE) as (outer, start, count):
+        for_each = [k.scratch(dtype, 1 if k.on_gpu else _TILE) for _ in components]
+        with k.loop(count) as column:
+            for running in for_each:
+                running[column] = _neutral(fold, dtype)
+        with k.loops(reduced_shape) as reduced, k.loop(count) as column:
+            for part, running in enumerate(for_each):
+                running[column] = _COMBINE[fold](running[column], term((*outer, start + column), part)(*reduced))
+        with k.loop(count) as column:
+            out[joined((*outer, start + column), origin)] = from_parts([flip(running[column]) for running in for_each])

@@ -1,0 +1,77 @@
+"""The kernel cache on disk. A missing, damaged or unwritable cache costs time and nothing else."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+SIZE_LIMIT = 1 << 30
+_WRITES_PER_SWEEP = 2000
+_DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("TORCHLESS_CACHE"):
+        return Path(chosen)
+    default = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("LOCALAPPDATA", "~/.cache")
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default), "torchless")
+
+
+@functools.cache
+def code_version() -> str:
+    """A hash of the code that decides what a kernel's source is."""
+    package = Path(__file__).parent.parent
+    digest = hashlib.sha256()
+    for pattern in ("engine/*.py", "mappings/*.py", "core/plans.py"):
+        for path in sorted(package.glob(pattern)):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def cached(key: str, make: Callable[[], bytes]) -> bytes:
+    """Return what is stored under `key`, making and storing it if there is no sound entry."""
+    name = hashlib.sha256(key.encode()).digest()
+    path = folder() / f"{name.hex()[:40]}.kernel"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_DIGEST_SIZE] == hashlib.sha256(name + stored[_DIGEST_SIZE:]).digest():
+            return stored[_DIGEST_SIZE:]
+    content = make()
+    _write(path, hashlib.sha256(name + content).digest() + content)
+    # The name is a random number, so processes that each write little still sweep now and then.
+    if int.from_bytes(name[:4]) % _WRITES_PER_SWEEP == 0:
+        trim(SIZE_LIMIT)
+    return content
+
+
+def entries() -> list[tuple[Path, os.stat_result]]:
+    found = []
+    for path in folder().glob("*.kernel"):
+        with contextlib.suppress(OSError):
+            found.append((path, path.stat()))
+    return found
+
+
+def trim(limit: int) -> None:
+    """Delete the entries that were read longest ago until the rest take at most `limit` bytes."""
+    kept = 0
+    for path, status in sorted(entries(), key=lambda entry: -entry[1].st_atime):
+        kept += status.st_size
+        if kept > limit:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _write(path: Path, content: bytes) -> None:
+    partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}.kernel")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            partial.unlink()

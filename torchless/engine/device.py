@@ -1,0 +1,90 @@
+"""What every device offers: memory, and kernels that are compiled once and launched directly."""
+
+import dataclasses
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tinygrad.dtype import DType
+from tinygrad.renderer import Renderer
+
+from torchless.engine import cache
+from torchless.engine.builder import Blueprint, Builder
+from torchless.engine.environment import using_tinygrad
+from torchless.engine.memory import Block, MemoryPool
+from torchless.engine.statistics import totals
+
+Launch = Callable[..., None]
+"""Runs a kernel. Takes the kernel's buffers (as handles) and numbers, in the order in which it declared them."""
+
+
+class Device(ABC):
+    backend: str  # tinygrad's name for it
+    name: str
+    identity: str  # everything about it that changes compiled code
+    is_host: bool
+    has_blas: bool
+    renderer: Renderer
+    memory: MemoryPool
+
+    def __init__(self) -> None:
+        self._kernels: dict[str, tuple[Blueprint, Any]] = {}
+
+    def supports(self, dtype: DType) -> bool:
+        return dtype in self.renderer.supported_dtypes()
+
+    def plan(
+        self, name: str, key: str, write: Callable[[Builder], None], sizes: Sequence[int], work: int, wide: bool
+    ) -> Launch:
+        """Fix the sizes of the kernel that `write` describes. `key` stands for `write`, in this and later processes.
+
+        `work` is about the number of values that a launch handles. `wide` asks for 64-bit indices, which GPUs are slow at.
+        """
+        wide = wide or self.is_host
+        key = f"{wide} {key}"
+        if key not in self._kernels:
+            began = time.perf_counter()
+            with using_tinygrad():
+                stored = cache.cached(
+                    f"{self.identity} {cache.code_version()} {key}", lambda: self._trace(name, write, wide)
+                )
+                blueprint = Blueprint(**json.loads(stored))
+                self._kernels[key] = blueprint, self.load(blueprint)
+            totals.loaded += 1
+            totals.build_seconds += time.perf_counter() - began
+        return self.bind(*self._kernels[key], sizes, work)
+
+    def _trace(self, name: str, write: Callable[[Builder], None], wide: bool) -> bytes:
+        builder = self._builder(wide)
+        write(builder)
+        return json.dumps(dataclasses.asdict(builder.finish(name))).encode()
+
+    def compile(self, source: str, compiler: Callable[[str], bytes] | None = None) -> bytes:
+        def run_compiler() -> bytes:
+            totals.compiled += 1
+            return (compiler or self.renderer.compiler.compile)(source)
+
+        return cache.cached(f"{self.identity} {source}", run_compiler)
+
+    @abstractmethod
+    def _builder(self, wide: bool) -> Builder: ...
+
+    @abstractmethod
+    def load(self, blueprint: Blueprint) -> Any: ...
+
+    @abstractmethod
+    def bind(self, blueprint: Blueprint, program: Any, sizes: Sequence[int], work: int) -> Launch: ...
+
+    @abstractmethod
+    def upload(self, block: Block, data: np.ndarray) -> None:
+        """Copy bytes to the start of a block. `data` may change as soon as this returns."""
+
+    @abstractmethod
+    def download(self, data: np.ndarray, block: Block) -> None:
+        """Wait for earlier launches, and fill `data` from the start of a block."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...

@@ -1,0 +1,96 @@
+"""Finds the devices behind `cuda`, as `TORCHLESS_DEVICE` asks."""
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Sequence
+
+import tinygrad
+
+from torchless.engine.cpu import CpuDevice
+from torchless.engine.device import Device
+from torchless.engine.environment import using_tinygrad
+from torchless.errors import DeviceError
+
+BACKENDS = ("CUDA", "NV", "AMD", "HIP", "METAL", "QCOM", "CL", "CPU")
+# Without a named interface, NV and AMD go on to tinygrad's PCI drivers, which unbind the kernel's own.
+_TARGETS = {"NV": "NVK+NV", "AMD": "KFD+AMD"}
+_CHOICES = f"Choose auto, none or one of {', '.join(BACKENDS)}."
+
+
+@functools.cache
+def gpus() -> Sequence[Device]:
+    setting = os.environ.get("TORCHLESS_DEVICE", "").strip() or "auto"
+    choice = setting.upper()
+    if choice == "NONE":
+        return ()
+    if choice == "AUTO":
+        return _first_real_gpus()
+    if choice not in BACKENDS:
+        raise DeviceError(f"TORCHLESS_DEVICE={setting} is not a back end. {_CHOICES}")
+    try:
+        return open_backend(choice)
+    except DeviceError as error:
+        raise DeviceError(f"TORCHLESS_DEVICE={setting} is not usable here: {error}. {_CHOICES}") from None
+
+
+def open_backend(backend: str) -> Sequence[Device]:
+    """Every device of one back end, or a DeviceError that says why there is none."""
+    if backend == "CPU":
+        count = os.environ.get("TORCHLESS_DEVICE_COUNT", "1")
+        if not count.isdecimal() or int(count) < 1:
+            raise DeviceError(f"TORCHLESS_DEVICE_COUNT={count} is not a positive number")
+        return [CpuDevice() for _ in range(int(count))]
+    from torchless.engine.gpu import GpuDevice
+
+    try:
+        with using_tinygrad(DEV=_TARGETS.get(backend, backend)):
+            return [
+                GpuDevice(tinygrad.Device[f"{backend}:{index}"]) for index in range(tinygrad.Device[backend].count())
+            ]
+    except Exception as error:  # each driver fails in its own way
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        raise DeviceError((str(error).strip() or type(error).__name__).splitlines()[0][:160]) from error
+
+
+def _first_real_gpus() -> Sequence[Device]:
+    """Only back ends whose driver is present are tried, since loading the others takes long."""
+    present = {
+        "METAL": lambda: sys.platform == "darwin",
+        "CUDA": lambda: _has_library("libcuda.so.1", "nvcuda.dll"),
+        "NV": lambda: os.path.exists("/dev/nvidiactl"),
+        "AMD": lambda: os.path.exists("/dev/kfd"),
+        "CL": _has_opencl_gpu,
+    }
+    for backend, is_present in present.items():
+        try:
+            if is_present() and (devices := open_backend(backend)):
+                return devices
+        except DeviceError:
+            continue
+    return ()
+
+
+def _has_library(*names: str) -> ctypes.CDLL | None:
+    for name in names:
+        try:
+            return ctypes.CDLL(name)
+        except OSError:
+            continue
+    return None
+
+
+def _has_opencl_gpu() -> bool:
+    """Whether the platform that tinygrad would use has a GPU. PoCL's devices are CPUs."""
+    if sys.platform == "linux" and not any(
+        map(os.path.exists, ("/dev/dri", "/dev/dxg", "/dev/mali0", "/dev/kgsl-3d0"))
+    ):
+        return False
+    if (opencl := _has_library("libOpenCL.so.1", "OpenCL.dll")) is None:
+        return False
+    platform, count, gpu_type = ctypes.c_void_p(), ctypes.c_uint32(), ctypes.c_uint64(1 << 2)
+    if opencl.clGetPlatformIDs(1, ctypes.byref(platform), None) != 0:
+        return False
+    return opencl.clGetDeviceIDs(platform, gpu_type, 0, None, ctypes.byref(count)) == 0 and count.value > 0

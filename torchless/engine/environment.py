@@ -1,0 +1,69 @@
+"""Keeps tinygrad's unprefixed settings and global state from clashing with the program around it."""
+
+import contextlib
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+
+# tinygrad parses these as integers, and other tools use the same names for anything.
+_COMMON_NAMES = (
+    "BEAM CAPTURING CCACHE DEBUG DMC FLOAT16 HALF IMAGE IOCTL JIT LRU MV NO_COLOR "
+    "PARALLEL PMA PMC PROFILE RING SCACHE SPEC TC THREADS TRACE TRAINING TYPED VIZ WINO"
+).split()
+_BACKENDS = {"AMD", "CL", "CPU", "CUDA", "DSP", "HIP", "METAL", "NULL", "NV", "PYTHON", "QCOM", "WEBGPU"}
+
+_lock = threading.RLock()
+
+
+def _means_something_else(name: str, value: str) -> bool:
+    if name == "DEV":
+        return not all(target.split("+")[-1].split(":")[0].upper() in _BACKENDS for target in value.split(";"))
+    return not value.removeprefix("-").isdecimal()
+
+
+def import_tinygrad() -> None:
+    """Import tinygrad, hiding from it the variables whose values cannot have been meant for it."""
+    if "tinygrad" in sys.modules:
+        return
+    present = {name: os.environ[name] for name in (*_COMMON_NAMES, "DEV") if name in os.environ}
+    hidden = {name: value for name, value in present.items() if _means_something_else(name, value)}
+    for name in hidden:
+        del os.environ[name]
+    try:
+        getenv = importlib.import_module("tinygrad.helpers").getenv
+        for name in hidden:  # `getenv` remembers its answers, which covers the modules that load later
+            getenv(name), getenv(name, 0), getenv(name, 1)
+    finally:
+        os.environ.update(hidden)
+
+
+@contextlib.contextmanager
+def using_tinygrad(**settings: object) -> Iterator[None]:
+    """Hold tinygrad's compiler, which is not thread-safe, with its debugging aids and its own disk cache off."""
+    from tinygrad import Context
+
+    neutral = {
+        "DEBUG": 0,
+        "IMAGE": 0,
+        "BEAM": 0,
+        "NOOPT": 0,
+        "SPEC": 0,
+        "CACHELEVEL": 0,
+        "PARALLEL": 0,
+        "ALLOW_TF32": 0,
+    }
+    with _lock, Context(**neutral | settings):
+        yield
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_renew_lock
+    )

@@ -1,0 +1,172 @@
+"""The CPU compiler: tinygrad's LLVM renderer with IEEE semantics, llvmlite behind it, and a loader."""
+
+import ctypes
+import functools
+import hashlib
+import platform
+import sys
+from pathlib import Path
+from typing import Any
+
+from tinygrad import UOp, dtypes
+from tinygrad.device import Compiler, TinyELF
+from tinygrad.dtype import AddrSpace, DType
+from tinygrad.helpers import Target
+from tinygrad.renderer.llvmir import LLVMRenderer, base_rewrite, ldt
+from tinygrad.uop.ops import Ops, PatternMatcher, UPat
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+ABI = "win64cc " if sys.platform == "win32" else ""
+ATTRIBUTES = 'nounwind "no-builtins" "no-trapping-math"="true"'
+REORDERABLE = "reorderable"  # the `arg` of an addition or product that may be regrouped, so that a fold vectorises
+
+Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+"""Every kernel is `void (arguments, first item, end item)`, its arguments being cells of 8 bytes."""
+
+_FLOAT_INSTRUCTIONS = {
+    Ops.ADD: "fadd",
+    Ops.MUL: "fmul",
+    Ops.FDIV: "fdiv",
+    Ops.CMPLT: "fcmp olt",
+    Ops.CMPNE: "fcmp une",
+    Ops.CMPEQ: "fcmp oeq",
+}
+_INTRINSICS = {Ops.SQRT: "sqrt", Ops.MULACC: "fmuladd", Ops.MAX: "maximum"}
+
+
+def _float_instruction(ctx: dict[UOp, str], x: UOp) -> str:
+    flags = " reassoc nsz contract" if x.arg == REORDERABLE else ""
+    return f"  {ctx[x]} = {_FLOAT_INSTRUCTIONS[x.op]}{flags} {ldt(x.src[0].dtype)} {ctx[x.src[0]]}, {ctx[x.src[1]]}"
+
+
+def _intrinsic(ctx: dict[UOp, str], x: UOp) -> str:
+    operands = ", ".join(f"{ldt(x.dtype)} {ctx[source]}" for source in x.src)
+    return f"  {ctx[x]} = call {ldt(x.dtype)} @llvm.{_INTRINSICS[x.op]}.f{x.dtype.bitsize}({operands})"
+
+
+def _wrapping_add(ctx: dict[UOp, str], x: UOp) -> str:
+    return f"  {ctx[x]} = add {ldt(x.dtype)} {ctx[x.src[0]]}, {ctx[x.src[1]]}"
+
+
+def _verbatim(ctx: dict[UOp, str], x: UOp) -> str:
+    return str(x.arg.format(*(ctx[source] for source in x.src), result=ctx[x]))
+
+
+class LlvmliteCompiler(Compiler):
+    def compile(self, src: str) -> bytes:
+        import llvmlite.binding as llvm  # slow to load, and not needed when every kernel is cached
+
+        machine = _target_machine()
+        module = llvm.parse_assembly(src)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = True
+        options.loop_unrolling = False
+        passes = llvm.create_pass_builder(machine, options)
+        passes.getModulePassManager().run(module, passes)
+        return bytes(machine.emit_object(module))
+
+
+class CpuRenderer(LLVMRenderer):
+    has_local = has_shared = supports_float4 = False
+    global_max = None
+    code_for_op = LLVMRenderer.code_for_op | dict.fromkeys([*_INTRINSICS, Ops.TRUNC], lambda: None)
+    compiler = LlvmliteCompiler()
+    string_rewrite = (
+        PatternMatcher(
+            [
+                (UPat(tuple(_FLOAT_INSTRUCTIONS), src=UPat(dtype=dtypes.floats), name="x"), _float_instruction),
+                (UPat(tuple(_INTRINSICS), dtypes.floats, name="x"), _intrinsic),
+                (UPat(Ops.ADD, dtypes.sints, name="x"), _wrapping_add),
+                (UPat(Ops.CUSTOM, name="x"), _verbatim),
+            ]
+        )
+        + base_rewrite
+    )
+
+    def __init__(self, target: Target = Target("CPU", "LLVMLITE")) -> None:
+        super().__init__(target)
+
+    def supported_dtypes(self) -> set[DType]:
+        return super().supported_dtypes() - set(dtypes.fp8s) - (set() if converts_half() else {dtypes.half})
+
+    def render(self, uops: list[UOp]) -> str:
+        return self._render_kernel(uops)[1]
+
+    def _render_fn(
+        self, name: str, args: list[tuple[str, UOp]], kernel: list[str], prefix: list[str] | None = None
+    ) -> str:
+        """Wrap the body in an `Entry`. Parameters named first and end are the entry's own; the rest are cells."""
+        declared, passed, loads = [], [], []
+        for register, parameter in args:
+            is_buffer = parameter.addrspace is AddrSpace.GLOBAL
+            kind = "ptr" if is_buffer else ldt(parameter.dtype)
+            declared.append(f"{kind}{' noalias' if is_buffer else ''} {register}")
+            if parameter.arg.name in ("first", "end"):
+                passed.append(f"i64 %{parameter.arg.name}")
+                continue
+            passed.append(f"{kind} {register}")
+            loads.append(f"  {register}.cell = getelementptr i64, ptr %cells, i64 {len(loads) // 2}")
+            loads.append(f"  {register} = load {kind}, ptr {register}.cell, align 1")
+        return "\n".join(
+            [
+                f"define {ABI}void @kernel(ptr %cells, i64 %first, i64 %end) {ATTRIBUTES} {{",
+                *loads,
+                f"  call void @body({', '.join(passed)})\n  ret void\n}}",
+                f"define internal void @body({', '.join(declared)}) alwaysinline {ATTRIBUTES} {{",
+                *(line + ", align 64" if " = alloca " in line and "align" not in line else line for line in kernel),
+                "  ret void\n}",
+            ]
+        )
+
+
+@functools.cache
+def _target_machine() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    # Apple and Windows reserve x18 on Arm.
+    features = llvm.get_host_cpu_features().flatten() + ("" if IS_X86 else ",+reserve-x18")
+    target = llvm.Target.from_triple(f"{'x86_64' if IS_X86 else 'aarch64'}-none-unknown-elf")
+    return target.create_target_machine(llvm.get_host_cpu_name(), features, opt=2, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """The instruction sets of this CPU, and on Linux its model."""
+    try:
+        first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    except OSError:
+        import llvmlite.binding as llvm
+
+        return frozenset([llvm.get_host_cpu_name(), *(name for name, on in llvm.get_host_cpu_features().items() if on)])
+    wanted = ("flags", "Features", "model", "cpu family", "CPU part")
+    return frozenset(word for line in first_core.splitlines() if line.startswith(wanted) for word in line.split())
+
+
+def converts_half() -> bool:
+    return not IS_X86 or "f16c" in cpu_features()
+
+
+@functools.cache
+def target_identity() -> str:
+    import llvmlite
+
+    features = hashlib.sha256(" ".join(sorted(cpu_features())).encode()).hexdigest()
+    return f"llvmlite {llvmlite.__version__} {sys.platform} {platform.machine()} {features}"
+
+
+def load(binary: bytes) -> int:
+    """Make compiled code executable for the rest of the process, and return the address of its first function."""
+    from tinygrad.runtime.ops_cpu import CPUProgram
+
+    program = CPUProgram(None, TinyELF(binary, "kernel", Target("CPU"), ()))  # type: ignore[arg-type]
+    keep_forever(program)
+    return int(program.addr)
+
+
+def keep_forever(owner: object) -> None:
+    """Outlive the interpreter's shutdown, during which a pool thread may still be in native code."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))

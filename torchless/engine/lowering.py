@@ -1,0 +1,141 @@
+"""Lowers tinygrad expressions to the instruction lists that its renderers take, keeping IEEE arithmetic.
+
+tinygrad's own lowering simplifies algebra (`x * 0`, `x / x`, reordered constants), which changes results at NaN and
+infinity, and takes most of a kernel's compile time. This one only spells out what a renderer lacks.
+"""
+
+import itertools
+from typing import Any
+
+from tinygrad import UOp, dtypes
+from tinygrad.codegen.decomp import transcendental
+from tinygrad.codegen.decomp.op import floordiv_to_idiv, floormod_to_mod
+from tinygrad.dtype import DType, bitcast, least_upper_dtype, truncate
+from tinygrad.renderer import Renderer
+from tinygrad.uop.ops import GroupOp, Ops
+
+_BOOLEAN_FORMS = {Ops.ADD: Ops.OR, Ops.MAX: Ops.OR, Ops.MUL: Ops.AND}
+_POLYNOMIALS = {Ops.EXP2: transcendental.xexp2, Ops.LOG2: transcendental.xlog2, Ops.SIN: transcendental.xsin}
+_UNSIGNED = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.uint32, 8: dtypes.uint64}
+
+
+class Instructions:
+    """A kernel's body as it is written. Emitted values are opaque: nothing is rewritten across them."""
+
+    def __init__(self, renderer: Renderer, index_dtype: DType) -> None:
+        self.body: list[UOp] = []
+        self._native = renderer.code_for_op
+        self._index_dtype = index_dtype
+        self._serial = itertools.count()
+        self._scopes: list[dict[tuple[UOp, DType], UOp]] = [{}]
+        self._emitted: set[UOp] = set()
+
+    def emit(self, op: Ops, *sources: UOp, arg: Any = None, dtype: DType | None = None) -> UOp:
+        # tinygrad merges equal nodes; the tag keeps apart, say, two loads on either side of a store.
+        instruction = UOp(op, dtype, sources, arg, next(self._serial))
+        self.body.append(instruction)
+        return self.adopt(instruction)
+
+    def adopt(self, value: UOp) -> UOp:
+        self._emitted.add(value)
+        return value
+
+    def open_scope(self) -> None:
+        self._scopes.append({})
+
+    def close_scope(self) -> None:
+        self._scopes.pop()
+
+    def value(self, node: UOp | float, dtype: DType | None = None) -> UOp:
+        """Emit what computes `node`, in `dtype` if one is given."""
+        if not isinstance(node, UOp):
+            node = UOp.const(node)
+        own = self._concrete(node.dtype, dtype)
+        if node.op is Ops.CONST:
+            own = dtype or own
+        result = node if node in self._emitted else self._lookup(node, own)
+        return result if dtype in (None, own) else self.value(result.cast(dtype))
+
+    def _concrete(self, own: DType, wanted: DType | None) -> DType:
+        if own == dtypes.weakint:
+            return wanted if wanted is not None and dtypes.is_int(wanted) else self._index_dtype
+        if own == dtypes.weakfloat:
+            return wanted if wanted is not None and dtypes.is_float(wanted) else dtypes.float32
+        return own
+
+    def _lookup(self, node: UOp, dtype: DType) -> UOp:
+        for scope in reversed(self._scopes):
+            if (known := scope.get((node, dtype))) is not None:
+                return known
+        result = self._scopes[-1][node, dtype] = self._lower(node, dtype)
+        return result
+
+    def _lower(self, node: UOp, dtype: DType) -> UOp:
+        op, sources = node.op, node.src
+        if op is Ops.CONST:
+            return self._constant(node.val, dtype)
+        if op in (Ops.DETACH, Ops.NOOP):
+            return self.value(sources[0], dtype)
+        if op is Ops.CAST:
+            return self._cast(sources[0], dtype)
+        if op is Ops.BITCAST:
+            return self.emit(op, self.value(sources[0]), arg=dtype)
+        if op is Ops.WHERE:
+            return self.emit(op, self.value(sources[0]), *(self.value(source, dtype) for source in sources[1:]))
+        if op in GroupOp.Comparison:
+            common = self._concrete(least_upper_dtype(sources[0].dtype, sources[1].dtype), None)
+            return self.emit(op, *(self.value(source, common) for source in sources))
+        if op not in GroupOp.ALU:
+            raise NotImplementedError(f"{op} cannot appear in an expression over single values")
+        if dtypes.is_float(dtype) and (fused := self._fused_float(op, sources, dtype)) is not None:
+            return fused
+        return self._arithmetic(op, [self.value(source, dtype) for source in sources], dtype)
+
+    def _constant(self, number: float, dtype: DType) -> UOp:
+        number = dtype.const(truncate[dtype](number) if dtypes.is_int(dtype) and isinstance(number, int) else number)
+        if dtype in (dtypes.int32, dtypes.int64) and number == dtype.min:  # C has no literal for it
+            return self.emit(Ops.BITCAST, self._constant(-number, _UNSIGNED[dtype.itemsize]), arg=dtype)
+        if dtypes.is_float(dtype) and "e" in str(number) and "." not in str(number):  # nor LLVM for 1e-05
+            bits = bitcast(number, dtype, _UNSIGNED[dtype.itemsize])
+            return self.emit(Ops.BITCAST, self._constant(bits, _UNSIGNED[dtype.itemsize]), arg=dtype)
+        return self.emit(Ops.CAST, UOp.const(number), arg=dtype)
+
+    def _cast(self, source: UOp, dtype: DType) -> UOp:
+        if source.op is Ops.CONST:
+            return self._constant(source.val, dtype)
+        value = self.value(source, self._concrete(source.dtype, dtype))
+        if value.dtype == dtype:
+            return value
+        return self.value(value.ne(0)) if dtype == dtypes.bool else self.emit(Ops.CAST, value, arg=dtype)
+
+    def _fused_float(self, op: Ops, sources: tuple[UOp, ...], dtype: DType) -> UOp | None:
+        """tinygrad spells `a / b` as `a * (1 / b)`, which rounds twice; and `a * b + c` may round once."""
+        if op is Ops.MUL and self._is_open(sources[1], Ops.RECIPROCAL):
+            return self.emit(Ops.FDIV, self.value(sources[0], dtype), self.value(sources[1].src[0], dtype))
+        if op is Ops.ADD and Ops.MULACC in self._native:
+            for product, addend in (sources, sources[::-1]):
+                if self._is_open(product, Ops.MUL) and not self._is_open(product.src[1], Ops.RECIPROCAL):
+                    return self.emit(Ops.MULACC, *(self.value(source, dtype) for source in (*product.src, addend)))
+        return None
+
+    def _is_open(self, node: UOp, op: Ops) -> bool:
+        return node.op is op and node not in self._emitted
+
+    def _arithmetic(self, op: Ops, operands: list[UOp], dtype: DType) -> UOp:
+        first, last = operands[0], operands[-1]
+        if dtype == dtypes.bool:
+            return self.emit(_BOOLEAN_FORMS.get(op, op), *operands)
+        if op is Ops.RECIPROCAL:
+            return self.emit(Ops.FDIV, self.value(1, dtype), first)
+        if op is Ops.TRUNC and not dtypes.is_float(dtype):
+            return first
+        if op is Ops.MAX and not (dtypes.is_float(dtype) and op in self._native):
+            wins = (first > last) | first.ne(first) if dtypes.is_float(dtype) else first > last
+            return self.value(wins.where(first, last))
+        if op in (Ops.FLOORDIV, Ops.FLOORMOD):
+            return self.value((floordiv_to_idiv if op is Ops.FLOORDIV else floormod_to_mod)(first, last), dtype)
+        if op is Ops.POW:
+            return self.value(transcendental.xpow(first, last), dtype)
+        if op in _POLYNOMIALS and op not in self._native:
+            return self.value(_POLYNOMIALS[op](first), dtype)
+        return self.emit(op, *operands)

@@ -1,0 +1,15 @@
+"""Running totals of the engine's work in this process."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Totals:
+    compiled: int = 0  # kernels that went through a compiler
+    loaded: int = 0  # kernels made ready to launch, compiled here or read from the cache
+    build_seconds: float = 0.0  # spent tracing, compiling and loading them
+    gpu_launches: int = 0
+    read_backs: int = 0
+
+
+totals = Totals()
