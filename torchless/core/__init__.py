@@ -1,0 +1,3 @@
+"""PyTorch's semantics: tensors, storages, views, promotion, dispatch, autograd and random streams."""
+
+import torchless.engine

@@ -1,0 +1,60 @@
+"""The memory that tensors view."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from torchless.engine.cpu import host, host_block
+from torchless.engine.device import Device
+from torchless.engine.memory import Block
+from torchless.errors import OutOfMemoryError
+
+if TYPE_CHECKING:
+    from torchless.core.fusion import Pending
+
+
+class Storage:
+    """Bytes on one device. They are in `block`, or still to be computed by `pending`, or with neither, uninitialised.
+
+    Use `fusion.readable` and `fusion.writable` to get at them.
+    """
+
+    __slots__ = ("__weakref__", "backend", "block", "exposed", "has_readers", "nbytes", "pending", "tracked", "version")
+
+    def __init__(self, backend: Device | None, nbytes: int) -> None:
+        self.block: Block | None = None
+        self.pending: Pending | None = None
+        self.backend = backend
+        self.nbytes = nbytes
+        self.version = 0
+        self.exposed = False  # outside code knows its address, and may write to it at any time
+        self.has_readers = False  # deferred work may read it
+        self.tracked = False  # some tensor on it has required a gradient
+
+    def __del__(self) -> None:
+        if self.block is not None and not self.exposed:
+            self.backend.memory.release(self.block)  # type: ignore[union-attr]
+
+    def allocate(self) -> Block:
+        """A block of this size. It is not yet this storage's own."""
+        if self.backend is None:
+            raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+        try:
+            return self.backend.memory.allocate(self.nbytes)
+        except MemoryError:
+            if self.backend is host:
+                raise RuntimeError(
+                    f"DefaultCPUAllocator: can't allocate memory: you tried to allocate {self.nbytes} bytes."
+                ) from None
+            raise OutOfMemoryError(
+                f"CUDA out of memory. Tried to allocate {self.nbytes / 2**20:.2f} MiB, with "
+                f"{self.backend.memory.allocated / 2**20:.2f} MiB already allocated on {self.backend.name}."
+            ) from None
+
+
+def borrow(memory: np.ndarray) -> Storage:
+    """A CPU storage on outside memory, given as a flat array of bytes."""
+    storage = Storage(host, memory.nbytes)
+    storage.exposed = True
+    storage.block = host_block(memory)
+    return storage

@@ -1,0 +1,107 @@
+"""The `Tensor` class. Its methods are the ops that `core.ops` registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torchless.core import devices, dtypes
+from torchless.core.layout import Layout, Shape, Size, packed, wrap_dim
+from torchless.core.storage import Storage
+
+if TYPE_CHECKING:
+    from torchless.core.autograd.graph import History
+
+    _Base = Any  # methods are added at run time
+else:
+    _Base = object
+
+
+class Tensor(_Base):
+    """A strided view of a storage. Nothing of ours goes in `__dict__`, which libraries copy as keyword arguments."""
+
+    __module__ = "torch"
+    __slots__ = ("__dict__", "__weakref__", "_base", "_counts_writes", "_history", "_layout", "_offset", "_storage")
+    __array_priority__ = 1000
+
+    _storage: Storage
+    _layout: Layout
+    _offset: int  # in elements
+    _base: Tensor | None  # for a view, the tensor whose history a write through it changes
+    _history: History | None
+    _counts_writes: bool  # False for `.data`, whose writes autograd does not notice
+
+    @property
+    def shape(self) -> Size:
+        return self._layout.size
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return self._layout.dtype
+
+    @property
+    def device(self) -> devices.device:
+        return self._layout.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    def dim(self) -> int:
+        return len(self._layout.shape)
+
+    def numel(self) -> int:
+        return self._layout.numel
+
+    def size(self, dim: int | None = None) -> Any:
+        return self._layout.size if dim is None else self._layout.shape[self._existing_dim(dim)]
+
+    def stride(self, dim: int | None = None) -> Any:
+        return self._layout.strides if dim is None else self._layout.strides[self._existing_dim(dim)]
+
+    def storage_offset(self) -> int:
+        return self._offset
+
+    def _existing_dim(self, dim: int) -> int:
+        if not self._layout.shape:
+            raise IndexError(f"Dimension specified as {dim} but tensor has no dimensions")
+        return wrap_dim(dim, len(self._layout.shape))
+
+    def __len__(self) -> int:
+        if not self._layout.shape:
+            raise TypeError("len() of a 0-d tensor")
+        return self._layout.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self._layout.shape:
+            raise TypeError("iteration over a 0-d tensor")
+        return iter(self.unbind(0))
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    ndimension = dim
+    nelement = numel
+
+
+_new = object.__new__
+
+
+def wrap(storage: Storage, layout: Layout, offset: int = 0, cls: type[Tensor] = Tensor) -> Tensor:
+    """A tensor without history."""
+    tensor = _new(cls)
+    tensor._storage = storage
+    tensor._layout = layout
+    tensor._offset = offset
+    tensor._base = tensor._history = None
+    tensor._counts_writes = True
+    return tensor
+
+
+def uninitialised(layout: Layout) -> Tensor:
+    """It takes no memory until it is used."""
+    return wrap(Storage(layout.backend, layout.nbytes), layout)
+
+
+def empty(shape: Shape, dtype: dtypes.dtype, device: devices.device) -> Tensor:
+    return uninitialised(packed(tuple(shape), dtype, device))

@@ -1,0 +1,128 @@
+"""Writes into existing tensors. Every in-place and `out=` form computes a new result and then comes here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchless.core import devices, dtypes, fusion
+from torchless.core.autograd import graph, views
+from torchless.core.layout import expanded, packed
+from torchless.core.storage import Storage
+from torchless.core.tensor import Tensor, wrap
+from torchless.mappings.copying import store
+
+
+def require_writable(target: Tensor) -> None:
+    if not target._layout.dense and target._layout.numel and target._layout.repeats():
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor refers to a single memory location. "
+            "Please clone() the tensor before performing the operation."
+        )
+
+
+def write(target: Tensor, source: Tensor, temporary: bool = False) -> Tensor:
+    """Copy `source`, which is on the same device, broadcasting and converting it. Nobody else holds a `temporary` one."""
+    require_writable(target)
+    tracked = (target._storage.tracked or source._storage.tracked) and graph.tracking(target, source)
+    if tracked:
+        views.require_overwritable(target)
+    layout, storage, spare = target._layout, target._storage, source._storage if temporary else None
+    spread = expanded(source._layout, layout.shape)
+    whole = layout.dense and layout.nbytes == storage.nbytes and not storage.exposed
+    if (
+        whole
+        and spare
+        and not tracked
+        and spread is layout
+        and spare.nbytes == storage.nbytes
+        and _may_take_over(storage, spare)
+    ):
+        fusion.take_over(storage, spare)
+    else:
+        # Backward may hold the source, and then its operands must keep their values too.
+        fusion.launch(
+            store,
+            [target],
+            wrap(source._storage, spread, source._offset),
+            batch=len(layout.shape),
+            spare=None if tracked else spare,
+        )
+    storage.version += target._counts_writes
+    if tracked:
+        views.record_write(target, source)
+    return target
+
+
+def _may_take_over(storage: Storage, result: Storage) -> bool:
+    """Work still deferred on stored values is better done where they are, with no second block."""
+    return not result.exposed and not result.tracked and (result.pending is None or storage.block is None)
+
+
+def in_place(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    operand = input
+    if graph.mode.enabled and graph.tracking(input, *args, *kwargs.values()):
+        views.require_overwritable(input)
+        operand = input.clone()  # backward may need the values that are about to be overwritten
+        args = tuple(operand if argument is input else argument for argument in args)
+    result = function(operand, *args, **kwargs)
+    if result is input:
+        return input
+    if result._layout is not input._layout:
+        if result._layout.shape != input._layout.shape:
+            raise RuntimeError(
+                f"output with shape {list(input.shape)} doesn't match the broadcast shape {list(result.shape)}"
+            )
+        _require_same_kind(result, input)
+    return write(input, result, _is_new(result, (input, *args, *kwargs.values()) if kwargs or args else (input,)))
+
+
+def _is_new(result: Tensor, arguments: tuple[Any, ...]) -> bool:
+    for argument in arguments:
+        if isinstance(argument, Tensor) and argument._storage is result._storage:
+            return False
+    return True
+
+
+def _require_same_kind(result: Tensor, target: Tensor) -> None:
+    if not dtypes.can_cast(result.dtype, target.dtype):
+        raise RuntimeError(
+            f"result type {result.dtype._label} can't be cast to the desired output type {target.dtype._label}"
+        )
+    if result.device is not target.device:
+        raise devices.mismatch(result.device, target.device)
+
+
+def into_out(out: Any, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    targets = [out] if isinstance(out, Tensor) else out
+    if graph.tracking(*args, *kwargs.values(), *targets):
+        raise RuntimeError(
+            f"{name}(): functions with out=... arguments don't support automatic differentiation, but one of the arguments requires grad."
+        )
+    results = function(*args, **kwargs)
+    for target, result in zip(targets, [results] if isinstance(out, Tensor) else results, strict=True):
+        _require_same_kind(result, target)
+        if target._layout.shape != result._layout.shape:
+            resize(target, result._layout.shape)
+        write(target, result)
+    return out if isinstance(out, Tensor) else type(results)(out)
+
+
+def resize(target: Tensor, shape: tuple[int, ...]) -> None:
+    """Make a tensor contiguous in a new shape, growing its storage if need be and keeping the bytes in it."""
+    layout = packed(shape, target.dtype, target.device)
+    needed = layout.nbytes + target._offset * layout.dtype.itemsize
+    if layout.numel and needed > target._storage.nbytes:
+        grow(target._storage, needed, target.device)
+    target._layout = layout
+
+
+def grow(storage: Storage, nbytes: int, device: devices.device) -> None:
+    if storage.exposed and storage.nbytes:
+        raise RuntimeError("Trying to resize storage that is not resizable")
+    larger = Storage(storage.backend, nbytes)
+    if storage.backend is not None:
+        kept = packed((min(storage.nbytes, nbytes),), dtypes.uint8, device)
+        fusion.launch(store, [wrap(larger, kept)], wrap(storage, kept), batch=1)
+        if storage.exposed:
+            storage.block, storage.exposed = None, False
+        fusion.take_over(storage, larger)
+    storage.nbytes = nbytes

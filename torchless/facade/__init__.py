@@ -1,0 +1,35 @@
+"""PyTorch's API, served from tinygrad. Ops come from the registry, and subpackages load on first use."""
+
+from math import e, inf, nan, pi
+from typing import Any
+
+import torchless.core.ops  # noqa: F401
+from torch._submodules import import_on_access
+from torchless.core import dispatch as _dispatch
+from torchless.core import dtypes as _dtypes
+from torchless.core import formats as _formats
+from torchless.core.devices import device
+from torchless.core.dtypes import dtype
+from torchless.core.formats import (
+    channels_last,
+    channels_last_3d,
+    contiguous_format,
+    layout,
+    memory_format,
+    preserve_format,
+)
+from torchless.core.layout import Size
+from torchless.core.tensor import Tensor
+from torchless.errors import OutOfMemoryError
+
+newaxis = None
+legacy_contiguous_format = contiguous_format
+_submodule = import_on_access(__name__)
+
+
+def __getattr__(name: str) -> Any:
+    return _submodule(name)
+
+
+# Last, because these shadow builtins such as `bool`, `sum` and `range`.
+globals().update(_dtypes.BY_NAME | _dtypes.ALIASES | _formats.LAYOUTS | _dispatch.namespace("torch"))
