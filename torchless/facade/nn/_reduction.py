@@ -11,8 +11,10 @@ def get_enum(reduction: str) -> int:
     return NAMES.index(reduction)
 
 
-def resolve(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+def resolve(size_average: bool | None, reduce: bool | None, reduction: str, *also_valid: str) -> str:
     if size_average is None and reduce is None:
+        if reduction not in also_valid:
+            get_enum(reduction)
         return reduction
     reduction = (
         "none" if reduce is not None and not reduce else "mean" if size_average is None or size_average else "sum"

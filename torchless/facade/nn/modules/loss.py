@@ -27,7 +27,7 @@ class _Loss(Module):
 
     def __init__(self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean") -> None:
         super().__init__()
-        self.reduction = _reduction.resolve(size_average, reduce, reduction)
+        self.reduction = _reduction.resolve(size_average, reduce, reduction, reduction)  # the function checks it
 
     def _compute(self, loss: Callable[..., Tensor], *tensors: Any) -> Tensor:
         return loss(*tensors, reduction=self.reduction, **{name: getattr(self, name) for name in self._options})

@@ -1,0 +1,131 @@
+"""Table look-ups."""
+
+import warnings
+
+import torch
+from torch import Tensor
+from torch.nn._functional.common import positions, tracks_gradient, widened
+
+
+def _check_lookup(input: Tensor, weight: Tensor, padding_idx: int | None) -> int | None:
+    """Returns `padding_idx`, counted from the start."""
+    if weight.dim() != 2:
+        raise RuntimeError("'weight' must be 2-D")
+    if input.dtype not in (torch.int64, torch.int32):
+        raise RuntimeError(
+            f"Expected tensor for argument #1 'indices' to have scalar type Long or Int, but got {input.dtype}"
+        )
+    if padding_idx and not -len(weight) <= padding_idx < len(weight):
+        raise AssertionError("Padding_idx must be within num_embeddings")
+    return padding_idx % len(weight) if padding_idx else padding_idx
+
+
+def embedding_renorm_(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    table, indices = weight.detach(), indices.flatten().long()
+    rows = table.index_select(0, indices)
+    norms = rows.norm(norm_type, 1, keepdim=True)
+    table.index_copy_(0, indices, rows.where(norms <= max_norm, rows * (max_norm / (norms + 1e-7))))
+    return weight
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    padding_idx = _check_lookup(input, weight, padding_idx)
+    if max_norm is not None:
+        embedding_renorm_(weight, input, max_norm, norm_type)
+    indices = input.reshape(-1)
+    rows = weight.index_select(0, indices)
+    if tracks_gradient(weight):
+        if sparse:
+            warnings.warn("torchless has no sparse tensors, so this embedding's gradient is dense.", stacklevel=2)
+        if padding_idx is not None:
+            rows = rows.where((indices != padding_idx)[:, None], rows.detach())
+        if scale_grad_by_freq:
+            counts = indices.new_zeros(len(weight)).index_add(0, indices, torch.ones_like(indices))
+            rows = rows.detach() + (rows - rows.detach()) / counts.index_select(0, indices)[:, None]
+    return rows.reshape(*input.shape, weight.shape[1])
+
+
+def _bag_of_each_index(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> tuple[Tensor, int]:
+    """Also returns the number of bags. Indices after the last bag get that number."""
+    if input.dim() not in (1, 2):
+        raise ValueError(f"input has to be 1D or 2D Tensor, but got Tensor of dimension {input.dim()}")
+    if input.dim() == 2:
+        if offsets is not None:
+            raise ValueError("if input is 2D, then offsets has to be None")
+        return positions(len(input), input)[:, None].expand(input.shape).flatten(), len(input)
+    if offsets is None or offsets.dim() != 1:
+        raise ValueError("offsets has to be a 1D Tensor")
+    if len(offsets) < include_last_offset:
+        raise RuntimeError("include_last_offset: number of offset should be at least 1")
+    if offsets.device.type == "cpu" and len(offsets) and (offsets[0] != 0 or offsets[-1] > len(input)):
+        raise RuntimeError(f"offsets must start at 0 and not exceed the input's length {len(input)}")
+    offsets = offsets.long()
+    starting = offsets.new_zeros(len(input) + 1).index_add(0, offsets, torch.ones_like(offsets))
+    return (starting[:-1].cumsum(0) - 1).clamp_min(0), len(offsets) - include_last_offset
+
+
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    if mode not in ("sum", "mean", "max"):
+        raise ValueError("mode has to be one of sum, mean or max")
+    if weight.dim() != 2:
+        raise ValueError(f"weight has to be a 2D Tensor, but got Tensor of dimension {weight.dim()}")
+    if mode == "max" and (scale_grad_by_freq or sparse):
+        raise ValueError("max mode does not support sparse weights or scaling the gradient by the frequency")
+    if per_sample_weights is not None and per_sample_weights.shape != input.shape:
+        raise ValueError(f"per_sample_weights ({per_sample_weights.shape}) must have the input's shape ({input.shape})")
+    if per_sample_weights is not None and mode != "sum":
+        raise NotImplementedError(f"per_sample_weights is only supported for mode='sum' (got mode='{mode}').")
+    bags, count = _bag_of_each_index(input, offsets, include_last_offset)
+    indices = input.flatten()
+    if (padding_idx := _check_lookup(input, weight, padding_idx)) is not None:
+        bags = bags.masked_fill(indices == padding_idx, count)  # a spare bag, dropped at the end
+    rows = widened(embedding(indices, weight, None, max_norm, norm_type, scale_grad_by_freq, sparse))
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.reshape(-1, 1)
+    if mode == "max":
+        result = _first_maxima(rows, bags, count + 1)
+    else:
+        result = rows.new_zeros(count + 1, rows.shape[1]).index_add(0, bags, rows)
+    if mode == "mean":
+        result = result / bags.new_zeros(count + 1).index_add(0, bags, torch.ones_like(bags)).clamp_min(1)[:, None]
+    return result[:count].to(weight.dtype)
+
+
+def _first_maxima(rows: Tensor, bags: Tensor, count: int) -> Tensor:
+    """The largest value in each bag and column, read from the first row that has it; 0 for an empty bag."""
+    values, (none, width) = rows.detach(), rows.shape
+    bags = bags[:, None].expand(rows.shape)
+    maxima = values.new_zeros(count, width).scatter_reduce(0, bags, values, "amax", include_self=False)
+    holders = positions(none, rows)[:, None].where((values == maxima.gather(0, bags)) | values.isnan(), none)
+    first = bags.new_full((count, width), none).scatter_reduce(0, bags, holders, "amin")
+    return torch.constant_pad_nd(rows, (0, 0, 0, 1), 0).gather(0, first)
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    if tensor.dtype != torch.int64:
+        raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
+    if num_classes <= 0 and tensor.numel() == 0:
+        raise RuntimeError("Can not infer total number of classes from empty tensor.")
+    if num_classes == -1:
+        num_classes = int(tensor.max()) + 1
+    return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor[..., None], 1)

@@ -1,0 +1,265 @@
+"""Maximum, average and power pooling: with a sliding window, to a chosen size, or over random windows."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn._functional.common import Size, along, per_dim, positions, spatial_shape, tracks_gradient, widened
+
+# Up to this width a window is reduced by combining strided slices, which fuse into one elementwise kernel.
+_MAX_SLICED_WIDTH = 4
+
+
+class Window(NamedTuple):
+    """How a window slides along one dimension."""
+
+    length: int
+    width: int
+    stride: int
+    padding: int
+    dilation: int
+    ceil_mode: bool
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.width - 1) + 1
+
+    @property
+    def steps(self) -> int:
+        room = self.length + 2 * self.padding - self.span
+        if not self.ceil_mode:
+            return room // self.stride + 1
+        steps = -(-room // self.stride) + 1
+        return steps - ((steps - 1) * self.stride >= self.length + self.padding)  # none starts in the end's padding
+
+    def starts(self, like: Tensor) -> Tensor:
+        return positions(self.steps, like) * self.stride - self.padding
+
+
+def _windows(
+    name: str,
+    input: Tensor,
+    rank: int,
+    kernel_size: Size,
+    stride: Size | None,
+    padding: Size,
+    dilation: Size,
+    ceil_mode: bool,
+) -> list[Window]:
+    given = {"kernel_size": kernel_size, "stride": kernel_size if stride in (None, (), []) else stride}
+    given.update(padding=padding, dilation=dilation)
+    sizes = [per_dim(value, rank, key) for key, value in given.items()]
+    windows = [Window._make((*each, ceil_mode)) for each in zip(spatial_shape(input, rank, name), *sizes)]
+    for window in windows:
+        if min(window.width, window.stride, window.dilation) <= 0:
+            raise RuntimeError(f"{name}: kernel_size, stride and dilation must be greater than zero, but got {given}")
+        if not 0 <= window.padding <= window.width // 2:
+            raise RuntimeError(f"{name}: pad must be non-negative and at most half of the kernel size, but got {given}")
+        if window.steps <= 0:
+            raise RuntimeError(f"{name}: Output size is too small for an input of size {list(input.shape)}")
+    return windows
+
+
+def _reduce_windows(
+    input: Tensor, windows: list[Window], fill: float, combine: Callable[..., Tensor], reduce: Callable[..., Tensor]
+) -> Tensor:
+    """Reduce one dimension after another, which needs far fewer operations than whole windows do."""
+    ends = [(w.padding, max((w.steps - 1) * w.stride + w.span - w.length - w.padding, 0)) for w in reversed(windows)]
+    if any(map(any, ends)):
+        input = torch.constant_pad_nd(input, [side for pair in ends for side in pair], fill)
+    for dim, window in enumerate(windows, input.dim() - len(windows)):
+        taps = input.unfold(dim, window.span, window.stride).narrow(dim, 0, window.steps)[..., :: window.dilation]
+        sliced = 1 < window.width <= _MAX_SLICED_WIDTH
+        input = functools.reduce(combine, taps.unbind(-1)) if sliced else reduce(taps, -1)
+    return input
+
+
+def _maxima(input: Tensor, tables: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The first maximum of each window, and its index in the plane.
+
+    Each table holds the coordinates that the windows read along one dimension, as (..., window, tap).
+    """
+    rank = len(tables)
+    leading, steps = input.shape[:-rank], [table.shape[-2] for table in tables]
+    flat: Any = 0
+    for dim, table in enumerate(tables):
+        shape = [1] * 2 * rank
+        shape[dim], shape[rank + dim] = table.shape[-2:]
+        flat = flat * input.shape[dim - rank] + table.reshape(*table.shape[:-2], *shape)
+    flat = flat.flatten(-rank)
+    flat = flat.expand(*leading, *steps, flat.shape[-1])
+    planes = input.flatten(-rank)
+    candidates = planes.detach().gather(-1, flat.flatten(-rank - 1)).reshape(flat.shape)
+    indices = flat.gather(-1, candidates.argmax(-1, keepdim=True)).squeeze(-1)
+    return planes.gather(-1, indices.flatten(-rank)).reshape(indices.shape), indices
+
+
+def _tap_table(window: Window, like: Tensor) -> Tensor:
+    """The coordinates that each window reads, with those in the padding replaced by the window's nearest real one."""
+    starts = window.starts(like)[:, None]
+    first, last = -(starts // window.dilation), (window.length - 1 - starts) // window.dilation
+    return (starts + positions(window.width, like).clamp(first, last) * window.dilation).clamp(0, window.length - 1)
+
+
+def max_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    dilation: Size = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    windows = _windows(f"max_pool{rank}d", input, rank, kernel_size, stride, padding, dilation, ceil_mode)
+    if return_indices or tracks_gradient(input):  # the whole gradient goes to the first of equal maxima
+        values, indices = _maxima(input, [_tap_table(window, input) for window in windows])
+        return (values, indices) if return_indices else values
+    lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
+    return _reduce_windows(input, windows, lowest, torch.maximum, torch.amax)
+
+
+def avg_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    windows = _windows(f"avg_pool{rank}d", input, rank, kernel_size, stride, padding, 1, ceil_mode)
+    if divisor_override == 0:
+        raise RuntimeError("divisor must be not zero")
+    if rank == 3 and any(window.length < window.width for window in windows):
+        raise RuntimeError(f"input image {list(input.shape[-3:])} smaller than kernel size {kernel_size}")
+    divisor: Any = divisor_override or 1
+    for dim, window in enumerate(() if divisor_override else windows, -rank):
+        margin = window.padding if count_include_pad else 0
+        if ceil_mode or margin != window.padding:
+            starts = window.starts(input)
+            counts = (starts + window.width).clamp(max=window.length + margin) - starts.clamp(min=-margin)
+            divisor = divisor * along(counts, dim)
+        else:
+            divisor = divisor * window.width
+    total = _reduce_windows(widened(input), windows, 0, torch.add, torch.sum)
+    return total.div(divisor, rounding_mode=None if input.is_floating_point() else "trunc").to(input.dtype)
+
+
+def lp_pool(
+    rank: int, input: Tensor, norm_type: float, kernel_size: Size, stride: Size | None = None, ceil_mode: bool = False
+) -> Tensor:
+    if norm_type == 0:
+        raise ValueError(f"norm_type must be a non-zero value, but got {norm_type}")
+    if math.isinf(norm_type):
+        sign = math.copysign(1, norm_type)
+        return sign * max_pool(rank, sign * input.abs(), kernel_size, stride, ceil_mode=ceil_mode)
+    mean = avg_pool(rank, input**norm_type, kernel_size, stride, ceil_mode=ceil_mode)
+    # Masking zeros keeps the root's infinite slope there out of the gradient.
+    return (mean.masked_fill(mean == 0, 0) * math.prod(per_dim(kernel_size, rank, "kernel_size"))) ** (1 / norm_type)
+
+
+def _adaptive_sizes(name: str, input: Tensor, rank: int, output_size: Any) -> list[tuple[int, int]]:
+    """The input's and the output's size in each pooled dimension."""
+    sizes = output_size if isinstance(output_size, tuple | list) else [output_size] * rank
+    if len(sizes) != rank:
+        raise RuntimeError(f"{name}: output_size must have {rank} elements, but got {output_size}")
+    if input.dim() <= rank and rank > 1 and isinstance(output_size, tuple | list):
+        raise ValueError(f"Input dimension should be at least {rank + 1}")
+    whole_plane = name.startswith("adaptive_avg") and input.dim() >= rank and all(size == 1 for size in sizes)
+    lengths = input.shape[-rank:] if whole_plane else spatial_shape(input, rank, name)
+    if any(size is not None and size < 0 for size in sizes):
+        raise RuntimeError(f"{name}: elements of output_size must be greater than or equal to 0, but got {output_size}")
+    return [(length, length if size is None else size) for length, size in zip(lengths, sizes)]
+
+
+def _adaptive_table(length: int, steps: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Coordinates from each window's start, as many as the widest needs, and each window's end."""
+    bounds = [(step * length // steps, -(-(step + 1) * length // steps)) for step in range(steps)]
+    starts, ends = torch.tensor(bounds, dtype=torch.int64, device=like.device).reshape(steps, 2, 1).unbind(1)
+    return starts + positions(max((end - start for start, end in bounds), default=1), like), ends
+
+
+def adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
+    sizes = _adaptive_sizes(f"adaptive_avg_pool{rank}d", input, rank, output_size)
+    if all(steps == 1 for _, steps in sizes):
+        return input.mean(tuple(range(-rank, 0)), keepdim=True)
+    if all(steps and length % steps == 0 for length, steps in sizes):
+        return avg_pool(rank, input, [length // steps for length, steps in sizes])
+    result = widened(input)
+    for dim, (length, steps) in enumerate(sizes, -rank):
+        table, ends = _adaptive_table(length, steps, input)
+        taps = result.index_select(dim, table.minimum(ends - 1).flatten()).unflatten(dim, table.shape)
+        result = taps.masked_fill(along(table >= ends, dim), 0).sum(dim) / along(ends[:, 0] - table[:, 0], dim)
+    return result.to(input.dtype)
+
+
+def adaptive_max_pool(rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+    sizes = _adaptive_sizes(f"adaptive_max_pool{rank}d", input, rank, output_size)
+    tables = (_adaptive_table(length, steps, input) for length, steps in sizes)
+    values, indices = _maxima(input, [table.minimum(ends - 1) for table, ends in tables])
+    return (values, indices) if return_indices else values
+
+
+def fractional_max_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Size,
+    output_size: Size | None = None,
+    output_ratio: Any = None,
+    return_indices: bool = False,
+    _random_samples: Tensor | None = None,
+) -> Any:
+    name = f"fractional_max_pool{rank}d"
+    lengths = spatial_shape(input, rank, name)
+    if output_size is None:
+        if output_ratio is None:
+            raise ValueError(f"{name} requires specifying either an output_size or an output_ratio")
+        ratios = output_ratio if isinstance(output_ratio, tuple | list) else [output_ratio] * rank
+        output_size = [int(length * ratio) for length, ratio in zip(lengths, ratios, strict=True)]
+    planes, samples = input.shape[:-rank], _random_samples
+    if samples is None:
+        samples = torch.rand(*planes, rank, dtype=input.dtype, device=input.device)
+    samples = (samples[0] if samples.dim() > len(planes) + 1 else samples[: planes[0]]).detach()
+    widths, counts = per_dim(kernel_size, rank, "kernel_size"), per_dim(output_size, rank, "output_size")
+    tables = []
+    # In two dimensions PyTorch gives the first sample to the width; in three, to the depth.
+    for length, width, steps, shift in zip(lengths, widths, counts, samples.unbind(-1)[:: -1 if rank == 2 else 1]):
+        if width <= 0 or steps + width - 1 > length:
+            raise RuntimeError(f"{name}: a pool of size {width} cannot make {steps} outputs from {length} inputs")
+        step, shift = positions(steps, input), shift[..., None]
+        spacing = (length - width) / max(steps - 1, 1)
+        starts = ((step + shift) * spacing).long() - (shift * spacing).long()
+        tables.append(starts.masked_fill(step == steps - 1, length - width)[..., None] + positions(width, input))
+    values, indices = _maxima(input, tables)
+    return (values, indices) if return_indices else values
+
+
+def max_unpool(
+    rank: int,
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    lengths = spatial_shape(input, rank, f"max_unpool{rank}d")
+    strides = per_dim(kernel_size if stride is None else stride, rank, "stride")
+    geometry = zip(lengths, per_dim(kernel_size, rank, "kernel_size"), strides, per_dim(padding, rank, "padding"))
+    usual = [(length - 1) * step + width - 2 * margin for length, width, step, margin in geometry]
+    sizes = usual if output_size is None else output_size[-rank:]
+    if output_size is not None and (
+        len(output_size) not in (rank, rank + 2) or any(abs(a - b) >= step for a, b, step in zip(sizes, usual, strides))
+    ):
+        raise ValueError(f"invalid output_size {output_size}: it must be within a stride of {usual}")
+    if indices.shape != input.shape or indices.dtype != torch.int64:
+        raise RuntimeError(
+            f"Expected int64 indices of shape {list(input.shape)}, but got {indices.dtype} {list(indices.shape)}"
+        )
+    blank = input.new_zeros((*input.shape[:-rank], math.prod(sizes)))
+    return blank.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, sizes)
