@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.nn import _reduction
 from torch.nn import functional as F
 from torch.nn.modules._layer import has_bias, settings
 from torch.nn.modules.distance import PairwiseDistance
 from torch.nn.modules.linear import Linear
 from torch.nn.modules.module import Module
+from torchless.core.ops.nn.reduction import resolve
 
 __all__ = [
     "BCELoss", "BCEWithLogitsLoss", "CTCLoss", "CosineEmbeddingLoss", "CrossEntropyLoss", "GaussianNLLLoss",
@@ -27,7 +27,7 @@ class _Loss(Module):
 
     def __init__(self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean") -> None:
         super().__init__()
-        self.reduction = _reduction.resolve(size_average, reduce, reduction, reduction)  # the function checks it
+        self.reduction = resolve(size_average, reduce, reduction, reduction)  # the function checks it
 
     def _compute(self, loss: Callable[..., Tensor], *tensors: Any) -> Tensor:
         return loss(*tensors, reduction=self.reduction, **{name: getattr(self, name) for name in self._options})

@@ -5,13 +5,12 @@ import math
 import warnings
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
-from torch.nn import _reduction
-from torch.nn import functional as F
-from torch.nn._functional.common import along, positions, tracks_gradient, widened
-from torch.nn._functional.normalization import pairwise_distance
-from torch.nn._reduction import resolve
+from torchless.core import dtypes
+from torchless.core.autograd.graph import tracking
+from torchless.core.ops.nn.common import F, along, functional, ops, positions, widened
+from torchless.core.ops.nn.normalization import pairwise_distance
+from torchless.core.ops.nn.reduction import check, resolve
+from torchless.core.tensor import Tensor
 from torchless.errors import UnsupportedError
 
 Flag = bool | None
@@ -20,9 +19,9 @@ _EPSILON = 1e-12
 
 def reduced(loss: Tensor, reduction: str, *sources: Tensor) -> Tensor:
     """Reduce `loss`, then round it to the precision of `sources` if that is narrower."""
-    _reduction.get_enum(reduction)
+    check(reduction)
     result = loss.mean() if reduction == "mean" else loss.sum() if reduction == "sum" else loss
-    dtype = torch.result_type(sources[0], sources[-1]) if sources else result.dtype
+    dtype = ops.result_type(sources[0], sources[-1]) if sources else result.dtype
     return result.to(dtype) if dtype.is_floating_point else result
 
 
@@ -53,6 +52,7 @@ def _weighted(loss: Tensor, weight: Tensor | None, reduction: str, input: Tensor
     )
 
 
+@functional
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -64,6 +64,7 @@ def l1_loss(
     return _weighted(_difference(input, target).abs(), weight, resolve(size_average, reduce, reduction), input, target)
 
 
+@functional
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -79,11 +80,10 @@ def mse_loss(
 
 def _smoothed_distance(input: Tensor, target: Tensor, width: float) -> Tensor:
     distance = _difference(input, target).abs()
-    return (
-        torch.where(distance < width, 0.5 * distance * distance / width, distance - 0.5 * width) if width else distance
-    )
+    return ops.where(distance < width, 0.5 * distance * distance / width, distance - 0.5 * width) if width else distance
 
 
+@functional
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,
@@ -97,6 +97,7 @@ def smooth_l1_loss(
     return reduced(_smoothed_distance(input, target, beta), resolve(size_average, reduce, reduction), input, target)
 
 
+@functional
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
@@ -135,7 +136,7 @@ def _class_loss(
         raise ValueError(f"Expected input batch_size ({len(log_probs)}) to match target batch_size ({size}).")
     if target.shape != (expected := (*log_probs.shape[:dim], *log_probs.shape[2:])):
         raise RuntimeError(f"Expected target size {list(expected)}, got {list(target.shape)}")
-    if target.dtype not in (torch.int64, torch.uint8):
+    if target.dtype not in (dtypes.int64, dtypes.uint8):
         raise RuntimeError(f"expected target dtype to be Long or Byte, but got {target.dtype}")
     _check_class_weight(weight, classes)
     target = target.long()
@@ -155,6 +156,7 @@ def _class_loss(
     )
 
 
+@functional
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -167,6 +169,7 @@ def nll_loss(
     return _class_loss(input, target, weight, ignore_index, resolve(size_average, reduce, reduction), 0.0)
 
 
+@functional
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -191,6 +194,7 @@ def cross_entropy(
     return reduced(-(log_probs * shares).sum(dim), reduction, input, target)
 
 
+@functional
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -215,6 +219,7 @@ def linear_cross_entropy(
     return cross_entropy(logits, target, weight, None, ignored, None, reduction, label_smoothing)
 
 
+@functional
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -234,13 +239,14 @@ def binary_cross_entropy(
             raise RuntimeError(f"all elements of {name} should be between 0 and 1")
     p, wanted = widened(input), widened(target)
     loss = entropy(fixed := p.detach())
-    if tracks_gradient(p):  # at 0 and 1 the slope is infinite, and PyTorch limits it
+    if tracking(p):  # at 0 and 1 the slope is infinite, and PyTorch limits it
         extreme = fixed * (1 - fixed) < _EPSILON
         limited = loss + (p - fixed) * (fixed - wanted.detach()) / _EPSILON
         loss = limited.where(extreme, entropy(p.masked_fill(extreme, 0.5)))
     return reduced(loss if weight is None else loss * weight, resolve(size_average, reduce, reduction), input)
 
 
+@functional
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -261,6 +267,7 @@ def binary_cross_entropy_with_logits(
     return reduced(loss if weight is None else loss * weight, resolve(size_average, reduce, reduction), target)
 
 
+@functional
 def kl_div(
     input: Tensor,
     target: Tensor,
@@ -278,6 +285,7 @@ def kl_div(
     return reduced(loss, reduction, input, target)
 
 
+@functional
 def poisson_nll_loss(
     input: Tensor,
     target: Tensor,
@@ -295,10 +303,11 @@ def poisson_nll_loss(
     return reduced(loss, resolve(size_average, reduce, reduction), input, target)
 
 
+@functional
 def gaussian_nll_loss(
     input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
 ) -> Tensor:
-    variance = widened(var if isinstance(var, Tensor) else torch.full_like(input, var))
+    variance = widened(var if isinstance(var, Tensor) else ops.full_like(input, var))
     if not variance.is_meta and (variance < 0).any():
         raise ValueError("var has negative entry/entries")
     if variance.shape != input.shape and variance.shape == input.shape[:-1]:
@@ -311,12 +320,14 @@ def gaussian_nll_loss(
     return reduced(loss, reduction, input, target)
 
 
+@functional
 def soft_margin_loss(
     input: Tensor, target: Tensor, size_average: Flag = None, reduce: Flag = None, reduction: str = "mean"
 ) -> Tensor:
     return reduced((-widened(input) * target).exp().log1p(), resolve(size_average, reduce, reduction), input)
 
 
+@functional
 def multilabel_soft_margin_loss(
     input: Tensor,
     target: Tensor,
@@ -331,6 +342,7 @@ def multilabel_soft_margin_loss(
     return reduced(loss.sum(input.dim() - 1) / input.shape[-1], resolve(size_average, reduce, reduction), input, target)
 
 
+@functional
 def margin_ranking_loss(
     input1: Tensor,
     input2: Tensor,
@@ -345,6 +357,7 @@ def margin_ranking_loss(
     return reduced((float(margin) - target * (input1 - input2)).clamp_min(0), resolve(size_average, reduce, reduction))
 
 
+@functional
 def hinge_embedding_loss(
     input: Tensor,
     target: Tensor,
@@ -357,6 +370,7 @@ def hinge_embedding_loss(
     return reduced(loss, resolve(size_average, reduce, reduction))
 
 
+@functional
 def cosine_embedding_loss(
     input1: Tensor,
     input2: Tensor,
@@ -381,11 +395,12 @@ def _score_rows(input: Tensor, target: Tensor) -> Tensor:
         raise RuntimeError(
             f"Expected non-empty vector or matrix with optional 0-dim batch size, but got: {list(input.shape)}"
         )
-    if target.dtype != torch.int64:
+    if target.dtype != dtypes.int64:
         raise RuntimeError(f"expected scalar type Long but found {target.dtype}")
     return widened(input if input.dim() == 2 else input.reshape(1, -1))
 
 
+@functional
 def multi_margin_loss(
     input: Tensor,
     target: Tensor,
@@ -411,6 +426,7 @@ def multi_margin_loss(
     return reduced(loss.reshape(target.shape), reduction, input)
 
 
+@functional
 def multilabel_margin_loss(
     input: Tensor, target: Tensor, size_average: Flag = None, reduce: Flag = None, reduction: str = "mean"
 ) -> Tensor:
@@ -423,12 +439,13 @@ def multilabel_margin_loss(
         raise RuntimeError("argument #2 'target' is out of range")
     listed = (labels < 0).cumsum(1) == 0  # a negative entry ends a row's list of labels
     labels = labels.where(listed, 0)
-    is_other = torch.zeros_like(labels).scatter_add(1, labels, listed.long()) == 0
+    is_other = ops.zeros_like(labels).scatter_add(1, labels, listed.long()) == 0
     hinges = (1 - scores.gather(1, labels)[:, :, None] + scores[:, None]).relu()
     loss = hinges.where(listed[:, :, None] & is_other[:, None], 0).sum((1, 2)) / classes
     return reduced(loss.reshape(input.shape[:-1]), reduction, input)
 
 
+@functional
 def triplet_margin_with_distance_loss(
     anchor: Tensor,
     positive: Tensor,
@@ -451,6 +468,7 @@ def triplet_margin_with_distance_loss(
     return reduced((margin + near - far).clamp_min(0), reduction)
 
 
+@functional
 def triplet_margin_loss(
     anchor: Tensor,
     positive: Tensor,

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-from torch.nn._functional.common import positions, require_floating, tracks_gradient, widened
-from torch.nn._functional.losses import reduced
+from torchless.core import dtypes
+from torchless.core.autograd.graph import tracking
+from torchless.core.ops.nn.common import functional, ops, positions, require_floating, widened
+from torchless.core.ops.nn.losses import reduced
+from torchless.core.tensor import Tensor
 
 # Stands for log(0), which would make gradients NaN.
 _IMPOSSIBLE = -1e30
@@ -14,7 +15,7 @@ Lengths = Tensor | Sequence[int]
 
 
 def _read_lengths(lengths: Lengths, name: str, batch: int, limit: int) -> list[int]:
-    values = torch.as_tensor(lengths, device="cpu").reshape(-1)
+    values = ops.as_tensor(lengths, device="cpu").reshape(-1)
     if values.is_floating_point() or len(values) != batch or values.min() < 0 or values.max() > limit:
         raise RuntimeError(f"{name} must hold {batch} integers between 0 and {limit}, but got {values.tolist()}")
     return values.tolist()
@@ -31,9 +32,10 @@ def _with_blanks(targets: Tensor, lengths: list[int], blank: int) -> Tensor:
 
 
 def _shifted(values: Tensor, by: int, fill: float) -> Tensor:
-    return torch.constant_pad_nd(values, (by, 0), fill)[:, :-by]
+    return ops.constant_pad_nd(values, (by, 0), fill)[:, :-by]
 
 
+@functional
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
@@ -52,8 +54,8 @@ def ctc_loss(
     steps, batch, _ = scores.shape
     durations = _read_lengths(input_lengths, "input_lengths", batch, steps)
     lengths = _read_lengths(target_lengths, "target_lengths", batch, targets.shape[-1])
-    states = _with_blanks(targets.to(scores.device, torch.int64), lengths, blank)
-    duration, length = torch.tensor([durations, lengths], device=scores.device)
+    states = _with_blanks(targets.to(scores.device, dtypes.int64), lengths, blank)
+    duration, length = ops.tensor([durations, lengths], device=scores.device)
     running = (positions(steps, scores)[:, None] < duration)[..., None]
     emissions = scores.gather(2, states.expand(steps, -1, -1)).clamp_min(_IMPOSSIBLE).where(running, 0)
     may_skip = states != _shifted(states, 2, blank)  # the blank between two different labels is optional
@@ -62,14 +64,14 @@ def ctc_loss(
     paths[:, 0] = 0
     for emission, active in zip(emissions[: max(durations)].unbind(), running):
         skipping = _shifted(paths, 2, _IMPOSSIBLE).where(may_skip, _IMPOSSIBLE)
-        arriving = torch.stack([paths, _shifted(paths, 1, _IMPOSSIBLE), skipping]).logsumexp(0)
+        arriving = ops.stack([paths, _shifted(paths, 1, _IMPOSSIBLE), skipping]).logsumexp(0)
         paths = (arriving + emission).where(active, paths)
     end = 2 * length[:, None]
-    loss = -torch.cat([paths.gather(1, end), _shifted(paths, 1, _IMPOSSIBLE).gather(1, end)], 1).logsumexp(1)
-    if tracks_gradient(scores):  # PyTorch's gradient is that of normalised scores, which adds their probabilities
+    loss = -ops.cat([paths.gather(1, end), _shifted(paths, 1, _IMPOSSIBLE).gather(1, end)], 1).logsumexp(1)
+    if tracking(scores):  # PyTorch's gradient is that of normalised scores, which adds their probabilities
         mass = scores.where(running, -math.inf).exp().sum((0, 2))
         loss = loss + (mass - mass.detach())
     hopeless = loss > -_IMPOSSIBLE / 2
-    loss = loss.masked_fill(hopeless, 0) if zero_infinity else loss * torch.where(hopeless, math.inf, 1.0)
+    loss = loss.masked_fill(hopeless, 0) if zero_infinity else loss * ops.where(hopeless, math.inf, 1.0)
     loss = loss / length.clamp_min(1) if reduction == "mean" else loss
     return reduced(loss.reshape(log_probs.shape[1:-1]), reduction, log_probs)

@@ -5,16 +5,15 @@ import warnings
 NAMES = ("none", "mean", "sum")
 
 
-def get_enum(reduction: str) -> int:
+def check(reduction: str) -> None:
     if reduction not in NAMES:
         raise ValueError(f"{reduction} is not a valid value for reduction")
-    return NAMES.index(reduction)
 
 
 def resolve(size_average: bool | None, reduce: bool | None, reduction: str, *also_valid: str) -> str:
     if size_average is None and reduce is None:
         if reduction not in also_valid:
-            get_enum(reduction)
+            check(reduction)
         return reduction
     reduction = (
         "none" if reduce is not None and not reduce else "mean" if size_average is None or size_average else "sum"

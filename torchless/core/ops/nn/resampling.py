@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-import torch
-from torch import Tensor
-from torch.nn._functional.common import along, require_floating, widened
-from torch.nn._functional.pooling import adaptive_avg_pool
+from torchless.core import dtypes, formats
+from torchless.core.ops.nn.common import along, functional, ops, require_floating, widened
+from torchless.core.ops.nn.pooling import adaptive_avg_pool
+from torchless.core.tensor import Tensor
+from torchless.core.transfer import from_array
 
 _SMOOTH_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2, "lanczos": 2}
 _FILTER_RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
@@ -52,6 +53,18 @@ def _nearest_coordinates(length: int, size: int, scale: float | None, exact: boo
     return np.minimum(((np.arange(size, dtype=np.float32) + 0.5 * exact) * step).astype(np.int64), length - 1)
 
 
+def _nearest(input: Tensor, sizes: list[int], scales: Sequence[float | None], exact: bool) -> Tensor:
+    planes, lengths = input.shape[:2], input.shape[2:]
+    tables = [_nearest_coordinates(*each, exact) for each in zip(lengths, sizes, scales)]
+    repeats = [(length, size // length) for length, size in zip(lengths, sizes)]
+    if all(np.array_equal(table, np.arange(length).repeat(n)) for table, (length, n) in zip(tables, repeats)):
+        repeated = input[(..., *(slice(None), None) * len(sizes))].expand(*planes, *itertools.chain(*repeats))
+        return repeated.clone(memory_format=formats.contiguous_format).view(*planes, *sizes)
+    for dim, table in enumerate(tables, 2):
+        input = input.index_select(dim, from_array(table, device=input.device))
+    return input
+
+
 def _point_taps(length: int, size: int, step: Any, cubic: bool, align_corners: bool) -> Taps:
     outputs = np.arange(size, dtype=np.float64)
     source = (outputs * step if align_corners else (outputs + 0.5) * step - 0.5).astype(step.dtype)
@@ -79,12 +92,12 @@ def _filter_taps(length: int, size: int, step: Any, mode: str) -> Taps:
 
 
 def _weighted_sum(input: Tensor, dim: int, taps: Taps) -> Tensor:
-    coordinates, weights = (torch.tensor(table.T.copy(), device=input.device) for table in taps)
+    coordinates, weights = (from_array(table.T, device=input.device) for table in taps)
     if len(coordinates) > _MAX_UNROLLED_TAPS:
         gathered = input.index_select(dim, coordinates.flatten()).unflatten(dim, coordinates.shape)
         return (gathered * along(weights, dim)).sum(dim - 1, dtype=weights.dtype)
     terms = (input.index_select(dim, where) * along(weight, dim) for where, weight in zip(coordinates, weights))
-    return functools.reduce(torch.add, terms)
+    return functools.reduce(ops.add, terms)
 
 
 def _weighted_bytes(input: Tensor, dim: int, taps: Taps) -> Tensor:
@@ -96,7 +109,7 @@ def _weighted_bytes(input: Tensor, dim: int, taps: Taps) -> Tensor:
         weights[:, tap - 1] -= moved
     bits = next((bits for bits in range(22) if int(weights.max() * 2 ** (bits + 1) + 0.5) >= 2**15), 22)
     fixed = np.trunc(weights * 2**bits + np.copysign(0.5, weights)).astype(np.int32)
-    return ((_weighted_sum(input, dim, (coordinates, fixed)) + (1 << bits - 1)) >> bits).clamp(0, 255).to(torch.uint8)
+    return ((_weighted_sum(input, dim, (coordinates, fixed)) + (1 << bits - 1)) >> bits).clamp(0, 255).to(dtypes.uint8)
 
 
 def _output_sizes(
@@ -133,6 +146,7 @@ def _check_mode(rank: int, mode: str, align_corners: bool | None, antialias: boo
         raise NotImplementedError(f"Input Error: got {rank + 2}D input, which mode {mode} does not support")
 
 
+@functional
 def interpolate(
     input: Tensor,
     size: Any = None,
@@ -149,20 +163,16 @@ def interpolate(
         return adaptive_avg_pool(len(sizes), input, sizes)
     if min(*input.shape[1:], *sizes) <= 0:
         raise RuntimeError(f"Input and output sizes should be greater than 0, but got {list(input.shape)} and {sizes}")
-    if input.dtype != torch.uint8:
+    if input.dtype != dtypes.uint8:
         require_floating(input, f"upsample_{mode}")
-    last_first = list(enumerate(zip(lengths, sizes, scales), -len(sizes)))[::-1]
     if mode not in _SMOOTH_RANKS:
-        for dim, (length, count, scale) in last_first:
-            coordinates = _nearest_coordinates(length, count, scale, mode == "nearest-exact")
-            input = input.index_select(dim, torch.tensor(coordinates, device=input.device))
-        return input
+        return _nearest(input, sizes, scales, exact=mode == "nearest-exact")
     result = widened(input)
     real, combine = (
-        np.float32 if result.dtype == torch.float32 else np.float64,
+        np.float32 if result.dtype == dtypes.float32 else np.float64,
         _weighted_sum if result.is_floating_point() else _weighted_bytes,
     )
-    for dim, (length, count, scale) in last_first:
+    for dim, (length, count, scale) in reversed(list(enumerate(zip(lengths, sizes, scales), -len(sizes)))):
         if length == count and (mode != "bicubic" or antialias or scale in (None, 1)):
             continue
         step = _step(length, count, scale, bool(align_corners), real)
@@ -175,6 +185,7 @@ def interpolate(
     return result.to(input.dtype, copy=result is input)
 
 
+@functional
 def upsample(
     input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", align_corners: bool | None = None
 ) -> Tensor:
@@ -182,10 +193,12 @@ def upsample(
     return interpolate(input, size, scale_factor, mode, align_corners)
 
 
+@functional
 def upsample_nearest(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
     return upsample(input, size, scale_factor, "nearest")
 
 
+@functional
 def upsample_bilinear(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
     return upsample(input, size, scale_factor, "bilinear", align_corners=True)
 
@@ -223,6 +236,7 @@ def _grid_taps(
     return taps
 
 
+@functional
 def grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Tensor:
@@ -259,6 +273,7 @@ def grid_sample(
     return result.reshape(*input.shape[:2], *grid.shape[1:-1]).to(input.dtype)
 
 
+@functional
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
     batch, _, *lengths = size
     rank = len(lengths)
@@ -276,6 +291,6 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     grid = columns[-1]
     for axis, length in enumerate(reversed(lengths)):
         reach = 1 if align_corners and length > 1 else 1 - 1 / length
-        steps = torch.linspace(-reach, reach, length, dtype=grid.dtype, device=grid.device)
+        steps = ops.linspace(-reach, reach, length, dtype=grid.dtype, device=grid.device)
         grid = grid + along(steps, -2 - axis) * columns[axis]
     return grid.to(theta.dtype)

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-from torch.nn._functional.common import Size, per_dim, positions, spatial_shape
-from torch.nn._functional.pooling import Window
+from torchless.core import formats
+from torchless.core.dispatch import op
+from torchless.core.ops.nn.common import Size, functional, ops, per_dim, positions, spatial_shape
+from torchless.core.ops.nn.pooling import Window
+from torchless.core.tensor import Tensor
 
 
 def _padded_coordinates(length: int, before: int, after: int, mode: str, like: Tensor) -> Tensor:
@@ -23,9 +24,10 @@ def _padded_coordinates(length: int, before: int, after: int, mode: str, like: T
     return (coordinates - first) % max(length - first + min(after, 0), 1) + first
 
 
+@functional
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     if mode == "constant":
-        return torch.constant_pad_nd(input, pad, 0 if value is None else value)
+        return ops.constant_pad_nd(input, pad, 0 if value is None else value)
     rank = len(pad) // 2
     if len(pad) % 2 or rank > input.dim():
         raise RuntimeError(f"Padding length must be even and at most twice the input's dimensions, but got {len(pad)}")
@@ -59,12 +61,14 @@ def _block_view(image: Tensor, rows: Window, columns: Window) -> Tensor:
     return blocks[..., :: rows.dilation, :: columns.dilation].movedim((-2, -1), (-4, -3))
 
 
+@functional
 def unfold(input: Tensor, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1) -> Tensor:
     rows, columns = _blocks(spatial_shape(input, 2, "unfold"), kernel_size, dilation, padding, stride)
-    padded = torch.constant_pad_nd(input, [columns.padding] * 2 + [rows.padding] * 2, 0)
+    padded = ops.constant_pad_nd(input, [columns.padding] * 2 + [rows.padding] * 2, 0)
     return _block_view(padded, rows, columns).contiguous().flatten(-2).flatten(-4, -2)
 
 
+@functional
 def fold(
     input: Tensor, output_size: Size, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1
 ) -> Tensor:
@@ -91,9 +95,11 @@ def _regrouped(input: Tensor, split: Sequence[int], order: Sequence[int], merged
     """A copy with the last three dimensions split, reordered and merged again."""
     batch = input.shape[:-3]
     moved = input.reshape(math.prod(batch), *split).permute(0, *order)
-    return moved.clone(memory_format=torch.contiguous_format).reshape(*batch, *merged)
+    return moved.clone(memory_format=formats.contiguous_format).reshape(*batch, *merged)
 
 
+@op("torch.pixel_shuffle")
+@functional
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     n = upscale_factor
     if input.dim() < 3 or n <= 0 or input.shape[-3] % n**2:
@@ -104,6 +110,8 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     return _regrouped(input, (channels, n, n, height, width), (1, 4, 2, 5, 3), (channels, height * n, width * n))
 
 
+@op("torch.pixel_unshuffle")
+@functional
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     n = downscale_factor
     if input.dim() < 3 or n <= 0 or input.shape[-2] % n or input.shape[-1] % n:
@@ -114,10 +122,12 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     return _regrouped(input, (channels, height, n, width, n), (1, 3, 5, 2, 4), (channels * n**2, height, width))
 
 
+@op("torch.channel_shuffle", "torch.native_channel_shuffle", "torch.nn.functional.native_channel_shuffle")
+@functional
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     if input.dim() < 3 or groups <= 0 or input.shape[1] % groups:
         raise RuntimeError(
             f"channel_shuffle expects over 2 dims and channels divisible by {groups}, but got size {list(input.shape)}"
         )
     moved = input.unflatten(1, (groups, input.shape[1] // groups)).transpose(1, 2)
-    return moved.clone(memory_format=torch.contiguous_format).flatten(1, 2)
+    return moved.clone(memory_format=formats.contiguous_format).flatten(1, 2)

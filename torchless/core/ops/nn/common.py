@@ -1,13 +1,32 @@
 """Argument checks and precision rules that the composed functions share."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
+from torchless.core import dtypes, pointwise
+from torchless.core.dispatch import OPS, Function, op
+from torchless.core.tensor import Tensor
 
 Size = int | Sequence[int]
+
+
+class _Registered:
+    """The ops of one module, looked up when they are used, so that families may load in any order."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return OPS[f"{self._module}.{name}"]
+
+
+ops, F = _Registered("torch"), _Registered("torch.nn.functional")
+
+
+def functional(function: Function) -> Function:
+    """Serve a function in `torch.nn.functional`, under its own name."""
+    return op(f"torch.nn.functional.{function.__name__}")(function)
 
 
 def per_dim(value: Any, rank: int, name: str) -> tuple[int, ...]:
@@ -35,7 +54,7 @@ def require_floating(input: Tensor, name: str) -> None:
 
 def widened(input: Tensor) -> Tensor:
     """Half-precision values as float32, so that a chain of operations rounds once, at its end."""
-    return input.float() if input.dtype in (torch.float16, torch.bfloat16) else input
+    return input.float() if input.dtype in (dtypes.float16, dtypes.bfloat16) else input
 
 
 def along(values: Tensor, dim: int) -> Tensor:
@@ -44,8 +63,4 @@ def along(values: Tensor, dim: int) -> Tensor:
 
 
 def positions(count: int, like: Tensor) -> Tensor:
-    return torch.arange(count, device=like.device)
-
-
-def tracks_gradient(input: Tensor) -> bool:
-    return input.requires_grad and torch.is_grad_enabled()
+    return pointwise.positions(count, like.device)

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn._functional.common import along, require_floating, widened
+from torchless.core import dtypes
+from torchless.core.dispatch import op
+from torchless.core.ops.nn.common import along, functional, ops, require_floating, widened
+from torchless.core.tensor import Tensor
 
 
 def _standardize(
@@ -31,7 +32,7 @@ def _standardize(
     for name, values in zip(("running_mean", "running_var", "weight", "bias"), (*running, weight, bias)):
         if values is not None and values.numel() != input.shape[1]:
             raise RuntimeError(f"{name} should contain {input.shape[1]} elements not {values.numel()}")
-        if values is not None and values.dtype not in (input.dtype, torch.promote_types(input.dtype, torch.float32)):
+        if values is not None and values.dtype not in (input.dtype, dtypes.promote_types(input.dtype, dtypes.float32)):
             raise RuntimeError(f"expected {name} to have the input's dtype {input.dtype}, but found {values.dtype}")
     wide, (running_mean, running_var) = widened(input), running
     if dims is not None:
@@ -57,6 +58,7 @@ def _all_but_channels(input: Tensor) -> list[int]:
     return [0, *range(2, input.dim())]
 
 
+@functional
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -75,6 +77,7 @@ def batch_norm(
     return _standardize(input, dims, (running_mean, running_var), weight, bias, momentum, eps)[0]
 
 
+@op("torch.native_batch_norm")
 def native_batch_norm(
     input: Tensor,
     weight: Tensor | None,
@@ -91,6 +94,7 @@ def native_batch_norm(
     return result, *(values.detach().flatten()[: None if training else 0].to(dtype) for values in statistics)
 
 
+@functional
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -107,23 +111,24 @@ def instance_norm(
     return _standardize(input, dims, (running_mean, running_var), weight, bias, momentum, eps)[0]
 
 
+@functional
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
     if input.dim() < 3:
         raise ValueError(f"Expected 3D or higher dimensionality input (got {input.dim()} dimensions)")
     if input.numel() == 0:
         return input
-    squares = torch.constant_pad_nd(
-        widened(input).square(), [0, 0] * (input.dim() - 2) + [size // 2, (size - 1) // 2], 0
-    )
+    squares = ops.constant_pad_nd(widened(input).square(), [0, 0] * (input.dim() - 2) + [size // 2, (size - 1) // 2], 0)
     mean = squares.unfold(1, size, 1).sum(-1).div(size, rounding_mode=None if input.is_floating_point() else "trunc")
     result = input / (mean * alpha + k) ** beta
     return result.to(input.dtype) if input.is_floating_point() else result
 
 
+@functional
 def normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Tensor | None = None) -> Tensor:
-    return torch.div(input, input.norm(p, dim, keepdim=True).clamp_min(eps), out=out)
+    return ops.div(input, input.norm(p, dim, keepdim=True).clamp_min(eps), out=out)
 
 
+@op("torch.norm_except_dim")
 def norm_except_dim(v: Tensor, pow: int = 2, dim: int = 0) -> Tensor:
     if dim == -1:  # PyTorch's mark for the norm of the whole tensor
         return v.norm(pow)
@@ -132,32 +137,39 @@ def norm_except_dim(v: Tensor, pow: int = 2, dim: int = 0) -> Tensor:
     return v.movedim(dim, 0).reshape(v.shape[dim], -1).norm(pow, 1).reshape(shape)
 
 
+@op("torch._weight_norm")
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     wide = widened(v)
     return (wide * (g / norm_except_dim(wide, 2, dim))).to(v.dtype)
 
 
+@op("torch.cosine_similarity")
+@functional
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     def unit(vectors: Tensor) -> Tensor:
         norm = vectors.norm(2, dim, keepdim=True)
         return vectors / (norm + (eps - norm.detach()).clamp_min(0))  # the floor does not cut off the gradient
 
-    dtype = torch.result_type(x1, x2)
+    dtype = ops.result_type(x1, x2)
     if not dtype.is_floating_point:
         raise RuntimeError(f"expected common dtype to be floating point, yet common dtype is {dtype}")
-    x1, x2 = torch.broadcast_tensors(widened(x1.to(dtype)), widened(x2.to(dtype)))
+    x1, x2 = ops.broadcast_tensors(widened(x1.to(dtype)), widened(x2.to(dtype)))
     return (unit(x1) * unit(x2)).sum(dim).to(dtype)
 
 
+@op("torch.pairwise_distance")
+@functional
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     return (x1 - x2 + eps).norm(p, -1, keepdim)
 
 
+@op("torch.pdist")
+@functional
 def pdist(input: Tensor, p: float = 2) -> Tensor:
     if input.dim() != 2 or p < 0 or not input.is_floating_point():
         raise RuntimeError(
             f"pdist needs a 2D floating-point tensor and a non-negative p, got {input.dim()}D {input.dtype} and {p}"
         )
-    first, second = torch.triu_indices(len(input), len(input), 1, device=input.device)
+    first, second = ops.triu_indices(len(input), len(input), 1, device=input.device)
     differences = input.index_select(0, first) - input.index_select(0, second)
     return differences.norm(p, 1) if p and input.shape[1] else differences.sign().abs().sum(1)

@@ -2,16 +2,18 @@
 
 import warnings
 
-import torch
-from torch import Tensor
-from torch.nn._functional.common import positions, tracks_gradient, widened
+from torchless.core import dtypes
+from torchless.core.autograd.graph import tracking
+from torchless.core.dispatch import op
+from torchless.core.ops.nn.common import functional, ops, positions, widened
+from torchless.core.tensor import Tensor
 
 
 def _check_lookup(input: Tensor, weight: Tensor, padding_idx: int | None) -> int | None:
     """Returns `padding_idx`, counted from the start."""
     if weight.dim() != 2:
         raise RuntimeError("'weight' must be 2-D")
-    if input.dtype not in (torch.int64, torch.int32):
+    if input.dtype not in (dtypes.int64, dtypes.int32):
         raise RuntimeError(
             f"Expected tensor for argument #1 'indices' to have scalar type Long or Int, but got {input.dtype}"
         )
@@ -20,6 +22,7 @@ def _check_lookup(input: Tensor, weight: Tensor, padding_idx: int | None) -> int
     return padding_idx % len(weight) if padding_idx else padding_idx
 
 
+@op("torch.embedding_renorm_")
 def embedding_renorm_(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
     table, indices = weight.detach(), indices.flatten().long()
     rows = table.index_select(0, indices)
@@ -28,6 +31,7 @@ def embedding_renorm_(weight: Tensor, indices: Tensor, max_norm: float, norm_typ
     return weight
 
 
+@functional
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -42,13 +46,13 @@ def embedding(
         embedding_renorm_(weight, input, max_norm, norm_type)
     indices = input.reshape(-1)
     rows = weight.index_select(0, indices)
-    if tracks_gradient(weight):
+    if tracking(weight):
         if sparse:
             warnings.warn("torchless has no sparse tensors, so this embedding's gradient is dense.", stacklevel=2)
         if padding_idx is not None:
             rows = rows.where((indices != padding_idx)[:, None], rows.detach())
         if scale_grad_by_freq:
-            counts = indices.new_zeros(len(weight)).index_add(0, indices, torch.ones_like(indices))
+            counts = indices.new_zeros(len(weight)).index_add(0, indices, ops.ones_like(indices))
             rows = rows.detach() + (rows - rows.detach()) / counts.index_select(0, indices)[:, None]
     return rows.reshape(*input.shape, weight.shape[1])
 
@@ -68,10 +72,11 @@ def _bag_of_each_index(input: Tensor, offsets: Tensor | None, include_last_offse
     if offsets.device.type == "cpu" and len(offsets) and (offsets[0] != 0 or offsets[-1] > len(input)):
         raise RuntimeError(f"offsets must start at 0 and not exceed the input's length {len(input)}")
     offsets = offsets.long()
-    starting = offsets.new_zeros(len(input) + 1).index_add(0, offsets, torch.ones_like(offsets))
+    starting = offsets.new_zeros(len(input) + 1).index_add(0, offsets, ops.ones_like(offsets))
     return (starting[:-1].cumsum(0) - 1).clamp_min(0), len(offsets) - include_last_offset
 
 
+@functional
 def embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -107,7 +112,7 @@ def embedding_bag(
     else:
         result = rows.new_zeros(count + 1, rows.shape[1]).index_add(0, bags, rows)
     if mode == "mean":
-        result = result / bags.new_zeros(count + 1).index_add(0, bags, torch.ones_like(bags)).clamp_min(1)[:, None]
+        result = result / bags.new_zeros(count + 1).index_add(0, bags, ops.ones_like(bags)).clamp_min(1)[:, None]
     return result[:count].to(weight.dtype)
 
 
@@ -118,11 +123,12 @@ def _first_maxima(rows: Tensor, bags: Tensor, count: int) -> Tensor:
     maxima = values.new_zeros(count, width).scatter_reduce(0, bags, values, "amax", include_self=False)
     holders = positions(none, rows)[:, None].where((values == maxima.gather(0, bags)) | values.isnan(), none)
     first = bags.new_full((count, width), none).scatter_reduce(0, bags, holders, "amin")
-    return torch.constant_pad_nd(rows, (0, 0, 0, 1), 0).gather(0, first)
+    return ops.constant_pad_nd(rows, (0, 0, 0, 1), 0).gather(0, first)
 
 
+@functional
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    if tensor.dtype != torch.int64:
+    if tensor.dtype != dtypes.int64:
         raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
     if num_classes <= 0 and tensor.numel() == 0:
         raise RuntimeError("Can not infer total number of classes from empty tensor.")

@@ -5,9 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-from torch.nn._functional.common import Size, along, per_dim, positions, spatial_shape, tracks_gradient, widened
+from torchless.core import dtypes
+from torchless.core.autograd.graph import tracking
+from torchless.core.dispatch import op
+from torchless.core.ops.nn.common import Size, along, ops, per_dim, positions, spatial_shape, widened
+from torchless.core.tensor import Tensor
 
 # Up to this width a window is reduced by combining strided slices, which fuse into one elementwise kernel.
 _MAX_SLICED_WIDTH = 4
@@ -69,7 +71,7 @@ def _reduce_windows(
     """Reduce one dimension after another, which needs far fewer operations than whole windows do."""
     ends = [(w.padding, max((w.steps - 1) * w.stride + w.span - w.length - w.padding, 0)) for w in reversed(windows)]
     if any(map(any, ends)):
-        input = torch.constant_pad_nd(input, [side for pair in ends for side in pair], fill)
+        input = ops.constant_pad_nd(input, [side for pair in ends for side in pair], fill)
     for dim, window in enumerate(windows, input.dim() - len(windows)):
         taps = input.unfold(dim, window.span, window.stride).narrow(dim, 0, window.steps)[..., :: window.dilation]
         sliced = 1 < window.width <= _MAX_SLICED_WIDTH
@@ -115,11 +117,11 @@ def max_pool(
     return_indices: bool = False,
 ) -> Any:
     windows = _windows(f"max_pool{rank}d", input, rank, kernel_size, stride, padding, dilation, ceil_mode)
-    if return_indices or tracks_gradient(input):  # the whole gradient goes to the first of equal maxima
+    if return_indices or tracking(input):  # the whole gradient goes to the first of equal maxima
         values, indices = _maxima(input, [_tap_table(window, input) for window in windows])
         return (values, indices) if return_indices else values
-    lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
-    return _reduce_windows(input, windows, lowest, torch.maximum, torch.amax)
+    lowest = -math.inf if input.is_floating_point() else ops.iinfo(input.dtype).min
+    return _reduce_windows(input, windows, lowest, ops.maximum, ops.amax)
 
 
 def avg_pool(
@@ -146,7 +148,7 @@ def avg_pool(
             divisor = divisor * along(counts, dim)
         else:
             divisor = divisor * window.width
-    total = _reduce_windows(widened(input), windows, 0, torch.add, torch.sum)
+    total = _reduce_windows(widened(input), windows, 0, ops.add, ops.sum)
     return total.div(divisor, rounding_mode=None if input.is_floating_point() else "trunc").to(input.dtype)
 
 
@@ -180,7 +182,7 @@ def _adaptive_sizes(name: str, input: Tensor, rank: int, output_size: Any) -> li
 def _adaptive_table(length: int, steps: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """Coordinates from each window's start, as many as the widest needs, and each window's end."""
     bounds = [(step * length // steps, -(-(step + 1) * length // steps)) for step in range(steps)]
-    starts, ends = torch.tensor(bounds, dtype=torch.int64, device=like.device).reshape(steps, 2, 1).unbind(1)
+    starts, ends = ops.tensor(bounds, dtype=dtypes.int64, device=like.device).reshape(steps, 2, 1).unbind(1)
     return starts + positions(max((end - start for start, end in bounds), default=1), like), ends
 
 
@@ -223,7 +225,7 @@ def fractional_max_pool(
         output_size = [int(length * ratio) for length, ratio in zip(lengths, ratios, strict=True)]
     planes, samples = input.shape[:-rank], _random_samples
     if samples is None:
-        samples = torch.rand(*planes, rank, dtype=input.dtype, device=input.device)
+        samples = ops.rand(*planes, rank, dtype=input.dtype, device=input.device)
     samples = (samples[0] if samples.dim() > len(planes) + 1 else samples[: planes[0]]).detach()
     widths, counts = per_dim(kernel_size, rank, "kernel_size"), per_dim(output_size, rank, "output_size")
     tables = []
@@ -257,9 +259,33 @@ def max_unpool(
         len(output_size) not in (rank, rank + 2) or any(abs(a - b) >= step for a, b, step in zip(sizes, usual, strides))
     ):
         raise ValueError(f"invalid output_size {output_size}: it must be within a stride of {usual}")
-    if indices.shape != input.shape or indices.dtype != torch.int64:
+    if indices.shape != input.shape or indices.dtype != dtypes.int64:
         raise RuntimeError(
             f"Expected int64 indices of shape {list(input.shape)}, but got {indices.dtype} {list(indices.shape)}"
         )
     blank = input.new_zeros((*input.shape[:-rank], math.prod(sizes)))
     return blank.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, sizes)
+
+
+def _with_indices(pool: Callable[..., Any], options: int) -> Callable[..., Any]:
+    """`pool` with `return_indices`, which follows its first `options` arguments, always on."""
+
+    def pool_with_indices(*args: Any, return_indices: bool = True, **kwargs: Any) -> Any:
+        if len(args) > options:
+            return pool(*args[:options], True, *args[options + 1 :], **kwargs)
+        return pool(*args, return_indices=True, **kwargs)
+
+    return pool_with_indices
+
+
+def _publish() -> None:
+    indexed: dict[Any, int] = {max_pool: 6, adaptive_max_pool: 2, fractional_max_pool: 4}
+    for family in (*indexed, avg_pool, adaptive_avg_pool, lp_pool, max_unpool):
+        for rank in (2, 3) if family is fractional_max_pool else (1, 2, 3):
+            name, pool = f"{family.__name__}{rank}d", functools.partial(family, rank)
+            op(f"torch.nn.functional.{name}")(pool)
+            if family in indexed:
+                op(f"torch.nn.functional.{name}_with_indices")(_with_indices(pool, indexed[family]))
+
+
+_publish()

@@ -1,8 +1,9 @@
 """Dropout and other functions that draw random numbers, in PyTorch's order."""
 
-import torch
-from torch import Tensor
-from torch.nn._functional.common import require_floating
+from torchless.core import dtypes
+from torchless.core.dispatch import op
+from torchless.core.ops.nn.common import functional, ops, require_floating
+from torchless.core.tensor import Tensor
 
 _SELU_SATURATION = 1.7580993408473766
 
@@ -19,7 +20,7 @@ def _drop(
         return multiply(0)
     if channels and input.dim() < 2:
         raise RuntimeError("Feature dropout requires at least 2 dimensions in the input")
-    blank = input.new_empty((*input.shape[:2], *[1] * (input.dim() - 2))) if channels else torch.empty_like(input)
+    blank = input.new_empty((*input.shape[:2], *[1] * (input.dim() - 2))) if channels else ops.empty_like(input)
     kept = blank.bernoulli_(1 - p)
     if not alpha:
         return multiply(kept.div_(1 - p))
@@ -28,18 +29,22 @@ def _drop(
     return multiply(kept * scale).add_((kept - 1 + p) * (_SELU_SATURATION * scale))
 
 
+@functional
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     return _drop(input, p, training, inplace)
 
 
+@functional
 def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
     return _drop(input, p, training, inplace, alpha=True)
 
 
+@functional
 def feature_alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
     return _drop(input, p, training, inplace, channels=True, alpha=True)
 
 
+@functional
 def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     return _drop(input, p, training, inplace, channels=True)
 
@@ -51,16 +56,20 @@ def _drop_channels(input: Tensor, p: float, training: bool, inplace: bool, batch
     return input if inplace else result[0]
 
 
+@functional
 def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     if input.dim() not in (2, 3):
         raise RuntimeError(f"dropout1d: Expected 2D or 3D input, but received a {input.dim()}D input.")
     return _drop_channels(input, p, training, inplace, batched=input.dim() == 3)
 
 
+@functional
 def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     return _drop_channels(input, p, training, inplace, batched=input.dim() == 5)
 
 
+@op("torch.rrelu", "torch.rrelu_", "torch.nn.functional.rrelu_")
+@functional
 def rrelu(
     input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False
 ) -> Tensor:
@@ -72,16 +81,17 @@ def rrelu(
         result = input.where(~negative, input * ((lower + upper) / 2))
         return input.copy_(result) if inplace else result
     if input.device.type == "cpu":  # there PyTorch draws only the slopes that it needs, in double precision
-        draws = input.new_empty(int(negative.sum()), dtype=torch.float64).uniform_(lower, upper)
-        slopes = torch.ones_like(input).masked_scatter(negative, draws.to(input.dtype))
+        draws = input.new_empty(int(negative.sum()), dtype=dtypes.float64).uniform_(lower, upper)
+        slopes = ops.ones_like(input).masked_scatter(negative, draws.to(input.dtype))
     else:
-        slopes = torch.empty_like(input).uniform_(lower, upper).where(negative, 1)
+        slopes = ops.empty_like(input).uniform_(lower, upper).where(negative, 1)
     return input.mul_(slopes) if inplace else input * slopes
 
 
+@functional
 def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
     """`eps` has no effect, as in PyTorch."""
     soft = ((logits - logits.new_empty(logits.shape).exponential_().log()) / tau).softmax(dim)
     if not hard:
         return soft
-    return torch.zeros_like(soft).scatter_(dim, soft.argmax(dim, keepdim=True), 1.0) - soft.detach() + soft
+    return ops.zeros_like(soft).scatter_(dim, soft.argmax(dim, keepdim=True), 1.0) - soft.detach() + soft
