@@ -5,6 +5,7 @@ from typing import Any
 
 import torchless.core.ops  # noqa: F401
 from torch._submodules import import_on_access
+from torch.random import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
 from torchless.core import dispatch as _dispatch
 from torchless.core import dtypes as _dtypes
 from torchless.core import formats as _formats
@@ -19,6 +20,7 @@ from torchless.core.formats import (
     preserve_format,
 )
 from torchless.core.layout import Size
+from torchless.core.random.generator import Generator, default_generator
 from torchless.core.tensor import Tensor
 from torchless.errors import OutOfMemoryError
 

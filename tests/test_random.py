@@ -1,0 +1,97 @@
+"""The CPU stream is PyTorch's, value for value; a GPU's is seeded, repeatable and well distributed."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+FLOATS = ["float32", "float64", "float16", "bfloat16"]
+SAMPLERS = {
+    "rand": lambda dtype: torch.rand(3000, dtype=dtype)[::97],
+    "uniform": lambda dtype: torch.empty(4, 5, dtype=dtype).t().uniform_(-0.3, 1.7),
+    "few normals": lambda dtype: [torch.randn(count, dtype=dtype) for count in (3, 1, 4, 5)],
+    "blocks of normals": lambda dtype: [torch.randn(count, dtype=dtype) for count in (16, 21)],
+    "several chunks": lambda dtype: torch.randn(70_003, dtype=dtype)[-20:],
+    "strided normals": lambda dtype: torch.zeros(6, 8, dtype=dtype)[:, ::2].t().normal_(2, 3),
+    "normal": lambda dtype: torch.normal(torch.ones(2, 1, dtype=dtype), torch.full((9,), 2.0, dtype=dtype)),
+    "exponential": lambda dtype: torch.empty(9, dtype=dtype).exponential_(2),
+    "cauchy": lambda dtype: torch.empty(9, dtype=dtype).cauchy_(1, 2),
+    "log normal": lambda dtype: torch.empty(19, dtype=dtype).log_normal_(0.5, 0.25),
+    "geometric": lambda dtype: torch.empty(9, dtype=dtype).geometric_(0.2),
+    "bernoulli": lambda dtype: [
+        torch.bernoulli(torch.rand(20, dtype=dtype)),
+        torch.empty(20, dtype=dtype).bernoulli_(0.3),
+    ],
+    "whole floats": lambda dtype: torch.empty(5, dtype=dtype).random_(),
+    "multinomial": lambda dtype: [torch.multinomial(torch.rand(2, 9, dtype=dtype), count) for count in (1, 4)],
+}
+OTHERS = {
+    "complex": lambda: [torch.randn(9, dtype=torch.complex64), torch.rand(3, dtype=torch.complex128)],
+    "randint": lambda: [torch.randint(-5, high, (6,)) for high in (9, 2**28 - 6, 2**28, 2**40)],
+    "unbounded": lambda: [torch.empty(4, dtype=dtype).random_() for dtype in (torch.bool, torch.int32, torch.int64)],
+    "all 64 bits": lambda: torch.empty(4, dtype=torch.int64).random_(-(2**63), None),
+    "randperm": lambda: [torch.randperm(count) for count in (0, 1, 30)],
+    "with replacement": lambda: torch.multinomial(torch.rand(2, 500), 12, replacement=True),
+    "channels last": lambda: torch.randn_like(torch.empty(1, 3, 3, 2, memory_format=torch.channels_last)),
+    "meta draws nothing": lambda: torch.randn(40, device="meta").shape,
+}
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_float_samplers_follow_the_stream(dtype, expect):
+    for sample in SAMPLERS.values():
+        expect(sample(getattr(torch, dtype)))
+    expect(torch.randint(1000, (3,)))
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_samplers_follow_the_stream(name, expect):
+    expect([OTHERS[name](), torch.randint(1000, (3,))])
+
+
+def test_state_has_pytorchs_bytes(expect):
+    generator = torch.Generator().manual_seed(-7)
+    for count in (0, 3, 620):
+        torch.rand(count, generator=generator), torch.randn(count % 2, generator=generator)
+        state = generator.get_state().tolist()
+        expect([len(state), state[:32], sum(state[:5016]), state[5026:5044]])
+
+
+def test_bad_arguments(expect):
+    expect.raises(lambda: torch.randn(2, dtype=torch.int32))
+    expect.raises(lambda: torch.zeros(2).uniform_(2, 1))
+    expect.raises(lambda: torch.zeros(2).expand(2, 2).normal_())
+    expect.raises(lambda: torch.zeros(2, requires_grad=True).normal_())
+    expect.raises(lambda: torch.randint(300, (2,), dtype=torch.uint8))
+    expect.raises(lambda: torch.multinomial(torch.tensor([1.0, float("nan")]), 1))
+    expect.raises(lambda: torch.multinomial(torch.zeros(3), 1))
+    expect.raises(lambda: torch.manual_seed(2**64))
+    expect.raises(lambda: torch.Generator().set_state(torch.zeros(5056, dtype=torch.uint8)))
+
+
+def test_a_generator_is_repeatable_and_leaves_the_default_alone(device):
+    def draw(generator=None):
+        return torch.randn(5, generator=generator, device=device).tolist()
+
+    torch.manual_seed(1)
+    first = draw()
+    torch.manual_seed(1)
+    generator = torch.Generator(device).manual_seed(2)
+    assert draw(generator) != first
+    twins = [copy.deepcopy(generator), pickle.loads(pickle.dumps(generator)), generator.clone_state()]
+    assert [draw(twin) for twin in twins] == [draw(generator)] * 3
+    with torch.random.fork_rng():
+        draw()
+    assert draw() == first
+    assert draw() != first
+
+
+def test_moments(device):
+    torch.manual_seed(3)
+    count = 40_000
+    normal, uniform = torch.randn(count, device=device).cpu(), torch.rand(count, device=device).cpu()
+    assert [normal.mean().item(), normal.std().item()] == pytest.approx([0, 1], abs=0.02)
+    assert [uniform.mean().item(), uniform.var().item()] == pytest.approx([1 / 2, 1 / 12], abs=0.006)
+    assert (normal * uniform).mean().item() == pytest.approx(0, abs=0.012)
+    assert set(torch.randint(-2, 3, (count,), device=device).tolist()) == {-2, -1, 0, 1, 2}

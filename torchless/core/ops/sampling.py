@@ -1,0 +1,151 @@
+"""Samplers that fill an existing tensor."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from torchless.core import dtypes, formats, writing
+from torchless.core.dispatch import op
+from torchless.core.dtypes import dtype as DType
+from torchless.core.random.generator import Generator, stream_for
+from torchless.core.random.stream import WIDE_SPAN, Stream
+from torchless.core.tensor import Tensor, uninitialised, wrap
+
+_MANTISSA_BITS = {dtypes.float16: 11, dtypes.bfloat16: 8, dtypes.float32: 24, dtypes.float64: 53}
+_LARGEST = {dtypes.float16: 65504.0, dtypes.bfloat16: 3.3895313892515355e38, dtypes.float32: 3.4028234663852886e38}
+
+
+def fill(input: Tensor, generator: Generator | None, draw: Callable[[Stream, int, DType], Tensor]) -> Tensor:
+    """Overwrite a tensor, in memory order, with `draw(stream, count, dtype)`. A complex value takes two real ones."""
+    writing.require_writable(input)
+    own = input._layout
+    layout = formats.like(own, own.dtype, own.device)
+    if own.backend is None or not own.numel:
+        return writing.write(input, uninitialised(layout), True)
+    real = own.dtype.to_real()
+    values = draw(stream_for(own.device, generator), own.numel * (own.dtype.itemsize // real.itemsize), real).to(real)
+    return writing.write(input, wrap(values._storage, layout), True)
+
+
+def _require_floats(name: str, dtype: DType) -> None:
+    if dtype not in _MANTISSA_BITS:
+        raise NotImplementedError(f"\"{name}\" not implemented for '{dtype._label}'")
+
+
+def _require_reals(name: str, dtype: DType) -> None:
+    if dtype._kind in "fc":
+        _require_floats(name, dtype)
+
+
+def _transformed(input: Tensor, generator: Generator | None, transform: Callable[[Tensor], Tensor]) -> Tensor:
+    return fill(input, generator, lambda stream, count, dtype: transform(stream.fine_uniform(count, dtype)))
+
+
+@op("Tensor.uniform_")
+def uniform_(input: Tensor, low: float = 0.0, to: float = 1.0, *, generator: Any = None, **bound: float) -> Tensor:
+    low, high = float(_lower_bound("uniform_", low, bound)), float(to)
+    _require_floats("uniform_", real := input.dtype.to_real())
+    if not low <= high:
+        raise RuntimeError(f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")
+    if max(-low, high, high - low) > _LARGEST.get(real, np.finfo(np.float64).max):
+        raise RuntimeError(f"uniform_ expects from, to and to-from to fit {real}, but found from={low} and to={high}")
+    return fill(input, generator, lambda stream, count, dtype: stream.uniform(count, dtype, low, high))
+
+
+def _lower_bound(name: str, positional: Any, keywords: dict[str, Any]) -> Any:
+    """PyTorch calls it `from`, which cannot be a parameter's name."""
+    if unknown := keywords.keys() - {"from"}:
+        raise TypeError(f"{name}() got an unexpected keyword argument '{unknown.pop()}'")
+    return keywords.get("from", positional)
+
+
+@op("Tensor.normal_")
+def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Any = None) -> Tensor:
+    mean, std = float(mean), float(std)
+    if not std >= 0:
+        raise RuntimeError(f"normal expects std >= 0.0, but found std {std}")
+    _require_floats("normal_", input.dtype.to_real())
+    std /= math.sqrt(2) if input.dtype.is_complex else 1
+    in_blocks = input._layout.contiguous
+    return fill(input, generator, lambda stream, count, dtype: stream.normal(count, dtype, mean, std, in_blocks))
+
+
+@op("Tensor.log_normal_")
+def log_normal_(input: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Any = None) -> Tensor:
+    if not std > 0:
+        raise RuntimeError(f"log_normal_ expects std > 0.0, but found std={std}")
+    _require_floats("log_normal_", input.dtype)
+    precise = dtypes.float64 if input.device.type == "cpu" else dtypes.computed(input.dtype)
+    return fill(input, generator, lambda stream, count, _: stream.normal(count, precise, mean, std, False).exp())
+
+
+@op("Tensor.exponential_")
+def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Any = None) -> Tensor:
+    if not lambd > 0:
+        raise RuntimeError(f"exponential_ expects lambda > 0.0, but found lambda={lambd}")
+    _require_floats("exponential_", input.dtype)
+    # On a GPU, 0 stands for a value that rounded to 1, and `multinomial` must not divide by its logarithm.
+    least = 0.0 if input.device.type == "cpu" else 2.0**-24
+    return _transformed(input, generator, lambda units: (-units.clamp(min=least)).log1p() / -lambd)
+
+
+@op("Tensor.cauchy_")
+def cauchy_(input: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Any = None) -> Tensor:
+    if not sigma > 0:
+        raise RuntimeError(f"cauchy_ expects sigma > 0.0, but found sigma={sigma}")
+    _require_floats("cauchy_", input.dtype)
+    return _transformed(input, generator, lambda units: ((units - 0.5) * math.pi).tan() * sigma + median)
+
+
+@op("Tensor.geometric_")
+def geometric_(input: Tensor, p: float, *, generator: Any = None) -> Tensor:
+    if not 0 < p < 1:
+        raise RuntimeError(f"geometric_ expects p to be in (0, 1), but got p={p}")
+    _require_reals("geometric_", input.dtype)
+    return _transformed(input, generator, lambda units: (units.clamp(min=2.0**-54).log() / math.log1p(-p)).ceil())
+
+
+@op("Tensor.bernoulli_")
+def bernoulli_(input: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
+    _require_reals("bernoulli_", input.dtype)
+    if not isinstance(p, Tensor):
+        if not 0 <= p <= 1:
+            raise RuntimeError(f"bernoulli_ expects p to be in [0, 1], but got p={p}")
+        return _transformed(input, generator, lambda units: units < p)
+    _require_floats("bernoulli_", p.dtype)
+    p = p.detach().to(input.device)
+    if p.device.type == "cpu" and not ((p >= 0) & (p <= 1)).all():
+        raise RuntimeError("Expected p_in >= 0 && p_in <= 1 to be true, but got false.")
+    units = uninitialised(formats.like(input._layout, dtypes.computed(p.dtype), input.device))
+    return writing.write(input, uniform_(units, generator=generator) < p, True)
+
+
+def _whole_numbers(dtype: DType) -> range:
+    """Those that `dtype` holds without a gap."""
+    if dtype.is_floating_point:
+        return range(-(1 << _MANTISSA_BITS[dtype]), (1 << _MANTISSA_BITS[dtype]) + 1)
+    bits = 1 if dtype is dtypes.bool else min(8 * dtype.itemsize - dtype.is_signed, 63)
+    return range(-(1 << bits) if dtype.is_signed else 0, 1 << bits)
+
+
+@op("Tensor.random_")
+def random_(input: Tensor, *bounds: Any, generator: Any = None, **keywords: Any) -> Tensor:
+    """Takes no bounds, `to`, or `from` and `to`."""
+    _require_reals("random_", input.dtype)
+    possible = _whole_numbers(input.dtype)
+    *lower, upper = (*bounds, keywords.pop("to")) if "to" in keywords else bounds or (None,)
+    low = operator.index(_lower_bound("random_", lower[0] if lower else 0, keywords))
+    high = possible.stop if upper is None else operator.index(upper)
+    if low >= high:
+        raise RuntimeError(f"random_ expects 'from' to be less than 'to', but got from={low} >= to={high}")
+    largest = _LARGEST.get(input.dtype, math.inf)
+    for name, bound in (("from", low), ("to - 1", high - 1)):
+        if abs(bound) > largest or (not input.dtype.is_floating_point and bound not in possible):
+            raise RuntimeError(f"{name} is out of bounds for {input.dtype}")
+    span = high - low
+    wide = span >= WIDE_SPAN if lower or upper is not None else input.dtype.itemsize == 8
+    start = 0 if span == 1 << 64 else low
+    return fill(input, generator, lambda stream, count, dtype: stream.integers(count, dtype, start, span, wide))

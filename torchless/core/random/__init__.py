@@ -1,0 +1,1 @@
+"""Streams of random numbers, and the generators that hold them."""

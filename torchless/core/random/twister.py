@@ -1,0 +1,146 @@
+"""PyTorch's CPU stream: the Mersenne Twister's words, turned into values as its samplers do."""
+
+import functools
+import math
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from torchless.core import devices, dtypes
+from torchless.core.dtypes import dtype as DType
+from torchless.core.random.stream import Stream
+from torchless.core.tensor import Tensor, empty
+from torchless.core.transfer import as_array, from_array, to_array
+
+_CHUNK = 1 << 15  # values drawn at once: the temporaries stay in the cache
+_BLOCK = 16  # normal values that are made together
+_WORDS = 624
+# Seed, words left, seeded, position, the words, and the cached normal value with its flag.
+_STATE = struct.Struct(f"=QiiQ{_WORDS * 8}s8xd8xi12x")
+
+
+def _stored(values: Any, dtype: DType) -> np.ndarray:
+    """Values as `as_array` shows them in a tensor of `dtype`."""
+    if dtype.is_floating_point and dtype.itemsize < 4:
+        values = np.asarray(values, np.float32)
+    if dtype is dtypes.bfloat16:
+        bits = values.view(np.uint32)
+        return np.asarray((bits + (0x7FFF + (bits >> 16 & 1))) >> 16, np.uint16)
+    with np.errstate(over="ignore"):
+        return np.asarray(values, dtype._numpy)
+
+
+def _in_chunks(count: int, dtype: DType, draw: Callable[[int], np.ndarray], drawn: int | None = None) -> Tensor:
+    """A tensor whose first `drawn` values (by default all) come from `draw`, which returns them as they are stored."""
+    result = empty((count,), dtype, devices.CPU)
+    target = as_array(result)[:drawn]
+    for start in range(0, len(target), _CHUNK):
+        target[start : start + _CHUNK] = draw(min(_CHUNK, len(target) - start))
+    return result
+
+
+class Twister(Stream):
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self._spare_normal: float | None = None
+
+    @functools.cached_property
+    def _source(self) -> "np.random.MT19937":
+        source = np.random.MT19937(0)
+        np.random.RandomState(source).seed(self.seed & 0xFFFFFFFF)
+        return source
+
+    def state(self) -> bytes:
+        own, spare = self._source.state["state"], self._spare_normal
+        key = own["key"].astype(np.uint64)
+        position = 0 if own["pos"] == _WORDS and key[0] == self.seed & 0xFFFFFFFF else own["pos"]
+        return _STATE.pack(
+            self.seed, _WORDS + 1 - own["pos"], 1, position, key.tobytes(), spare or 0.0, spare is not None
+        )
+
+    def restore(self, state: bytes) -> None:
+        if len(state) != _STATE.size:
+            raise RuntimeError(f"Expected a CPU generator's state of size {_STATE.size}, but its size is {len(state)}")
+        seed, left, seeded, position, key, spare, has_spare = _STATE.unpack(state)
+        if not seeded or not 0 < left <= _WORDS or position > _WORDS:
+            raise RuntimeError("Invalid mt19937 state")
+        words = np.frombuffer(key, np.uint64).astype(np.uint32)
+        self._source.state = {"bit_generator": "MT19937", "state": {"key": words, "pos": _WORDS + 1 - left}}
+        self.seed, self._spare_normal = seed, spare if has_spare else None
+
+    def _pairs(self, count: int) -> np.ndarray:
+        words = self._source.random_raw(2 * count)
+        return words[::2] << 32 | words[1::2]
+
+    def singles(self, count: int) -> np.ndarray:
+        """Uniform in [0, 1), as are `doubles`."""
+        return (self._source.random_raw(count).astype(np.int32) & 0xFFFFFF).astype(np.float32) * np.float32(2**-24)
+
+    def doubles(self, count: int) -> np.ndarray:
+        return (self._pairs(count).view(np.int64) & (1 << 53) - 1) * 2.0**-53
+
+    def normals(self, count: int) -> np.ndarray:
+        """As if drawn one by one: each pair of uniform values gives two, and an unused one is kept for the next call."""
+        kept = [] if self._spare_normal is None else [self._spare_normal]
+        turns, radii = self.doubles((count - len(kept) + 1) // 2 * 2).reshape(-1, 2).T
+        turns, radii = turns * math.tau, np.sqrt(-2 * np.log1p(-radii))
+        values = np.concatenate([kept, np.stack([radii * np.cos(turns), radii * np.sin(turns)], 1).ravel()])
+        self._spare_normal = float(values[count]) if len(values) > count else None
+        return values[:count]
+
+    def _normal_blocks(self, count: int, units: Callable[[int], np.ndarray]) -> np.ndarray:
+        values = units(count).reshape(-1, 2, _BLOCK // 2)
+        radii, turns = np.sqrt(-2 * np.log(1 - values[:, 0])), values[:, 1] * math.tau
+        values[:, 0], values[:, 1] = radii * np.cos(turns), radii * np.sin(turns)
+        return values.ravel()
+
+    def uniform(self, count: int, dtype: DType, low: float = 0.0, high: float = 1.0) -> Tensor:
+        units, real = (self.doubles, np.float64) if dtype is dtypes.float64 else (self.singles, np.float32)
+        start, width = np.float64(real(low)), np.float64(real(high) - real(low))
+        stored_low, stored_high = _stored(low, dtype), _stored(high, dtype)
+
+        def draw(count: int) -> np.ndarray:
+            values = _stored(units(count) if (low, high) == (0, 1) else units(count) * width + start, dtype)
+            values[values == stored_high] = stored_low
+            return values
+
+        return _in_chunks(count, dtype, draw)
+
+    def fine_uniform(self, count: int, target: DType) -> Tensor:
+        return _in_chunks(count, dtypes.float64, self.doubles)
+
+    def normal(self, count: int, dtype: DType, mean: float, std: float, in_blocks: bool) -> Tensor:
+        if count < _BLOCK or not in_blocks:
+            return _in_chunks(count, dtype, lambda count: _stored(self.normals(count) * std + mean, dtype))
+        units = self.doubles if dtype is dtypes.float64 else self.singles
+
+        def draw(count: int) -> np.ndarray:
+            return _stored(self._normal_blocks(count, units) * std + mean, dtype)
+
+        rest = count % _BLOCK
+        result = _in_chunks(count, dtype, draw, count - rest)
+        if rest:
+            units(rest if dtype.itemsize >= 4 else 0)  # PyTorch draws these and then overwrites them
+            as_array(result)[-_BLOCK:] = draw(_BLOCK)
+        return result
+
+    def integers(self, count: int, dtype: DType, low: int, span: int, wide: bool) -> Tensor:
+        def draw(count: int) -> np.ndarray:
+            bits = self._pairs(count) if wide else self._source.random_raw(count)
+            return _stored((bits % np.uint64(span) if span < 1 << 64 else bits).view(np.int64) + low, dtype)
+
+        return _in_chunks(count, dtype, draw)
+
+    def permutation(self, count: int) -> Tensor:
+        order = list(range(count))
+        steps = self._source.random_raw(max(count - 1, 0)).view(np.int64) % np.arange(count, 1, -1)
+        for at, step in enumerate(steps.tolist()):
+            order[at], order[at + step] = order[at + step], order[at]
+        return from_array(np.array(order, np.int64))
+
+    def categories(self, weights: Tensor, count: int) -> Tensor:
+        rows = to_array(weights.to(dtypes.computed(weights.dtype))).cumsum(1)
+        chosen = [np.searchsorted(row / row[-1], self.doubles(count)) for row in rows]
+        return from_array(np.array(chosen, np.int64).ravel())
