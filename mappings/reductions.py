@@ -5,8 +5,9 @@ from typing import Any
 
 from tinygrad import UOp, dtypes
 
+from torchless.mappings.declare import gradient, pointwise
 from torchless.mappings.kernel import Array, Fold, Index, Kernel
-from torchless.mappings.pairs import from_parts, parts
+from torchless.mappings.pairs import Value, from_parts, parts
 
 _TILE = 512
 _COMBINE: dict[str, Callable[[UOp, UOp], UOp]] = {"sum": UOp.add, "product": UOp.mul, "max": UOp.maximum}
@@ -20,8 +21,8 @@ def _neutral(kind: Fold, dtype: Any) -> Any:
     return {"sum": 0, "product": 1, "max": dtype.min}[kind]
 
 
-def reduce(k: Kernel, out: Array, source: Array, *, kind: str, long_rows: bool) -> None:
-    """`kind` is a fold or `min`. Complex values can only be summed. `long_rows` says whether a GPU team would be busy."""
+def reduce(k: Kernel, out: Array, source: Array, divisor: UOp | None = None, *, kind: str, long_rows: bool) -> None:
+    """`kind` is a fold or `min`. Complex values can only be summed. `long_rows` is whether a GPU team would be busy."""
     fold: Any = "max" if kind == "min" else kind
     flip = _reversed_order if kind == "min" else lambda value: value
     dtype = out.format.computed
@@ -37,14 +38,19 @@ def reduce(k: Kernel, out: Array, source: Array, *, kind: str, long_rows: bool) 
     def term(kept: Sequence[Index], part: int) -> Callable[..., UOp]:
         return lambda *reduced: flip(parts(out.format.widen(source[joined(kept, reduced)]))[part])
 
+    def finished(totals: Sequence[UOp]) -> Value:
+        return from_parts([flip(total) if divisor is None else total / divisor for total in totals])
+
     components = range(out.format.parts)
     if is_reduced[-1] and (long_rows or not k.on_gpu):
         with k.teams(kept_shape) as kept:
             totals = [k.team_fold(fold, dtype, reduced_shape, term(kept, part)) for part in components]
             with k.leader():
-                out[joined(kept, origin)] = from_parts([flip(total) for total in totals])
+                out[joined(kept, origin)] = finished(totals)
         return
     # Neighbouring results read neighbouring values, so a tile of them advances together.
+    if kind == "sum" and dtype == dtypes.float32 and not k.on_gpu:
+        dtype = dtypes.float64  # each result has a single running total here, whose rounding errors would add up
     with k.tiles(kept_shape or [1], _TILE) as (outer, start, count):
         for_each = [k.scratch(dtype, 1 if k.on_gpu else _TILE) for _ in components]
         with k.loop(count) as column:
@@ -52,6 +58,26 @@ def reduce(k: Kernel, out: Array, source: Array, *, kind: str, long_rows: bool) 
                 running[column] = _neutral(fold, dtype)
         with k.loops(reduced_shape) as reduced, k.loop(count) as column:
             for part, running in enumerate(for_each):
-                running[column] = _COMBINE[fold](running[column], term((*outer, start + column), part)(*reduced))
+                value = term((*outer, start + column), part)(*reduced)
+                running[column] = _COMBINE[fold](running[column], value.cast(dtype))
         with k.loop(count) as column:
-            out[joined((*outer, start + column), origin)] = from_parts([flip(running[column]) for running in for_each])
+            out[joined((*outer, start + column), origin)] = finished([running[column] for running in for_each])
+
+
+@pointwise(result="bool")
+def attains(input: UOp, extreme: UOp) -> UOp:
+    """NaN is the extreme of any values that include it."""
+    return input.eq(extreme) | input.ne(input)
+
+
+@pointwise(kinds="fc", result="real")
+def squared_distance(input: Value, centre: Any) -> UOp:
+    first, *rest = parts(input - centre)
+    return sum((part * part for part in rest), first * first)
+
+
+@pointwise(kinds="f")
+@gradient(lambda grad, result, input: result.eq(0).where(0, grad / (2 * result)))
+def root(input: UOp) -> UOp:
+    """The square root that ends a norm or a standard deviation, whose gradient at zero is zero."""
+    return input.sqrt()

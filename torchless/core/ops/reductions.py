@@ -1,35 +1,145 @@
-"""Reductions over dimensions."""
+"""Sums, means, products and tests over dimensions."""
 
+import builtins
+import math
 from typing import Any
 
-from torchless.core import dtypes
+from torchless.core import devices, dtypes
 from torchless.core.autograd.graph import record
 from torchless.core.dispatch import op
-from torchless.core.layout import Shape, wrap_dims
-from torchless.core.reducing import reduced
+from torchless.core.layout import Shape, sizes_of
+from torchless.core.ops.scans import accumulated, product_before, scanned
+from torchless.core.reducing import count_over, kept_shape, reduced, reduced_dims
 from torchless.core.tensor import Tensor
 
 
-def _dims(input: Tensor, dim: Any) -> Shape:
-    """No dimensions mean all of them."""
-    named = () if dim is None else wrap_dims(dim, input.ndim)
-    return named if named and input.ndim else tuple(range(input.ndim))
+def total(input: Tensor, dims: Shape, dtype: dtypes.dtype, keepdim: bool, divisor: float | None = None) -> Tensor:
+    """The differentiable sum over wrapped `dims`. It is rounded to `dtype` once, after any division."""
+    result = reduced("sum", input, dims, dtype, keepdim, divisor)
+    if input._storage.tracked:
+        record(result, "Sum" if divisor is None else "Mean", (input, _spread, input._layout.shape, dims, divisor))
+    return result
+
+
+def _spread(gradient: Tensor, shape: Shape, dims: Shape, divisor: float | None) -> Tensor:
+    return (gradient if divisor is None else gradient / divisor).reshape(kept_shape(shape, dims)).expand(shape)
 
 
 @op("sum")
 def sum(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    dims, shape = _dims(input, dim), input.shape
-    source = input if dtype is None else input.to(dtype)
-    result = reduced("sum", source, dims, dtypes.int64 if dtype is None and input.dtype._kind in "bi" else source.dtype)
-    record(result, "Sum", (source, lambda gradient: gradient.expand(shape)))
-    return result if keepdim else result.squeeze(dims)
+    source, dtype = accumulated(input, dtype)
+    return total(source, reduced_dims(input, dim), dtype, keepdim)
 
 
 @op("Tensor.sum_to_size")
-def sum_to_size(input: Tensor, *size: Any) -> Tensor:
-    shape = tuple(size[0]) if len(size) == 1 and isinstance(size[0], tuple | list) else size
+def sum_to_size(input: Tensor, *sizes: Any, size: Any = None) -> Tensor:
+    shape = sizes_of(sizes if size is None else size)
     added = input.ndim - len(shape)
-    if added < 0 or any(wanted not in (1, own) for wanted, own in zip(shape, input.shape[added:], strict=True)):
+    if added < 0 or builtins.any(wanted not in (1, own) for wanted, own in zip(shape, input.shape[added:])):
         raise RuntimeError(f"size {list(shape)} is not expandable to size {list(input.shape)}.")
     dims = [dim for dim, own in enumerate(input.shape) if dim < added or shape[dim - added] != own]
     return (sum(input, dims, True) if dims else input).view(shape)
+
+
+def _inexact(name: str, input: Tensor, dtype: Any) -> dtypes.dtype:
+    dtype = input._layout.dtype if dtype is None else dtypes.parse(dtype)
+    if dtype._kind in "bi":
+        raise RuntimeError(
+            f"{name}(): could not infer output dtype. Input dtype must be either a floating point or complex dtype. "
+            f"Got: {dtype._label}"
+        )
+    return dtype  # type: ignore[no-any-return]
+
+
+@op("mean")
+def mean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    dims = reduced_dims(input, dim)
+    return total(input, dims, _inexact("mean", input, dtype), keepdim, count_over(input, dims))
+
+
+@op("nansum")
+def nansum(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    return sum(input.masked_fill(input.isnan(), 0), dim, keepdim, dtype=dtype)
+
+
+@op("nanmean")
+def nanmean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    _inexact("nanmean", input, None)
+    return nansum(input, dim, keepdim, dtype=_inexact("nanmean", input, dtype)) / sum(~input.isnan(), dim, keepdim)
+
+
+@op("prod")
+def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    if isinstance(dim, tuple | list):
+        raise TypeError("prod(): argument 'dim' must be int, not a sequence")
+    dims, (source, dtype) = reduced_dims(input, dim), accumulated(input, dtype)
+    rows, along = (source.reshape(-1), 0) if dim is None or not dims else (source, dims[0])
+    if dtype.is_complex and input.numel():  # the reduction kernel treats the two parts separately
+        shape = [size for at, size in enumerate(kept_shape(input.shape, dims)) if keepdim or at not in dims]
+        result = scanned("product", rows, along, dtype).select(along, -1).reshape(shape).clone()
+    else:
+        result = reduced("product", source, dims, dtype, keepdim)
+    return record(result, "Prod", (rows, _product_gradient, rows, along))
+
+
+def _product_gradient(gradient: Tensor, input: Tensor, dim: int) -> Tensor:
+    others = product_before(input, dim) * product_before(input.flip(dim), dim).flip(dim)
+    return gradient.reshape(kept_shape(input.shape, (dim,))) * others.conj()
+
+
+def _test(kind: str, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
+    """Unlike other reductions, these take an empty `dim` to mean no dimensions."""
+    dims = () if isinstance(dim, tuple | list) and not dim else reduced_dims(input, dim)
+    result = reduced(kind, input, dims, dtypes.bool, keepdim)
+    return result.to(dtypes.uint8) if input._layout.dtype is dtypes.uint8 else result
+
+
+@op("any")
+def any(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _test("sum", input, dim, keepdim)
+
+
+@op("all")
+def all(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _test("product", input, dim, keepdim)
+
+
+@op("count_nonzero")
+def count_nonzero(input: Tensor, dim: Any = None) -> Tensor:
+    return sum(input.to(dtypes.bool), dim)
+
+
+@op("equal")
+def equal(input: Tensor, other: Tensor) -> bool:
+    if not isinstance(input, Tensor) or not isinstance(other, Tensor):
+        raise TypeError(f"equal(): arguments must be tensors, not {type(input).__name__} and {type(other).__name__}")
+    if input.device is not other.device:
+        raise devices.mismatch(input.device, other.device)
+    return input.shape == other.shape and bool(all(input == other).item())
+
+
+@op("allclose")
+def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    return bool(all(input.isclose(other, rtol, atol, equal_nan)).item())
+
+
+@op("logsumexp", "torch.special.logsumexp")
+def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    dims, source = reduced_dims(input, dim), input.to(dtypes.default) if input.dtype._kind in "bi" else input
+    values = source.detach().to(dtypes.computed(source.dtype))
+    top = reduced("max", values, dims, values.dtype.to_real())
+    top = top.where(top.abs() < math.inf, 0)
+    sums = total((values - top).exp(), dims, values.dtype, keepdim)
+    result = (sums.log() + top.view(sums.shape)).to(source.dtype)
+    return record(result, "Logsumexp", (source, _logsumexp_gradient, source, result, top.shape))
+
+
+def _logsumexp_gradient(gradient: Tensor, input: Tensor, result: Tensor, kept: Shape) -> Tensor:
+    return gradient.reshape(kept) * (input - result.reshape(kept)).exp().conj()
+
+
+@op("trace")
+def trace(input: Tensor) -> Tensor:
+    if input.ndim != 2:
+        raise RuntimeError(f"trace: expected a matrix, but got tensor with dim {input.ndim}")
+    return sum(input.diagonal())

@@ -1,0 +1,150 @@
+"""Norms of vectors and matrices, and the distances that they define."""
+
+import math
+from typing import Any
+
+from torchless.core import dtypes
+from torchless.core.autograd.graph import record
+from torchless.core.dispatch import OPS, op
+from torchless.core.layout import Shape, wrap_dim, wrap_dims
+from torchless.core.ops.reductions import total
+from torchless.core.pointwise import elementwise
+from torchless.core.reducing import count_over, kept_shape, reduced, reduced_dims
+from torchless.core.tensor import Tensor
+from torchless.mappings import reductions
+
+
+def _operand(name: str, input: Tensor, dtype: Any) -> Tensor:
+    if input.dtype._kind in "bi":
+        raise RuntimeError(f"{name}: Expected a floating point or complex tensor as input. Got {input.dtype._label}")
+    if dtype is None:
+        return input
+    if dtype._kind != input.dtype._kind or dtypes.promote_types(input.dtype, dtype) is not dtype:
+        raise RuntimeError(
+            f"{name}: the dtype of the input ({input.dtype._label}) should be convertible without narrowing to the "
+            f"specified dtype ({dtype._label})"
+        )
+    return input.to(dtype)
+
+
+@op("torch.linalg.vector_norm")
+def vector_norm(x: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    if isinstance(ord, str | None):
+        raise TypeError(f"linalg_vector_norm(): argument 'ord' must be Number, not {type(ord).__name__}")
+    if isinstance(ord, complex):
+        raise RuntimeError("linalg.vector_norm: Expected a non-complex scalar as the order of norm.")
+    source, dims, order = _operand("linalg.vector_norm", x, dtype), reduced_dims(x, dim), float(ord)
+    if (order < 0 or order == math.inf) and not count_over(x, dims):
+        raise RuntimeError(
+            f"linalg.vector_norm cannot compute the {ord} norm on an empty tensor because the operation does not "
+            "have an identity"
+        )
+    precise = dtypes.computed(source.dtype)
+    values, real = source.detach().to(precise), precise.to_real()
+    if order == 2 and count_over(x, dims) != 1:
+        result = total(elementwise(reductions.squared_distance)(values, 0), dims, real, keepdim).sqrt()
+    elif order == 0:
+        result = total(values != 0, dims, real, keepdim)
+    elif math.isinf(order):
+        result = reduced("max" if order > 0 else "min", values.abs(), dims, real, keepdim)
+    elif order == 1 or count_over(x, dims) == 1:
+        result = total(values.abs(), dims, real, keepdim)
+    else:
+        result = total(values.abs() ** order, dims, real, keepdim) ** (1 / order)
+    result = result.to(source.dtype.to_real())
+    return record(result, "LinalgVectorNorm", (source, _norm_gradient, source, result, order, dims))
+
+
+def _norm_gradient(gradient: Tensor, input: Tensor, result: Tensor, order: float, dims: Shape) -> Tensor:
+    """Zero where the norm has no derivative."""
+    kept = kept_shape(input.shape, dims)
+    gradient, result = gradient.reshape(kept), result.reshape(kept)
+    if order == 0:
+        return input.new_zeros(input.shape)
+    if order == 1:
+        return gradient * input.sgn()
+    if math.isinf(order):
+        ties = elementwise(reductions.attains)(input.abs(), result)
+        return gradient / total(ties, dims, dtypes.int64, True) * ties * input.sgn()
+    scaled = input / result.masked_fill(result == 0, math.inf)
+    if order == 2:
+        return gradient * scaled
+    return gradient * scaled.sgn() * scaled.abs().masked_fill(scaled == 0, 1) ** (order - 1)
+
+
+@op("torch.linalg.matrix_norm")
+def matrix_norm(
+    input: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    if input.ndim < 2:
+        raise RuntimeError("linalg.matrix_norm: The input tensor A must have at least 2 dimensions.")
+    source, dims = _operand("linalg.matrix_norm", input, dtype), wrap_dims(dim, input.ndim)
+    if len(dims) != 2:
+        raise RuntimeError(f"linalg.matrix_norm: dim must be a 2-tuple. Got {dim}")
+    if ord == "fro":
+        return vector_norm(source, 2, dims, keepdim)
+    if ord == "nuc" or ord in (2, -2):
+        sizes = OPS["torch.linalg.svdvals"](source.movedim(dims, (-2, -1)))
+    elif ord in (1, -1, math.inf, -math.inf):
+        summed, compared = dims if ord in (1, -1) else dims[::-1]
+        sizes = vector_norm(source, 1, summed, True).movedim((summed, compared), (-2, -1)).squeeze(-2)
+    else:
+        raise RuntimeError(f"linalg.matrix_norm: Order {ord} not supported.")
+    if ord == "nuc" or (ord > 0 and not sizes.shape[-1]):
+        result = sizes.sum(-1)
+    else:
+        result = sizes.amax(-1) if ord > 0 else sizes.amin(-1)
+    return result.reshape(kept_shape(input.shape, dims)) if keepdim else result
+
+
+@op("torch.linalg.norm")
+def linalg_norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    count = input.ndim if dim is None else len(dim) if isinstance(dim, tuple | list) else 1
+    if count not in (1, 2) and (dim is not None or ord is not None):
+        raise RuntimeError(f"linalg.norm: with ord or dim, one or two dimensions must be reduced, but got {count}")
+    if isinstance(ord, str) or (ord is not None and count == 2):
+        return matrix_norm(input, ord, (0, 1) if dim is None else dim, keepdim, dtype=dtype)
+    return vector_norm(input, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
+
+
+@op("norm")
+def norm(input: Tensor, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    if p == "nuc":
+        return matrix_norm(input, p, tuple(range(input.ndim)) if dim is None else dim, keepdim, dtype=dtype)
+    if isinstance(p, str) and p != "fro":
+        raise RuntimeError(f"only valid string values are 'fro' and 'nuc', found {p}")
+    return vector_norm(input, 2 if p is None or p == "fro" else p, dim, keepdim, dtype=dtype)
+
+
+@op("dist")
+def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+    return vector_norm(input - other, p)
+
+
+@op("renorm", "renorm_")
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    if isinstance(p, complex) or isinstance(maxnorm, complex) or p <= 0 or maxnorm < 0 or input.ndim < 2:
+        raise RuntimeError("renorm: needs a real p > 0, a real maxnorm >= 0 and an input of at least 2 dimensions")
+    others = [other for other in range(input.ndim) if other != wrap_dim(dim, input.ndim)]
+    norms = vector_norm(input, p, others, True, dtype=dtypes.computed(input.dtype))
+    return (input * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1)).to(input.dtype)
+
+
+_PRODUCT_FROM = {"use_mm_for_euclid_dist_if_necessary": 26, "use_mm_for_euclid_dist": 0}
+_PRODUCT_FROM["donot_use_mm_for_euclid_dist"] = 1 << 63
+
+
+@op("torch.cdist")
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> Tensor:
+    if compute_mode not in _PRODUCT_FROM:
+        raise ValueError(f"{compute_mode} is not a valid value for compute_mode")
+    if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1]:
+        raise RuntimeError(f"cdist needs matrices with as many columns, but got {list(x1.shape)} and {list(x2.shape)}")
+    if not x1.dtype.is_floating_point or x1.dtype is not x2.dtype or p < 0:
+        raise RuntimeError("cdist only supports two tensors of one floating-point dtype, and non-negative p values")
+    if not x1.shape[-1]:
+        p = 1
+    if p == 2 and max(x1.shape[-2], x2.shape[-2]) >= _PRODUCT_FROM[compute_mode]:
+        squares = x1.square().sum(-1, True) + x2.square().sum(-1).unsqueeze(-2) - 2 * x1.matmul(x2.mT)
+        return elementwise(reductions.root)(squares.clamp(min=0))
+    return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)

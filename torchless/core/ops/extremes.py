@@ -1,0 +1,124 @@
+"""The largest and smallest values, and where they are. NaN wins, and the first of several equal values."""
+
+import operator
+from typing import Any
+
+from torchless.core import dtypes, return_types
+from torchless.core.autograd.graph import record
+from torchless.core.dispatch import op
+from torchless.core.layout import Shape
+from torchless.core.pointwise import elementwise
+from torchless.core.reducing import kept_shape, positions_along, reduced, reduced_dims
+from torchless.core.tensor import Tensor
+from torchless.mappings import reductions
+
+_attains = elementwise(reductions.attains)
+
+
+def _dims(name: str, input: Tensor, dim: Any, empty_error: type[Exception] = RuntimeError) -> Shape:
+    """`empty_error` is for an empty tensor when no dimension is named."""
+    if input._layout.dtype.is_complex:
+        raise RuntimeError(f"{name}(): does not support complex input")
+    dims = reduced_dims(input, dim)
+    if not input._layout.numel:
+        if dim is None or dim in ((), []):
+            raise empty_error(
+                f"{name}(): Expected reduction dim to be specified for input.numel() == 0. "
+                "Specify the reduction dim with the 'dim' argument."
+            )
+        for named in dims:
+            if not input.shape[named]:
+                raise IndexError(f"{name}(): Expected reduction dim {named} to have non-zero size.")
+    return dims
+
+
+def _extreme(kind: str, input: Tensor, dims: Shape, keepdim: bool, counts_nan: bool = False) -> Tensor:
+    result = reduced(kind, input, dims, input._layout.dtype, keepdim)
+    if input._storage.tracked:
+        record(result, kind.title(), (input, _shared_among_ties, input, result, dims, counts_nan))
+    return result
+
+
+def _shared_among_ties(gradient: Tensor, input: Tensor, result: Tensor, dims: Shape, counts_nan: bool) -> Tensor:
+    kept = kept_shape(input.shape, dims)
+    ties = _attains(input, result.reshape(kept)) if counts_nan else input == result.reshape(kept)
+    share = gradient.reshape(kept) / reduced("sum", ties, dims, dtypes.int64)
+    return share.where(ties, 0) if counts_nan else share * ties
+
+
+def _located(kind: str, input: Tensor, dims: Shape, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """Along one dimension, or none. Finding the value and then its place makes two passes, but both vectorise."""
+    values = reduced(kind, input, dims, input._layout.dtype, keepdim)
+    if not dims:
+        return values, input.new_zeros((), dtype=dtypes.int64)
+    found = _attains(input, values if keepdim else values.unsqueeze(dims[0]))
+    candidates = positions_along(input, dims[0]).where(found, input.shape[dims[0]])
+    return values, reduced("min", candidates, dims, dtypes.int64, keepdim)
+
+
+def _at_indices(gradient: Tensor, indices: Tensor, shape: Shape, dims: Shape) -> Tensor:
+    if not dims:
+        return gradient
+    kept = kept_shape(shape, dims)
+    spread = gradient.reshape(kept).expand(shape)
+    return spread.where(positions_along(spread, dims[0]) == indices.reshape(kept), 0)
+
+
+def _any_form(kind: str, input: Tensor, dim: Any, keepdim: bool, other: Tensor | None) -> Any:
+    if other is not None or isinstance(dim, Tensor):
+        other = dim if other is None else other
+        return input.maximum(other) if kind == "max" else input.minimum(other)
+    if dim is None:
+        if keepdim:
+            raise TypeError(f"{kind}() received an invalid combination of arguments - keepdim needs dim")
+        return _extreme(kind, input, _dims(kind, input, None), False, counts_nan=True)
+    dims = _dims(kind, input, operator.index(dim))
+    values, indices = _located(kind, input, dims, keepdim)
+    record(values, kind.title(), (input, _at_indices, indices, input._layout.shape, dims))
+    return return_types.BY_NAME[kind]((values, indices))
+
+
+@op("max")
+def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+    return _any_form("max", input, dim, keepdim, other)
+
+
+@op("min")
+def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+    return _any_form("min", input, dim, keepdim, other)
+
+
+@op("amax")
+def amax(input: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
+    return _extreme("max", input, _dims("amax", input, dim), keepdim)
+
+
+@op("amin")
+def amin(input: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
+    return _extreme("min", input, _dims("amin", input, dim), keepdim)
+
+
+@op("aminmax")
+def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
+    dims = _dims("aminmax", input, dim)
+    return return_types.aminmax([_extreme(kind, input, dims, keepdim, dim is None) for kind in ("min", "max")])
+
+
+def _position(kind: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    if input._layout.dtype is dtypes.bool:
+        raise RuntimeError(f"arg{kind}(): does not support bool input")
+    dims = _dims(f"arg{kind}", input, None if dim is None else operator.index(dim), IndexError)
+    if len(dims) <= 1:
+        return _located(kind, input, dims, keepdim)[1]
+    index = _located(kind, input.detach().reshape(-1), (0,), False)[1]
+    return index.view([1] * input.ndim) if keepdim else index
+
+
+@op("argmax")
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _position("max", input, dim, keepdim)
+
+
+@op("argmin")
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _position("min", input, dim, keepdim)

@@ -1,0 +1,124 @@
+"""Running sums, products and extremes along a dimension."""
+
+import math
+from typing import Any
+
+from torchless.core import devices, dtypes, fusion, return_types
+from torchless.core.autograd.graph import record
+from torchless.core.dispatch import op
+from torchless.core.layout import wrap_dim
+from torchless.core.pointwise import elementwise
+from torchless.core.reducing import positions_along
+from torchless.core.tensor import Tensor, empty
+from torchless.errors import UnsupportedError
+from torchless.mappings import reductions, scans
+
+_BLOCK = 32  # values for one GPU thread
+_ENOUGH_ROWS = 1 << 15  # to keep a GPU busy with one thread for each
+
+
+def scanned(kind: str, input: Tensor, dim: int, dtype: dtypes.dtype) -> Tensor:
+    """The running `sum`, `product`, `max`, `min` or `logsumexp` along a wrapped `dim`. Autograd is not told."""
+    result, source = empty(input._layout.shape, dtype, input.device), input.detach()
+    if not input.ndim:
+        return result.copy_(source)
+    out, source, batch = result.transpose(dim, -1), source.transpose(dim, -1), input.ndim - 1
+    on_cpu, length = input.device is devices.CPU, input.shape[dim]
+    if on_cpu or length <= 4 * _BLOCK or input.numel() >= _ENOUGH_ROWS * length:
+        tile = 256 if on_cpu and result.stride(dim) >= 8 else 1
+        fusion.launch(scans.scan, [out], source, batch=batch, kind=kind, tile=tile)
+        return result
+    totals = empty((*out.shape[:-1], length // _BLOCK), dtypes.computed(dtype), input.device)
+    fusion.launch(scans.block_totals, [totals], source, batch=batch, kind=kind, block=_BLOCK)
+    carried = scanned(kind, totals, batch, totals.dtype)
+    fusion.launch(scans.scan_blocks, [out], source, carried, batch=batch, kind=kind, block=_BLOCK)
+    return result
+
+
+def accumulated(input: Tensor, dtype: Any) -> tuple[Tensor, dtypes.dtype]:
+    """The operand and the result's dtype of a sum or a product."""
+    if dtype is None:
+        return input, dtypes.int64 if input._layout.dtype._kind in "bi" else input._layout.dtype
+    return input.to(dtype), dtypes.parse(dtype)
+
+
+def _shifted(input: Tensor, dim: int, steps: int, fill: float) -> Tensor:
+    """Values moved `steps` places later along `dim`, or earlier if that is negative."""
+    result = input.new_full(input.shape, fill)
+    if (kept := input.shape[dim] - abs(steps)) > 0:
+        result.narrow(dim, max(steps, 0), kept).copy_(input.narrow(dim, max(-steps, 0), kept))
+    return result
+
+
+def product_before(input: Tensor, dim: int) -> Tensor:
+    """The product of the values before each one."""
+    return cumprod(_shifted(input, dim, 1, 1), dim)
+
+
+@op("cumsum", "cumsum_")
+def cumsum(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    dim, (source, dtype) = wrap_dim(dim, input.ndim), accumulated(input, dtype)
+    result = scanned("sum", source, dim, dtype)
+    return record(result, "Cumsum", (source, lambda gradient: cumsum(gradient.flip(dim), dim).flip(dim)))
+
+
+@op("cumprod", "cumprod_")
+def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    dim, (source, dtype) = wrap_dim(dim, input.ndim), accumulated(input, dtype)
+    return record(scanned("product", source, dim, dtype), "Cumprod", (source, _cumprod_gradient, source, dim))
+
+
+def _cumprod_gradient(gradient: Tensor, input: Tensor, dim: int) -> Tensor:
+    """Solves `later[i] = gradient[i] + input[i + 1] * later[i + 1]` by doubling. It never divides, so zeros are safe."""
+    if not input.ndim:
+        return gradient
+    input = input.conj().to(dtypes.computed(input.dtype))
+    later, factor, reach = gradient, _shifted(input, dim, -1, 0), 1
+    while reach < input.shape[dim]:
+        later = later + factor * _shifted(later, dim, -reach, 0)
+        factor, reach = factor * _shifted(factor, dim, -reach, 0), reach * 2
+    return later * product_before(input, dim)
+
+
+@op("logcumsumexp")
+def logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    if input.dtype.is_complex:
+        raise UnsupportedError("logcumsumexp of complex values is not supported. Use x.exp().cumsum(dim).log().")
+    if not input.dtype.is_floating_point:
+        raise NotImplementedError(f"\"logcumsumexp\" not implemented for '{input.dtype._label}'")
+    dim = wrap_dim(dim, input.ndim)
+    result = scanned("logsumexp", input, dim, input.dtype)
+    return record(result, "Logcumsumexp", (input, _logcumsumexp_gradient, input, result, dim))
+
+
+def _logcumsumexp_gradient(gradient: Tensor, input: Tensor, result: Tensor, dim: int) -> Tensor:
+    def share(weights: Tensor) -> Tensor:
+        """What the positive weights contribute, summed as logarithms so that nothing overflows."""
+        counts = weights > 0
+        logarithms = (weights.where(counts, 1).log() - result).where(counts, -math.inf)
+        return (logcumsumexp(logarithms.flip(dim), dim).flip(dim) + input).exp()
+
+    return share(gradient) - share(-gradient)
+
+
+def _running_extreme(kind: str, input: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    if input.dtype.is_complex:
+        raise NotImplementedError(f"\"cum{kind}\" not implemented for '{input.dtype._label}'")
+    dim = wrap_dim(dim, input.ndim)
+    if not input.ndim:
+        return input.clone(), input.new_zeros((), dtype=dtypes.int64)
+    values = scanned(kind, input, dim, input.dtype)
+    candidates = positions_along(input, dim).where(elementwise(reductions.attains)(input, values), 0)
+    indices = scanned("max", candidates, dim, dtypes.int64)
+    rule = (input, lambda gradient, at: gradient.new_zeros(gradient.shape).scatter_add(dim, at, gradient), indices)
+    return record(values, f"Cum{kind}", rule), indices
+
+
+@op("cummax")
+def cummax(input: Tensor, dim: int) -> Any:
+    return return_types.cummax(_running_extreme("max", input, dim))
+
+
+@op("cummin")
+def cummin(input: Tensor, dim: int) -> Any:
+    return return_types.cummin(_running_extreme("min", input, dim))

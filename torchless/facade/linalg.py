@@ -1,0 +1,5 @@
+"""Linear algebra."""
+
+from torchless.core.dispatch import namespace
+
+globals().update(namespace(__name__))
