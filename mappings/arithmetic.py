@@ -1,13 +1,17 @@
-"""Sums, products, quotients and powers."""
+"""Sums, products, quotients, signs and sizes."""
 
+import math
 from typing import Any
 
-from tinygrad import UOp
+from tinygrad import UOp, dtypes
 
-from torchless.mappings.declare import pointwise
+from torchless.mappings import floats
+from torchless.mappings.declare import everywhere, gradient, operators, pointwise
+from torchless.mappings.floats import flip_sign, is_float, is_infinite, magnitude
+from torchless.mappings.pairs import Complex, Value, select
 
 
-@pointwise("Tensor.__add__", "Tensor.__radd__", "Tensor.__iadd__", kinds="bifc")
+@pointwise(*operators("add"), kinds="bifc")
 def add(input: Any, other: Any) -> Any:
     return input + other
 
@@ -17,29 +21,100 @@ def add_scaled(input: Any, other: Any, alpha: Any) -> Any:
     return input + other * alpha
 
 
-@pointwise("Tensor.__sub__", "Tensor.__rsub__", "Tensor.__isub__", kinds="ifc")
+@pointwise(kinds="ifc")
 def sub(input: Any, other: Any) -> Any:
     return input - other
 
 
-@pointwise("mul", "mul_", "multiply", "multiply_", "Tensor.__mul__", "Tensor.__rmul__", "Tensor.__imul__", kinds="bifc")
+@pointwise("mul", "mul_", "multiply", "multiply_", *operators("mul"), kinds="bifc")
 def mul(input: Any, other: Any) -> Any:
     return input * other
 
 
-@pointwise(
-    "true_divide", "Tensor.__truediv__", "Tensor.__rtruediv__", "Tensor.__itruediv__", promote="float", kinds="fc"
-)
+@pointwise("true_divide", "true_divide_", "Tensor.__truediv__", "Tensor.__itruediv__", promote="float", kinds="fc")
+@gradient(lambda grad, result, input, other: (grad / other, -grad * (input / other / other)))
 def true_divide(input: Any, other: Any) -> Any:
     return input / other
 
 
-@pointwise("neg", "neg_", "negative", "negative_", "Tensor.__neg__", kinds="ifc")
+@pointwise(*everywhere("reciprocal"), promote="float", kinds="fc")
+@gradient(lambda grad, result, input: -grad * (result * result))
+def reciprocal(input: Any) -> Any:
+    return 1 / input
+
+
+@pointwise(*everywhere("neg", "negative"), "Tensor.__neg__", kinds="ifc")
 def neg(input: Any) -> Any:
     return -input
 
 
-@pointwise("clamp", "clamp_", "clip", "clip_", kinds="if", rounds_numbers=True)
-def clamp(input: UOp, min: UOp | None = None, max: UOp | None = None) -> UOp:
-    raised = input if min is None else (input < min).where(min, input)
-    return raised if max is None else (raised > max).where(max, raised)
+@pointwise(kinds="ifc", parameters=("value",))
+def addcmul(input: Any, tensor1: Any, tensor2: Any, value: Any) -> Any:
+    return input + value * tensor1 * tensor2
+
+
+@pointwise(kinds="fc", parameters=("value",))
+def addcdiv(input: Any, tensor1: Any, tensor2: Any, value: Any) -> Any:
+    return input + true_divide(value * tensor1, tensor2)
+
+
+@pointwise(kinds="fc", parameters=("weight",))
+def lerp(input: Any, end: Any, weight: Any) -> Value:
+    # Start from the nearer endpoint, so that a weight of 1 gives exactly `end`.
+    near = absolute(weight) < 0.5
+    return select(near, weight, weight - 1) * (end - input) + select(near, input, end)
+
+
+@pointwise("hypot", "hypot_", kinds="f")
+@gradient(lambda grad, result, input, other: (grad * (input / result), grad * (other / result)))
+def hypot(input: UOp, other: UOp) -> UOp:
+    # Scaling by a power of two is exact, and keeps the squares in range.
+    step, larger = 2.0 ** floats.by_precision(input, 90, 600), magnitude(input).maximum(magnitude(other))
+    limit = 2.0 ** floats.by_precision(input, 50, 450)
+    scale = (larger > limit).where(input.const_like(1 / step), (larger < 1 / limit).where(input.const_like(step), 1.0))
+    x, y = input * scale, other * scale
+    return (is_infinite(input) | is_infinite(other)).where(math.inf, (x * x + y * y).sqrt() / scale)
+
+
+def _along(grad: UOp, part: UOp, length: UOp) -> UOp:
+    return length.eq(0).where(0, grad * (part / length.eq(0).where(1, length)))
+
+
+@gradient(lambda grad, result, real, imag: (_along(grad, real, result), _along(grad, imag, result)))
+def _modulus(real: UOp, imag: UOp) -> UOp:
+    return hypot(real, imag)
+
+
+@pointwise(*everywhere("abs"), "absolute", "absolute_", "Tensor.__abs__", result="real", kinds="ifc")
+def absolute(input: Value) -> UOp:
+    if isinstance(input, Complex):
+        return _modulus(input.real, input.imag)
+    return magnitude(input) if is_float(input) else (input < 0).where(-input, input)
+
+
+@pointwise("sign", "sign_")
+def sign(input: UOp) -> UOp:
+    return input if input.dtype == dtypes.bool else floats.sign(input)
+
+
+@pointwise("sgn", "sgn_", kinds="bifc")
+def sgn(input: Value) -> Value:
+    if not isinstance(input, Complex):
+        return sign(input)
+    length = absolute(input)
+    return select(length.eq(0), Complex.of(length.const_like(0)), input / length.eq(0).where(1, length))
+
+
+@pointwise("copysign", "copysign_", promote="float")
+def copysign(input: UOp, other: UOp) -> UOp:
+    return flip_sign(magnitude(input), other)
+
+
+@pointwise(*everywhere("deg2rad"), promote="float")
+def deg2rad(input: UOp) -> UOp:
+    return input * (math.pi / 180)
+
+
+@pointwise(*everywhere("rad2deg"), promote="float")
+def rad2deg(input: UOp) -> UOp:
+    return input * (180 / math.pi)

@@ -1,26 +1,122 @@
-"""Comparisons, and choosing by their results."""
+"""Comparisons, tests of a value's class, and logic."""
 
-from tinygrad import UOp
+import math
+from collections.abc import Callable
+from typing import Any
 
+from tinygrad import UOp, dtypes
+
+from torchless.mappings.arithmetic import absolute
 from torchless.mappings.declare import pointwise
-from torchless.mappings.pairs import Value, select
+from torchless.mappings.floats import at_least, at_most, is_finite, is_float, is_infinite, sign_bit
+from torchless.mappings.pairs import Complex, Value, parts
 
 
-@pointwise("eq", "eq_", "Tensor.__eq__", result="bool", rounds_numbers=True)
-def eq(input: UOp, other: UOp) -> UOp:
-    return input.eq(other)
+def _comparison(name: str, alias: str | None = None, kinds: str = "bif") -> Callable[[Any], Any]:
+    aliases = [alias, f"{alias}_"] if alias else []
+    return pointwise(name, f"{name}_", f"Tensor.__{name}__", *aliases, result="bool", kinds=kinds, rounds_numbers=True)
 
 
-@pointwise("lt", "lt_", "Tensor.__lt__", result="bool", rounds_numbers=True)
+def _any_part(test: Callable[..., UOp], *values: Value) -> UOp:
+    results = [test(*group) for group in zip(*map(parts, values), strict=True)]
+    return results[0] | results[-1]
+
+
+@_comparison("ne", "not_equal", "bifc")
+def ne(input: Value, other: Value) -> UOp:
+    return _any_part(UOp.ne, input, other)
+
+
+@_comparison("eq", kinds="bifc")
+def eq(input: Value, other: Value) -> UOp:
+    return ~ne(input, other)
+
+
+@_comparison("lt", "less")
 def lt(input: UOp, other: UOp) -> UOp:
-    return input < other
+    return ~input & other if input.dtype == dtypes.bool else input < other
 
 
-@pointwise("gt", "gt_", "Tensor.__gt__", result="bool", rounds_numbers=True)
+@_comparison("gt", "greater")
 def gt(input: UOp, other: UOp) -> UOp:
-    return input > other
+    return lt(other, input)
 
 
-@pointwise("torch.where", kinds="bifc", masks=("condition",))
-def where(condition: UOp, input: Value, other: Value) -> Value:
-    return select(condition, input, other)
+@_comparison("le", "less_equal")
+def le(input: UOp, other: UOp) -> UOp:
+    return at_most(input, other) if is_float(input) else ~lt(other, input)
+
+
+@_comparison("ge", "greater_equal")
+def ge(input: UOp, other: UOp) -> UOp:
+    return at_least(input, other) if is_float(input) else ~lt(input, other)
+
+
+def _float_test(test: Callable[[UOp], UOp], input: Value) -> UOp:
+    return _any_part(test, input) if is_float(parts(input)[0]) else UOp.const(False, dtypes.bool)
+
+
+@pointwise("isnan", result="bool", kinds="bifc")
+def isnan(input: Value) -> UOp:
+    return _float_test(UOp.isnan, input)
+
+
+@pointwise("isinf", result="bool", kinds="bifc")
+def isinf(input: Value) -> UOp:
+    return _float_test(is_infinite, input)
+
+
+@pointwise("isfinite", result="bool", kinds="bifc")
+def isfinite(input: Value) -> UOp:
+    return ~_float_test(lambda part: ~is_finite(part), input)
+
+
+@pointwise("isposinf", result="bool")
+def isposinf(input: UOp) -> UOp:
+    return _float_test(lambda part: part.eq(math.inf), input)
+
+
+@pointwise("isneginf", result="bool")
+def isneginf(input: UOp) -> UOp:
+    return _float_test(lambda part: part.eq(-math.inf), input)
+
+
+@pointwise("isreal", result="bool", kinds="bifc")
+def isreal(input: Value) -> UOp:
+    return input.imag.eq(0) if isinstance(input, Complex) else UOp.const(True, dtypes.bool)
+
+
+@pointwise("signbit", result="bool")
+def signbit(input: UOp) -> UOp:
+    return sign_bit(input) if is_float(input) else lt(input, input.const_like(0))
+
+
+@pointwise(result="bool", promote="float", kinds="fc", parameters=("rtol", "atol"))
+def isclose(input: Any, other: Any, rtol: Value, atol: Value, *, equal_nan: bool) -> UOp:
+    error, allowed = absolute(input - other), parts(atol)[0] + absolute(other * parts(rtol)[0])
+    close = eq(input, other) | (is_finite(error) & at_most(error, allowed))
+    return close | (isnan(input) & isnan(other)) if equal_nan else close
+
+
+def truth(input: Value) -> UOp:
+    return _any_part(lambda part: part.cast(dtypes.bool), input)
+
+
+@pointwise("logical_not", "logical_not_", result="bool", kinds="bifc")
+def logical_not(input: Value) -> UOp:
+    return ~truth(input)
+
+
+@pointwise("logical_and", "logical_and_", result="bool", kinds="bifc")
+def logical_and(input: Value, other: Value) -> UOp:
+    return truth(input) & truth(other)
+
+
+@pointwise("logical_or", "logical_or_", result="bool", kinds="bifc")
+def logical_or(input: Value, other: Value) -> UOp:
+    return truth(input) | truth(other)
+
+
+@pointwise("logical_xor", "logical_xor_", result="bool", kinds="bifc")
+def logical_xor(input: Value, other: Value) -> UOp:
+    return truth(input) ^ truth(other)

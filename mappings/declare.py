@@ -40,13 +40,34 @@ class Declaration:
 
 
 DECLARATIONS: dict[Callable[..., Any], Declaration] = {}
+COMPLEX_FORMS: dict[Callable[..., Any], Callable[..., Any]] = {}
 OWN_GRADIENTS: weakref.WeakKeyDictionary[UOp, tuple[Sequence[UOp], Callable[..., Sequence[UOp | None]]]]
 OWN_GRADIENTS = weakref.WeakKeyDictionary()
+
+
+def everywhere(*names: str) -> list[str]:
+    """Each name as a function and a method, and in place as both."""
+    return [form for name in names for form in (name, f"{name}_", f"torch.{name}_")]
+
+
+def operators(name: str) -> list[str]:
+    """A binary operator with its reflected and augmented forms."""
+    return [f"Tensor.__{prefix}{name}__" for prefix in ("", "r", "i")]
 
 
 def pointwise(*names: str, **rules: Any) -> Callable[[Function], Function]:
     def declare(function: Function) -> Function:
         DECLARATIONS[function] = Declaration(function, names, **rules)
+        return function
+
+    return declare
+
+
+def complex_form(mapping: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Use this function in place of a real `mapping` when the operands promote to a complex dtype."""
+
+    def declare(function: Function) -> Function:
+        COMPLEX_FORMS[mapping] = function
         return function
 
     return declare

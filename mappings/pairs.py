@@ -14,6 +14,10 @@ class Complex:
     real: UOp
     imag: UOp
 
+    @staticmethod
+    def of(real: UOp) -> Complex:
+        return Complex(real, real.const_like(0))
+
     def __add__(self, other: Complex | UOp | float) -> Complex:
         if isinstance(other, Complex):
             return Complex(self.real + other.real, self.imag + other.imag)
@@ -44,6 +48,9 @@ class Complex:
         quotient = self * unit.conj() / (unit.real * unit.real + unit.imag * unit.imag) / scale
         at_zero = self / scale
         return Complex(scale.eq(0).where(at_zero.real, quotient.real), scale.eq(0).where(at_zero.imag, quotient.imag))
+
+    def __rtruediv__(self, other: float) -> Complex:
+        return Complex.of(self.real.const_like(other)) / self
 
     __radd__ = __add__
     __rmul__ = __mul__

@@ -16,9 +16,8 @@ from torchless.core.tensor import Tensor, uninitialised, wrap
 from torchless.engine import gradient
 from torchless.engine.builder import Builder
 from torchless.engine.device import Launch
-from torchless.errors import UnsupportedError
 from torchless.mappings.copying import store
-from torchless.mappings.declare import DECLARATIONS, OWN_GRADIENTS, Declaration
+from torchless.mappings.declare import COMPLEX_FORMS, DECLARATIONS, OWN_GRADIENTS, Declaration
 from torchless.mappings.formats import placeholder
 from torchless.mappings.pairs import Value, from_parts, parts
 
@@ -243,16 +242,15 @@ class Pointwise:
         common = dtypes.result_type(*groups)
         if declaration.promote == "float" and common._kind in "bi":
             common = dtypes.default
-        if common._kind not in declaration.kinds:
-            raise (UnsupportedError if common.is_complex else RuntimeError)(
-                f"\"{self.name}\" not implemented for '{common._label}'"
-            )
+        if common._kind not in declaration.kinds and not (common.is_complex and declaration.function in COMPLEX_FORMS):
+            raise NotImplementedError(f"\"{self.name}\" not implemented for '{common._label}'")
         return common
 
     def _formula(
         self, names: Sequence[str], given: Sequence[dtypes.dtype], exact: Sequence[bool], common: dtypes.dtype
     ) -> Formula:
         declaration, format = self.declaration, common._format
+        function = (common.is_complex and COMPLEX_FORMS.get(declaration.function)) or declaration.function
 
         def promoted(k: Builder | None, value: Value, position: int) -> Value:
             if names[position] in declaration.masks:
@@ -269,7 +267,7 @@ class Pointwise:
 
         def compute(k: Builder | None, values: list[Value]) -> Value:
             operands = {name: promoted(k, values[position], position) for position, name in enumerate(names)}
-            return declaration.function(*map(operands.get, self.parameters), **self.options)  # type: ignore[no-any-return]
+            return function(*map(operands.get, self.parameters), **self.options)  # type: ignore[no-any-return]
 
         result = {"same": common, "real": common.to_real(), "complex": common.to_complex()}.get(declaration.result)
         key = f"{declaration.function.__module__}.{self.name}{names}{self.options}{given}{exact}{common}"

@@ -1,20 +1,178 @@
-"""Elementwise ops whose signatures or checks go beyond their mappings'."""
+"""Elementwise arithmetic whose signatures or checks go beyond its mappings'."""
 
+from collections.abc import Callable
 from typing import Any
 
+from torchless.core import dtypes
 from torchless.core.dispatch import op
-from torchless.core.pointwise import elementwise
+from torchless.core.pointwise import NotAnOperand, elementwise
 from torchless.core.tensor import Tensor
-from torchless.mappings import arithmetic
+from torchless.mappings import arithmetic, powers, rounding
+from torchless.mappings.declare import everywhere, operators
 
-_add, _add_scaled, _sub = elementwise(arithmetic.add), elementwise(arithmetic.add_scaled), elementwise(arithmetic.sub)
+Binary = Callable[[Any, Any], Tensor]
+
+_add, _sub, _mul, _divide = (
+    elementwise(mapping).__call__ for mapping in (arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.true_divide)
+)
+_add_scaled, _reciprocal = elementwise(arithmetic.add_scaled), elementwise(arithmetic.reciprocal)
+_power = elementwise(powers.power)
+_SMALL_POWERS = {exponent: elementwise(powers.small_power, exponent=exponent) for exponent in (2, 3, -2)}
+_SIMPLE_POWERS = _SMALL_POWERS | {0.5: elementwise(powers.sqrt), -0.5: elementwise(powers.rsqrt), -1: _reciprocal}
+
+
+def _dtype_of(operand: Any) -> dtypes.dtype:
+    dtype = operand._layout.dtype if isinstance(operand, Tensor) else dtypes.of_number(type(operand))
+    if dtype is None:
+        raise NotAnOperand(f"expected a Tensor or a number, not {type(operand).__name__}")
+    return dtype
+
+
+def common_dtype(*operands: Any) -> dtypes.dtype:
+    groups: tuple[list[dtypes.dtype], ...] = [], [], []
+    for operand in operands:
+        groups[(0 if operand._layout.shape else 1) if isinstance(operand, Tensor) else 2].append(_dtype_of(operand))
+    return dtypes.result_type(*groups)
+
+
+@op("torch.result_type")
+def result_type(tensor: Any, other: Any) -> dtypes.dtype:
+    return common_dtype(tensor, other)
+
+
+@op("torch.promote_types")
+def promote_types(type1: dtypes.dtype, type2: dtypes.dtype) -> dtypes.dtype:
+    return dtypes.promote_types(dtypes.parse(type1), dtypes.parse(type2))
+
+
+@op("torch.can_cast")
+def can_cast(from_: dtypes.dtype, to: dtypes.dtype) -> bool:
+    return dtypes.can_cast(dtypes.parse(from_), dtypes.parse(to))
+
+
+def _scaled_sum(input: Any, other: Any, alpha: Any) -> Tensor:
+    result, kind = common_dtype(input, other), _dtype_of(alpha)._kind
+    if kind == "b" and result is not dtypes.bool:
+        raise RuntimeError("Boolean alpha only supported for Boolean results.")
+    if kind in "fc" and result._kind in "bi":
+        raise RuntimeError("For integral input tensors, argument alpha must not be a floating point number.")
+    if kind == "c" and not result.is_complex:
+        raise RuntimeError("For non-complex input tensors, argument alpha must not be a complex number.")
+    return _add_scaled(input, other, alpha)
 
 
 @op("add", "add_")
 def add(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
-    return _add(input, other) if alpha == 1 else _add_scaled(input, other, alpha)
+    return _add(input, other) if type(alpha) is int and alpha == 1 else _scaled_sum(input, other, alpha)
 
 
-@op("sub", "sub_", "subtract", "subtract_")
+@op("sub", "sub_", "subtract", "subtract_", *operators("sub"))
 def sub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
-    return _sub(input, other) if alpha == 1 else _add_scaled(input, other, -alpha)
+    if _dtype_of(input) is dtypes.bool or _dtype_of(other) is dtypes.bool:
+        raise NotImplementedError(
+            "Subtraction, the `-` operator, with a bool tensor is not supported. "
+            "To invert a mask, use `~` or `logical_not()`; to compare two, use `^` or `logical_xor()`."
+        )
+    if type(alpha) is int and alpha == 1:
+        return _sub(input, other)
+    return _scaled_sum(input, other, alpha if isinstance(alpha, bool) else -alpha)
+
+
+@op("torch.rsub")
+def rsub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
+    return sub(other, input, alpha=alpha)
+
+
+@op("Tensor.__rtruediv__")
+def _number_over_tensor(input: Any, other: Any) -> Tensor:
+    # PyTorch multiplies by the reciprocal, which rounds twice.
+    return _mul(_reciprocal(other), input)
+
+
+@op("positive", "Tensor.__pos__")
+def positive(input: Tensor) -> Tensor:
+    if input.dtype is dtypes.bool:
+        raise RuntimeError("The `+` operator, on a bool tensor is not supported.")
+    return input
+
+
+def _refusing_zero(mapping: Callable[..., Any]) -> Binary:
+    """As in PyTorch, an integer division by zero raises on the CPU only: a GPU would have to be waited for."""
+    divide = elementwise(mapping)
+
+    def checked(input: Any, other: Any) -> Tensor:
+        result = divide(input, other)
+        layout = result._layout
+        if layout.dtype._kind == "i" and layout.device.type == "cpu" and layout.numel:
+            if not (other.all() if isinstance(other, Tensor) else other):
+                raise RuntimeError("ZeroDivisionError")
+        return result
+
+    return checked
+
+
+_floor_divide = op("floor_divide", "floor_divide_", *operators("floordiv"))(_refusing_zero(rounding.floor_divide))
+op("remainder", "remainder_", *operators("mod"))(_refusing_zero(rounding.remainder))
+op("fmod", "fmod_")(_refusing_zero(rounding.fmod))
+_DIVISIONS = {None: _divide, "floor": _floor_divide, "trunc": _refusing_zero(rounding.trunc_divide)}
+
+
+@op("div", "div_", "divide", "divide_")
+def div(input: Tensor, other: Any, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode not in _DIVISIONS:
+        raise RuntimeError(
+            f"div expected rounding_mode to be one of None, 'trunc', or 'floor' but found '{rounding_mode}'"
+        )
+    return _DIVISIONS[rounding_mode](input, other)
+
+
+@op(*everywhere("round"), "torch.special.round")
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    if not decimals:
+        return elementwise(rounding.round_to_even)(input)
+    return elementwise(rounding.round_decimals, left_of_point=decimals < 0)(input, 10.0 ** abs(decimals))
+
+
+@op("pow", "pow_", *operators("pow"))
+def pow(input: Any, exponent: Any) -> Tensor:
+    if isinstance(input, Tensor) and not isinstance(exponent, Tensor):
+        own, given = input._layout.dtype, _dtype_of(exponent)
+        if own._kind in "bi" and given._kind == "i" and exponent < 0:
+            raise RuntimeError("Integers to negative integer powers are not allowed.")
+        base = input if own._rank >= given._rank else input.to(common_dtype(input, exponent))
+        if exponent in _SIMPLE_POWERS:
+            return _SIMPLE_POWERS[exponent](base)
+        if exponent == 1:
+            return base.clone()
+    return _power(input, exponent)
+
+
+@op(*everywhere("square"))
+def square(input: Tensor) -> Tensor:
+    return pow(input, 2)
+
+
+@op("float_power", "float_power_")
+def float_power(input: Any, exponent: Any) -> Tensor:
+    wide = dtypes.complex128 if common_dtype(input, exponent).is_complex else dtypes.float64
+    return pow(*(operand.to(wide) if isinstance(operand, Tensor) else operand for operand in (input, exponent)))
+
+
+@op("addcmul", "addcmul_")
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    return elementwise(arithmetic.addcmul)(input, tensor1, tensor2, value)
+
+
+@op("addcdiv", "addcdiv_")
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    if tensor1.dtype._kind in "bi" and tensor2.dtype._kind in "bi":
+        raise RuntimeError("Integer division with addcdiv is not supported. Divide with torch.div, and then add.")
+    return elementwise(arithmetic.addcdiv)(input, tensor1, tensor2, value)
+
+
+@op("lerp", "lerp_")
+def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
+    for name, operand in (("end", end), ("weight", weight)):
+        if isinstance(operand, Tensor) and operand.dtype is not input.dtype and (operand is end or operand.ndim):
+            raise RuntimeError(f"expected dtype {input.dtype} for `{name}` but got dtype {operand.dtype}")
+    return elementwise(arithmetic.lerp)(input, end, weight)

@@ -1,0 +1,101 @@
+"""The signatures and checks of elementwise ops that compare and choose."""
+
+import math
+import warnings
+from typing import Any
+
+from torchless.core import dtypes
+from torchless.core.dispatch import op
+from torchless.core.pointwise import elementwise
+from torchless.core.tensor import Tensor
+from torchless.mappings import comparison, selection
+from torchless.mappings.declare import everywhere
+
+_where, _masked_fill = elementwise(selection.where), elementwise(selection.masked_fill)
+_clamp, _clamp_min, _clamp_max = map(elementwise, (selection.clamp, selection.clamp_min, selection.clamp_max))
+_LARGEST = {dtypes.float16: 65504.0, dtypes.bfloat16: (2 - 2**-7) * 2.0**127, dtypes.float32: (2 - 2**-23) * 2.0**127}
+_LARGEST[dtypes.float64] = math.nextafter(math.inf, 0)
+
+
+def require_fit(number: Any, dtype: dtypes.dtype) -> None:
+    """PyTorch refuses a number that overflows the dtype in which it is to be stored."""
+    if isinstance(number, Tensor) or number is None or dtype._kind in "bc":
+        return
+    if isinstance(number, complex):
+        fits = not number.imag
+    elif dtype.is_floating_point:
+        fits = not _LARGEST.get(dtype, math.inf) < abs(number) < math.inf
+    else:
+        limit = 1 << (8 * dtype.itemsize - dtype.is_signed)
+        fits = -limit + (not dtype.is_signed) <= number <= limit - 1
+    if not fits:
+        raise RuntimeError(f"value cannot be converted to type {dtype._name} without overflow")
+
+
+@op("torch.where")
+def where(condition: Tensor, input: Any = None, other: Any = None, **named: Any) -> Any:
+    if named:
+        return where(condition, named.pop("self"), other, **named)
+    if input is None and other is None:
+        return condition.nonzero(as_tuple=True)
+    if isinstance(condition, Tensor) and condition._layout.dtype is dtypes.uint8:
+        warnings.warn("where received a uint8 condition tensor. Use a boolean condition instead.", stacklevel=3)
+    return _where(condition, input, other)
+
+
+@op("Tensor.where")
+def _where_method(input: Tensor, condition: Tensor, other: Any) -> Any:
+    return where(condition, input, other)
+
+
+@op("masked_fill", "masked_fill_")
+def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
+    if mask._layout.dtype is not dtypes.bool:
+        raise RuntimeError(f"masked_fill_ only supports boolean masks, but got mask with dtype {mask.dtype}")
+    if isinstance(value, Tensor):
+        if value.ndim:
+            raise RuntimeError(
+                f"masked_fill_ only supports a 0-dimensional value tensor, but got tensor with {value.ndim} dimension(s)."
+            )
+        if value.dtype.is_complex and not input.dtype.is_complex:
+            require_fit(value.item(), input.dtype)
+        value = value if value.device.type == "cpu" else value.to(input.device)
+    require_fit(value, input._layout.dtype)
+    return _masked_fill(input, mask, value)
+
+
+@op(*everywhere("clamp", "clip"))
+def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    if min is None and max is None:
+        raise RuntimeError("torch.clamp: At least one of 'min' or 'max' must not be None")
+    return _clamp_max(input, max) if min is None else _clamp_min(input, min) if max is None else _clamp(input, min, max)
+
+
+@op("heaviside", "heaviside_")
+def heaviside(input: Tensor, values: Tensor) -> Tensor:
+    if input.dtype is not values.dtype:
+        raise RuntimeError("heaviside is not yet implemented for tensors with different dtypes.")
+    return elementwise(selection.heaviside)(input, values)
+
+
+@op(*everywhere("nan_to_num"))
+def nan_to_num(
+    input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    if input.dtype._kind in "bi":
+        return input.clone()
+    largest = _LARGEST[input.dtype.to_real()]
+    above, below = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    return elementwise(selection.nan_to_num)(input, nan or 0.0, above, below)
+
+
+@op("isclose")
+def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    if not isinstance(other, Tensor):
+        raise TypeError(f"isclose(): argument 'other' must be Tensor, not {type(other).__name__}")
+    if input.dtype is not other.dtype:
+        raise RuntimeError(f"{input.dtype._label} did not match {other.dtype._label}")
+    for name, tolerance in (("rtol", rtol), ("atol", atol)):
+        if tolerance < 0:
+            raise RuntimeError(f"{name} must be greater than or equal to zero, but got {tolerance}")
+    return elementwise(comparison.isclose, equal_nan=bool(equal_nan))(input, other, rtol, atol)
