@@ -1,5 +1,6 @@
 """The memory that tensors view."""
 
+import weakref
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -50,6 +51,10 @@ class Storage:
                 f"CUDA out of memory. Tried to allocate {self.nbytes / 2**20:.2f} MiB, with "
                 f"{self.backend.memory.allocated / 2**20:.2f} MiB already allocated on {self.backend.name}."
             ) from None
+
+
+pinned: weakref.WeakSet[Storage] = weakref.WeakSet()
+"""Those that `pin_memory` made. They are ordinary memory: every back end stages its own uploads."""
 
 
 def borrow(memory: np.ndarray) -> Storage:

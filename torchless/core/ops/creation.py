@@ -1,59 +1,251 @@
-"""New tensors."""
+"""New tensors: uninitialised, filled with one number, or made from Python and numpy data."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from torchless.core import devices, dtypes
+from torchless.core import devices, dtypes, limits
 from torchless.core.dispatch import op
-from torchless.core.layout import packed, sizes_of, strided
+from torchless.core.factories import Maker, factory, finished, like_factory, sized
+from torchless.core.layout import Layout, Size, packed, sizes_of, strided
+from torchless.core.ops.interop import from_numpy, frombuffer, numpy_dtype
 from torchless.core.pointwise import filled, positions
+from torchless.core.storages import UntypedStorage
 from torchless.core.tensor import Tensor, uninitialised
 from torchless.core.transfer import from_array
 
+_PYTHON_NUMBERS = {bool, int, float, complex}
+
+
+def checked_number(value: Any) -> Any:
+    """A Python number, given one of Python's or numpy's, or a tensor that holds one."""
+    if type(value) in _PYTHON_NUMBERS:
+        return value
+    if isinstance(value, Tensor | np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
+        return value.item()
+    if dtypes.of_number(type(value)) is None:
+        raise TypeError(f"expected a number, but got {type(value).__name__}")
+    return value
+
+
+def require_fits(value: Any, dtype: dtypes.dtype) -> None:
+    if isinstance(value, complex):
+        fits = dtype._kind in "bc" or not value.imag
+    elif dtype._kind == "i":
+        bounds = limits.iinfo(dtype)
+        fits = (bounds.min or -bounds.max) <= value <= bounds.max  # unsigned types let negative numbers wrap
+    else:
+        fits = dtype is dtypes.bool or not math.isfinite(value) or abs(value) <= limits.finfo(dtype).max
+    if not fits:
+        raise RuntimeError(f"value cannot be converted to type {dtype._name} without overflow")
+
 
 @op("torch.empty")
-def empty(*size: Any, dtype: Any = None, device: Any = None) -> Tensor:
-    return uninitialised(packed(sizes_of(size), dtype or dtypes.default, devices.resolve(device)))
+@factory
+def empty(*sizes: Any, size: Any = None, dtype: Any, device: Any, memory_format: Any = None) -> Tensor:
+    return uninitialised(sized(sizes, size, dtype, device, memory_format))
 
 
-@op("torch.full")
-def full(size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
-    return filled(fill_value, packed(tuple(size), dtype or dtypes.of_number(type(fill_value)), devices.resolve(device)))
+@op("torch.empty_strided")
+@factory
+def empty_strided(size: Any, stride: Any, *, dtype: Any, device: Any) -> Tensor:
+    size, stride = sizes_of([size]), sizes_of([stride])
+    if len(size) != len(stride) or min((*size, *stride), default=0) < 0:
+        raise RuntimeError(f"sizes {list(size)} and strides {list(stride)} must be as many, and not negative")
+    return uninitialised(strided(size, stride, dtype or dtypes.default, device))
+
+
+@op("torch.empty_permuted")
+@factory
+def empty_permuted(size: Any, physical_layout: Any, *, dtype: Any, device: Any) -> Tensor:
+    if sorted(physical_layout) != list(range(len(size))):
+        raise RuntimeError(f"physical_layout {list(physical_layout)} must list each of {len(size)} dimensions once")
+    return uninitialised(packed(sizes_of([size]), dtype or dtypes.default, device, tuple(physical_layout)))
 
 
 @op("torch.zeros")
-def zeros(*size: Any, dtype: Any = None, device: Any = None) -> Tensor:
-    return full(sizes_of(size), 0.0, dtype=dtype, device=device)
+@factory
+def zeros(*sizes: Any, size: Any = None, dtype: Any, device: Any) -> Tensor:
+    return filled(0, sized(sizes, size, dtype, device))
 
 
 @op("torch.ones")
-def ones(*size: Any, dtype: Any = None, device: Any = None) -> Tensor:
-    return full(sizes_of(size), 1.0, dtype=dtype, device=device)
+@factory
+def ones(*sizes: Any, size: Any = None, dtype: Any, device: Any) -> Tensor:
+    return filled(1, sized(sizes, size, dtype, device))
 
 
-@op("Tensor.new_zeros")
-def new_zeros(input: Tensor, *size: Any, dtype: Any = None) -> Tensor:
-    return zeros(*size, dtype=dtype or input.dtype, device=input.device)
+@op("torch.full")
+@factory
+def full(size: Any, fill_value: Any, *, dtype: Any, device: Any) -> Tensor:
+    if not isinstance(size, tuple | list):
+        raise TypeError(f"full(): argument 'size' must be tuple of ints, not {type(size).__name__}")
+    value = checked_number(fill_value)
+    return _full(packed(sizes_of(size), dtype or dtypes.of_number(type(value)), device), value)
 
 
-@op("Tensor.new_ones")
-def new_ones(input: Tensor, *size: Any, dtype: Any = None) -> Tensor:
-    return ones(*size, dtype=dtype or input.dtype, device=input.device)
+def _full(layout: Layout, fill_value: Any) -> Tensor:
+    value = checked_number(fill_value)
+    if layout.numel > 1 or layout.dtype.itemsize > 2 or not layout.dtype.is_floating_point:
+        require_fits(value, layout.dtype)  # PyTorch lets a single half-precision value become infinite
+    return filled(value, layout)
 
 
-@op("Tensor.new_empty_strided")
-def new_empty_strided(input: Tensor, size: Any, stride: Any) -> Tensor:
-    return uninitialised(strided(tuple(size), tuple(stride), input.dtype, input.device))
+@op("torch.scalar_tensor")
+@factory
+def scalar_tensor(s: Any, *, dtype: Any, device: Any) -> Tensor:
+    return _full(packed((), dtype or dtypes.default, device), s)
 
 
-@op("torch.arange")
-def arange(end: int, *, dtype: Any = None, device: Any = None) -> Tensor:
-    return positions(end, devices.resolve(device)).to(dtype or dtypes.int64)
+@op("torch.eye")
+@factory
+def eye(n: int, m: int | None = None, *, dtype: Any, device: Any) -> Tensor:
+    n, m = sizes_of((n, n if m is None else m))
+    if min(n, m) < 0:
+        raise RuntimeError(f"{'n' if n < 0 else 'm'} must be greater or equal to 0, got {n if n < 0 else m}")
+    return (positions(n, device).unsqueeze(1) == positions(m, device)).to(dtype or dtypes.default)
+
+
+op("torch.empty_like")(like_factory(uninitialised))
+op("torch.zeros_like")(like_factory(lambda layout: filled(0, layout)))
+op("torch.ones_like")(like_factory(lambda layout: filled(1, layout)))
+op("torch.full_like")(like_factory(_full))
+
+
+def _plain(data: Any, found: set[Any]) -> Any:
+    """Nested data in a form that numpy takes. Adds the dtype, or the Python type, of each value to `found`."""
+    if type(data) in _PYTHON_NUMBERS:
+        found.add(type(data))
+        return data
+    if isinstance(data, Tensor):
+        if data.numel() != 1:
+            raise ValueError("only one element tensors can be converted to Python scalars")
+        found.add(data.dtype)
+        return data.item()
+    if isinstance(data, np.ndarray | np.generic):
+        found.add(numpy_dtype(data))
+        return data
+    if dtypes.of_number(type(data)):
+        found.add(type(data))
+        return data
+    if isinstance(data, str | bytes):
+        raise (ValueError if found else TypeError)(f"new(): invalid data type '{type(data).__name__}'")
+    if not isinstance(data, Sequence):
+        if isinstance(data, dict) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
+            raise RuntimeError(f"Could not infer dtype of {type(data).__name__}")
+        data = [data[position] for position in range(len(data))]
+    if (kinds := set(map(type, data))) <= _PYTHON_NUMBERS:
+        found |= kinds
+        return data
+    found.add(bool)  # the weakest of all; it tells a string inside a sequence from one on its own
+    return [_plain(item, found) for item in data]
+
+
+def _from_data(data: Any, dtype: dtypes.dtype | None, device: devices.device) -> Tensor:
+    if isinstance(data, np.ndarray):
+        numpy_dtype(data)
+        return from_array(data, dtype, device)
+    found: set[Any] = set()
+    data = _plain(data, found)
+    kinds = [kind if isinstance(kind, dtypes.dtype) else dtypes.of_number(kind) for kind in found]
+    inferred = dtypes.result_type(kinds or [dtypes.default], [], [])  # type: ignore[arg-type]
+    target = dtype or inferred
+    try:
+        with np.errstate(over="ignore"):
+            values = np.array(data, dtypes.computed(target)._numpy)
+            values = values.astype(target._numpy or values.dtype, copy=False)
+    except OverflowError:
+        raise RuntimeError(f"value cannot be converted to type {target._name} without overflow") from None
+    return from_array(values, target if values.size or dtype else dtypes.default, device)
+
+
+def _converted(data: Tensor, dtype: Any, device: Any, copy: bool) -> Tensor:
+    chosen = devices.selection.entered or devices.selection.default
+    place = data.device if device is None and not chosen else devices.resolve(device)
+    return data.to(place, dtype, copy=copy)
 
 
 @op("torch.tensor")
-def tensor(data: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
-    values = np.array(data)
-    is_python_float = values.dtype == np.float64 and not isinstance(data, np.ndarray)
-    return from_array(values, dtype or (dtypes.default if is_python_float else None), devices.resolve(device))
+def tensor(
+    data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False, pin_memory: bool = False
+) -> Tensor:
+    if isinstance(data, Tensor):
+        result = _converted(data.detach(), dtype, device, copy=True)
+    else:
+        result = _from_data(data, dtype and dtypes.parse(dtype), devices.resolve(device))
+    return finished(result, None, requires_grad, pin_memory)
+
+
+@op("torch.as_tensor")
+def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    if isinstance(data, np.ndarray):
+        data = from_numpy(data, warn=False)
+    if isinstance(data, Tensor):
+        return _converted(data, dtype, device, copy=False)
+    return tensor(data, dtype=dtype, device=device)
+
+
+def _sharing(source: Any, dtype: Any) -> Tensor | None:
+    """A tensor on the memory of `source`, if it has memory to share."""
+    if isinstance(source, Tensor):
+        return source
+    if isinstance(source, np.ndarray):
+        return from_numpy(source, warn=False)
+    if isinstance(source, UntypedStorage):
+        return source._as_tensor()
+    if isinstance(source, bytes | bytearray | memoryview) or hasattr(source, "buffer_info"):
+        return frombuffer(source, dtype=dtype or dtypes.default)
+    return None
+
+
+@op("torch.asarray")
+def asarray(
+    obj: Any, *, dtype: Any = None, device: Any = None, copy: bool | None = None, requires_grad: bool | None = None
+) -> Tensor:
+    if (shared := _sharing(obj, dtype)) is None:
+        if copy is False:
+            raise ValueError("can't alias arbitrary sequence into a tensor.")
+        return tensor(obj, dtype=dtype, device=device, requires_grad=bool(requires_grad))
+    result = _converted(shared, dtype, device, bool(copy))
+    if copy is False and result is not shared:
+        raise ValueError(f"can't alias a {shared.dtype} tensor on {shared.device} as {result.dtype} on {result.device}")
+    if requires_grad is None or requires_grad == result.requires_grad:
+        return result
+    return result.requires_grad_() if requires_grad else result.detach()
+
+
+def _inheriting(make: Maker) -> Maker:
+    def new(input: Tensor, *args: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+        return make(*args, dtype=dtype or input.dtype, device=input.device if device is None else device, **options)
+
+    return new
+
+
+for _maker in (empty, empty_strided, zeros, ones, full, tensor):
+    op(f"Tensor.new_{_maker.__name__}")(_inheriting(_maker))
+
+
+def construct(dtype: dtypes.dtype, default_device: devices.device, *args: Any, device: Any = None) -> Tensor:
+    """What `Tensor(...)`, `FloatTensor(...)` and `tensor.new(...)` do: take sizes, data, a storage or a tensor."""
+    place = devices.resolve(default_device if device is None else device)
+    if place.type != default_device.type:
+        raise RuntimeError(f"legacy constructor expects device type: {default_device.type} but {place.type} was passed")
+    first = args[0] if args else 0
+    if len(args) > 1 or isinstance(first, Size | int | np.integer):
+        return empty(*(args or [0]), dtype=dtype, device=place)
+    if isinstance(first, Tensor):
+        if (first.dtype, first.device.type) != (dtype, place.type):
+            raise TypeError(f"expected a {dtype} tensor on {place}, but got a {first.dtype} one on {first.device}")
+        return first.view(first.shape)
+    if hasattr(first, "untyped"):
+        return empty(0, dtype=dtype, device=place).set_(first)
+    if not hasattr(first, "__len__"):
+        raise TypeError(f"new(): data must be a sequence (got {type(first).__name__})")
+    return as_tensor(first, dtype, place)
+
+
+@op("Tensor.new")
+def new(input: Tensor, *args: Any, device: Any = None) -> Tensor:
+    return construct(input.dtype, input.device, *args, device=device)

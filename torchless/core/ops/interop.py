@@ -1,26 +1,155 @@
-"""Tensors to and from numpy and Python."""
+"""Tensors to and from numpy, DLPack, buffers and Python numbers."""
 
+import struct
+import warnings
 from typing import Any
 
 import numpy as np
 
-from torchless.core import fusion
+from torchless.core import devices, dtypes, fusion
+from torchless.core.autograd import graph
 from torchless.core.dispatch import op
-from torchless.core.tensor import Tensor
+from torchless.core.layout import packed, strided
+from torchless.core.storage import borrow
+from torchless.core.tensor import Tensor, wrap
 from torchless.core.transfer import as_array, to_array
+
+_READERS = {
+    dtype: struct.Struct(kind.char).unpack_from for kind, dtype in dtypes.FROM_NUMPY.items() if not dtype.is_complex
+}
+
+
+def numpy_dtype(values: np.ndarray | np.generic) -> dtypes.dtype:
+    if not values.dtype.isnative:
+        raise ValueError("given numpy array has byte order different from the native byte order.")
+    if values.dtype not in dtypes.FROM_NUMPY:
+        known = ", ".join(map(str, dtypes.FROM_NUMPY))
+        raise TypeError(f"can't convert np.ndarray of type {values.dtype}. The only supported types are: {known}.")
+    return dtypes.FROM_NUMPY[values.dtype]
+
+
+@op("torch.from_numpy")
+def from_numpy(array: np.ndarray, /, *, warn: bool = True) -> Tensor:
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"expected np.ndarray (got {type(array).__name__})")
+    dtype, size = numpy_dtype(array), array.itemsize
+    if any(stride < 0 or stride % size for stride in array.strides):
+        raise ValueError(
+            "At least one stride in the given numpy array is negative, or not a multiple of the element size. "
+            "Make a copy of the array with array.copy()."
+        )
+    if warn and not array.flags.writeable:
+        warnings.warn("The given NumPy array is not writable: do not write to this tensor.", stacklevel=3)
+    layout = strided(array.shape, tuple(stride // size for stride in array.strides), dtype, devices.CPU)
+    if array.flags.c_contiguous:
+        flat = np.asarray(array).reshape(-1)
+    else:
+        flat = np.lib.stride_tricks.as_strided(array, (layout.span,), (size,))
+    return wrap(borrow(flat.view(np.uint8)), layout)
+
+
+@op("torch.frombuffer")
+def frombuffer(buffer: Any, *, dtype: Any, count: int = -1, offset: int = 0, requires_grad: bool = False) -> Tensor:
+    dtype, memory = dtypes.parse(dtype), np.frombuffer(buffer, np.uint8)
+    if not count or not 0 <= offset < len(memory):
+        raise ValueError(f"count ({count}) must not be 0, and offset ({offset}) must lie in the {len(memory)} bytes")
+    available, rest = divmod(len(memory) - offset, dtype.itemsize)
+    if count > available or (count < 0 and rest):
+        raise ValueError(f"a buffer of {len(memory)} bytes from offset {offset} does not hold {count} of {dtype}")
+    layout = packed((available if count < 0 else count,), dtype, devices.CPU)
+    result = wrap(borrow(memory[offset : offset + layout.nbytes]), layout)
+    return result.requires_grad_() if requires_grad else result
 
 
 @op("Tensor.numpy")
-def numpy(input: Tensor) -> np.ndarray:
+def numpy(input: Tensor, *, force: bool = False) -> np.ndarray:
+    if force:
+        input = input.detach().cpu()
+    if input._layout.device is not devices.CPU:
+        raise TypeError(
+            f"can't convert {input.device} device type tensor to numpy. "
+            "Use Tensor.cpu() to copy the tensor to host memory first."
+        )
+    if graph.tracking(input):
+        raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
+    if input._layout.dtype._numpy is None:
+        raise TypeError(f"Got unsupported ScalarType {input.dtype._label}")
     fusion.expose(input._storage)
     return as_array(input)
 
 
+@op("Tensor.__array__")
+def array(input: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    return np.array(numpy(input), dtype, copy=copy)
+
+
+@op("Tensor.__array_wrap__")
+def wrap_array(input: Tensor, array: np.ndarray, context: Any = None, return_scalar: bool = False) -> Tensor:
+    return from_numpy(array.astype(np.uint8) if array.dtype == bool else array)
+
+
 @op("Tensor.tolist")
 def tolist(input: Tensor) -> Any:
-    return to_array(input).tolist()
+    own = input._layout
+    return (as_array(input) if own.device is devices.CPU and own.dtype._numpy else to_array(input)).tolist()
 
 
 @op("Tensor.item")
 def item(input: Tensor) -> Any:
+    own = input._layout
+    if own.numel != 1:
+        raise RuntimeError(f"a Tensor with {own.numel} elements cannot be converted to Scalar")
+    if own.device is devices.CPU and (read := _READERS.get(own.dtype)):
+        block = input._storage.block or fusion.readable(input._storage)
+        return read(block.array, input._offset * own.dtype.itemsize)[0]
+    if own.backend is None:
+        raise RuntimeError("Tensor.item() cannot be called on meta tensors")
     return to_array(input).item()
+
+
+@op("is_nonzero", "Tensor.__bool__")
+def is_nonzero(input: Tensor) -> bool:
+    if (count := input._layout.numel) != 1:
+        raise RuntimeError(f"Boolean value of Tensor with {'more than one value' if count else 'no values'} is ambiguous")
+    return bool(item(input))
+
+
+@op("Tensor.__complex__")
+def to_complex(input: Tensor) -> complex:
+    return complex(_only_value(input))
+
+
+@op("Tensor.__float__")
+def to_float(input: Tensor) -> float:
+    return float(_real_value(input))
+
+
+@op("Tensor.__int__")
+def to_int(input: Tensor) -> int:
+    return int(_real_value(input))
+
+
+@op("Tensor.__index__")
+def to_index(input: Tensor) -> int:
+    if input._layout.dtype._kind not in "bi" or input._layout.numel != 1:
+        raise TypeError("only integer tensors of a single element can be converted to an index")
+    return int(item(input))
+
+
+def _only_value(input: Tensor) -> Any:
+    if input._layout.numel != 1:
+        raise ValueError("only one element tensors can be converted to Python scalars")
+    return item(input)
+
+
+def _real_value(input: Tensor) -> Any:
+    if (value := _only_value(input)).imag:
+        raise RuntimeError("value cannot be converted to type double without overflow")
+    return value.real
+
+
+@op("Tensor.__format__")
+def format_value(input: Tensor, format_spec: str) -> str:
+    if type(input) is Tensor and not input.ndim and input.device is not devices.META:
+        return format(item(input), format_spec)
+    return object.__format__(input, format_spec)

@@ -1,0 +1,57 @@
+"""`torch.finfo` and `torch.iinfo`."""
+
+from typing import Any
+
+from torchless.core import dtypes
+
+_FLOATS = {  # mantissa bits, smallest normal exponent, largest value
+    "float64": (52, -1022, (2 - 2.0**-52) * 2.0**1023),
+    "float32": (23, -126, (2 - 2.0**-23) * 2.0**127),
+    "float16": (10, -14, 65504.0),
+    "bfloat16": (7, -126, (2 - 2.0**-7) * 2.0**127),
+    "float8_e4m3fn": (3, -6, 448.0),
+    "float8_e4m3fnuz": (3, -7, 240.0),
+    "float8_e5m2": (2, -14, 57344.0),
+    "float8_e5m2fnuz": (3, -15, 57344.0),  # it has two mantissa bits, but PyTorch reports the epsilon of three
+    "float8_e8m0fnu": (0, -127, 2.0**127),
+}
+
+
+class _Limits:
+    dtype: str
+    _SHOWN: tuple[str, ...]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Limits) and self.dtype == other.dtype
+
+    def __repr__(self) -> str:
+        numbers = "".join(f"{name}={getattr(self, name):g}, " for name in self._SHOWN)
+        return f"{type(self).__name__}({numbers}dtype={self.dtype})"
+
+
+class finfo(_Limits):
+    __module__ = "torch"
+    _SHOWN = ("resolution", "min", "max", "eps", "smallest_normal", "tiny")
+
+    def __init__(self, type: Any = None) -> None:
+        kind = dtypes.parse(type or dtypes.default).to_real()
+        if kind._name not in _FLOATS:
+            raise TypeError(f"torch.finfo() requires a floating point input type. Use torch.iinfo to handle '{kind}'")
+        mantissa, exponent, self.max = _FLOATS[kind._name]
+        self.dtype, self.bits, self.eps = kind._name, 8 * kind.itemsize, 2.0**-mantissa
+        self.tiny = self.smallest_normal = 2.0**exponent
+        self.min = -self.max if kind.is_signed else self.tiny
+        self.resolution = 10.0 ** -(mantissa * 3 // 10)
+
+
+class iinfo(_Limits):
+    __module__ = "torch"
+    _SHOWN = ("min", "max")
+
+    def __init__(self, type: Any) -> None:
+        kind = dtypes.parse(type)
+        if kind._kind != "i":
+            raise TypeError(f"torch.iinfo() requires an integer input type. Use torch.finfo to handle '{kind}'")
+        self.dtype, self.bits = kind._name, 8 * kind.itemsize
+        self.min = -(1 << self.bits - 1) if kind.is_signed else 0
+        self.max = self.min + (1 << self.bits) - 1

@@ -1,0 +1,141 @@
+"""What a tensor says about itself, and the ways to change which memory it views."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchless.core import formats, storages, writing
+from torchless.core.autograd import graph
+from torchless.core.dispatch import op
+from torchless.core.factories import require_pinnable, shape_of
+from torchless.core.layout import Layout, packed_strides, sizes_of, strided
+from torchless.core.storage import Storage, pinned
+from torchless.core.tensor import Tensor, wrap
+
+
+def _data(tensor: Tensor) -> Tensor:
+    data = wrap(tensor._storage, tensor._layout, tensor._offset)
+    data._counts_writes = False
+    return data
+
+
+def _set_data(tensor: Tensor, data: Tensor) -> None:
+    if not isinstance(data, Tensor):
+        raise TypeError(f"Variable data has to be a tensor, but got {type(data).__name__}")
+    if not has_compatible_type(tensor, data):
+        raise RuntimeError(
+            "Attempted to call `variable.set_data(tensor)`, but `variable` and `tensor` have incompatible tensor type."
+        )
+    if graph.requires_grad(tensor) and data.dtype._kind not in "fc":
+        raise RuntimeError("data set to a tensor that requires gradients must be floating point or complex dtype")
+    _repoint(tensor, data._storage, data._layout, data._offset)
+
+
+def _repoint(tensor: Tensor, storage: Storage, layout: Layout, offset: int) -> None:
+    if storage is not tensor._storage:
+        storage.tracked |= graph.history_of(tensor) is not None
+        tensor._base = None
+    tensor._storage, tensor._layout, tensor._offset = storage, layout, offset
+
+
+@op("torch._has_compatible_shallow_copy_type")
+def has_compatible_type(input: Tensor, other: Tensor) -> bool:
+    return (input._layout.backend is None) == (other._layout.backend is None)
+
+
+def _is_on(kind: str) -> property:
+    return property(lambda tensor: tensor._layout.device.type == kind)
+
+
+Tensor.data = property(_data, _set_data)
+Tensor.layout = formats.LAYOUTS["strided"]
+Tensor.itemsize = property(lambda tensor: tensor._layout.dtype.itemsize)
+Tensor.nbytes = property(lambda tensor: tensor._layout.numel * tensor._layout.dtype.itemsize)
+Tensor.is_sparse = Tensor.is_sparse_csr = Tensor.is_quantized = Tensor.is_nested = Tensor.is_mkldnn = False
+for _kind in ("cpu", "cuda", "meta", "mps", "xpu", "xla", "ipu", "mtia", "maia", "vulkan"):
+    setattr(Tensor, f"is_{_kind}", _is_on(_kind))
+
+_QUESTIONS: dict[str, Callable[..., Any]] = {
+    "is_floating_point": lambda input: input._layout.dtype.is_floating_point,
+    "is_complex": lambda input: input._layout.dtype.is_complex,
+    "is_signed": lambda input: input._layout.dtype.is_signed,
+    "is_same_size": lambda input, other: input.shape == other.shape,
+    "get_device": lambda input: -1 if input.device.index is None else input.device.index,
+    "torch.numel": lambda input: input.numel(),
+    "Tensor.element_size": lambda input: input._layout.dtype.itemsize,
+    "Tensor.dim_order": lambda input: tuple(range(input.ndim) if input._layout.contiguous else input._layout.order()),
+    "Tensor.untyped_storage": storages.of,
+    "Tensor.is_pinned": lambda input: input._storage in pinned,
+    "Tensor.is_shared": lambda input: storages.of(input).is_shared(),
+    "Tensor._is_view": lambda input: input._base is not None,
+}
+for _name, _answer in _QUESTIONS.items():
+    op(_name)(_answer)
+
+
+@op("Tensor.data_ptr")
+def data_ptr(input: Tensor) -> int:
+    return storages.address(input._storage) + input._offset * input.dtype.itemsize if input.numel() else 0
+
+
+@op("Tensor.is_set_to")
+def is_set_to(input: Tensor, tensor: Tensor) -> bool:
+    same_start = input._storage is tensor._storage and input._offset == tensor._offset
+    return same_start and input.shape == tensor.shape and input.stride() == tensor.stride()
+
+
+@op("Tensor.pin_memory")
+def pin_memory(input: Tensor) -> Tensor:
+    if input._storage in pinned:
+        return input
+    require_pinnable(input.device)
+    copy = input.clone()
+    pinned.add(copy._storage)
+    return copy
+
+
+@op("Tensor.share_memory_")
+def share_memory_(input: Tensor) -> Tensor:
+    storages.of(input).share_memory_()
+    return input
+
+
+@op("Tensor.set_")
+def set_(input: Tensor, source: Any = None, storage_offset: int = 0, size: Any = None, stride: Any = None) -> Tensor:
+    if graph.tracking(input):
+        raise RuntimeError("set_() cannot be recorded for a tensor that requires grad; call it under torch.no_grad()")
+    dtype, device = input.dtype, input.device
+    if source is None:
+        source = input.new_empty(0)
+    if getattr(source, "dtype", dtype) is not dtype or source.device is not device:
+        raise RuntimeError(f"Could not set a {dtype} tensor on {device} to memory of another dtype or device")
+    whole = source if isinstance(source, Tensor) else source.untyped()._as_tensor(dtype)
+    layout, offset = whole._layout, whole._offset
+    if size is not None:
+        size, offset = sizes_of([size]), offset + storage_offset
+        stride = sizes_of([stride]) if stride else packed_strides(size, range(len(size)))
+        if len(size) != len(stride) or min((*size, *stride, offset)) < 0:
+            raise RuntimeError(f"sizes {size}, strides {stride} and offset {offset} must agree and not be negative")
+        layout = strided(size, stride, dtype, device)
+        if layout.numel and (needed := layout.nbytes + offset * dtype.itemsize) > whole._storage.nbytes:
+            writing.grow(whole._storage, needed, device)
+    _repoint(input, whole._storage, layout, offset)
+    return input
+
+
+@op("Tensor.resize_")
+def resize_(input: Tensor, *sizes: Any, size: Any = None, memory_format: formats.memory_format | None = None) -> Tensor:
+    shape = shape_of(sizes, size)
+    if shape != input.shape or memory_format is not None:
+        if graph.requires_grad(input):
+            raise RuntimeError("cannot resize variables that require grad")
+        layout = formats.in_format(shape, input.dtype, input.device, memory_format)
+        writing.resize(input, shape)
+        input._layout = layout
+    return input
+
+
+@op("Tensor.resize_as_", "torch.resize_as_")
+def resize_as_(input: Tensor, the_template: Tensor, *, memory_format: formats.memory_format | None = None) -> Tensor:
+    if memory_format is formats.preserve_format:
+        memory_format = formats.suggested(the_template._layout)
+    return resize_(input, the_template.shape, memory_format=memory_format)

@@ -1,0 +1,48 @@
+"""Making tensors of a subclass, and keeping the subclass through ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchless.core import devices, dtypes, overriding
+from torchless.core.ops.creation import construct
+from torchless.core.tensor import Tensor, wrap
+
+
+def _new(cls: type[Tensor], *args: Any, device: Any = None) -> Tensor:
+    # Alone among the constructors, this one takes a tensor of any dtype and device.
+    like = args[0] if args and isinstance(args[0], Tensor) else None
+    dtype, place = (dtypes.default, devices.CPU) if like is None else (like.dtype, like.device)
+    with overriding.suspended():
+        made = construct(dtype, place, *args, device=device)
+    overriding.admit(cls)
+    made.__class__ = cls
+    return made
+
+
+def _make_subclass(cls: type[Tensor], data: Tensor, require_grad: bool = False) -> Tensor:
+    if not isinstance(data, Tensor):
+        raise TypeError(f"_make_subclass(): argument 'data' must be Tensor, not {type(data).__name__}")
+    overriding.admit(cls)
+    made = wrap(data._storage, data._layout, data._offset, cls)
+    if require_grad:
+        with overriding.suspended():
+            made.requires_grad_()
+    return made
+
+
+def _as_class(result: Any, cls: type[Tensor]) -> Any:
+    if isinstance(result, Tensor):
+        return result if isinstance(result, cls) else overriding.as_subclass(result, cls)
+    return type(result)([_as_class(item, cls) for item in result]) if isinstance(result, tuple | list) else result
+
+
+def _torch_function(cls: type[Tensor], func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    if not all(issubclass(cls, other) for other in types):
+        return NotImplemented
+    return _as_class(overriding.disabled(func, types, args, kwargs), cls)
+
+
+Tensor.__new__ = staticmethod(_new)  # type: ignore[assignment]
+Tensor._make_subclass = staticmethod(_make_subclass)
+Tensor.__torch_function__ = classmethod(_torch_function)
+Tensor.as_subclass = overriding.as_subclass

@@ -1,0 +1,80 @@
+"""`__torch_function__`: lets the classes of an op's arguments take the op over.
+
+No op looks at its arguments' classes until the first tensor of an overriding class has been made.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torchless.core import dispatch
+from torchless.core.autograd.views import view_of
+from torchless.core.tensor import Tensor
+
+
+class _State(threading.local):
+    subclasses = True
+    modes = True
+
+
+state = _State()
+_PASSIVE = {Tensor, int, float, bool, str, slice, type(None)}
+
+
+@contextlib.contextmanager
+def suspended(modes: bool = False) -> Iterator[None]:
+    """Ignore the arguments' `__torch_function__`, and perhaps the modes too."""
+    before = state.subclasses, state.modes
+    state.subclasses, state.modes = False, state.modes and not modes
+    try:
+        yield
+    finally:
+        state.subclasses, state.modes = before
+
+
+def disabled(func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """The `__torch_function__` of a class, such as `Parameter`, whose ops give plain tensors."""
+    with suspended():
+        return func(*args, **(kwargs or {}))
+
+
+def overrides(cls: type) -> bool:
+    return cls not in _PASSIVE and getattr(cls, "__torch_function__", disabled) is not disabled
+
+
+def overriders(arguments: Iterable[Any]) -> list[Any]:
+    """One argument of each overriding class: subclasses before their bases, and otherwise from left to right."""
+    found: list[Any] = []
+    for argument in arguments if state.subclasses else ():
+        for item in argument if isinstance(argument, list | tuple) else (argument,):
+            if overrides(type(item)) and all(type(item) is not type(other) for other in found):
+                bases = (at for at, other in enumerate(found) if isinstance(item, type(other)))
+                found.insert(next(bases, len(found)), item)
+    return found
+
+
+def hand_over(function: Callable[..., Any], takers: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    types = tuple(map(type, takers))
+    for taker in takers:
+        if (result := taker.__torch_function__(function, types, args, kwargs)) is not NotImplemented:
+            return result
+    raise TypeError(f"no implementation found for '{function.__name__}' on types with __torch_function__: {types}")
+
+
+def _intercept(public: Callable[..., Any], run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    takers = overriders((*args, *kwargs.values()))
+    return hand_over(public, takers, args, kwargs) if takers else run(*args, **kwargs)
+
+
+def admit(cls: type) -> None:
+    """Call before making a tensor of a subclass."""
+    if dispatch.fallback_interceptor is None and overrides(cls):
+        dispatch.intercept_always(_intercept)
+
+
+def as_subclass(input: Tensor, cls: type[Tensor]) -> Tensor:
+    admit(cls)
+    alias = view_of(input, input._layout, input._offset)
+    alias.__class__ = cls
+    return alias

@@ -1,0 +1,20 @@
+"""The few names of PyTorch's compiled module that libraries reach for."""
+
+import functools
+
+from torch._C import _nn
+from torchless.core import overriding as _overriding
+from torchless.core.devices import device
+from torchless.core.dtypes import dtype
+from torchless.core.layout import Size
+from torchless.core.tensor import Tensor as TensorBase
+
+_TensorBase = TensorBase
+_TensorMeta = type
+_disabled_torch_function_impl = _overriding.disabled
+DisableTorchFunctionSubclass = _overriding.suspended
+DisableTorchFunction = functools.partial(_overriding.suspended, modes=True)
+
+
+def _is_torch_function_enabled() -> bool:
+    return _overriding.state.subclasses

@@ -1,0 +1,109 @@
+"""The process-wide settings, and the questions, that live at the top of `torch`."""
+
+import operator
+from typing import Any
+
+from torchless.core import devices, dtypes, settings
+from torchless.core.tensor import Tensor
+
+__all__ = [
+    "_assert",
+    "_check",
+    "are_deterministic_algorithms_enabled",
+    "get_default_device",
+    "get_default_dtype",
+    "get_float32_matmul_precision",
+    "get_num_interop_threads",
+    "get_num_threads",
+    "is_deterministic_algorithms_warn_only_enabled",
+    "is_tensor",
+    "set_default_device",
+    "set_default_dtype",
+    "set_float32_matmul_precision",
+    "set_flush_denormal",
+    "set_num_interop_threads",
+    "set_num_threads",
+    "use_deterministic_algorithms",
+]
+
+
+def is_tensor(obj: object, /) -> bool:
+    return isinstance(obj, Tensor)
+
+
+def _assert(condition: Any, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
+def _check(cond: bool, message: Any = None) -> None:
+    if not cond:
+        raise RuntimeError(message() if message else "Expected cond to be True, but got False.")
+
+
+def get_default_dtype() -> dtypes.dtype:
+    return dtypes.default
+
+
+def set_default_dtype(d: dtypes.dtype, /) -> None:
+    if not isinstance(d, dtypes.dtype) or not d.is_floating_point or d.itemsize == 1:
+        raise TypeError(f"only floating-point types are supported as the default type, not {d}")
+    dtypes.default = d
+
+
+def get_default_device() -> devices.device:
+    chosen = devices.default_device()
+    return chosen if chosen.index is not None else devices.resolve(chosen)
+
+
+def set_default_device(device: Any) -> None:
+    devices.selection.default = None if device is None else devices.device(device)
+
+
+def _thread_count(count: int) -> int:
+    if operator.index(count) < 1:
+        raise RuntimeError("set_num_threads expects a positive integer")
+    return int(count)
+
+
+def get_num_threads() -> int:
+    return settings.pool.count
+
+
+def set_num_threads(count: int, /) -> None:
+    settings.pool.count = _thread_count(count)
+
+
+def get_num_interop_threads() -> int:
+    return settings.interop_threads or settings.pool.count
+
+
+def set_num_interop_threads(count: int, /) -> None:
+    settings.interop_threads = _thread_count(count)
+
+
+def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
+    settings.deterministic, settings.deterministic_warn_only = mode, warn_only
+
+
+def are_deterministic_algorithms_enabled() -> bool:
+    return settings.deterministic
+
+
+def is_deterministic_algorithms_warn_only_enabled() -> bool:
+    return settings.deterministic_warn_only
+
+
+def get_float32_matmul_precision() -> str:
+    return settings.matmul_precision
+
+
+def set_float32_matmul_precision(precision: str) -> None:
+    if precision not in ("highest", "high", "medium"):
+        raise RuntimeError(f"{precision} is not one of 'highest', 'high', or 'medium'")
+    settings.matmul_precision = precision
+
+
+def set_flush_denormal(mode: bool) -> bool:
+    """Returns whether the mode is supported, which it is not."""
+    return False
