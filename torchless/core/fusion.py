@@ -135,6 +135,15 @@ def expose(storage: Storage) -> Block:
     return block
 
 
+def may_fold_again(storage: Storage) -> None:
+    """For an op that reads its input a piece at a time, and so computes no value twice by folding it into each piece."""
+    if (pending := storage.pending) is not None:
+        pending.folded = False
+        for operand in pending.operands:
+            if isinstance(operand[0], Storage):
+                may_fold_again(operand[0])
+
+
 def finish_deferred() -> None:
     for reference in list(_recent):
         if (storage := reference()) is not None and storage.pending is not None:

@@ -73,11 +73,12 @@ class Memory:
 class Builder(ABC):
     on_gpu: bool
     native_half = False
+    _instructions = Instructions
 
     def __init__(self, renderer: Renderer, index_dtype: DType) -> None:
         self.index_dtype = index_dtype
         self._renderer = renderer
-        self._code = Instructions(renderer, index_dtype)
+        self._code = self._instructions(renderer, index_dtype)
         self._arguments: list[UOp] = []
         self._letters = ""
         self._sizes: dict[UOp, int] = {}
@@ -298,4 +299,4 @@ class GpuBuilder(Builder):
         return self.fold(kind, dtype, [self._lanes], parts.__getitem__)
 
     def leader(self) -> contextlib.AbstractContextManager[None]:
-        return self.when(self._lane.eq(0))
+        return self.when(self._lane.eq(0)) if self._lanes == self._TEAM_LANES else contextlib.nullcontext()

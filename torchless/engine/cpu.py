@@ -16,6 +16,7 @@ from torchless.engine.builder import Blueprint, Builder, Index, Memory, evaluate
 from torchless.engine.device import Device, Launch
 from torchless.engine.environment import using_tinygrad
 from torchless.engine.memory import Block, MemoryPool
+from torchless.engine.simd import VectorInstructions
 from torchless.engine.threads import Pool
 
 _ALIGNMENT = 64
@@ -30,10 +31,12 @@ class CpuBuilder(Builder):
     """A launch covers a range of items, which the pool divides among its threads."""
 
     on_gpu = False
+    _instructions = VectorInstructions
+    _code: VectorInstructions
 
     def __init__(self, renderer: llvm.CpuRenderer) -> None:
         super().__init__(renderer, dtypes.int64)
-        self.native_half = llvm.converts_half()
+        self.native_half, self.lanes = llvm.converts_half(), llvm.vector_lanes()
         self._first, self._end = self._scalar(998, dtypes.int64, "first"), self._scalar(999, dtypes.int64, "end")
 
     def _carrier(self, letter: str) -> DType:
@@ -51,6 +54,15 @@ class CpuBuilder(Builder):
     def _each_item(self, count: UOp) -> Iterator[UOp]:
         with self.loop(self._end - self._first) as step:
             yield self.settle(self._first + step)
+
+    def vector(self, memory: Memory, position: Index) -> UOp:
+        return self._code.load(memory.address(position), self.lanes)
+
+    def join(self, values: Sequence[UOp | float]) -> UOp:
+        return self._code.join([self.settle(value, dtypes.float32) for value in values])
+
+    def split(self, vector: UOp) -> list[UOp]:
+        return self._code.split(self.settle(vector))
 
     def gemm(self, out: Matrix, left: Matrix, right: Matrix, sizes: Sequence[Index], keep: UOp | float = 0.0) -> None:
         library, dtype = blas.find(), out[0].dtype

@@ -146,6 +146,11 @@ def cpu_features() -> frozenset[str]:
     return frozenset(word for line in first_core.splitlines() if line.startswith(wanted) for word in line.split())
 
 
+def vector_lanes() -> int:
+    """How many float32 values fill a vector register."""
+    return 16 if "avx512f" in cpu_features() else 8 if "avx" in cpu_features() else 4
+
+
 def converts_half() -> bool:
     return not IS_X86 or "f16c" in cpu_features()
 
