@@ -3,9 +3,12 @@
 from math import e, inf, nan, pi
 from typing import Any
 
-import torchless.core.ops  # noqa: F401
+import torchless.core.ops
+from torch import _C, version
+from torch._settings import *
 from torch._submodules import import_on_access
 from torch.random import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
+from torch.torch_version import __version__
 from torchless.core import dispatch as _dispatch
 from torchless.core import dtypes as _dtypes
 from torchless.core import formats as _formats
@@ -20,7 +23,9 @@ from torchless.core.formats import (
     preserve_format,
 )
 from torchless.core.layout import Size
+from torchless.core.limits import finfo, iinfo
 from torchless.core.random.generator import Generator, default_generator
+from torchless.core.storages import UntypedStorage
 from torchless.core.tensor import Tensor
 from torchless.errors import OutOfMemoryError
 
@@ -35,3 +40,6 @@ def __getattr__(name: str) -> Any:
 
 # Last, because these shadow builtins such as `bool`, `sum` and `range`.
 globals().update(_dtypes.BY_NAME | _dtypes.ALIASES | _formats.LAYOUTS | _dispatch.namespace("torch"))
+__all__ = [
+    name for name in globals() if not name.startswith("_") and name not in ("Any", "import_on_access", "torchless")
+]

@@ -110,7 +110,9 @@ def item(input: Tensor) -> Any:
 @op("is_nonzero", "Tensor.__bool__")
 def is_nonzero(input: Tensor) -> bool:
     if (count := input._layout.numel) != 1:
-        raise RuntimeError(f"Boolean value of Tensor with {'more than one value' if count else 'no values'} is ambiguous")
+        raise RuntimeError(
+            f"Boolean value of Tensor with {'more than one value' if count else 'no values'} is ambiguous"
+        )
     return bool(item(input))
 
 
