@@ -19,6 +19,26 @@ def require_writable(target: Tensor) -> None:
         )
 
 
+def require_apart(target: Tensor, *sources: Any, may_coincide: bool = False) -> None:
+    """PyTorch refuses the overlaps that it can tell at a glance: those of dense tensors. Others are read before the write."""
+    own = target._layout
+    for source in sources:
+        if isinstance(source, Tensor) and source._storage is target._storage and own.backend is not None:
+            other = source._layout
+            start, other_start = target._offset * own.dtype.itemsize, source._offset * other.dtype.itemsize
+            if may_coincide and (start, own.nbytes, own.strides) == (other_start, other.nbytes, other.strides):
+                continue
+            if (
+                own.dense
+                and other.dense
+                and max(start, other_start) < min(start + own.nbytes, other_start + other.nbytes)
+            ):
+                raise RuntimeError(
+                    "unsupported operation: some elements of the input tensor and the written-to tensor refer to a "
+                    "single memory location. Please clone() the tensor before performing the operation."
+                )
+
+
 def write(target: Tensor, source: Tensor, temporary: bool = False) -> Tensor:
     """Copy `source`, which is on the same device, broadcasting and converting it. Nobody else holds a `temporary` one."""
     require_writable(target)

@@ -1,35 +1,245 @@
-"""`tensor[...]`, for reading and writing."""
+"""`tensor[...]`, for reading and writing, and `index_put`."""
 
 import operator
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
-from torchless.core import strides
+import numpy as np
+
+from torchless.core import devices, dtypes, selection, strides, writing
 from torchless.core.autograd.views import view_of
 from torchless.core.dispatch import op
+from torchless.core.layout import Layout, Shape, broadcast_shapes
 from torchless.core.ops.views import select_layout
+from torchless.core.selection import Selection
 from torchless.core.tensor import Tensor
+from torchless.core.transfer import from_array
+
+Indices = dict[int, Tensor]
+"""Index tensors by the first dimension that each one covers."""
+
+_MASKS = (dtypes.bool, dtypes.uint8)
+_WHOLE = slice(None)
+_LONGEST_LIST_AS_TUPLE = 31
+
+
+def _items(index: Any) -> Sequence[Any]:
+    if isinstance(index, tuple):
+        return index
+    if (
+        isinstance(index, list)
+        and len(index) <= _LONGEST_LIST_AS_TUPLE
+        and any(
+            item is None or item is ... or isinstance(item, Tensor | Sequence | slice | np.ndarray) for item in index
+        )
+    ):
+        warnings.warn("Using a non-tuple sequence for multidimensional indexing is deprecated", stacklevel=5)
+        return index
+    return (index,)
+
+
+def _parsed(item: Any) -> Any:
+    """An item that is not an `int`, a slice, None or an ellipsis, as an `int`, a `bool` or a tensor with dimensions."""
+    if not isinstance(item, Tensor):
+        if isinstance(item, bool | np.bool_):
+            return bool(item)
+        if isinstance(item, np.ndarray | Sequence) and not isinstance(item, str):
+            values = np.asarray(item if isinstance(item, np.ndarray) else _plain(item))
+            item = from_array(values if values.dtype in (np.bool_, np.uint8) else values.astype(np.int64))
+        elif hasattr(item, "__index__"):
+            return operator.index(item)
+        else:
+            raise IndexError(
+                "only integers, slices (`:`), ellipsis (`...`), None and long or byte Variables are valid indices "
+                f"(got {type(item).__name__})"
+            )
+    own = item._layout
+    if own.shape or own.dtype._kind not in "bi" or (own.backend is None and own.dtype not in _MASKS):
+        return item
+    return bool(item.item()) if own.dtype in _MASKS else item.item()
+
+
+def _plain(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return item.tolist()
+    return [_plain(inner) for inner in item] if isinstance(item, Sequence) and not isinstance(item, str) else item
+
+
+def _dims_covered(item: Any) -> int:
+    if type(item) is slice or type(item) is int:
+        return 1
+    if item is None or item is ... or isinstance(item, bool | np.bool_):
+        return 0
+    if isinstance(item, np.ndarray | Sequence):
+        item = _parsed(item)
+    return item.ndim if isinstance(item, Tensor) and item.dtype in _MASKS else int(type(item) is not bool)
+
+
+def _too_many(input: Tensor) -> IndexError:
+    return IndexError(f"too many indices for tensor of dimension {input.ndim}")
+
+
+def _apply_basic(input: Tensor, index: Any) -> tuple[Tensor, Indices]:
+    """The view that integers, slices, None and an ellipsis give, and the index tensors that are left to apply to it."""
+    items = index if type(index) is tuple else _items(index)
+    layout, offset, dim = input._layout, input._offset, 0
+    indices: Indices = {}
+    for position, item in enumerate(items):
+        if type(item) is slice:
+            if dim >= len(layout.shape):
+                raise _too_many(input)
+            if item.start is not None or item.stop is not None or item.step is not None:
+                start, stop, step = item.indices(layout.shape[dim])
+                if step < 0:
+                    raise ValueError("step must be greater than zero")
+                offset += start * layout.strides[dim]
+                layout = strides.resized(layout, dim, (stop - start - 1) // step + 1 if stop > start else 0, step)
+            dim += 1
+        elif item is None:
+            layout, dim = strides.unsqueezed(layout, dim), dim + 1
+        elif item is ...:
+            dim = max(dim, len(layout.shape) - sum(map(_dims_covered, items[position + 1 :])))
+        elif type(item) is int or type(item := _parsed(item)) is int:
+            if dim >= len(layout.shape):
+                raise _too_many(input)
+            layout, skipped = select_layout(layout, dim, item)
+            offset += skipped
+        else:
+            if type(item) is bool:
+                layout, item = strides.unsqueezed(layout, dim), from_array(np.zeros(int(item), np.int64))
+            indices[dim], dim = item, dim + _dims_covered(item)
+            if dim > len(layout.shape):
+                raise _too_many(input)
+    if indices and layout is input._layout and offset == input._offset:
+        return input, indices
+    return view_of(input, layout, offset), indices
+
+
+def _check_mask(input: Tensor, dim: int, mask: Tensor) -> None:
+    if mask.dtype is dtypes.uint8:
+        warnings.warn("indexing with dtype torch.uint8 is now deprecated, please use torch.bool instead", stacklevel=6)
+    if mask._layout.shape != input._layout.shape[dim : dim + mask.ndim]:
+        raise IndexError(
+            f"The shape of the mask {list(mask.shape)} does not match the shape of the indexed tensor "
+            f"{list(input.shape)} at index {dim}"
+        )
+
+
+def _beside(input: Tensor, index: Tensor) -> Tensor:
+    device = input._layout.device
+    if index._layout.device is device:
+        return index
+    if index._layout.device is not devices.CPU:
+        raise RuntimeError(f"indices should be either on cpu or on the same device as the indexed tensor ({device})")
+    return index.to(device)
+
+
+def _resolve(input: Tensor, indices: Indices) -> tuple[Selection, list[Tensor]]:
+    dims: list[int] = []
+    tensors: list[Tensor] = []
+    for dim, index in indices.items():
+        if index._layout.dtype in _MASKS:
+            _check_mask(input, dim, index)
+            dims += range(dim, dim + index.ndim)
+            tensors += _beside(input, selection.true_coordinates(index)).unbind(1)
+        elif index._layout.dtype in (dtypes.int64, dtypes.int32):
+            dims.append(dim)
+            tensors.append(_beside(input, index))
+        else:
+            raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
+    return _selection(input._layout, tuple(dims), *[tensor._layout.shape for tensor in tensors]), tensors
+
+
+@strides.cached
+def _selection(layout: Layout, dims: Shape, *index_shapes: Shape) -> Selection:
+    """The indices' dimensions replace those that they index if these are neighbours, and otherwise come first."""
+    try:
+        common = broadcast_shapes(*index_shapes)
+    except RuntimeError:
+        listed = ", ".join(str(list(shape)) for shape in index_shapes)
+        raise IndexError(
+            f"shape mismatch: indexing tensors could not be broadcast together with shapes {listed}"
+        ) from None
+    kept = [dim for dim in range(len(layout.shape)) if dim not in dims]
+    cut = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+    sizes = [layout.shape[dim] for dim in kept]
+    follows = (*kept[:cut], *[None] * len(common), *kept[cut:])
+    return Selection((*sizes[:cut], *common, *sizes[cut:]), follows, dims, len(kept) - cut, wraps=True)
 
 
 @op("Tensor.__getitem__")
 def getitem(input: Tensor, index: Any) -> Tensor:
-    items = index if type(index) is tuple else (index,)
-    layout, offset, dim = input._layout, input._offset, 0
-    for position, item in enumerate(items):
-        if item is None:
-            layout, dim = strides.unsqueezed(layout, dim), dim + 1
-        elif item is Ellipsis:
-            dim = len(layout.shape) - sum(later is not None for later in items[position + 1 :])
-        elif type(item) is slice:
-            start, stop, step = item.indices(layout.shape[dim])
-            offset += start * layout.strides[dim]
-            layout, dim = strides.resized(layout, dim, len(range(start, stop, step)), step), dim + 1
-        else:
-            layout, skipped = select_layout(layout, dim, operator.index(item))
-            offset += skipped
-    return view_of(input, layout, offset)
+    if type(index) is int and input._layout.shape:
+        layout, skipped = select_layout(input._layout, 0, index)
+        return view_of(input, layout, input._offset + skipped)
+    view, indices = _apply_basic(input, index)
+    if not indices:
+        return view
+    chosen, tensors = _resolve(view, indices)
+    return selection.read(view, chosen, *tensors, keeps_order=True)
+
+
+def _without_leading_ones(value: Tensor, rank: int) -> Tensor:
+    shape = value._layout.shape
+    while len(shape) > rank and shape[0] == 1:
+        shape = shape[1:]
+    return value if len(shape) == value.ndim else value.view(shape)
 
 
 @op("Tensor.__setitem__")
 def setitem(input: Tensor, index: Any, value: Any) -> None:
-    target = getitem(input, index)
-    target.copy_(value) if isinstance(value, Tensor) else target.fill_(value)
+    if not isinstance(value, Tensor) and dtypes.of_number(type(value)) is None:
+        raise TypeError(f"can't assign a {type(value).__name__} to a {input.dtype} tensor")
+    view, indices = _apply_basic(input, index)
+    if indices:
+        _put(view, indices, value, accumulate=False)
+    elif not isinstance(value, Tensor):
+        view.fill_(value)
+    elif value._layout.shape:
+        view.copy_(_without_leading_ones(value, view.ndim))
+    else:
+        view.fill_(value)
+
+
+def _put(input: Tensor, indices: Indices, value: Any, accumulate: bool) -> Tensor:
+    is_number = not isinstance(value, Tensor) or (value.numel() == 1 and value.device is devices.CPU)
+    if is_number and not accumulate and len(indices) == 1:
+        ((dim, mask),) = indices.items()
+        if mask.dtype in _MASKS:  # no need to know how many are true
+            _check_mask(input, dim, mask)
+            mask = _beside(input, mask).bool().view(*mask.shape, *[1] * (input.ndim - dim - mask.ndim))
+            return input.masked_fill_(mask, selection.number_like(value, input))
+    if isinstance(value, Tensor) and value.dtype is not input.dtype:
+        raise RuntimeError(
+            "Index put requires the source and destination dtypes match, got "
+            f"{input.dtype._label} for the destination and {value.dtype._label} for the source."
+        )
+    chosen, tensors = _resolve(input, indices)
+    value = selection.number_like(value, input) if is_number else _without_leading_ones(value, len(chosen.shape))
+    if value.ndim > len(chosen.shape) or any(
+        own not in (1, size) for own, size in zip(reversed(value.shape), reversed(chosen.shape), strict=False)
+    ):
+        raise RuntimeError(
+            f"shape mismatch: value tensor of shape {list(value.shape)} cannot be broadcast to indexing result of "
+            f"shape {list(chosen.shape)}"
+        )
+    writing.require_apart(input, value, *tensors)
+    return selection.write(input, chosen, tensors, value, "sum" if accumulate else "assign")
+
+
+@op("index_put_", "torch.index_put_")
+def index_put_(input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    placed, dim = {}, 0
+    for index in indices:
+        if index is not None:
+            placed[dim] = index
+        dim += _dims_covered(_WHOLE if index is None else index)
+    if dim > input.ndim or not placed:
+        raise _too_many(input) if placed else RuntimeError("index_put needs at least one index tensor")
+    return _put(input, placed, values, accumulate)
+
+
+@op("index_put")
+def index_put(input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    return index_put_(input.clone(), indices, values, accumulate)

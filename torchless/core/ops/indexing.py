@@ -1,0 +1,304 @@
+"""Gathers and scatters along one dimension, at flat positions, and by masks."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torchless.core import devices, dtypes, selection, strides, writing
+from torchless.core.dispatch import op
+from torchless.core.layout import Layout, broadcast_shapes, packed, wrap_dim
+from torchless.core.pointwise import copied, filled
+from torchless.core.selection import Selection, number_like
+from torchless.core.tensor import Tensor
+
+_INDEX_DTYPES = (dtypes.int64, dtypes.int32)
+
+
+def _with_copying_form(*names: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+    """Serve an op that writes a few elements in place, and derive the form that writes them into a copy."""
+
+    def register(in_place: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        op(*names)(lambda input, *args, **kwargs: in_place(input.clone(), *args, **kwargs))
+        return op(*(f"{name}_" for name in names))(in_place)
+
+    return register
+
+
+def _ranked(tensor: Tensor) -> Tensor:
+    return tensor if tensor._layout.shape else tensor.unsqueeze(0)
+
+
+def _require_same_dtype(name: str, input: Tensor, source: Tensor) -> None:
+    if input.dtype is not source.dtype:
+        raise RuntimeError(
+            f"{name}(): self ({input.dtype._label}) and source ({source.dtype._label}) must have the same scalar type"
+        )
+
+
+def _write(input: Tensor, chosen: Selection, index: Tensor, source: Tensor, kind: str) -> Tensor:
+    writing.require_writable(input)
+    writing.require_apart(input, index, source)
+    selection.write(_ranked(input), chosen, [index], source, kind)
+    return input
+
+
+def _reduce(input: Tensor, chosen: Selection, index: Tensor, source: Tensor, kind: str, include_self: bool) -> Tensor:
+    dtype = input.dtype
+    if dtype.is_complex and kind in ("amax", "amin"):
+        raise RuntimeError(f"\"{kind}\" not implemented for '{dtype._label}'")
+    if not include_self:
+        limits = dtype._format.computed
+        neutral = {"prod": 1, "amax": limits.min, "amin": limits.max}.get(kind, 0)
+        _write(input, chosen, index, number_like(neutral, input), "assign")
+    _write(input, chosen, index, source, "sum" if kind == "mean" else kind)
+    if kind != "mean":
+        return input
+    counts = filled(include_self, packed(input._layout.shape, dtypes.int64, input.device))
+    _write(counts, chosen, index, number_like(1, counts), "sum")
+    return input.div_(counts.clamp(min=1), rounding_mode="floor" if dtype._kind in "bi" else None)
+
+
+# Whole slices, chosen by a vector of indices.
+
+
+@strides.cached
+def _slices(name: str, input: Layout, dim: int, index: Layout, wraps: bool = False) -> Selection:
+    shape, dim = input.shape or (1,), wrap_dim(dim, len(input.shape))
+    if len(index.shape) > 1:
+        raise IndexError(f"{name}(): Index is supposed to be a vector")
+    if index.dtype not in _INDEX_DTYPES:
+        raise RuntimeError(f"{name}(): Expected dtype int32 or int64 for index, but got {index.dtype._label}")
+    follows = tuple(None if own == dim else own for own in range(len(shape)))
+    # PyTorch's type of error depends on which of its loops finds the index.
+    error = (
+        RuntimeError if name == "index_select" and (not shape[dim] or (dim == 1 and input.contiguous)) else IndexError
+    )
+    return Selection(
+        (*shape[:dim], index.numel, *shape[dim + 1 :]), follows, (dim,), len(shape) - dim - 1, wraps, error
+    )
+
+
+def _slices_for(name: str, input: Tensor, dim: int, index: Tensor, source: Tensor) -> Selection:
+    chosen = _slices(name, input._layout, dim, index._layout)
+    _require_same_dtype(name, input, source)
+    if (shape := source._layout.shape or (1,)) != chosen.shape:
+        dim = chosen.indexed[0]
+        miscounted = name == "index_copy" and (len(shape) != len(chosen.shape) or shape[dim] != index.numel())
+        raise (IndexError if miscounted else RuntimeError)(
+            f"{name}(): source must have self's shape {list(input.shape)} with the number of indices "
+            f"({index.numel()}) at dimension {dim}, but has shape {list(source.shape)}"
+        )
+    return chosen
+
+
+@op("index_select")
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    chosen = _slices("index_select", input._layout, dim, index._layout)
+    if input._layout.shape:
+        return selection.read(input, chosen, index)
+    if index.numel() != 1:
+        raise RuntimeError(f"index_select(): Index to scalar can have only 1 value, got {index.numel()} value(s)")
+    return selection.read(input.unsqueeze(0), chosen, index).squeeze(0)
+
+
+@_with_copying_form("index_add")
+def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+    chosen = _slices_for("index_add", input, dim, index, source)
+    return _write(input, chosen, index, source if alpha == 1 else source * number_like(alpha, source), "sum")
+
+
+@_with_copying_form("index_copy")
+def index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    if index.dtype is not dtypes.int64:
+        raise RuntimeError(f"index_copy_(): Expected a long tensor for index, but got {index.dtype._label}")
+    return _write(input, _slices_for("index_copy", input, dim, index, source), index, source, "assign")
+
+
+@_with_copying_form("index_fill")
+def index_fill_(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    if index.dtype is not dtypes.int64:
+        raise IndexError("index_fill_(): Expected dtype int64 for index.")
+    if index.ndim > 1 or (isinstance(value, Tensor) and value.ndim):
+        raise RuntimeError("index_fill_(): the index must be a vector or a scalar, and the value a scalar")
+    chosen = _slices("index_fill", input._layout, dim, index._layout, wraps=True)
+    selection.write(_ranked(input), chosen, [index], number_like(value, input))
+    return input
+
+
+@_with_copying_form("index_reduce")
+def index_reduce_(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    if reduce not in ("prod", "mean", "amax", "amin"):
+        raise RuntimeError(f"index_reduce(): Expected reduce to be one of prod, mean, amax or amin but got {reduce}.")
+    return _reduce(input, _slices_for("index_reduce", input, dim, index, source), index, source, reduce, include_self)
+
+
+# Single elements, with an index for each.
+
+
+@strides.cached
+def _elements(name: str, input: Layout, dim: int, index: Layout) -> Selection:
+    shape, wanted, dim = input.shape or (1,), index.shape or (1,), wrap_dim(dim, len(input.shape))
+    if not index.numel:
+        return Selection(index.shape, (None,) * len(index.shape), (dim,))
+    if index.dtype not in _INDEX_DTYPES:
+        raise RuntimeError(f"{name}(): Expected dtype int32/int64 for index, but got {index.dtype}")
+    if len(wanted) != len(shape):
+        raise RuntimeError("Index tensor must have the same number of dimensions as input tensor")
+    if any(size > shape[own] for own, size in enumerate(wanted) if own != dim):
+        raise RuntimeError(
+            f"Expected index {list(index.shape)} to be no larger than self {list(input.shape)} apart from dimension {dim}"
+        )
+    follows = tuple(None if own == dim else own for own in range(len(index.shape)))
+    return Selection(index.shape, follows, (dim,), error=RuntimeError)
+
+
+def _part_for(index: Tensor, input: Tensor, src: Tensor) -> Tensor:
+    """The corner of `src` that `index` has positions for."""
+    _require_same_dtype("scatter", input, src)
+    if src._layout.shape == index._layout.shape:
+        return src
+    if not index.numel():
+        return src.flatten()[:0].view(index.shape)
+    wanted, src = index._layout.shape or (1,), _ranked(src)
+    if len(wanted) != src.ndim or any(size > own for size, own in zip(wanted, src.shape, strict=True)):
+        raise RuntimeError(f"Expected index {list(index.shape)} to be no larger than src {list(src.shape)}")
+    return src[tuple(map(slice, wanted))].view(index.shape)
+
+
+@op("gather")
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    return selection.read(_ranked(input), _elements("gather", input._layout, dim, index._layout), index)
+
+
+@_with_copying_form("scatter")
+def scatter_(
+    input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
+) -> Tensor:
+    if (kind := {None: "assign", "add": "sum", "multiply": "prod"}.get(reduce)) is None:
+        raise RuntimeError("reduce argument must be either add or multiply.")
+    chosen = _elements("scatter", input._layout, dim, index._layout)
+    src = value if src is None else src
+    source = _part_for(index, input, src) if isinstance(src, Tensor) else number_like(src, input)
+    return _write(input, chosen, index, source, kind)
+
+
+@_with_copying_form("scatter_add")
+def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return scatter_(input, dim, index, src, reduce="add")
+
+
+@_with_copying_form("scatter_reduce")
+def scatter_reduce_(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    kind = {"max": "amax", "min": "amin"}.get(reduce, reduce)
+    if kind not in ("sum", "prod", "mean", "amax", "amin"):
+        raise RuntimeError(f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}")
+    chosen = _elements("scatter", input._layout, dim, index._layout)
+    return _reduce(input, chosen, index, _part_for(index, input, src), kind, include_self)
+
+
+@op("take_along_dim")
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if indices.dtype is not dtypes.int64:
+        raise RuntimeError(f"torch.take_along_dim(): dtype of indices should be Long but got {indices.dtype._label}")
+    if dim is None:
+        input, indices, dim = input.reshape(-1), indices.reshape(-1), 0
+    if input.ndim != indices.ndim:
+        raise RuntimeError("torch.take_along_dim(): input and indices should have the same number of dimensions")
+    dim, pair = wrap_dim(dim, input.ndim), (input, indices)
+    common = broadcast_shapes(*((*tensor.shape[:dim], *tensor.shape[dim + 1 :]) for tensor in pair))
+    input, indices = (tensor.expand((*common[:dim], *tensor.shape[dim : dim + 1], *common[dim:])) for tensor in pair)
+    chosen = _elements("gather", input._layout, dim, indices._layout)
+    return selection.read(_ranked(input), chosen._replace(wraps=True), indices)
+
+
+# Flat positions and masks.
+
+
+def _flat(name: str, index: Tensor) -> Selection:
+    if index.dtype is not dtypes.int64:
+        raise RuntimeError(f"{name}(): Expected a long tensor for index, but got {index.dtype._label}")
+    return Selection(index._layout.shape, (None,) * index.ndim, (0,), wraps=True)
+
+
+@op("take")
+def take(input: Tensor, index: Tensor) -> Tensor:
+    return selection.read(input.reshape(-1), _flat("take", index), index)
+
+
+@_with_copying_form("put")
+def put_(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    _require_same_dtype("put_", input, source)
+    if source.numel() != index.numel():
+        raise IndexError(f"put_(): source has {source.numel()} elements, but index has {index.numel()}")
+    flat = input.reshape(-1)
+    _write(flat, _flat("put_", index), index, source.reshape(index.shape), "sum" if accumulate else "assign")
+    return input if flat._storage is input._storage else input.copy_(flat.view(input.shape))
+
+
+def _require_mask(name: str, input: Tensor, mask: Tensor) -> None:
+    if mask.dtype is not dtypes.bool:
+        raise RuntimeError(f"{name}: expected BoolTensor for mask, but got {mask.dtype._label}")
+    if mask.device is not input.device:
+        raise devices.mismatch(input.device, mask.device)
+
+
+@op("masked_select")
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    _require_mask("masked_select", input, mask)
+    shape = broadcast_shapes(input._layout.shape, mask._layout.shape) or (1,)
+    return input.expand(shape)[mask.expand(shape)]
+
+
+@op("masked_scatter_")
+def masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    _require_mask("masked_scatter", input, mask)
+    _require_same_dtype("masked_scatter", input, source)
+    writing.require_writable(input)
+    mask = mask.expand(input.shape)
+    if input._layout.backend is None:
+        return input
+    positions = selection.true_coordinates(mask.reshape(-1)).squeeze(1)
+    if len(positions) > source.numel():
+        raise RuntimeError("masked_scatter: Number of elements of source < number of ones in mask")
+    return put_(input, positions, source.reshape(-1)[: len(positions)])
+
+
+@op("masked_scatter")
+def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    shape = broadcast_shapes(input._layout.shape, mask._layout.shape)
+    return masked_scatter_(copied(input, packed(shape, input.dtype, input.device)), mask, source)
+
+
+@op("nonzero")
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    return selection.true_coordinates(_ranked(input)).unbind(1) if as_tuple else argwhere(input)
+
+
+@op("argwhere")
+def argwhere(input: Tensor) -> Tensor:
+    return selection.true_coordinates(input)
+
+
+@op("nonzero_static")
+def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    if size < 0:
+        raise RuntimeError("nonzero_static: 'size' must be an non-negative integer")
+    result = filled(fill_value, packed((size, input.ndim), dtypes.int64, input.device))
+    if input._layout.backend is not None:
+        found = argwhere(input)[:size]
+        result[: len(found)] = found
+    return result
+
+
+@op("torch.unravel_index")
+def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
+    sizes = (shape,) if isinstance(shape, int) else shape
+    if indices.dtype._kind != "i" or not isinstance(sizes, tuple | list) or not all(type(n) is int for n in sizes):
+        raise TypeError("unravel_index: expected 'indices' of an integer dtype, and 'shape' of integers")
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"'shape' cannot have negative values, but got {tuple(sizes)}")
+    return tuple(indices.long() // math.prod(sizes[dim + 1 :]) % size for dim, size in enumerate(sizes))

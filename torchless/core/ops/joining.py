@@ -1,0 +1,134 @@
+"""Ops that join tensors."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from torchless.core import devices, dtypes, formats, fusion, strides
+from torchless.core.autograd import graph
+from torchless.core.dispatch import op
+from torchless.core.layout import Layout, packed, wrap_dim
+from torchless.core.ops.reshaping import at_least, meshgrid
+from torchless.core.pointwise import filled
+from torchless.core.tensor import Tensor, uninitialised, wrap
+from torchless.mappings.copying import store
+
+
+def _checked(name: str, tensors: Any) -> Sequence[Tensor]:
+    if not isinstance(tensors, tuple | list):
+        raise TypeError(f"{name}(): argument 'tensors' must be tuple of Tensors, not {type(tensors).__name__}")
+    for position, tensor in enumerate(tensors):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"expected Tensor as element {position} in argument 0, but got {type(tensor).__name__}")
+    if not tensors:
+        raise (ValueError if name == "cat" else RuntimeError)(f"{name} expects a non-empty list of Tensors")
+    return tensors
+
+
+@functools.lru_cache(1024)
+def _joined(dim: int, *parts: Layout) -> tuple[Layout, int, list[tuple[Layout, int] | None]]:
+    """The result, the wrapped dimension, and each part's window and start. Parts of shape (0,) fit anywhere."""
+    first = next((part for part in parts if part.shape != (0,)), None)
+    for position, part in enumerate(parts):
+        if not part.shape:
+            raise RuntimeError(f"zero-dimensional tensor (at position {position}) cannot be concatenated")
+        if part.device is not parts[0].device:
+            raise devices.mismatch(parts[0].device, part.device)
+    dtype = functools.reduce(dtypes.promote_types, [part.dtype for part in parts])
+    if first is None:
+        return packed((0,), dtype, parts[0].device), 0, [None] * len(parts)
+    dim = wrap_dim(dim, len(first.shape))
+    before, after, starts = first.shape[:dim], first.shape[dim + 1 :], [0]
+    for position, part in enumerate(parts):
+        if part.shape != (0,) and len(part.shape) != len(first.shape):
+            raise RuntimeError(
+                f"Tensors must have same number of dimensions: got {len(first.shape)} and {len(part.shape)}"
+            )
+        if part.shape != (0,) and (part.shape[:dim], part.shape[dim + 1 :]) != (before, after):
+            raise RuntimeError(
+                f"Sizes of tensors must match except in dimension {dim}. Expected sizes {list(first.shape)} but got "
+                f"{list(part.shape)} for tensor number {position} in the list."
+            )
+        starts.append(starts[-1] + (0 if part.shape == (0,) else part.shape[dim]))
+    suggested = {formats.suggested(part) for part in parts}
+    format = suggested.pop() if len(suggested) == 1 else None
+    result = formats.in_format((*before, starts[-1], *after), dtype, first.device, format)
+    windows = [
+        None if part.shape == (0,) else (strides.resized(result, dim, part.shape[dim]), start)
+        for part, start in zip(parts, starts, strict=False)
+    ]
+    return result, dim, windows
+
+
+def _part_of(gradient: Tensor, dim: int, window: tuple[Layout, int] | None) -> Tensor:
+    return gradient.narrow(dim, window[1], window[0].shape[dim]) if window else gradient.new_zeros(0)
+
+
+@op("torch.cat", "torch.concat", "torch.concatenate")
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    layout, dim, windows = _joined(dim, *[tensor._layout for tensor in _checked("cat", tensors)])
+    result, step, rank = uninitialised(layout), layout.strides[dim], len(layout.shape)
+    for tensor, window in zip(tensors, windows, strict=True):
+        if window:
+            fusion.launch(store, [wrap(result._storage, window[0], window[1] * step)], tensor, batch=rank)
+    if graph.tracking(*tensors):
+        graph.record(result, "Cat", *[(tensor, _part_of, dim, at) for tensor, at in zip(tensors, windows, strict=True)])
+    return result
+
+
+@op("torch.stack")
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    shape = _checked("stack", tensors)[0]._layout.shape
+    for position, tensor in enumerate(tensors):
+        if tensor._layout.shape != shape:
+            raise RuntimeError(
+                f"stack expects each tensor to be equal size, but got {list(shape)} at entry 0 and "
+                f"{list(tensor.shape)} at entry {position}"
+            )
+    return cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
+@op("torch.hstack")
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    parts = [at_least(1, tensor) for tensor in _checked("hstack", tensors)]
+    return cat(parts, 0 if parts[0].ndim == 1 else 1)
+
+
+@op("torch.vstack", "torch.row_stack")
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat([at_least(2, tensor) for tensor in _checked("vstack", tensors)])
+
+
+@op("torch.dstack")
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat([at_least(3, tensor) for tensor in _checked("dstack", tensors)], 2)
+
+
+@op("torch.column_stack")
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    parts = _checked("column_stack", tensors)
+    return cat([part if part.ndim > 1 else part.reshape(part.numel(), 1) for part in parts], 1)
+
+
+@op("torch.block_diag")
+def block_diag(*tensors: Tensor) -> Tensor:
+    if not tensors:
+        return uninitialised(packed((1, 0), dtypes.default, devices.resolve(None)))
+    if any(tensor.ndim > 2 for tensor in _checked("block_diag", tensors)):
+        raise RuntimeError("torch.block_diag: Input tensors must have 2 or fewer dimensions.")
+    blocks = [at_least(2, tensor) for tensor in tensors]
+    dtype = functools.reduce(dtypes.promote_types, [block.dtype for block in blocks])
+    width, left, bands = sum(block.shape[1] for block in blocks), 0, []
+    for block in blocks:
+        rows, right = len(block), left + block.shape[1]
+        before, after = (filled(0, packed((rows, size), dtype, block.device)) for size in (left, width - right))
+        bands.append(cat([before, block, after], 1))
+        left = right
+    return cat(bands)
+
+
+@op("torch.cartesian_prod")
+def cartesian_prod(*tensors: Tensor) -> Tensor:
+    if any(tensor.ndim != 1 for tensor in _checked("cartesian_prod", tensors)):
+        raise RuntimeError(f"Expect 1D vectors, but got shapes {[list(tensor.shape) for tensor in tensors]}")
+    return tensors[0] if len(tensors) == 1 else stack(meshgrid(*tensors, indexing="ij"), -1).flatten(0, -2)

@@ -1,0 +1,295 @@
+"""Views made from the basic ones, with their in-place, copying and scattering forms."""
+
+import itertools
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torchless.core import dtypes, strides
+from torchless.core.autograd import graph
+from torchless.core.autograd.views import require_overwritable, view_of
+from torchless.core.dispatch import OPS, op
+from torchless.core.layout import Size, broadcast_shapes, packed, sizes_of, strided, wrap_dim
+from torchless.core.ops import views
+from torchless.core.pointwise import copied
+from torchless.core.tensor import Tensor, wrap
+
+
+@op("Tensor.view_as")
+def view_as(input: Tensor, other: Tensor) -> Tensor:
+    return views.view(input, other._layout.shape)
+
+
+@op("Tensor.reshape_as")
+def reshape_as(input: Tensor, other: Tensor) -> Tensor:
+    return views.reshape(input, other._layout.shape)
+
+
+@op("Tensor.expand_as")
+def expand_as(input: Tensor, other: Tensor) -> Tensor:
+    return views.expand(input, other._layout.shape)
+
+
+@op("ravel")
+def ravel(input: Tensor) -> Tensor:
+    return views.view(input.contiguous(), -1)
+
+
+@op("swapaxes")
+def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
+    return views.transpose(input, axis0, axis1)
+
+
+def _matrices_transposed(input: Tensor) -> Tensor:
+    if input.ndim == 1:
+        raise RuntimeError(
+            "tensor.mT and tensor.mH are only supported on matrices or batches of matrices. Got 1-D tensor."
+        )
+    return input.transpose(-2, -1) if input.ndim else input
+
+
+@op("adjoint")
+def adjoint(input: Tensor) -> Tensor:
+    transposed = _matrices_transposed(input)
+    return transposed.conj() if input.dtype.is_complex else transposed
+
+
+def _matrix_adjoint(input: Tensor) -> Tensor:
+    if input.ndim not in (0, 2):
+        raise RuntimeError(f"tensor.H is only supported on matrices (2-D tensors). Got {input.ndim}-D tensor.")
+    return adjoint(input)
+
+
+@op("diagonal")
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    own = input._layout
+    first, second = wrap_dim(dim1, input.ndim), wrap_dim(dim2, input.ndim)
+    if first == second:
+        raise RuntimeError(f"diagonal dimensions cannot be identical {dim1}, {dim2}")
+    row, column = max(-offset, 0), max(offset, 0)
+    length = max(min(own.shape[first] - row, own.shape[second] - column), 0)
+    rest = strides.dropped(strides.dropped(own, max(first, second)), min(first, second))
+    layout = strides.replaced(rest, len(rest.shape), 0, (length, own.strides[first] + own.strides[second]))
+    skipped = row * own.strides[first] + column * own.strides[second] if length else 0
+    return view_of(input, layout, input._offset + skipped)
+
+
+@op("torch.view_as_real")
+def view_as_real(input: Tensor) -> Tensor:
+    own = input._layout
+    if not own.dtype.is_complex:
+        raise RuntimeError("view_as_real is only supported for complex tensors")
+    layout = strided((*own.shape, 2), (*(2 * step for step in own.strides), 1), own.dtype.to_real(), own.device)
+    return view_of(input, layout, 2 * input._offset)
+
+
+@op("torch.view_as_complex")
+def view_as_complex(input: Tensor) -> Tensor:
+    own = input._layout
+    if own.dtype not in (dtypes.float16, dtypes.float32, dtypes.float64):
+        raise RuntimeError(f"view_as_complex is only supported for half, float and double tensors, not {own.dtype}")
+    if own.shape[-1:] != (2,) or own.strides[-1] != 1:
+        raise RuntimeError("Tensor must have a last dimension of size 2 with stride 1")
+    if input._offset % 2 or any(step % 2 for size, step in zip(own.shape, own.strides[:-1], strict=False) if size != 1):
+        raise RuntimeError("Tensor must have a storage_offset, and strides but the last, divisible by 2")
+    steps = tuple(step // 2 for step in own.strides[:-1])
+    return view_of(input, strided(own.shape[:-1], steps, own.dtype.to_complex(), own.device), input._offset // 2)
+
+
+@op("torch.real")
+def real(input: Tensor) -> Tensor:
+    return views.select(view_as_real(input), -1, 0) if input.dtype.is_complex else input
+
+
+@op("torch.imag")
+def imag(input: Tensor) -> Tensor:
+    if not input.dtype.is_complex:
+        raise RuntimeError("imag is not implemented for tensors with non-complex dtypes.")
+    return views.select(view_as_real(input), -1, 1)
+
+
+def _part_property(name: str) -> property:
+    part = OPS[f"torch.{name}"]
+    return property(part, lambda input, value: part(input).__setitem__(..., value))
+
+
+Tensor.T = property(lambda input: input.permute(tuple(reversed(range(input.ndim)))))
+Tensor.mT, Tensor.H, Tensor.mH = property(_matrices_transposed), property(_matrix_adjoint), property(adjoint)
+Tensor.real, Tensor.imag = _part_property("real"), _part_property("imag")
+
+
+def at_least(rank: int, input: Tensor) -> Tensor:
+    while input.ndim < rank:
+        input = input.unsqueeze(-1 if input.ndim == 2 else 0)
+    return input
+
+
+def _at_least_form(rank: int) -> Callable[..., Any]:
+    def each(*tensors: Any) -> Any:
+        if len(tensors) == 1 and isinstance(tensors[0], Tensor):
+            return at_least(rank, tensors[0])
+        return tuple(at_least(rank, tensor) for tensor in _unpacked(tensors))
+
+    return each
+
+
+def _unpacked(tensors: tuple[Any, ...]) -> Any:
+    return tensors[0] if len(tensors) == 1 and isinstance(tensors[0], tuple | list) else tensors
+
+
+for _rank in (1, 2, 3):
+    op(f"torch.atleast_{_rank}d")(_at_least_form(_rank))
+
+
+@op("torch.broadcast_shapes")
+def common_shape(*shapes: Any) -> Size:
+    given = [sizes_of([shape]) for shape in shapes]
+    if any(size < 0 for shape in given for size in shape):
+        raise ValueError("Attempting to broadcast a dimension with negative length!")
+    return Size(broadcast_shapes(*given))
+
+
+@op("torch.broadcast_tensors")
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    shape = broadcast_shapes(*(tensor._layout.shape for tensor in tensors))
+    return tuple(tensor if tensor._layout.shape == shape else views.expand(tensor, shape) for tensor in tensors)
+
+
+@op("torch.meshgrid")
+def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
+    vectors = _unpacked(tensors)
+    if not vectors or any(vector.ndim > 1 for vector in vectors):
+        raise RuntimeError("torch.meshgrid: Expected a non-empty list of 0D or 1D tensors")
+    if len({(vector.dtype, vector.device) for vector in vectors}) > 1:
+        raise RuntimeError("meshgrid expects all tensors to have the same dtype and device")
+    if indexing is None:
+        warnings.warn(
+            "torch.meshgrid: in an upcoming release, it will be required to pass the indexing argument.", stacklevel=3
+        )
+    elif indexing not in ("ij", "xy"):
+        raise RuntimeError(f'torch.meshgrid: indexing must be one of "xy" or "ij", but received: {indexing}')
+    dims = list(range(len(vectors)))
+    if indexing == "xy":
+        dims[:2] = reversed(dims[:2])
+    shape = [vectors[dim].numel() for dim in dims]
+    return tuple(
+        vector.view([size if other == dim else 1 for other, size in enumerate(shape)]).expand(shape)
+        for vector, dim in zip(vectors, dims, strict=True)
+    )
+
+
+def _sliced(input: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
+    if step <= 0:
+        raise RuntimeError("slice step must be positive")
+    return input[(slice(None),) * input._existing_dim(dim) + (slice(start, end, step),)]
+
+
+@op("tensor_split")
+def tensor_split(
+    input: Tensor, indices_or_sections: Any = None, dim: int = 0, *, sections: Any = None, indices: Any = None
+) -> tuple[Tensor, ...]:
+    cuts = next(given for given in (indices_or_sections, sections, indices, ()) if given is not None)
+    if isinstance(cuts, Tensor):
+        if cuts.dtype is not dtypes.int64 or cuts.ndim > 1 or cuts.device.type != "cpu":
+            raise RuntimeError("tensor_split expected a zero-dimensional or one-dimensional long tensor on the CPU")
+        cuts = cuts.tolist()
+    if not input.ndim:
+        raise RuntimeError("tensor_split expected at least a 1-dimensional tensor, but got a tensor with 0 dims")
+    if isinstance(cuts, tuple | list):
+        return tuple(_sliced(input, dim, start, end) for start, end in itertools.pairwise([0, *cuts, None]))
+    if (count := operator.index(cuts)) <= 0:
+        raise RuntimeError(f"number of sections must be larger than 0, got {count}")
+    length, longer = divmod(input.size(dim), count)
+    return views.split_with_sizes(input, [length + (piece < longer) for piece in range(count)], dim)
+
+
+def _even_split(name: str, least_rank: int, dim: int) -> Callable[..., tuple[Tensor, ...]]:
+    def split(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+        if input.ndim < least_rank:
+            raise RuntimeError(
+                f"torch.{name} requires a tensor with at least {least_rank} dimensions, not {input.ndim}"
+            )
+        along = min(dim, input.ndim - 1)
+        if not isinstance(indices_or_sections, tuple | list):
+            count = operator.index(indices_or_sections)
+            if not count or input.shape[along] % count:
+                raise RuntimeError(f"torch.{name}: the size {input.shape[along]} is not divisible by {count}")
+        return tensor_split(input, indices_or_sections, along)
+
+    return split
+
+
+for _name, _rank, _dim in (("hsplit", 1, 1), ("vsplit", 2, 0), ("dsplit", 3, 2)):
+    op(_name)(_even_split(_name, _rank, _dim))
+
+
+def _in_place_form(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def restride_(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if tracked := graph.tracking(input):
+            require_overwritable(input)
+        former = wrap(input._storage, input._layout, input._offset)
+        former._base, former._history = input._base, input._history
+        result = view(former, *args, **kwargs)
+        input._layout, input._offset = result._layout, result._offset
+        if tracked:
+            input._history = result._history
+        return input
+
+    return restride_
+
+
+def _copying_form(view: Callable[..., Any]) -> Callable[..., Any]:
+    def fresh(part: Tensor) -> Tensor:
+        return copied(part, packed(part._layout.shape, part.dtype, part.device))
+
+    def copy(*args: Any, **kwargs: Any) -> Any:
+        result = view(*args, **kwargs)
+        return fresh(result) if isinstance(result, Tensor) else tuple(map(fresh, result))
+
+    return copy
+
+
+def _scattering_form(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def scatter(input: Tensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = input.clone()
+        return _filled_through(result, view(result, *args, **kwargs), src)
+
+    return scatter
+
+
+def _filled_through(result: Tensor, window: Tensor, src: Tensor) -> Tensor:
+    if window.shape != src.shape:
+        raise RuntimeError(
+            f"expected src to have a size equal to the slice of self. src size = {list(src.shape)}, "
+            f"slice size = {list(window.shape)}"
+        )
+    window.copy_(src)
+    return result
+
+
+@op("as_strided_scatter")
+def as_strided_scatter(input: Tensor, src: Tensor, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor:
+    """Positions count from the start of the input's storage, so all of that is copied."""
+    own = input._layout
+    if own.repeats():
+        result = input.clone()
+    else:
+        whole = views.as_strided(input, [input._storage.nbytes // own.dtype.itemsize], [1], 0).clone()
+        result = views.as_strided(whole, own.shape, own.strides, input._offset)
+    return _filled_through(result, views.as_strided(result, size, stride, storage_offset), src)
+
+
+for _name in ("squeeze", "unsqueeze", "t", "transpose", "swapdims", "swapaxes", "as_strided"):
+    op(f"{_name}_")(_in_place_form(OPS[f"Tensor.{_name}"].implementation))  # type: ignore[attr-defined]
+for _view in (
+    *(views.as_strided, views.expand, views.permute, views.select, views.split, views.split_with_sizes, views.squeeze),
+    *(views.t, views.transpose, views.unbind, views.unfold, views.unsqueeze, views.view, views.detach),
+    *(diagonal, view_as_real, view_as_complex),
+):
+    op(f"torch.{_view.__name__}_copy")(_copying_form(_view))
+op("narrow_copy")(_copying_form(views.narrow))
+op("torch.slice_copy")(_copying_form(_sliced))
+op("torch.alias_copy")(_copying_form(lambda input: input))
+for _name, _view in (("slice", _sliced), ("select", views.select), ("diagonal", diagonal)):
+    op(f"{_name}_scatter")(_scattering_form(_view))
