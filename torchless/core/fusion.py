@@ -151,7 +151,7 @@ def finish_deferred() -> None:
 
 
 @functools.lru_cache(CACHE_ENTRIES)
-def _seen_through(view: Layout, offset: int, whole: Layout, operand: Layout) -> tuple[Layout, int] | None:
+def seen_through(view: Layout, offset: int, whole: Layout, operand: Layout) -> tuple[Layout, int] | None:
     """The view of `operand` whose elements make the given view of the result `whole`, if strides can express it."""
     if view.dtype is not whole.dtype or not view.numel:
         return None
@@ -183,7 +183,7 @@ def _fold(pending: Pending, layout: Layout, offset: int) -> Sequence[View | Numb
     for operand in pending.operands:
         if isinstance(operand, Number):
             operands.append(operand)
-        elif seen := _seen_through(layout, offset, pending.layout, operand[1]):
+        elif seen := seen_through(layout, offset, pending.layout, operand[1]):
             operands.append((operand[0], seen[0], operand[2] + seen[1]))
         else:
             return None

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from torchless.core.autograd.modes import mode
 from torchless.engine.cpu import host, host_block
 from torchless.engine.device import Device
 from torchless.engine.memory import Block
@@ -20,7 +21,18 @@ class Storage:
     Use `fusion.readable` and `fusion.writable` to get at them.
     """
 
-    __slots__ = ("__weakref__", "backend", "block", "exposed", "has_readers", "nbytes", "pending", "tracked", "version")
+    __slots__ = (
+        "__weakref__",
+        "backend",
+        "block",
+        "exposed",
+        "has_readers",
+        "inference",
+        "nbytes",
+        "pending",
+        "tracked",
+        "version",
+    )
 
     def __init__(self, backend: Device | None, nbytes: int) -> None:
         self.block: Block | None = None
@@ -30,6 +42,7 @@ class Storage:
         self.version = 0
         self.exposed = False  # outside code knows its address, and may write to it at any time
         self.has_readers = False  # deferred work may read it
+        self.inference = mode.inference
         self.tracked = False  # some tensor on it has required a gradient
 
     def __del__(self) -> None:

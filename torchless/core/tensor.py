@@ -10,7 +10,7 @@ from torchless.core.layout import Layout, Shape, Size, packed, wrap_dim
 from torchless.core.storage import Storage
 
 if TYPE_CHECKING:
-    from torchless.core.autograd.graph import History
+    from torchless.core.autograd.graph import Attached, History
 
     _Base = Any  # methods are added at run time
 else:
@@ -21,7 +21,17 @@ class Tensor(_Base):
     """A strided view of a storage. Nothing of ours goes in `__dict__`, which libraries copy as keyword arguments."""
 
     __module__ = "torch"
-    __slots__ = ("__dict__", "__weakref__", "_base", "_counts_writes", "_history", "_layout", "_offset", "_storage")
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_attached",
+        "_base",
+        "_counts_writes",
+        "_history",
+        "_layout",
+        "_offset",
+        "_storage",
+    )
     __array_priority__ = 1000
 
     _storage: Storage
@@ -29,6 +39,7 @@ class Tensor(_Base):
     _offset: int  # in elements
     _base: Tensor | None  # for a view, the tensor whose history a write through it changes
     _history: History | None
+    _attached: Attached  # unset until it has a `.grad` or hooks
     _counts_writes: bool  # False for `.data`, whose writes autograd does not notice
 
     @property

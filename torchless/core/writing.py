@@ -12,6 +12,10 @@ from torchless.mappings.copying import store
 
 
 def require_writable(target: Tensor) -> None:
+    if target._storage.inference and not graph.mode.inference and target._counts_writes:
+        raise RuntimeError(
+            "Inplace update to inference tensor outside InferenceMode is not allowed. Make a clone first."
+        )
     if not target._layout.dense and target._layout.numel and target._layout.repeats():
         raise RuntimeError(
             "unsupported operation: more than one element of the written-to tensor refers to a single memory location. "

@@ -1,59 +1,287 @@
 """Runs the recorded graph backward."""
 
-import heapq
-from collections.abc import Iterator, Sequence
+from __future__ import annotations
 
-from torchless.core.autograd import graph
+import heapq
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torchless.core import formats
+from torchless.core.autograd import graph, modes
 from torchless.core.autograd.graph import Edge, Leaf, Node
+from torchless.core.autograd.handles import Hooks
+from torchless.core.autograd.views import Patch
+from torchless.core.dispatch import OPS
 from torchless.core.layout import Layout
-from torchless.core.tensor import Tensor
+from torchless.core.pointwise import copied
+from torchless.core.tensor import Tensor, uninitialised, wrap
+
+Place = tuple[Node, int]  # one output of a node
 
 
 def _fit(gradient: Tensor, layout: Layout) -> Tensor:
-    if gradient._layout.shape != layout.shape:
+    own = gradient._layout
+    if own.shape != layout.shape:
         gradient = (
             gradient.sum_to_size(layout.shape) if gradient.ndim >= len(layout.shape) else gradient.expand(layout.shape)
         )
-    if gradient.dtype.is_complex and not layout.dtype.is_complex:
+    if own.dtype is layout.dtype and own.device is layout.device:
+        return gradient
+    if own.dtype.is_complex and not layout.dtype.is_complex:
         gradient = gradient.real
     return gradient.to(layout.device, layout.dtype)
 
 
-def leaf_gradients(roots: Sequence[tuple[Edge, Tensor]], retain_graph: bool) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each leaf that the roots depend on, with its gradient."""
-    waiting: dict[Node, list[Tensor | None]] = {}
-    latest_first: list[tuple[int, Node]] = []
+class _Sum:
+    """The gradients that have arrived for one output."""
 
-    def send(edge: Edge, gradient: Tensor) -> None:
-        if edge.node not in waiting:
-            waiting[edge.node] = [None] * edge.node.outputs
-            heapq.heappush(latest_first, (-edge.node.sequence, edge.node))
-        gradient, earlier = _fit(gradient, edge.layout), waiting[edge.node][edge.output]
-        waiting[edge.node][edge.output] = gradient if earlier is None else earlier + gradient
+    __slots__ = ("private", "total")
 
-    for root in roots:
-        send(*root)
-    while latest_first:
-        node = heapq.heappop(latest_first)[1]
-        gradients = waiting.pop(node)
-        if isinstance(node, Leaf) and gradients[0] is not None:
-            yield node.variable, gradients[0]
+    def __init__(self) -> None:
+        self.total: Tensor | None = None
+        self.private = False  # it was made here to take patches, and nobody else has seen it
+
+    def add(self, gradient: Tensor | Patch, layout: Layout) -> None:
+        if isinstance(gradient, Patch):
+            self.total = gradient.added_to(self.total, self.private)
+            self.private = True
+        else:
+            gradient = _fit(gradient, layout)
+            self.total, self.private = gradient if self.total is None else self.total + gradient, False
+
+
+def _through_hooks(gradient: Tensor, hooks: Hooks) -> Tensor:
+    for hook in list(hooks.values()):
+        if (replaced := hook(gradient)) is None:
             continue
-        for edge, gradient in zip(node.edges, node.apply(gradients), strict=True):
-            if edge is not None and gradient is not None:
-                send(edge, gradient)
-        if not retain_graph:
+        if not isinstance(replaced, Tensor):
+            raise TypeError(f"expected a Tensor or None, but a hook returned '{type(replaced).__name__}'")
+        if (replaced.shape, replaced.dtype, replaced.device) != (gradient.shape, gradient.dtype, gradient.device):
+            raise RuntimeError("a hook has changed the size, type or device of a gradient")
+        gradient = replaced
+    return gradient
+
+
+def _through_node_hooks(gradients: Sequence[Any], hooks: Hooks, *extra: Any) -> list[Any]:
+    for hook in list(hooks.values()):
+        if (replaced := hook(tuple(gradients), *extra)) is not None:
+            if len(replaced) != len(gradients):
+                raise RuntimeError(f"a hook returned {len(replaced)} gradients, but {len(gradients)} were expected")
+            gradients = replaced
+    return list(gradients)
+
+
+def _holders(tensor: Tensor) -> int:
+    return sys.getrefcount(tensor._storage)
+
+
+def _accumulate(variable: Tensor, gradients: list[Any]) -> None:
+    """Add the one gradient to `variable.grad`. It comes in a list so that the caller need not hold on to it."""
+    kept, gradient = graph.attached(variable), gradients[0]
+    if kept.grad is not None:
+        kept.grad = kept.grad + gradient if graph.mode.enabled else kept.grad.add_(gradient)
+        return
+    own = variable._layout
+    layout = formats.like(own, own.dtype, own.device, None if own.dense else formats.contiguous_format)
+    if not graph.mode.enabled and gradient._layout.is_packed(layout.order()):
+        gradient = gradients[0] = wrap(gradient._storage, layout, gradient._offset)
+        whole = gradient._storage.nbytes == layout.nbytes and not gradient._storage.exposed
+        if whole and _holders(gradient) == _holders(uninitialised(layout)):  # nobody else can see these values
+            kept.grad = gradient
+            return
+    kept.grad = copied(gradient, layout)
+
+
+def _nodes_leading_to(targets: set[Node], roots: Iterable[Node]) -> set[Node]:
+    reachable, unvisited = set(roots), list(roots)
+    while unvisited:
+        for edge in unvisited.pop().edges:
+            if edge is not None and edge.node not in reachable:
+                reachable.add(edge.node)
+                unvisited.append(edge.node)
+    leading = set(targets)
+    for node in sorted(reachable, key=lambda node: node.sequence):
+        if any(edge is not None and edge.node in leading for edge in node.edges):
+            leading.add(node)
+    return leading
+
+
+class Pass:
+    """One run backward. With `targets`, it runs only the nodes on the way to those.
+
+    If it `captures`, the targets' gradients go to `captured` and no leaf's `.grad` changes.
+    """
+
+    def __init__(self, retain_graph: bool, targets: Sequence[Edge] | None = None, captures: bool = False) -> None:
+        self.retain_graph, self.targets, self.captures = retain_graph, targets, captures
+        self.captured: dict[Place, Tensor | None] = {edge[:2]: None for edge in targets or () if captures}
+        self.wanted: set[Node] | None = None
+        self.callbacks: list[Callable[[], None]] = []  # for when it has finished
+        self._sums: dict[Node, list[_Sum]] = {}
+        self._latest_first: list[tuple[int, Node]] = []
+
+    def run(self, roots: Sequence[tuple[Edge, Tensor]], create_graph: bool) -> None:
+        if self.targets is not None:
+            self.wanted = _nodes_leading_to({edge.node for edge in self.targets}, [edge.node for edge, _ in roots])
+        with modes.changed(enabled=create_graph, inference=False, passes=(*graph.mode.passes, self)):
+            for edge, gradient in roots:
+                self._send(edge, gradient)
+            while self._latest_first:
+                self._visit(heapq.heappop(self._latest_first)[1])
+            for callback in self.callbacks:
+                callback()
+
+    def _send(self, edge: Edge | None, gradient: Any) -> None:
+        if gradient is None or edge is None or (self.wanted is not None and edge.node not in self.wanted):
+            return
+        if (sums := self._sums.get(edge.node)) is None:
+            sums = self._sums[edge.node] = [_Sum() for _ in range(edge.node.outputs)]
+            heapq.heappush(self._latest_first, (-edge.node.sequence, edge.node))
+        sums[edge.output].add(gradient, edge.layout)
+
+    def _visit(self, node: Node) -> None:
+        gradients = [arrived.total for arrived in self._sums.pop(node)]
+        if isinstance(node, Leaf) or node.watchers or self.captures:
+            self._show_to_tensors(node, gradients)
+        if self.wanted is not None and (self.captures or node.edges) and not any(map(graph.is_wanted, node.edges)):
+            return
+        if node.watchers:
+            gradients = _through_node_hooks(gradients, node.watchers.before)
+        if all(gradient is None for gradient in gradients):
+            return
+        results = self._finish_leaf(node.variable, gradients) if isinstance(node, Leaf) else node.apply(gradients)
+        if (node.watchers and node.watchers.after) or graph.mode.detects_nan:
+            results = self._inspect(node, results, gradients)
+        for edge, gradient in zip(node.edges, results, strict=True):
+            self._send(edge, gradient)
+        if not self.retain_graph:
             node.release()
+
+    def _show_to_tensors(self, node: Node, gradients: list[Any]) -> None:
+        for output in range(len(gradients)):
+            if gradients[output] is None:
+                continue
+            if isinstance(node, Leaf):
+                gradients[0] = _through_hooks(gradients[0], graph.attached(node.variable).hooks)
+            if node.watchers:
+                gradients[output] = _through_hooks(gradients[output], node.watchers.tensor_hooks[output])
+                if output in node.watchers.retaining and (tensor := node.watchers.retaining[output]()) is not None:
+                    kept = graph.attached(tensor)
+                    kept.grad = gradients[output].clone() if kept.grad is None else kept.grad + gradients[output]
+            if (node, output) in self.captured:
+                self.captured[node, output] = gradients[output]
+
+    @staticmethod
+    def _finish_leaf(variable: Tensor, gradients: list[Any]) -> tuple[()]:
+        if variable._history is not None:
+            _accumulate(variable, gradients)
+            for hook in list(variable._attached.after_accumulation.values()):
+                if hook(variable) is not None:
+                    raise RuntimeError("Tensor post accumulate grad hooks should return None.")
+        return ()
+
+    @staticmethod
+    def _inspect(node: Node, results: Sequence[Any], gradients: list[Any]) -> Sequence[Any]:
+        whole = [result.added_to(None, False) if isinstance(result, Patch) else result for result in results]
+        results = [
+            None if result is None or edge is None else _fit(result, edge.layout)
+            for edge, result in zip(node.edges, whole)
+        ]
+        for position, result in enumerate(results if graph.mode.detects_nan else ()):
+            if result is not None and result.isnan().any():
+                raise RuntimeError(f"Function '{node.label}' returned nan values in its {position}th output.")
+        return _through_node_hooks(results, node.watchers.after, tuple(gradients)) if node.watchers else results
+
+
+def _as_tuple(tensors: Any) -> tuple[Any, ...]:
+    return (tensors,) if isinstance(tensors, Tensor) else tuple(tensors)
+
+
+def _roots(tensors: Any, gradients: Any) -> list[tuple[Edge, Tensor]]:
+    tensors = _as_tuple(tensors)
+    gradients = (None,) * len(tensors) if gradients is None else _as_tuple(gradients)
+    if len(gradients) != len(tensors):
+        raise RuntimeError(f"got {len(tensors)} tensors and {len(gradients)} gradients")
+    roots = []
+    for position, (tensor, gradient) in enumerate(zip(tensors, gradients)):
+        if (edge := graph.edge_to(tensor)) is None:
+            raise RuntimeError(f"element {position} of tensors does not require grad and does not have a grad_fn")
+        if gradient is None:
+            if tensor.numel() != 1 or tensor.dtype.is_complex:
+                raise RuntimeError(
+                    f"grad can be implicitly created only for {'real ' * tensor.dtype.is_complex}scalar outputs"
+                )
+            gradient = tensor.new_ones(tensor.shape)
+        elif not isinstance(gradient, Tensor):
+            raise TypeError(f"gradients can be either Tensors or None, but got {type(gradient).__name__}")
+        elif gradient.shape != tensor.shape or gradient.dtype.is_complex != tensor.dtype.is_complex:
+            raise RuntimeError(
+                f"Mismatch in shape or type: grad_output[{position}] is {gradient.dtype} of {gradient.shape} and "
+                f"output[{position}] is {tensor.dtype} of {tensor.shape}."
+            )
+        roots.append((edge, gradient))
+    return roots
+
+
+def _targets(inputs: Sequence[Tensor]) -> list[Edge]:
+    if not inputs:
+        raise RuntimeError("`inputs` argument cannot be empty.")
+    edges = [edge for tensor in inputs if (edge := graph.edge_to(tensor)) is not None]
+    if len(edges) < len(inputs):
+        raise RuntimeError("One of the differentiated Tensors does not require grad")
+    return edges
 
 
 def backward(
-    tensor: Tensor, gradient: Tensor | None = None, retain_graph: bool | None = None, create_graph: bool = False
+    tensors: Any,
+    grad_tensors: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
 ) -> None:
-    if (edge := graph.edge_to(tensor)) is None:
-        raise RuntimeError("element 0 of tensors does not require grad and does not have a grad_fn")
-    if gradient is None and tensor.numel() != 1:
-        raise RuntimeError("grad can be implicitly created only for scalar outputs")
-    seed = tensor.new_ones(tensor.shape) if gradient is None else gradient
-    with graph.grad_enabled(create_graph):
-        for variable, found in leaf_gradients([(edge, seed)], create_graph if retain_graph is None else retain_graph):
-            variable.grad = found.clone() if variable.grad is None else variable.grad + found
+    """Add the gradients of `tensors` to the `.grad` of every leaf, or only of `inputs`."""
+    roots, targets = _roots(tensors, grad_tensors), None
+    if inputs is not None:
+        targets = _targets(inputs := _as_tuple(inputs))
+        for tensor in inputs:
+            tensor.retain_grad()
+    Pass(create_graph if retain_graph is None else retain_graph, targets).run(roots, create_graph)
+
+
+def grad(
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    only_inputs: bool = True,
+    allow_unused: bool | None = None,
+    is_grads_batched: bool = False,
+    materialize_grads: bool = False,
+) -> tuple[Any, ...]:
+    """The gradients of `outputs` by each of `inputs`. `only_inputs` has no effect, as in PyTorch."""
+    if materialize_grads and allow_unused is False:
+        raise ValueError("Expected allow_unused to be True or not passed when materialize_grads=True")
+    outputs, inputs = _as_tuple(outputs), _as_tuple(inputs)
+    if is_grads_batched:
+        rows = [
+            grad(
+                outputs, inputs, row, True, create_graph, allow_unused=allow_unused, materialize_grads=materialize_grads
+            )
+            for row in zip(*_as_tuple(grad_outputs))
+        ]
+        return tuple(None if column[0] is None else OPS["torch.stack"](column) for column in zip(*rows))
+    roots, targets = _roots(outputs, grad_outputs), _targets(inputs)
+    run = Pass(create_graph if retain_graph is None else retain_graph, targets, captures=True)
+    run.run(roots, create_graph)
+    found = [run.captured[edge[:2]] for edge in targets]
+    for position, tensor in enumerate(inputs):
+        if found[position] is None and materialize_grads:
+            found[position] = tensor.new_zeros(tensor.shape).requires_grad_(create_graph)
+        elif found[position] is None and not allow_unused:
+            raise RuntimeError(
+                f"The differentiated Tensor at index {position} appears to not have been used in the graph. "
+                "Set allow_unused=True if this is the desired behavior."
+            )
+    return tuple(found)

@@ -2,32 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import itertools
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from torchless.core.autograd.handles import Hook, Hooks, RemovableHandle, add_hook
+from torchless.core.autograd.modes import changed
+from torchless.core.autograd.modes import grad_enabled as grad_enabled
+from torchless.core.autograd.modes import mode as mode
 from torchless.core.layout import Layout
 from torchless.core.tensor import Tensor, wrap
 
-
-class _Mode(threading.local):
-    enabled = True
-
-
-mode = _Mode()
 _sequence = itertools.count()
-
-
-@contextlib.contextmanager
-def grad_enabled(enabled: bool) -> Iterator[None]:
-    previous, mode.enabled = mode.enabled, enabled
-    try:
-        yield
-    finally:
-        mode.enabled = previous
 
 
 class Edge(NamedTuple):
@@ -38,40 +27,104 @@ class Edge(NamedTuple):
     layout: Layout
 
 
+class Watchers:
+    """The user's hooks on a node and on the tensors that it made, by output."""
+
+    def __init__(self) -> None:
+        self.before: Hooks = OrderedDict()
+        self.after: Hooks = OrderedDict()
+        self.tensor_hooks: defaultdict[int, Hooks] = defaultdict(OrderedDict)
+        self.retaining: dict[int, weakref.ref[Tensor]] = {}
+
+
 class Node:
-    """One step of backward. Its edges lead to nodes that were made earlier."""
+    """One step of backward, served as `grad_fn`. Its edges lead to nodes that were made earlier."""
+
+    watchers: Watchers | None = None
+    borrowed_outputs: frozenset[int] = frozenset()  # those that share an input's memory without being its view
 
     def __init__(self, name: str, edges: Sequence[Edge | None], outputs: int = 1) -> None:
         self.label, self.edges, self.outputs = name, edges, outputs
         self.sequence = next(_sequence)
 
-    def apply(self, gradients: list[Tensor | None]) -> Sequence[Tensor | None]:
-        """A gradient for each edge, given one for each output."""
+    def apply(self, gradients: list[Tensor | None]) -> Sequence[Any]:
+        """A gradient or None for each edge, given one for each output."""
         raise NotImplementedError
 
     def release(self) -> None:
         """Drop what was saved for `apply`."""
 
+    def name(self) -> str:
+        return self.label
+
+    def __repr__(self) -> str:
+        return f"<{self.label} object at {id(self):#x}>"
+
+    @property
+    def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
+        return tuple((None, 0) if edge is None else edge[:2] for edge in self.edges)
+
+    @functools.cached_property
+    def metadata(self) -> dict[Any, Any]:
+        return {}
+
+    def watched(self) -> Watchers:
+        if self.watchers is None:
+            self.watchers = Watchers()
+        return self.watchers
+
+    def register_prehook(self, hook: Hook) -> RemovableHandle:
+        return add_hook(self.watched().before, hook)
+
+    def register_hook(self, hook: Hook) -> RemovableHandle:
+        return add_hook(self.watched().after, hook)
+
 
 class Leaf(Node):
     def __init__(self, variable: Tensor) -> None:
-        super().__init__("AccumulateGrad", ())
+        super().__init__("torch::autograd::AccumulateGrad", ())
         self.variable = variable
 
 
 class History:
     """Of a tensor that requires a gradient. A leaf has no `node`."""
 
-    __slots__ = ("base_node", "grad", "leaf", "node", "output")
+    __slots__ = ("base_node", "leaf", "node", "output")
 
-    def __init__(self, node: Node | None = None, output: int = 0) -> None:
+    def __init__(self, node: Node | None, output: int) -> None:
         self.node, self.output = node, output
         self.base_node: Node | None = None  # of a view: its base's node when this one was made
-        self.leaf: Callable[[], Leaf | None] = lambda: None
+        self.leaf: weakref.ref[Leaf] | None = None
+
+
+class Attached:
+    """What stays with a tensor while its history changes. The hooks are those of a leaf."""
+
+    __slots__ = ("after_accumulation", "grad", "hooks", "retains_grad")
+
+    def __init__(self) -> None:
         self.grad: Tensor | None = None
+        self.hooks: Hooks = OrderedDict()
+        self.after_accumulation: Hooks = OrderedDict()
+        self.retains_grad = False
+
+
+def attached(tensor: Tensor) -> Attached:
+    try:
+        return tensor._attached
+    except AttributeError:
+        tensor._attached = Attached()
+        return tensor._attached
+
+
+def retains_grad(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_attached") and tensor._attached.retains_grad
 
 
 def set_history(tensor: Tensor, node: Node | None, output: int = 0) -> History:
+    if (old := tensor._history) is not None and old.node is not None and node is not None and retains_grad(tensor):
+        old.node.watched().retaining.pop(old.output, None)
+        node.watched().retaining[output] = weakref.ref(tensor)
     tensor._history = history = History(node, output)
     tensor._storage.tracked = True
     return history
@@ -106,62 +159,105 @@ def history_of(tensor: Tensor) -> History | None:
 def edge_to(tensor: Tensor) -> Edge | None:
     if (history := history_of(tensor)) is None:
         return None
-    node = history.node or history.leaf()
+    node = history.node or (history.leaf and history.leaf())
     if node is None:
         node = Leaf(tensor)
         history.leaf = weakref.ref(node)
     return Edge(node, history.output, tensor._layout)
 
 
+def is_wanted(edge: Edge | None) -> bool:
+    """Whether the running backward pass has any use for a gradient along this edge."""
+    wanted = mode.passes[-1].wanted
+    return edge is not None and (wanted is None or edge.node in wanted)
+
+
+def already_freed() -> RuntimeError:
+    return RuntimeError(
+        "Trying to backward through the graph a second time (or directly access saved tensors after they have "
+        "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
+    )
+
+
 class Saved:
-    """A tensor that backward needs, which must not have been written since."""
+    """A tensor that backward needs, which must not have been written since. `output` is its place among the results."""
 
-    __slots__ = ("edge", "values", "version")
+    __slots__ = ("origin", "restore", "values", "version")
 
-    def __init__(self, tensor: Tensor, is_result: bool) -> None:
-        self.values = wrap(tensor._storage, tensor._layout, tensor._offset)
+    def __init__(self, tensor: Tensor, output: int | None = None) -> None:
+        if tensor._storage.inference:
+            raise RuntimeError(
+                "Inference tensors cannot be saved for backward. Make a clone outside inference mode, or use "
+                "torch.no_grad() instead."
+            )
+        self.values: Any = wrap(tensor._storage, tensor._layout, tensor._offset)
         self.version = tensor._storage.version
-        self.edge: Edge | bool | None = (
-            True if is_result else edge_to(tensor)
-        )  # an edge to its own node would be a cycle
+        self.origin = edge_to(tensor) if output is None else output  # an edge to its own node would be a cycle
+        self.restore = None
+        if mode.saved_hooks is not None:
+            pack, self.restore = mode.saved_hooks
+            with changed(enabled=False, saved_hooks=None):
+                self.values = pack(self.values)
 
     def unpack(self, owner: Node) -> Tensor:
-        values = self.values
-        if values._storage.version != self.version:
+        """The values, with their history only if backward is itself being recorded."""
+        return self.unpack_with_history(owner) if mode.enabled else self._values(owner)
+
+    def unpack_with_history(self, owner: Node) -> Tensor:
+        values, origin = self._values(owner), self.origin
+        if origin is None:
+            return values
+        node, output = origin[:2] if isinstance(origin, Edge) else (owner, origin)
+        if isinstance(node, Leaf) and node.variable._storage is values._storage:
+            return node.variable
+        tensor = wrap(values._storage, values._layout, values._offset)
+        set_history(tensor, node, output)
+        return tensor
+
+    def _values(self, owner: Node) -> Tensor:
+        values: Tensor = self.values if self.restore is None else self.restore(self.values)
+        if self.restore is None and values._storage.version != self.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"[{values.dtype} {list(values.shape)}], saved by {owner.label}, is at version {values._storage.version}; "
-                f"expected version {self.version} instead."
+                f"[{values.dtype} {list(values.shape)}], saved by {owner.label}, is at version "
+                f"{values._storage.version}; expected version {self.version} instead."
             )
-        if not mode.enabled or self.edge is None:
-            return values
-        tensor = wrap(values._storage, values._layout, values._offset)
-        set_history(tensor, *(self.edge[:2] if isinstance(self.edge, Edge) else (owner, 0)))
-        return tensor
+        return values
 
 
 class _Rules(Node):
     def __init__(self, name: str, result: Tensor, rules: Sequence[tuple[Any, ...]]) -> None:
         edges = [edge_to(rule[0]) for rule in rules]
-        self._rules: list[tuple[Callable[..., Tensor], list[Any]]] | None = [
-            (function, [Saved(item, item is result) if isinstance(item, Tensor) else item for item in saved])
-            for _, function, *saved in rules
+        once: dict[int, Saved] = {}  # rules often share a tensor, and hooks should pack it once
+        for rule in rules:
+            for item in rule[2:]:
+                if isinstance(item, Tensor) and id(item) not in once:
+                    once[id(item)] = Saved(item, 0 if item is result else None)
+        self._holds_tensors = bool(once)
+        self._rules: list[tuple[Callable[..., Any], list[Any]]] | None = [
+            (function, [once.get(id(item), item) for item in saved]) for _, function, *saved in rules
         ]
         super().__init__(f"{name}Backward0", edges)
 
-    def apply(self, gradients: list[Tensor | None]) -> Sequence[Tensor | None]:
+    def apply(self, gradients: list[Tensor | None]) -> Sequence[Any]:
         if self._rules is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time (or directly access saved tensors after they have "
-                "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
-            )
+            raise already_freed()
+        unpacked: dict[Saved, Tensor] = {}
+
+        def restored(item: Any) -> Any:
+            if not isinstance(item, Saved):
+                return item
+            if item not in unpacked:
+                unpacked[item] = item.unpack(self)
+            return unpacked[item]
+
         return [
-            function(gradients[0], *[item.unpack(self) if isinstance(item, Saved) else item for item in saved])
-            for function, saved in self._rules
+            function(gradients[0], *map(restored, saved)) if is_wanted(edge) else None
+            for edge, (function, saved) in zip(self.edges, self._rules)
         ]
 
     def release(self) -> None:
-        if self._rules and any(isinstance(item, Saved) for _, saved in self._rules for item in saved):
+        if self._holds_tensors:
             self._rules = None
 
 

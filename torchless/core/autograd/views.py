@@ -1,8 +1,11 @@
 """Gradients through views and through writes. They follow from strides alone, so no view op has a rule of its own."""
 
+from typing import NamedTuple
+
+from torchless.core import fusion
 from torchless.core.autograd import graph
 from torchless.core.layout import Layout, packed, strided
-from torchless.core.pointwise import filled, positions
+from torchless.core.pointwise import copied, filled, positions
 from torchless.core.tensor import Tensor, wrap
 
 Window = tuple[Layout, int]  # a layout and an offset
@@ -23,16 +26,26 @@ def view_of(parent: Tensor, layout: Layout, offset: int) -> Tensor:
 
 
 def record_view(view: Tensor, parent: Tensor) -> None:
-    with graph.grad_enabled(True):
-        graph.record(view, "View", (parent, _to_parent, (view._layout, view._offset), (parent._layout, parent._offset)))
+    enabled, graph.mode.enabled = graph.mode.enabled, True
+    try:
+        graph.record(view, "View", (parent, _from_view, (view._layout, view._offset), (parent._layout, parent._offset)))
+    finally:
+        graph.mode.enabled = enabled
     if view._history is not None and view._base is not None and view._base._history is not None:
         view._history.base_node = view._base._history.node
 
 
 def require_overwritable(target: Tensor) -> None:
     for tensor, what in ((target, "a leaf Variable"), (target._base, "a view of a leaf Variable")):
-        if tensor is not None and tensor._history is not None and tensor._history.node is None:
+        if tensor is None or (history := tensor._history) is None:
+            continue
+        if history.node is None:
             raise RuntimeError(f"{what} that requires grad is being used in an in-place operation.")
+        if history.output in history.node.borrowed_outputs:
+            raise RuntimeError(
+                f"Output {history.output} of {history.node.label} is a view and is being modified inplace, which "
+                "would bypass the custom backward. Clone it first."
+            )
 
 
 def record_write(target: Tensor, source: Tensor) -> None:
@@ -54,6 +67,30 @@ def record_write(target: Tensor, source: Tensor) -> None:
         return region.view(outer)
 
     graph.record(base, "CopySlices", (base, to_old_base), (source, _to_parent, outer, inner))
+
+
+class Patch(NamedTuple):
+    """A gradient that is zero outside one window. Those of a tensor's slices are summed into one buffer."""
+
+    values: Tensor
+    window: Window
+    whole: Layout
+
+    def added_to(self, total: Tensor | None, may_overwrite: bool) -> Tensor:
+        if total is None:
+            total = filled(0, self.whole)
+        elif not may_overwrite:
+            total = copied(total, self.whole)
+        wrap(total._storage, *self.window).add_(self.values)
+        return total
+
+
+def _from_view(gradient: Tensor, view: Window, parent: Window) -> Tensor | Patch:
+    (inner, start), (outer, origin) = view, parent
+    inside = origin <= start and start + inner.span <= origin + outer.span and 0 < inner.numel < outer.numel
+    if inside and outer.dense and inner.dtype is outer.dtype and not graph.mode.enabled and not inner.may_overlap():
+        return Patch(gradient, (inner, start - origin), outer)
+    return _to_parent(gradient, view, parent)
 
 
 class _Region:
@@ -98,9 +135,11 @@ def _to_parent(gradient: Tensor, view: Window, parent: Window) -> Tensor:
     (layout, summed), (outer, _) = _without_repeats(view[0]), _without_repeats(parent[0])
     gradient = gradient.sum(summed, keepdim=True) if summed else gradient
     if layout.dense and outer.dense and (layout.span, layout.dtype, view[1]) == (outer.span, outer.dtype, parent[1]):
-        if not gradient._layout.is_packed(layout.order()):
-            gradient = gradient.new_empty_strided(layout.shape, layout.strides).copy_(gradient)
-        result = view_of(gradient, outer, gradient._offset)
+        if seen := fusion.seen_through(outer, 0, layout, gradient._layout):
+            result = view_of(gradient, seen[0], gradient._offset)
+        else:
+            gradient = copied(gradient, layout)
+            result = view_of(gradient, outer, 0)
     else:
         region = _Region((layout, view[1]), (outer, parent[1]))
         region.add((layout, view[1]), gradient)

@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 import functools
-import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
-
-
-class _State(threading.local):
-    def __init__(self) -> None:
-        self.enabled: set[str] = set()
-        self.dtypes = {"cpu": torch.bfloat16, "cuda": torch.float16, "mps": torch.float16}
-
-
-_state = _State()
+from torch.amp._policy import cast as _cast
+from torch.amp._policy import intercept, state
+from torchless.core import dispatch
 
 
 def is_autocast_available(device_type: str) -> bool:
-    return torch.device(device_type).type in _state.dtypes
+    return torch.device(device_type).type in state.dtypes
 
 
 def _checked(device_type: str) -> str:
@@ -32,23 +24,27 @@ def _checked(device_type: str) -> str:
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
-    return _checked(device_type) in _state.enabled
+    return _checked(device_type) in state.enabled
 
 
 def set_autocast_enabled(device_type: str, enabled: bool) -> None:
-    (_state.enabled.add if enabled else _state.enabled.discard)(_checked(device_type))
+    (state.enabled.add if enabled else state.enabled.discard)(_checked(device_type))
+    if not state.enabled:
+        state.interception.close()
+    elif not dispatch.is_intercepting(intercept):
+        state.interception.enter_context(dispatch.intercepting(intercept))
 
 
 def get_autocast_dtype(device_type: str) -> torch.dtype:
-    return _state.dtypes[_checked(device_type)]
+    return state.dtypes[_checked(device_type)]
 
 
 def set_autocast_dtype(device_type: str, dtype: torch.dtype) -> None:
-    _state.dtypes[_checked(device_type)] = dtype
+    state.dtypes[_checked(device_type)] = dtype
 
 
 class autocast:
-    """A context manager and decorator. Casts fuse into their consumers, so `cache_enabled` has nothing to keep."""
+    """A context manager and decorator. Weights are cast at each use, so `cache_enabled` has nothing to keep."""
 
     def __init__(
         self,
@@ -70,19 +66,18 @@ class autocast:
             )
             enabled = False
         self._enabled = enabled
-        self._outer: list[tuple[torch.dtype, bool]] = []
 
     def _switch(self, dtype: torch.dtype, enabled: bool) -> None:
         set_autocast_dtype(self.device, dtype)
         set_autocast_enabled(self.device, enabled)
 
     def __enter__(self) -> autocast:
-        self._outer.append((get_autocast_dtype(self.device), is_autocast_enabled(self.device)))
+        state.outer.append((get_autocast_dtype(self.device), is_autocast_enabled(self.device)))
         self._switch(self.fast_dtype, self._enabled)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._switch(*self._outer.pop())
+        self._switch(*state.outer.pop())
 
     def __call__(self, func: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(func)
@@ -91,14 +86,6 @@ class autocast:
                 return func(*args, **kwargs)
 
         return in_region
-
-
-def _cast(value: Any, device_type: str, dtype: torch.dtype) -> Any:
-    def convert(tensor: torch.Tensor) -> torch.Tensor:
-        eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and tensor.device.type == device_type
-        return tensor.to(dtype) if eligible else tensor
-
-    return tree_map_only(torch.Tensor, convert, value)
 
 
 def custom_fwd(

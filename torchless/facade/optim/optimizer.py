@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle, _add_hook
+from torchless.core.autograd.handles import Hook, RemovableHandle, add_hook
 
 ParamsT = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 StateDict = dict[str, Any]
-Hook = Callable[..., Any]
 
 required = object()  # a default that every parameter group must override
 
@@ -31,11 +30,11 @@ _global_post_hooks: OrderedDict[int, Hook] = OrderedDict()
 
 
 def register_optimizer_step_pre_hook(hook: Hook) -> RemovableHandle:
-    return _add_hook(_global_pre_hooks, hook)
+    return add_hook(_global_pre_hooks, hook)
 
 
 def register_optimizer_step_post_hook(hook: Hook) -> RemovableHandle:
-    return _add_hook(_global_post_hooks, hook)
+    return add_hook(_global_post_hooks, hook)
 
 
 def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -197,19 +196,19 @@ class Optimizer:
         return state_dict
 
     def register_step_pre_hook(self, hook: Hook) -> RemovableHandle:
-        return _add_hook(self._hooks["step_pre"], hook)
+        return add_hook(self._hooks["step_pre"], hook)
 
     def register_step_post_hook(self, hook: Hook) -> RemovableHandle:
-        return _add_hook(self._hooks["step_post"], hook)
+        return add_hook(self._hooks["step_post"], hook)
 
     def register_state_dict_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        return _add_hook(self._hooks["state_dict_pre"], hook, prepend)
+        return add_hook(self._hooks["state_dict_pre"], hook, prepend)
 
     def register_state_dict_post_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        return _add_hook(self._hooks["state_dict_post"], hook, prepend)
+        return add_hook(self._hooks["state_dict_post"], hook, prepend)
 
     def register_load_state_dict_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        return _add_hook(self._hooks["load_state_dict_pre"], hook, prepend)
+        return add_hook(self._hooks["load_state_dict_pre"], hook, prepend)
 
     def register_load_state_dict_post_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        return _add_hook(self._hooks["load_state_dict_post"], hook, prepend)
+        return add_hook(self._hooks["load_state_dict_post"], hook, prepend)

@@ -1,52 +1,5 @@
 """The handle that every `register_*_hook` returns."""
 
-from __future__ import annotations
+from torchless.core.autograd.handles import RemovableHandle
 
-import weakref
-from collections import OrderedDict
-from typing import Any
-
-
-class RemovableHandle:
-    """Owns one key, `id`, in a table of hooks and in the side tables that describe those hooks."""
-
-    next_id = 0
-
-    def __init__(self, hooks_dict: Any, *, extra_dict: Any = None) -> None:
-        self.id = RemovableHandle.next_id
-        RemovableHandle.next_id += 1
-        if extra_dict is None:
-            extra_dict = []
-        self._watch(hooks_dict, extra_dict if isinstance(extra_dict, list) else [extra_dict])
-
-    def _watch(self, hooks: Any, side_tables: Any) -> None:
-        self.hooks_dict_ref = weakref.ref(hooks)
-        self.extra_dict_ref = tuple(weakref.ref(table) for table in side_tables)
-
-    def remove(self) -> None:
-        for reference in (self.hooks_dict_ref, *self.extra_dict_ref):
-            table = reference()
-            if table is not None:
-                table.pop(self.id, None)
-
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self.hooks_dict_ref(), self.id, tuple(reference() for reference in self.extra_dict_ref)
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        hooks, self.id, side_tables = state
-        RemovableHandle.next_id = max(RemovableHandle.next_id, self.id + 1)
-        self._watch(OrderedDict() if hooks is None else hooks, [table for table in side_tables if table is not None])
-
-    def __enter__(self) -> RemovableHandle:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.remove()
-
-
-def _add_hook(hooks: OrderedDict[int, Any], hook: Any, prepend: bool = False) -> RemovableHandle:
-    handle = RemovableHandle(hooks)
-    hooks[handle.id] = hook
-    if prepend:
-        hooks.move_to_end(handle.id, last=False)
-    return handle
+__all__ = ["RemovableHandle"]

@@ -5,17 +5,15 @@ from __future__ import annotations
 import functools
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
+from torchless.core.autograd.handles import Hook, Hooks, add_hook
 
 if TYPE_CHECKING:
     from torch.nn.modules.module import Module
 
-Hook = Callable[..., Any]
-Hooks = OrderedDict[int, Any]
 
 _global_forward_pre_hooks: Hooks = OrderedDict()
 _global_forward_hooks: Hooks = OrderedDict()
@@ -27,19 +25,6 @@ _global_partial_backward_hooks: Hooks = OrderedDict()
 _global_buffer_registration_hooks: Hooks = OrderedDict()
 _global_module_registration_hooks: Hooks = OrderedDict()
 _global_parameter_registration_hooks: Hooks = OrderedDict()
-
-
-def add_hook(
-    hooks: Hooks, hook: Hook, prepend: bool = False, options: Sequence[tuple[Hooks, bool]] = ()
-) -> RemovableHandle:
-    """Add `hook` to `hooks`, and its id to the dictionary of each option that is on."""
-    handle = RemovableHandle(hooks, extra_dict=[ids for ids, _ in options])
-    hooks[handle.id] = hook
-    hooks.move_to_end(handle.id, last=not prepend)
-    for ids, enabled in options:
-        if enabled:
-            ids[handle.id] = True
-    return handle
 
 
 def register_module_forward_pre_hook(hook: Hook) -> RemovableHandle:

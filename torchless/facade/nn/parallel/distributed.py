@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.modules.module import Module
 from torch.nn.parallel.data_parallel import _moved
+from torchless.core.autograd.modes import mode
 from torchless.errors import UnsupportedError
 
 
@@ -120,7 +121,8 @@ class DistributedDataParallel(Module):
         self._reached.add(position)
         if self._average_next_backward:
             self._average_next_backward = False
-            torch.autograd.graph._after_outermost_backward(self._average_gradients)
+            # The outermost pass, since reentrant checkpoints run passes of their own.
+            mode.passes[0].callbacks.append(self._average_gradients)
 
     def _average_gradients(self) -> None:
         reached, self._reached = self._reached, set()

@@ -1,0 +1,31 @@
+"""Each thread's autograd settings."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+class _Mode(threading.local):
+    enabled = True
+    inference = False
+    detects_nan = False
+    saved_hooks: tuple[Callable[[Any], Any], Callable[[Any], Any]] | None = None  # pack and unpack
+    passes: tuple[Any, ...] = ()  # the backward passes that are running, outermost first
+
+
+mode = _Mode()
+
+
+@contextlib.contextmanager
+def changed(**settings: Any) -> Iterator[None]:
+    previous = {name: getattr(mode, name) for name in settings}
+    vars(mode).update(settings)
+    try:
+        yield
+    finally:
+        vars(mode).update(previous)
+
+
+def grad_enabled(enabled: bool) -> contextlib.AbstractContextManager[None]:
+    return changed(enabled=enabled and not mode.inference)

@@ -1,0 +1,26 @@
+"""Makes backward raise at the first step that gives NaN."""
+
+from torchless.core.autograd import modes
+
+
+def is_anomaly_enabled() -> bool:
+    return modes.mode.detects_nan
+
+
+class detect_anomaly:
+    def __init__(self, check_nan: bool = True) -> None:
+        self._wanted, self._previous = check_nan, modes.mode.detects_nan
+
+    def __enter__(self) -> None:
+        modes.mode.detects_nan = self._wanted
+
+    def __exit__(self, *exception: object) -> None:
+        modes.mode.detects_nan = self._previous
+
+
+class set_detect_anomaly(detect_anomaly):
+    """Takes effect when it is made, so that it also works as a plain function."""
+
+    def __init__(self, mode: bool, check_nan: bool = True) -> None:
+        super().__init__(mode and check_nan)
+        self.__enter__()

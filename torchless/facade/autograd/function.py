@@ -1,0 +1,203 @@
+"""Ops whose backward the user writes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchless.core import formats
+from torchless.core.autograd import graph, views
+from torchless.core.autograd.graph import Saved
+from torchless.core.layout import Layout
+from torchless.core.pointwise import filled
+from torchless.core.tensor import Tensor, wrap
+
+
+class FunctionCtx:
+    """Passed from `forward` to `backward`. Users add attributes of any name, so the graph's node is another object."""
+
+    needs_input_grad: tuple[bool, ...] = ()
+    to_save: tuple[Tensor | None, ...] = ()
+    dirty_tensors: tuple[Tensor, ...] = ()
+    non_differentiable: tuple[Tensor, ...] = ()
+    materialize_grads = True
+    _node: weakref.ref[_FunctionNode] | None = None
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.to_save = tensors
+
+    def mark_dirty(self, *args: Tensor) -> None:
+        self.dirty_tensors = args
+
+    def mark_non_differentiable(self, *args: Tensor) -> None:
+        self.non_differentiable = args
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self.materialize_grads = value
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        if self._node is None:
+            return self.to_save
+        if (node := self._node()) is None or node.saved is None:
+            raise graph.already_freed()
+        return tuple(saved and saved.unpack_with_history(node) for saved in node.saved)
+
+
+def _position(tensor: Tensor, among: Sequence[Any]) -> int | None:
+    return next((position for position, other in enumerate(among) if other is tensor), None)
+
+
+class _FunctionNode(graph.Node):
+    def __init__(self, function: type[Function], ctx: FunctionCtx, edges: list[Any], outputs: Sequence[Any]) -> None:
+        super().__init__(f"{function.__name__}Backward", edges, len(outputs))
+        self.function, self.ctx = function, ctx
+        self.layouts = [formats.like(o._layout, o.dtype, o.device) if isinstance(o, Tensor) else None for o in outputs]
+        self.saved: list[Saved | None] | None = []
+        ctx._node = weakref.ref(self)
+
+    def __getattr__(self, name: str) -> Any:
+        """In PyTorch, an output's `grad_fn` is the context itself."""
+        return getattr(self.ctx, name)
+
+    def apply(self, gradients: list[Tensor | None]) -> Sequence[Any]:
+        if self.ctx.materialize_grads:
+            gradients = [
+                filled(0, layout) if gradient is None and layout else gradient
+                for gradient, layout in zip(gradients, self.layouts)
+            ]
+        results = self.function.backward(self.ctx, *gradients)
+        results = results if isinstance(results, tuple) else (results,)
+        expected = len(self.edges)
+        if len(results) < expected or any(extra is not None for extra in results[expected:]):
+            raise RuntimeError(f"function {self.label} returned {len(results)} gradients, but has {expected} inputs")
+        for position, (edge, result) in enumerate(zip(self.edges, results)):
+            if edge is not None and result is not None:
+                self._check(result, edge.layout, position)
+        return results[:expected]
+
+    def _check(self, gradient: Any, layout: Layout, position: int) -> None:
+        if not isinstance(gradient, Tensor):
+            raise TypeError(f"expected Variable or None (got {type(gradient).__name__})")
+        sizes = zip(reversed(layout.shape), reversed(gradient.shape))
+        if gradient.ndim < len(layout.shape) or any(size not in (1, given) for size, given in sizes):
+            raise RuntimeError(
+                f"Function {self.label} returned an invalid gradient at index {position} - got {list(gradient.shape)} "
+                f"but expected shape compatible with {list(layout.shape)}"
+            )
+
+    def release(self) -> None:
+        if self.saved:
+            self.saved = None
+
+    def connect(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        """Make this node the origin of the outputs, and save what `forward` asked for."""
+        ctx = self.ctx
+        differentiable = [
+            output
+            if isinstance(output, Tensor)
+            and output.dtype._kind in "fc"
+            and _position(output, ctx.non_differentiable) is None
+            else None
+            for output in outputs
+        ]
+        if any(_position(tensor, outputs) is None for tensor in ctx.dirty_tensors):
+            raise RuntimeError("Some elements marked as dirty during the forward method were not returned as output.")
+        if not all(tensor is None or isinstance(tensor, Tensor) for tensor in ctx.to_save):
+            raise TypeError("save_for_backward can only save variables")
+        unchanged_inputs = [item for item in inputs if _position(item, ctx.dirty_tensors) is None]
+        self.saved = [
+            None
+            if tensor is None
+            else Saved(
+                tensor, _position(tensor, differentiable) if _position(tensor, unchanged_inputs) is None else None
+            )
+            for tensor in ctx.to_save
+        ]
+        results = [
+            self._adopt(output, position, inputs) if differentiable[position] is not None else _untracked(output)
+            for position, output in enumerate(outputs)
+        ]
+        ctx.to_save = ctx.dirty_tensors = ctx.non_differentiable = ()  # the outputs would keep their own node alive
+        return results
+
+    def _adopt(self, output: Tensor, position: int, inputs: Sequence[Any]) -> Tensor:
+        result = wrap(output._storage, output._layout, output._offset)
+        if _position(output, self.ctx.dirty_tensors) is not None:
+            views.require_overwritable(output)
+            if output._base is not None:
+                graph.set_history(result, self, position)
+                views.record_write(output, result)
+                return output
+            result = output
+        elif any(isinstance(item, Tensor) and item._storage is output._storage for item in inputs):
+            self.borrowed_outputs |= {position}
+        elif output._base is None and output._history is None:
+            result = output
+        graph.set_history(result, self, position)
+        return result
+
+
+def _untracked(output: Any) -> Any:
+    return output.detach() if isinstance(output, Tensor) and graph.requires_grad(output) else output
+
+
+class Function:
+    """Subclass it with static `forward` and `backward` methods, and optionally `setup_context`; then call `apply`."""
+
+    @staticmethod
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError("You must implement the forward function for custom autograd.Function.")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+        raise NotImplementedError("setup_context is not implemented.")
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        raise NotImplementedError("You must implement the backward function for custom autograd.Function.")
+
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        ctx, takes_ctx = FunctionCtx(), cls.setup_context is Function.setup_context
+        if kwargs or not takes_ctx:
+            bound = inspect.signature(cls.forward).bind(*[ctx] * takes_ctx, *args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args[takes_ctx:], bound.kwargs
+        ctx.needs_input_grad = tuple(isinstance(arg, Tensor) and graph.requires_grad(arg) for arg in args)
+        recorded = graph.tracking(*args)
+        edges = [graph.edge_to(arg) if recorded and needed else None for arg, needed in zip(args, ctx.needs_input_grad)]
+        with graph.grad_enabled(False):
+            result = cls.forward(ctx, *args, **kwargs) if takes_ctx else cls.forward(*args, **kwargs)
+            if not takes_ctx:
+                cls.setup_context(ctx, args, result)
+        outputs = result if isinstance(result, tuple) else (result,)
+        results = (
+            _FunctionNode(cls, ctx, edges, outputs).connect(outputs, args)
+            if recorded
+            else list(map(_untracked, outputs))
+        )
+        return tuple(results) if isinstance(result, tuple) else results[0]
+
+
+def _second_derivative(gradient: Tensor) -> Tensor:
+    raise RuntimeError("trying to differentiate twice a function that was marked with @once_differentiable")
+
+
+def once_differentiable(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a `backward` that cannot be recorded, so that differentiating its results is an error."""
+
+    @functools.wraps(fn)
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        with graph.grad_enabled(False):
+            results = fn(ctx, *gradients)
+        rules = [(gradient, _second_derivative) for gradient in gradients]
+        return tuple(
+            graph.record(result.detach(), "Error", *rules) if isinstance(result, Tensor) else result
+            for result in (results if isinstance(results, tuple) else (results,))
+        )
+
+    return backward

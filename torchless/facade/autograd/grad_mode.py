@@ -1,0 +1,106 @@
+"""Switches for recording. Each is a context manager and a decorator, and affects only its own thread."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Generator
+from typing import Any, Self
+
+from torchless.core.autograd import modes
+
+
+def is_grad_enabled() -> bool:
+    return modes.mode.enabled
+
+
+def is_inference_mode_enabled() -> bool:
+    return modes.mode.inference
+
+
+class _Switch:
+    _outer: tuple[tuple[bool, bool], ...] = ()  # the settings to go back to, innermost last
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        used_as_bare_decorator = len(args) == 1 and callable(args[0])
+        return cls()(args[0]) if used_as_bare_decorator else super().__new__(cls)
+
+    def _apply(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> None:
+        self._outer += ((modes.mode.enabled, modes.mode.inference),)
+        self._apply()
+
+    def __exit__(self, *exception: object) -> None:
+        (modes.mode.enabled, modes.mode.inference), self._outer = self._outer[-1], self._outer[:-1]
+
+    def clone(self) -> Self:
+        return copy.copy(self)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self.clone():
+                return function(*args, **kwargs)
+
+        def iterate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            """The switch holds while the generator runs, and not while its consumer does."""
+            generator = function(*args, **kwargs)
+            resume, message = generator.send, None
+            while True:
+                try:
+                    with self.clone():
+                        item = resume(message)
+                except StopIteration as end:
+                    return end.value
+                try:
+                    resume, message = generator.send, (yield item)
+                except BaseException as error:
+                    resume, message = generator.throw, error
+
+        return functools.wraps(function)(iterate if inspect.isgeneratorfunction(function) else call)
+
+
+class no_grad(_Switch):
+    def _apply(self) -> None:
+        modes.mode.enabled = False
+
+
+class enable_grad(_Switch):
+    def _apply(self) -> None:
+        modes.mode.enabled = not modes.mode.inference
+
+
+class set_grad_enabled(_Switch):
+    """Takes effect when it is made, so that it also works as a plain function."""
+
+    def __init__(self, mode: bool) -> None:
+        self.mode, self.prev = mode, modes.mode.enabled
+        self._apply()
+
+    def _apply(self) -> None:
+        modes.mode.enabled = bool(self.mode) and not modes.mode.inference
+
+    def __enter__(self) -> None:
+        self._apply()
+
+    def __exit__(self, *exception: object) -> None:
+        modes.mode.enabled = self.prev
+
+    def clone(self) -> Self:
+        return type(self)(self.mode)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        self.__exit__()
+        return super().__call__(function)
+
+
+class inference_mode(_Switch):
+    """Like `no_grad`, but the tensors made inside may never be saved for backward, or written outside."""
+
+    def __init__(self, mode: bool = True) -> None:
+        self.mode = bool(mode)
+
+    def _apply(self) -> None:
+        modes.mode.enabled, modes.mode.inference = not self.mode, self.mode

@@ -1,0 +1,50 @@
+"""Compares a function's gradients with finite differences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torchless.core.autograd.backward import _as_tuple
+from torchless.core.tensor import Tensor
+from torchless.errors import UnsupportedError
+
+
+class GradcheckError(RuntimeError):
+    """Backward and finite differences disagree."""
+
+
+def gradcheck(
+    func: Callable[..., Any],
+    inputs: Any,
+    *,
+    eps: float = 1e-6,
+    atol: float = 1e-5,
+    rtol: float = 1e-3,
+    raise_exception: bool = True,
+) -> bool:
+    """Checks every input that requires a gradient. The default tolerances suit float64."""
+    inputs = _as_tuple(inputs)
+    checked = [position for position, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad]
+    if not checked:
+        raise ValueError("gradcheck expects at least one input tensor to require gradient")
+    for position in checked:
+
+        def flat(x: Tensor, position: int = position) -> Tensor:
+            outputs = _as_tuple(func(*inputs[:position], x, *inputs[position + 1 :]))
+            if any(tensor.is_complex() for tensor in (x, *outputs)):
+                raise UnsupportedError("gradcheck handles only real tensors. Wrap complex ones with view_as_real.")
+            return torch.cat([output.reshape(-1) for output in outputs if output.requires_grad])
+
+        point = inputs[position]
+        nudges = torch.eye(point.numel(), dtype=point.dtype, device=point.device).view(-1, *point.shape) * eps
+        numerical = torch.stack([(flat(point + h) - flat(point - h)).detach() / (2 * eps) for h in nudges], 1)
+        analytical = torch.autograd.functional.jacobian(flat, point).reshape(numerical.shape)
+        if not torch.allclose(analytical, numerical.to(analytical.dtype), rtol, atol):
+            if raise_exception:
+                raise GradcheckError(
+                    f"Jacobian mismatch for input {position},\nnumerical:{numerical}\nanalytical:{analytical}"
+                )
+            return False
+    return True

@@ -1,0 +1,38 @@
+"""Control over the tensors that backward keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torchless.core.autograd.graph import Node
+from torchless.core.autograd.modes import mode
+
+__all__ = ["Node", "save_on_cpu", "saved_tensors_hooks"]
+
+
+class saved_tensors_hooks:
+    """Inside, backward keeps `pack_hook(tensor)` in place of each tensor, and gets it back from `unpack_hook`."""
+
+    def __init__(self, pack_hook: Callable[[Any], Any], unpack_hook: Callable[[Any], Any]) -> None:
+        self.pack_hook, self.unpack_hook = pack_hook, unpack_hook
+        self._outer: list[Any] = []
+
+    def __enter__(self) -> None:
+        self._outer.append(mode.saved_hooks)
+        mode.saved_hooks = self.pack_hook, self.unpack_hook
+
+    def __exit__(self, *exception: object) -> None:
+        mode.saved_hooks = self._outer.pop()
+
+
+class save_on_cpu(saved_tensors_hooks):
+    """Keeps them in host memory."""
+
+    def __init__(self, pin_memory: bool = False, device_type: str = "cuda") -> None:
+        def pack(tensor: torch.Tensor) -> tuple[torch.device, torch.Tensor]:
+            pinned = pin_memory and tensor.device.type == device_type
+            return tensor.device, tensor.cpu().pin_memory() if pinned else tensor.cpu()
+
+        super().__init__(pack, lambda packed: packed[1].to(packed[0]))

@@ -1,0 +1,212 @@
+"""Trades time for memory: a function's intermediate tensors are dropped, and computed again during backward."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_leaves
+from torchless.core.autograd import modes
+
+__all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
+
+
+class CheckpointError(RuntimeError):
+    """The function did something else when it ran again."""
+
+
+class _Circumstances:
+    """The random and autocast state of a first run."""
+
+    def __init__(self, arguments: Any, preserve_rng_state: bool) -> None:
+        self._autocast = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in ("cpu", "cuda")
+        ]
+        gpus = {leaf.device.index for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor) and leaf.is_cuda}
+        generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
+        self._random = [(generator, generator.get_state()) for generator in generators if preserve_rng_state]
+
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for generator, state in self._random:
+                stack.callback(generator.set_state, generator.get_state())
+                generator.set_state(state)
+            for setting in self._autocast:
+                stack.enter_context(torch.autocast(*setting))
+            stack.enter_context(torch.enable_grad())
+            yield
+
+
+def detach_variable(inputs: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in inputs)
+
+
+class CheckpointFunction(torch.autograd.Function):
+    """The reentrant kind: one node, whose backward runs the function and then a backward pass of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, run_function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        if not any(ctx.needs_input_grad):
+            warnings.warn("None of the inputs have requires_grad=True. Gradients will be None", stacklevel=4)
+        ctx.run_function, ctx.circumstances = run_function, _Circumstances(args, preserve_rng_state)
+        ctx.others = [None if isinstance(arg, Tensor) else arg for arg in args]
+        ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
+        return run_function(*args)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        if modes.mode.passes[-1].targets is not None:
+            raise RuntimeError(
+                "When use_reentrant=True, torch.utils.checkpoint is incompatible with .grad() or passing an `inputs` "
+                "parameter to .backward(). Use use_reentrant=False."
+            )
+        inputs = detach_variable(
+            [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others)]
+        )
+        with ctx.circumstances.again():
+            outputs = ctx.run_function(*inputs)
+        pairs = zip(outputs if isinstance(outputs, tuple) else (outputs,), gradients)
+        live = [(output, gradient) for output, gradient in pairs if isinstance(output, Tensor) and output.requires_grad]
+        if not live:
+            raise RuntimeError("none of output has requires_grad=True, this checkpoint() is not necessary")
+        torch.autograd.backward(*zip(*live))
+        return None, None, *(x.grad if isinstance(x, Tensor) else None for x in inputs)
+
+
+class _Slot:
+    """Stands in the graph for one saved tensor, and holds it between the second run and its use."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.description = _describe(tensor)
+        self.tensor: Tensor | None = None
+        self.version = 0
+
+
+def _describe(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+class _Filled(Exception):
+    """Ends a second run once it has made the last tensor that backward needs."""
+
+
+class _Inputs(torch.autograd.Function):
+    """Keeps a call's tensors as saved tensors, so that outer hooks and the version check apply to them."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor | None) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return anchor.new_empty(0)
+
+
+class _Recomputation:
+    """The other kind: the graph is recorded as usual, but with empty slots in place of its saved tensors."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        context: Any,
+        preserve_rng_state: bool,
+        early_stop: bool,
+    ) -> None:
+        self._function, self._kwargs, self._context, self._early_stop = function, kwargs, context, early_stop
+        self._circumstances = _Circumstances(args, preserve_rng_state)
+        self._others = [None if isinstance(arg, Tensor) else arg for arg in args]
+        tensors = (arg if isinstance(arg, Tensor) else None for arg in args)
+        self._inputs = _Inputs.apply(torch.empty(0, device="cpu", requires_grad=True), *tensors).grad_fn
+        self._slots: list[weakref.ref[_Slot]] = []
+
+    def pack(self, tensor: Tensor) -> _Slot:
+        self._slots.append(weakref.ref(slot := _Slot(tensor)))
+        return slot
+
+    def unpack(self, slot: _Slot) -> Tensor:
+        if slot.tensor is None:
+            self._run_again()
+        tensor, slot.tensor = slot.tensor, None
+        if tensor is None:
+            raise CheckpointError("torch.utils.checkpoint: fewer tensors were saved during recomputation than at first")
+        if tensor._version != slot.version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation"
+            )
+        return tensor
+
+    def _run_again(self) -> None:
+        remaining = self._slots[::-1]
+
+        def fill(tensor: Tensor) -> Tensor:
+            if not remaining:
+                raise CheckpointError(
+                    "torch.utils.checkpoint: more tensors were saved during recomputation than at first"
+                )
+            if (slot := remaining.pop()()) is not None:
+                if _describe(tensor) != slot.description:
+                    raise CheckpointError(
+                        f"torch.utils.checkpoint: {slot.description} was recomputed as {_describe(tensor)}"
+                    )
+                slot.tensor, slot.version = tensor, tensor._version
+            if self._early_stop and not remaining:
+                raise _Filled
+            return tensor
+
+        args = [other if saved is None else saved for saved, other in zip(self._inputs.saved_tensors, self._others)]
+        hooks = saved_tensors_hooks(fill, lambda tensor: tensor)
+        with contextlib.suppress(_Filled), self._circumstances.again(), self._context, hooks:
+            self._function(*args, **self._kwargs)
+
+
+def noop_context_fn() -> tuple[Any, Any]:
+    return contextlib.nullcontext(), contextlib.nullcontext()
+
+
+def checkpoint(
+    function: Callable[..., Any],
+    *args: Any,
+    use_reentrant: bool | None = None,
+    context_fn: Callable[[], tuple[Any, Any]] = noop_context_fn,
+    determinism_check: str = "default",
+    debug: bool = False,
+    early_stop: bool = True,
+    preserve_rng_state: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """The two runs are always compared, so `determinism_check` and `debug` add nothing."""
+    if use_reentrant is None:
+        warnings.warn("torch.utils.checkpoint: the use_reentrant parameter should be passed explicitly.", stacklevel=2)
+    if use_reentrant is None or use_reentrant:
+        if kwargs or context_fn is not noop_context_fn:
+            raise ValueError("Keyword arguments and context_fn are only supported when use_reentrant=False.")
+        return CheckpointFunction.apply(function, preserve_rng_state, *args)
+    first_context, second_context = context_fn()
+    if not torch.is_grad_enabled():
+        return function(*args, **kwargs)
+    recomputation = _Recomputation(function, args, kwargs, second_context, preserve_rng_state, early_stop)
+    with saved_tensors_hooks(recomputation.pack, recomputation.unpack), first_context:
+        return function(*args, **kwargs)
+
+
+def checkpoint_sequential(
+    functions: Any, segments: int, input: Any, use_reentrant: bool | None = None, **kwargs: Any
+) -> Any:
+    """Runs the functions one after another, with a checkpoint around every segment but the last."""
+    functions = list(functions)
+    length = len(functions) // segments
+
+    def run(start: int, end: int | None, value: Any) -> Any:
+        for function in functions[start:end]:
+            value = function(value)
+        return value
+
+    for start in range(0, length * (segments - 1), length):
+        input = checkpoint(run, start, start + length, input, use_reentrant=use_reentrant, **kwargs)
+    return run(length * (segments - 1), None, input)
