@@ -354,7 +354,7 @@ def margin_ranking_loss(
 ) -> Tensor:
     if not input1.dim() == input2.dim() == target.dim():
         raise RuntimeError(f"Expected equal ranks, but got {input1.shape}, {input2.shape}, {target.shape}")
-    return reduced((float(margin) - target * (input1 - input2)).clamp_min(0), resolve(size_average, reduce, reduction))
+    return reduced((-target * (input1 - input2) + float(margin)).clamp_min(0), resolve(size_average, reduce, reduction))
 
 
 @functional
