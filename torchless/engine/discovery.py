@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ _CHOICES = f"Choose auto, none or one of {', '.join(BACKENDS)}."
 def gpus() -> Sequence[Device]:
     setting = os.environ.get("TORCHLESS_DEVICE", "").strip() or "auto"
     choice = setting.upper()
-    if choice == "NONE":
+    if choice == "NONE" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return ()
     if choice == "AUTO":
         return _first_real_gpus()
@@ -41,18 +42,26 @@ def open_backend(backend: str) -> Sequence[Device]:
         count = os.environ.get("TORCHLESS_DEVICE_COUNT", "1")
         if not count.isdecimal() or int(count) < 1:
             raise DeviceError(f"TORCHLESS_DEVICE_COUNT={count} is not a positive number")
-        return [CpuDevice() for _ in range(int(count))]
+        return [CpuDevice() for _ in _visible(backend, int(count))]
     from torchless.engine.gpu import GpuDevice
 
     try:
         with using_tinygrad(DEV=_TARGETS.get(backend, backend)):
-            return [
-                GpuDevice(tinygrad.Device[f"{backend}:{index}"]) for index in range(tinygrad.Device[backend].count())
-            ]
+            indices = _visible(backend, tinygrad.Device[backend].count())
+            return [GpuDevice(tinygrad.Device[f"{backend}:{index}"]) for index in indices]
     except Exception as error:  # each driver fails in its own way
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
         raise DeviceError((str(error).strip() or type(error).__name__).splitlines()[0][:160]) from error
+
+
+def _visible(backend: str, count: int) -> list[int]:
+    """`CUDA_VISIBLE_DEVICES` lists positions, up to the first entry that names no device."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None or backend in ("CUDA", "HIP"):  # their drivers have applied it
+        return list(range(count))
+    entries = itertools.takewhile(lambda entry: entry.strip().isdecimal() and int(entry) < count, listed.split(","))
+    return list(dict.fromkeys(map(int, entries)))
 
 
 def _first_real_gpus() -> Sequence[Device]:

@@ -15,6 +15,7 @@ from tinygrad.renderer.cstyle import CStyleLanguage
 from tinygrad.renderer.llvmir import LLVMRenderer
 from tinygrad.uop.ops import Ops
 
+from torchless.engine import hardware
 from torchless.engine.builder import Blueprint, Builder, GpuBuilder, evaluate
 from torchless.engine.device import Device, Launch
 from torchless.engine.memory import Block, MemoryPool
@@ -68,6 +69,7 @@ class GpuDevice(Device):
         self._staged = 0
         if hasattr(runtime, "cl_compiler"):
             runtime.cl_compiler = _CachedBuild(self, runtime.cl_compiler)
+            self.memory.limit = hardware.report(self).total_memory  # OpenCL would fail only at a buffer's first use
 
     def _require_own_process(self) -> None:
         if os.getpid() != self._process:

@@ -1,5 +1,6 @@
 """Blocks of device memory, and the pool that reuses them."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,7 @@ class MemoryPool:
         self._create, self._destroy, self._idle_limit = create, destroy, idle_limit
         self._idle: OrderedDict[int, list[Block]] = OrderedDict()
         self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
+        self.limit = math.inf  # on `reserved`
 
     def allocate(self, nbytes: int) -> Block:
         """Raises MemoryError when the device has no room even without the idle blocks."""
@@ -65,6 +67,10 @@ class MemoryPool:
     def _grow(self, size: int) -> Block:
         self._idle.setdefault(size, [])
         self._idle.move_to_end(size)
+        if self.reserved + size > self.limit:
+            self.trim()
+            if self.reserved + size > self.limit:
+                raise MemoryError
         try:
             block = self._create(size)
         except MemoryError:

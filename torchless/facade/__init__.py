@@ -5,13 +5,17 @@ from typing import Any
 
 import torchless.core.ops
 from torch import _C, version
+from torch._gpus import get_device_module
 from torch._settings import *
+from torch._streams import Event, Stream
 from torch._submodules import import_on_access
+from torch._symbolic import *
 from torch.amp import GradScaler, autocast
 from torch.amp.autocast_mode import get_autocast_dtype, is_autocast_enabled, set_autocast_dtype, set_autocast_enabled
 from torch.autograd import enable_grad, inference_mode, no_grad, set_grad_enabled
 from torch.autograd.anomaly_mode import is_anomaly_enabled
 from torch.autograd.grad_mode import is_grad_enabled, is_inference_mode_enabled
+from torch.compiler import compile
 from torch.random import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
 from torch.torch_version import __version__
 from torchless.core import dispatch as _dispatch

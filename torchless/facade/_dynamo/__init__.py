@@ -1,0 +1,23 @@
+"""The names under `torch._dynamo` that libraries use."""
+
+from typing import Any
+
+from torch._dynamo import config
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._submodules import import_on_access
+from torch.compiler import allow_in_graph, assume_constant_result, disable, is_compiling, list_backends, reset
+
+__getattr__ = import_on_access(__name__)
+
+
+def mark_dynamic(t: Any, index: Any = None, **hints: Any) -> None:
+    """Sizes and addresses are always arguments of a kernel, so no mark changes anything."""
+
+
+def mark_static_address(t: Any, guard: bool = False) -> None: ...
+
+
+def graph_break(msg: str = "") -> None: ...
+
+
+mark_static = maybe_mark_dynamic = mark_dynamic

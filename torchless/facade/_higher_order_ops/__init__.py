@@ -1,0 +1,1 @@
+"""Operators of PyTorch's tracer that libraries import."""

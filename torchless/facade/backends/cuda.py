@@ -1,0 +1,29 @@
+"""cuBLAS's switches, and the choice among PyTorch's attention kernels."""
+
+import functools
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
+from typing import Any
+
+from torch._gpus import is_available as is_built
+from torch._switches import switched
+
+matmul = SimpleNamespace(
+    allow_tf32=False,
+    allow_fp16_reduced_precision_reduction=True,
+    allow_bf16_reduced_precision_reduction=True,
+    allow_fp16_accumulation=False,
+    fp32_precision="none",
+)
+_attention = dict.fromkeys(("enable_flash", "enable_math", "enable_mem_efficient", "enable_cudnn"), True)
+for _switch in _attention:
+    globals()[f"{_switch}_sdp"] = functools.partial(_attention.__setitem__, _switch)
+    globals()[f"{_switch.removeprefix('enable_')}_sdp_enabled"] = functools.partial(_attention.__getitem__, _switch)
+
+
+def sdp_kernel(**values: Any) -> AbstractContextManager[None]:
+    return switched(_attention, values)
+
+
+def is_flash_attention_available() -> bool:
+    return False

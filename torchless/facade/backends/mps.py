@@ -1,0 +1,12 @@
+"""Whether the GPU is Apple's."""
+
+import platform
+
+from torch.mps import is_available
+
+is_built = is_available
+
+
+def is_macos_or_newer(major: int, minor: int) -> bool:
+    release = platform.mac_ver()[0]
+    return bool(release) and (*map(int, release.split(".")), 0)[:2] >= (major, minor)

@@ -1,0 +1,84 @@
+"""The GPU that tinygrad drives, whoever made it."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import _gpus
+from torch._gpus import Selecting as device
+from torch._gpus import current_device, device_count, is_available, set_device, synchronize
+from torch._refusal import refusing
+from torch._streams import GpuEvent as Event
+from torch._streams import GpuStream as Stream
+from torch._streams import StreamContext, current_stream, default_stream, set_stream
+from torch._submodules import import_on_access
+from torch.cuda.memory import *
+from torch.cuda.random import *
+from torchless.core.random.generator import default_for
+from torchless.engine import discovery, hardware
+from torchless.errors import OutOfMemoryError
+
+stream = StreamContext
+_submodule = import_on_access(__name__)
+
+_NO_CAPTURE = "launches cannot be captured by hand; use torch.compile"
+CUDAGraph = refusing(__name__, "CUDAGraph", _NO_CAPTURE)
+graph = refusing(__name__, "graph", _NO_CAPTURE)
+
+
+@dataclasses.dataclass(frozen=True)
+class _CudaDeviceProperties:
+    name: str
+    major: int
+    minor: int
+    total_memory: int
+    multi_processor_count: int
+    memory_clock_rate: int
+    memory_bus_width: int
+    is_integrated: bool
+
+
+def get_device_properties(device: Any = None) -> _CudaDeviceProperties:
+    figures = hardware.report(_gpus.backend(device))._asdict()
+    del figures["free_memory"]
+    major, minor = get_device_capability(device)
+    return _CudaDeviceProperties(major=major, minor=minor, **figures)
+
+
+def get_device_name(device: Any = None) -> str:
+    return get_device_properties(device).name
+
+
+def get_device_capability(device: Any = None) -> tuple[int, int]:
+    """(0, 0) for a GPU that is neither NVIDIA's nor AMD's."""
+    return hardware.capability(_gpus.backend(device))
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return is_available() and (including_emulation or get_device_capability() >= (8, 0))
+
+
+def is_current_stream_capturing() -> bool:
+    return False
+
+
+def init() -> None:
+    _gpus.resolve()
+
+
+def is_initialized() -> bool:
+    return bool(discovery.gpus.cache_info().currsize) and any(gpu.memory.peak_reserved for gpu in discovery.gpus())
+
+
+def ipc_collect() -> None:
+    """Processes share no GPU memory, so there is nothing to collect."""
+
+
+def device_of(obj: torch.Tensor) -> device:
+    return device(obj.device if obj.device.type == "cuda" else None)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "default_generators":
+        return tuple(default_for(_gpus.resolve(index)) for index in range(device_count()))
+    return _submodule(name)

@@ -1,0 +1,1 @@
+"""The part of `torch.fx.experimental` that eager code calls."""

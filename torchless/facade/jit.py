@@ -1,0 +1,34 @@
+"""TorchScript, switched off as `PYTORCH_JIT=0` does in PyTorch: scripted code runs as the Python that it is."""
+
+from typing import Any, Final, TypeVar
+
+from torch._refusal import refusing
+from torch.compiler import allow_in_graph as _unchanged
+from torch.compiler import is_compiling as _never
+
+Value = TypeVar("Value")
+
+is_tracing = is_scripting = _never
+export = unused = interface = script_if_tracing = script_method = _unchanged
+
+
+def script(
+    obj: Value, optimize: Any = None, _frames_up: int = 0, _rcb: Any = None, example_inputs: Any = None
+) -> Value:
+    return obj
+
+
+def ignore(drop: Any = False, **options: Any) -> Any:
+    return drop if callable(drop) else _unchanged
+
+
+def annotate(the_type: Any, the_value: Value) -> Value:
+    return the_value
+
+
+class TracerWarning(Warning):
+    """Scripts filter it."""
+
+
+for _name in ("trace", "trace_module", "freeze", "save", "load", "ScriptModule", "ScriptFunction"):
+    globals()[_name] = refusing(__name__, _name, "there is no TorchScript; keep the Python model and its state_dict")

@@ -1,0 +1,21 @@
+"""On Apple machines, a second name for the GPU behind `torch.cuda`."""
+
+from torch._gpus import synchronize
+from torch._streams import GpuEvent as Event
+from torch.cuda.memory import empty_cache, mem_get_info, set_per_process_memory_fraction
+from torch.cuda.memory import memory_allocated as current_allocated_memory
+from torch.cuda.memory import memory_reserved as driver_allocated_memory
+from torch.cuda.random import get_rng_state, manual_seed, seed, set_rng_state
+from torchless.engine import discovery
+
+
+def device_count() -> int:
+    return sum(gpu.backend == "METAL" for gpu in discovery.gpus())
+
+
+def is_available() -> bool:
+    return device_count() > 0
+
+
+def recommended_max_memory() -> int:
+    return mem_get_info()[1]
