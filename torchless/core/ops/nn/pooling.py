@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from torchless.core import dtypes
 from torchless.core.autograd.graph import tracking
 from torchless.core.dispatch import op
@@ -120,7 +122,7 @@ def max_pool(
     if return_indices or tracking(input):  # the whole gradient goes to the first of equal maxima
         values, indices = _maxima(input, [_tap_table(window, input) for window in windows])
         return (values, indices) if return_indices else values
-    lowest = -math.inf if input.is_floating_point() else ops.iinfo(input.dtype).min
+    lowest = -math.inf if input.is_floating_point() else np.iinfo(input.dtype._numpy).min
     return _reduce_windows(input, windows, lowest, ops.maximum, ops.amax)
 
 

@@ -106,7 +106,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
         raise RuntimeError(
             f"pixel_shuffle expects channels divisible by the square of {n}, but got size {list(input.shape)}"
         )
-    channels, height, width = input.shape[-3] // n**2, *input.shape[-2:]
+    channels, height, width = input.shape[-3] // n**2, input.shape[-2], input.shape[-1]
     return _regrouped(input, (channels, n, n, height, width), (1, 4, 2, 5, 3), (channels, height * n, width * n))
 
 
