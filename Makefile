@@ -26,6 +26,10 @@ lint: $(VENV)/.tools
 
 record: $(REFERENCE)/.ready
 	TORCHLESS=0 $(REFERENCE)/bin/python -m pytest --record $(ARGS)
+	TORCHLESS=0 $(REFERENCE)/bin/python -m torchless.porting.pytorch_names
+
+coverage: $(VENV)/.libraries
+	$(BIN)/python -m torchless.porting.coverage >docs/coverage.md
 
 check-installs:
 	PYTHON=$(PYTHON) .ci/check-installs

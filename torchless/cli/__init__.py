@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import torchless
-from torchless.cli import activation
+from torchless.cli import activation, compare, doctor, profile, scan
 from torchless.errors import CommandError, DeviceError
 
 
@@ -14,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="torchless", description="Run PyTorch programs on tinygrad.", epilog=__doc__)
     parser.add_argument("--version", action="version", version=f"torchless {torchless.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (activation,):
+    for module in (activation, scan, compare, profile, doctor):
         module.add_commands(commands)
 
     arguments = list(sys.argv[1:] if arguments is None else arguments)

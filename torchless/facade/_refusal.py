@@ -22,3 +22,7 @@ class _Refusing(type):
 def refusing(module: str, name: str, advice: str) -> type:
     """A stand-in for a class or a function that raises `UnsupportedError`, with `advice`, when it is used."""
     return _Refusing(name, (), {"__module__": module, "_advice": advice})
+
+
+def is_refusing(value: object) -> bool:
+    return isinstance(value, _Refusing)

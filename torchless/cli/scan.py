@@ -1,0 +1,56 @@
+"""`torchless scan`."""
+
+import argparse
+import textwrap
+from dataclasses import asdict
+
+from torchless.cli.output import add_command, print_heading, print_json, print_table
+from torchless.errors import CommandError
+
+_HEADINGS = {
+    "unsupported": "Unsupported",
+    "possibly_unsupported": "Unsupported if the object is a tensor",
+    "leaves_gpu": "May leave the GPU, to be computed on the CPU",
+    "guarded": "Unsupported, but the code checks first",
+}
+
+
+def add_commands(commands: argparse._SubParsersAction) -> None:
+    parser = add_command(commands, "scan", scan)
+    parser.add_argument("targets", nargs="+", metavar="PATH_OR_PACKAGE")
+    parser.add_argument("--all", action="store_true", help="list every place, not only the first of each name")
+
+
+def scan(options: argparse.Namespace) -> int:
+    """List the torch names in some code that torchless lacks.
+
+    Reads Python files and notebooks without running them. Exits with 1 if something is unsupported.
+    """
+    from torchless.porting import scan as scanner
+    from torchless.porting.scan.sources import find_sources
+
+    result = scanner.scan(dict.fromkeys(path for target in options.targets for path in find_sources(target)))
+    if result.files == sum(problem.place.cell is None for problem in result.unreadable):
+        raise CommandError(f"nothing could be read: {result.unreadable[0].place}: {result.unreadable[0].reason}")
+    unsupported = sum(finding.status == "unsupported" for finding in result.findings)
+    if options.json:
+        print_json(asdict(result) | {"blind_spots": scanner.BLIND_SPOTS})
+        return int(unsupported > 0)
+
+    for status, heading in _HEADINGS.items():
+        rows: list[tuple[object, ...]] = []
+        for finding in result.findings:
+            if finding.status == status:
+                rows.append((len(finding.places), finding.name, finding.places[0]))
+                rows += [("", "", place) for place in finding.places[1:] if options.all]
+        if rows:
+            print_heading(heading)
+            print_table(rows, ("uses", "name", "where" if options.all else "first use"))
+            print()
+    if result.unreadable:
+        print_heading("Not scanned")
+        print_table((problem.place, problem.reason) for problem in result.unreadable)
+        print()
+    print(f"Files: {result.files}. Names: {result.supported_names} supported, {unsupported} unsupported.")
+    print(textwrap.fill(scanner.BLIND_SPOTS, 100))
+    return int(unsupported > 0)

@@ -1,0 +1,21 @@
+"""Time and calls per op and per module, and what the engine did meanwhile."""
+
+from torch.profiler._recorder import record_function
+from torch.profiler.profiler import (
+    ProfilerAction,
+    ProfilerActivity,
+    profile,
+    schedule,
+    supported_activities,
+    tensorboard_trace_handler,
+)
+
+__all__ = [
+    "ProfilerAction",
+    "ProfilerActivity",
+    "profile",
+    "record_function",
+    "schedule",
+    "supported_activities",
+    "tensorboard_trace_handler",
+]

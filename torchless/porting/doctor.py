@@ -1,0 +1,153 @@
+"""What `torchless doctor` finds out about this environment."""
+
+import importlib.metadata
+import os
+import platform
+import sys
+from typing import Any
+
+import torchless
+from torchless import hook
+from torchless.errors import DeviceError
+from torchless.hook.extensions import hidden_extensions
+from torchless.hook.installation import Installation, real_pytorch, startup_file
+
+_PACKAGES = ("torch", "tinygrad", "llvmlite", "numpy", "safetensors", "accelerate", "diffusers", "transformers")
+_NVRTC = "and a kernel compiler: the CUDA toolkit, or torchless's `cuda` extra"
+_REQUIREMENTS = {
+    "CUDA": f"NVIDIA's driver, {_NVRTC}",
+    "NV": f"NVIDIA's Linux driver, {_NVRTC}",
+    "AMD": "Linux's amdgpu driver (/dev/kfd), and ROCm's compiler or LLVM",
+    "HIP": "ROCm",
+    "METAL": "macOS",
+    "QCOM": "an Adreno GPU",
+    "CL": "an OpenCL driver; PoCL (Debian: pocl-opencl-icd) is one for the CPU",
+}
+
+
+def examine() -> dict[str, Any]:
+    problems: list[str] = []
+    state = _hook(problems)  # before this process turns torchless on for itself
+    hook.activate()
+    return {
+        "hook": state | {"hidden_extensions": hidden_extensions()},
+        "versions": {"torchless": torchless.__version__, "python": platform.python_version(), **_versions()},
+        "compiler": _compiler(),
+        "devices": _devices(problems),
+        "backends": _backends(),
+        "cache": cache_state(),
+        "problems": problems,
+    }
+
+
+def cache_state() -> dict[str, Any]:
+    from torchless.engine import cache
+
+    folder, sizes = cache.folder(), [status.st_size for _, status in cache.entries()]
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
+    writable = existing.is_dir() and os.access(existing, os.W_OK)
+    return {
+        "folder": str(folder),
+        "entries": len(sizes),
+        "bytes": sum(sizes),
+        "limit": cache.SIZE_LIMIT,
+        "writable": writable,
+    }
+
+
+def _hook(problems: list[str]) -> dict[str, Any]:
+    installation, wanted, pytorch = Installation(), hook.switch(), real_pytorch()
+    switches = installation.switches()
+    if wanted is not None:
+        reason = f"TORCHLESS={os.environ['TORCHLESS']}"
+    elif switches:
+        reason = f"`torchless install` wrote {switches[0]}"
+    else:
+        reason = "TORCHLESS is not set; `torchless install` turns it on for good"
+    if not startup_file():
+        problems.append(
+            "torchless.pth is not in site-packages, so TORCHLESS=1 does nothing. Install torchless with pip."
+        )
+    elif switches and wanted is None and not hook.is_active():
+        problems.append(f"Python did not run {switches[0]}. Run `torchless install` again, without --sitecustomize.")
+    placeholders = installation.placeholders()
+    if pytorch and placeholders:
+        problems.append(f"{placeholders[0]} is beside a real PyTorch. Run `torchless uninstall`, then install again.")
+    return {"on": hook.is_active(), "reason": reason, "placeholder": bool(placeholders), "pytorch": pytorch}
+
+
+def _versions() -> dict[str, str | None]:
+    def version(package: str) -> str | None:
+        return next((found.version for found in importlib.metadata.distributions(name=package)), None)
+
+    return {package: version(package) for package in _PACKAGES}
+
+
+def _compiler() -> str:
+    import llvmlite.binding as llvm
+
+    from torchless.engine import blas
+    from torchless.engine.cpu import pool
+
+    products = "numpy's BLAS" if blas.find() else "compiled kernels, since numpy's BLAS was not found"
+    version = ".".join(map(str, llvm.llvm_version_info))
+    return f"llvmlite (LLVM {version}) for {llvm.get_host_cpu_name()}; threads: {pool.count}; products by {products}"
+
+
+def _devices(problems: list[str]) -> list[dict[str, Any]]:
+    from torchless.engine import discovery
+
+    try:
+        gpus = len(discovery.gpus())
+    except DeviceError as error:
+        problems.append(str(error))
+        gpus = 0
+    devices = [_device(name) for name in ("cpu", *(f"cuda:{index}" for index in range(gpus)))]
+    problems += [f"{d['device']} failed its self-test: {d['self_test']}" for d in devices if d["self_test"] != "ok"]
+    return devices
+
+
+def _device(name: str) -> dict[str, Any]:
+    import torch
+    from torchless.core import devices, dtypes
+    from torchless.mappings.formats import FORMATS
+
+    backend = devices.backend(devices.resolve(name))
+    assert backend
+    if name != "cpu":
+        memory = torch.cuda.get_device_properties(name).total_memory
+    else:
+        memory = None if sys.platform == "win32" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return {
+        "device": name,
+        "backend": backend.backend,
+        "name": backend.name,
+        "memory": memory,
+        "dtypes": [kind for kind in dtypes.BY_NAME if kind in FORMATS and backend.supports(FORMATS[kind].computed)],
+        "self_test": _self_test(name),
+    }
+
+
+def _self_test(device: str) -> str:
+    """Compile and launch one kernel. "ok", or what went wrong."""
+    import torch
+
+    values = list(map(float, range(64)))
+    try:
+        tensor = torch.tensor(values).to(device)
+        squares = (tensor * tensor).tolist()
+    except Exception as error:  # reporting it is the job
+        return f"{type(error).__name__}: {error}"
+    return "ok" if squares == [value * value for value in values] else "wrong values"
+
+
+def _backends() -> dict[str, dict[str, Any]]:
+    from torchless.engine import discovery
+
+    def state(backend: str) -> dict[str, Any]:
+        try:
+            return {"devices": [device.name for device in discovery.open_backend(backend)]}
+        except DeviceError as error:
+            return {"devices": [], "reason": str(error), "needs": _REQUIREMENTS[backend]}
+
+    return {backend: state(backend) for backend in _REQUIREMENTS}

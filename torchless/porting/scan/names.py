@@ -1,0 +1,155 @@
+"""Reading the `torch` names that a syntax tree uses, through whatever aliases it gives them."""
+
+import ast
+from collections import ChainMap
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torchless.porting.pytorch_names import pytorch_names
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_ABSENCE_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError", "NotImplementedError"}
+
+
+class Use(NamedTuple):
+    name: str
+    line: int
+    guarded: bool  # the code is ready for the name to be missing
+
+
+class NameReader(ast.NodeVisitor):
+    """Reads one file. The cells of a notebook share a reader, as they share their imports."""
+
+    def __init__(self) -> None:
+        self.defined: set[str] = set()  # the names of the file's own functions
+        self._uses: list[Use] = []
+        self._aliases: ChainMap[str, str | None] = ChainMap()  # None for a name that is not torch's
+        self._guards: tuple[str, ...] = ()  # prefixes of the names that may be missing here
+        self._bodies: list[tuple[Function, ChainMap[str, str | None], tuple[str, ...]]] = []
+
+    def read(self, tree: ast.Module) -> list[Use]:
+        """A method of an object of unknown type is given as `.name`."""
+        self._uses = []
+        self.visit(tree)
+        outermost = self._aliases
+        while self._bodies:  # last, since a function sees the imports that follow it
+            function, enclosing, self._guards = self._bodies.pop()
+            parameters = (node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg))
+            self._aliases = enclosing.new_child(dict.fromkeys(parameters))
+            self._visit_all(function.body if isinstance(function.body, list) else [function.body])
+        self._aliases, self._guards = outermost, ()
+        return self._uses
+
+    def _visit_all(self, nodes: Iterable[ast.AST | None], guards: Iterable[str] = ()) -> None:
+        outer, self._guards = self._guards, (*self._guards, *guards)
+        for node in nodes:
+            if node:
+                self.visit(node)
+        self._guards = outer
+
+    def _use(self, name: str, line: int) -> None:
+        self._uses.append(Use(name, line, any(f"{name}.".startswith(f"{guard}.") for guard in self._guards)))
+
+    def _dotted(self, node: ast.AST) -> str | None:
+        match node:
+            case ast.Name(name):
+                return self._aliases.get(name)
+            case ast.Attribute(owner, name) | ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name))]):
+                return (base := self._dotted(owner)) and f"{base}.{name}"
+        return None
+
+    def _bind(self, alias: str, name: str) -> None:
+        self._aliases[alias] = name if _is_torch(name) else None
+
+    def visit_Import(self, node: ast.Import) -> None:
+        for module in node.names:
+            top = module.name.partition(".")[0]
+            self._bind(module.asname or top, module.name if module.asname else top)
+            if _is_torch(module.name):
+                self._use(module.name, module.lineno)
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
+        module = "." * node.level + (node.module or "")
+        for item in node.names:
+            star = item.name == "*"
+            for name in pytorch_names().get(module, ()) if star else [item.name]:
+                self._bind(item.asname or name, f"{module}.{name}")
+            if _is_torch(module):
+                self._use(module if star else f"{module}.{item.name}", item.lineno)
+
+    def visit_Assign(self, node: ast.Assign) -> None:
+        self._visit_all([node.value, *node.targets])
+        if name := self._dotted(node.value):
+            for target in node.targets:
+                if isinstance(target, ast.Name):
+                    self._bind(target.id, name)
+
+    def visit_Name(self, node: ast.Name) -> None:
+        if isinstance(node.ctx, ast.Store):
+            # This shadows an outer alias but keeps one of this scope, for `except ImportError: torch = None`.
+            self._aliases.maps[0].setdefault(node.id, None)
+        elif name := self._aliases.get(node.id):
+            self._use(name, node.lineno)
+
+    def visit_Attribute(self, node: ast.Attribute) -> None:
+        if isinstance(node.ctx, ast.Load) and (name := self._dotted(node)):
+            self._use(name, node.lineno)
+        else:
+            self.visit(node.value)
+
+    def visit_Call(self, node: ast.Call) -> None:
+        if name := self._dotted(node):
+            self._use(name, node.lineno)
+        elif isinstance(node.func, ast.Attribute) and not self._dotted(node.func):
+            self._use(f".{node.func.attr}", node.func.end_lineno or node.lineno)
+        self.generic_visit(node)
+
+    def visit_Constant(self, node: ast.Constant) -> None:
+        """The inherited method is slow, and there is nothing to read."""
+
+    def visit_Lambda(self, node: Function) -> None:
+        self.visit(node.args)
+        self._bodies.append((node, self._aliases, self._guards))
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
+        self.defined.add(node.name)
+        self._visit_all([*node.decorator_list, node.returns])
+        self.visit_Lambda(node)
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_Try(self, node: ast.Try) -> None:
+        self._visit_all(node.body, ["torch"] if any(map(_handles_absence, node.handlers)) else [])
+        self._visit_all([*node.handlers, *node.orelse, *node.finalbody])
+
+    def visit_If(self, node: ast.If) -> None:
+        self.visit(node.test)
+        self._visit_all(node.body, self._probed(node.test))
+        self._visit_all(node.orelse)
+
+    def visit_IfExp(self, node: ast.IfExp) -> None:
+        self._visit_all([node.body], self._probed(node.test))
+        self._visit_all([node.test, node.orelse])
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> None:
+        self._visit_all(node.values, self._probed(node))
+
+    def _probed(self, test: ast.expr) -> list[str]:
+        """The names that exist, or are never evaluated, wherever `test` holds."""
+        match test:
+            case ast.Name("TYPE_CHECKING") | ast.Attribute(_, "TYPE_CHECKING"):
+                return ["torch"]
+            case ast.Call(ast.Name("hasattr"), [owner, ast.Constant(str(name))]) if base := self._dotted(owner):
+                return [f"{base}.{name}"]
+            case ast.BoolOp(ast.And(), conditions):
+                return [name for condition in conditions for name in self._probed(condition)]
+        return []
+
+
+def _is_torch(name: str) -> bool:
+    return name.partition(".")[0] == "torch"
+
+
+def _handles_absence(handler: ast.ExceptHandler) -> bool:
+    caught = {node.id for node in ast.walk(handler.type) if isinstance(node, ast.Name)} if handler.type else set()
+    return bool(caught & _ABSENCE_ERRORS) and not isinstance(handler.body[-1], ast.Raise)
