@@ -1,0 +1,107 @@
+"""Products, convolutions, normalisations and attention, at sizes that reach each way of computing them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def noise(device, *shape, scale=1.0):
+    return (torch.randn(shape) * scale).to(device).requires_grad_()
+
+
+def digest(tensor):
+    """A few sums that every value counts in, since recordings must stay small."""
+    flat = tensor.detach().cpu().double().flatten()
+    waves = (torch.arange(len(flat), dtype=torch.float64) * torch.tensor([[0.7], [1.9], [4.3]]).double()).cos()
+    return list(tensor.shape), ((waves * flat).sum(1) / len(flat) ** 0.5).float(), flat[-3:].float()
+
+
+def check_with_gradients(expect, result, *inputs):
+    expect([digest(result), result.stride()], **CLOSE)
+    result.backward(torch.randn(result.shape).to(result.device) / 8)
+    expect([digest(tensor.grad) for tensor in inputs], **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [((7,), (7,)), ((1, 130), (130, 9)), ((2, 1, 33, 20), (3, 20, 17)), ((130, 70), (70, 150)), ((2, 3, 5), (5,))],
+    ids=str,
+)
+def test_matmul(first, second, device, expect):
+    left, right = noise(device, *first), noise(device, *second, scale=0.2)
+    check_with_gradients(expect, left @ right, left, right)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_linear(rows, dtype, device, expect):
+    operands = [torch.randint(-8, 9, shape).to(device, dtype) / 8 for shape in ((rows, 200), (24, 200), (24,))]
+    expect(digest(F.linear(*operands)))
+
+
+def test_products_of_integers_complex_numbers_and_nothing(expect):
+    expect(torch.arange(12).view(3, 4) @ torch.arange(20).view(4, 5))
+    expect(torch.randn(2, 3, dtype=torch.complex64) @ torch.randn(3, 5, dtype=torch.complex64))
+    expect(torch.ones(2, 0) @ torch.ones(0, 3))
+    expect(torch.addmm(torch.full((2,), torch.nan), torch.ones(2, 2), torch.ones(2, 2), beta=0))
+    expect.raises(lambda: torch.ones(2, 3) @ torch.ones(2, 3))
+    expect.raises(lambda: torch.ones(2, 2) @ torch.ones(2, 2).double())
+
+
+CONVOLUTIONS = {
+    "unfolded": ((2, 3, 9, 8), (4, 3, 3, 2), {"stride": 2, "padding": 1, "dilation": (1, 2)}),
+    "grouped": ((2, 4, 11), (6, 2, 4), {"groups": 2, "padding": "same"}),
+    "depthwise": ((1, 5, 8, 8), (10, 1, 3, 3), {"groups": 5, "padding": 1}),
+    "pointwise": ((2, 6, 12, 12), (5, 6, 1, 1), {}),
+    "volume": ((1, 2, 4, 5, 6), (3, 2, 2, 3, 3), {"padding": (0, 1, 1)}),
+    "winograd": ((3, 21, 19, 22), (35, 21, 3, 3), {"padding": 1}),
+    "winograd_many_channels": ((1, 150, 10, 11), (70, 150, 3, 3), {"padding": (0, 2)}),
+    "winograd_in_bands": ((1, 32, 200, 170), (3, 32, 3, 3), {"padding": 1}),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolution(name, expect):
+    input_shape, weight_shape, options = CONVOLUTIONS[name]
+    x, bias = noise("cpu", *input_shape, scale=0.5), noise("cpu", weight_shape[0])
+    weight = noise("cpu", *weight_shape, scale=0.1)
+    check_with_gradients(expect, getattr(F, f"conv{len(input_shape) - 2}d")(F.silu(x), weight, bias, **options), x, weight, bias)
+
+
+def test_transposed_convolution(device, expect):
+    x, weight = noise(device, 2, 4, 5, 6), noise(device, 4, 3, 3, 3)
+    check_with_gradients(expect, F.conv_transpose2d(x, weight, None, 2, 1, 1, 2), x, weight)
+
+
+def test_convolution_keeps_channels_last(expect):
+    x = torch.randn(2, 3, 5, 5).to(memory_format=torch.channels_last)
+    result = F.conv2d(x, torch.randn(4, 3, 3, 3))
+    expect([result, result.stride()])
+
+
+def test_normalisation(device, expect):
+    x, weight, bias = noise(device, 3, 6, 20, 30), noise(device, 6), noise(device, 6)
+    check_with_gradients(expect, F.group_norm(x * 2 + 1, 3, weight, bias), x, weight, bias)
+    x, weight = noise(device, 5, 300), noise(device, 300)
+    check_with_gradients(expect, F.layer_norm(x, (300,), weight) + F.rms_norm(x, (300,), weight), x, weight)
+    expect(F.layer_norm(torch.tensor([300.0, -300.0], dtype=torch.float16, device=device), (2,)))
+
+
+def test_softmax(device, expect):
+    x = noise(device, 4, 70, 3)
+    check_with_gradients(expect, x.softmax(1) + x.log_softmax(-1), x)
+    expect(torch.tensor([[-torch.inf, -torch.inf], [0, -torch.inf], [torch.nan, 1]], device=device).softmax(1))
+
+
+@pytest.mark.parametrize("kind", ["plain", "causal", "masked", "grouped"])
+def test_attention(kind, device, expect):
+    query = noise(device, 1, 140, 4, 8).transpose(1, 2)
+    key, value = (noise(device, 1, 2 if kind == "grouped" else 4, 600, 8) for _ in range(2))
+    mask = (torch.rand(140, 600) > 0.5).index_fill(0, torch.tensor([3]), False).to(device) if kind == "masked" else None
+    options = {"attn_mask": mask, "is_causal": kind == "causal", "enable_gqa": kind == "grouped"}
+    with torch.no_grad():
+        expect(digest(F.scaled_dot_product_attention(query, key, value, **options)), **CLOSE)
+    check_with_gradients(expect, F.scaled_dot_product_attention(query, key, value, **options), key, value)
