@@ -126,3 +126,5 @@ FORMATS: dict[str, Format] = {
     "complex64": Format(dtypes.float32, dtypes.float32, 2),
     "complex128": Format(dtypes.float64, dtypes.float64, 2),
 }
+TENSOR_DTYPES: dict[str, Any] = {name: getattr(dtypes, name) for name in FORMATS if hasattr(dtypes, name)}
+"""The dtypes that tinygrad's own tensors can have."""

@@ -1,6 +1,7 @@
 """Products, convolutions, normalisations and attention, at sizes that reach each way of computing them."""
 
 import pytest
+
 import torch
 import torch.nn.functional as F
 
@@ -68,7 +69,9 @@ def test_convolution(name, expect):
     input_shape, weight_shape, options = CONVOLUTIONS[name]
     x, bias = noise("cpu", *input_shape, scale=0.5), noise("cpu", weight_shape[0])
     weight = noise("cpu", *weight_shape, scale=0.1)
-    check_with_gradients(expect, getattr(F, f"conv{len(input_shape) - 2}d")(F.silu(x), weight, bias, **options), x, weight, bias)
+    check_with_gradients(
+        expect, getattr(F, f"conv{len(input_shape) - 2}d")(F.silu(x), weight, bias, **options), x, weight, bias
+    )
 
 
 def test_transposed_convolution(device, expect):

@@ -121,7 +121,7 @@ class CpuDevice(Device):
         return blas.find() is not None
 
     def _builder(self, wide: bool) -> Builder:
-        return CpuBuilder(llvm.CpuRenderer())
+        return CpuBuilder(llvm.FloatIntrinsicsRenderer())
 
     def load(self, blueprint: Blueprint) -> int:
         return self.load_source(blueprint.source)
@@ -151,6 +151,12 @@ class CpuDevice(Device):
 
         launch = together if items > 1 and work >= 2 * _WORK_PER_THREAD else alone
         return _holding(library, launch) if library else launch
+
+    def load_fixed(
+        self, name: str, source: str, buffers: int, groups: Any, lanes: Any
+    ) -> Callable[[Sequence[Any]], None]:
+        entry, pack = llvm.Entry(self.load_source(source)), struct.Struct("P" * buffers).pack
+        return lambda handles: entry(pack(*handles), 0, 1)
 
     def upload(self, block: Block, data: np.ndarray) -> None:
         block.array[: data.nbytes] = data

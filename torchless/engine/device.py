@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from tinygrad.dtype import DType
+from tinygrad.dtype import DType, dtypes
 from tinygrad.renderer import Renderer
 
 from torchless.engine import cache
@@ -35,6 +35,11 @@ class Device(ABC):
 
     def supports(self, dtype: DType) -> bool:
         return dtype in self.renderer.supported_dtypes()
+
+    def has_tensor_cores(self, dtype: DType) -> bool:
+        """Whether it has units that multiply matrices of this narrow dtype into float32."""
+        cores = self.renderer.tensor_cores
+        return dtype.itemsize < 4 and any((core.dtype_in, core.dtype_out) == (dtype, dtypes.float32) for core in cores)
 
     def plan(
         self, name: str, key: str, write: Callable[[Builder], None], sizes: Sequence[int], work: int, wide: bool
@@ -77,6 +82,12 @@ class Device(ABC):
 
     @abstractmethod
     def bind(self, blueprint: Blueprint, program: Any, sizes: Sequence[int], work: int) -> Launch: ...
+
+    @abstractmethod
+    def load_fixed(
+        self, name: str, source: str, buffers: int, groups: Any, lanes: Any
+    ) -> Callable[[Sequence[Any]], None]:
+        """A kernel that tinygrad scheduled, which takes nothing but a list of handles."""
 
     @abstractmethod
     def upload(self, block: Block, data: np.ndarray) -> None:

@@ -5,7 +5,7 @@ import math
 import os
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,6 +93,12 @@ class GpuDevice(Device):
         sizes = [dtypes.int64 if blueprint.wide else dtypes.int32] * len(blueprint.sizes)
         signature = tuple((None, slot, dtype, ()) for slot, dtype in enumerate(buffers + numbers + sizes))
         return self.load_source(blueprint.name, blueprint.source, signature)
+
+    def load_fixed(
+        self, name: str, source: str, buffers: int, groups: Any, lanes: Any
+    ) -> Callable[[Sequence[Any]], None]:
+        program = self.load_source(name, source, tuple((None, slot, dtypes.uint8, ()) for slot in range(buffers)))
+        return lambda handles: self.enqueue(program, handles, tuple(groups), lanes and tuple(lanes))
 
     def load_source(self, name: str, source: str, signature: tuple[Any, ...]) -> Any:
         self._require_own_process()

@@ -70,7 +70,7 @@ class LlvmliteCompiler(Compiler):
 class CpuRenderer(LLVMRenderer):
     has_local = has_shared = supports_float4 = False
     global_max = None
-    code_for_op = LLVMRenderer.code_for_op | dict.fromkeys([*_INTRINSICS, Ops.TRUNC], lambda: None)
+    code_for_op = LLVMRenderer.code_for_op | dict.fromkeys([Ops.SQRT, Ops.TRUNC], lambda: None)
     compiler = LlvmliteCompiler()
     string_rewrite = (
         PatternMatcher(
@@ -118,6 +118,12 @@ class CpuRenderer(LLVMRenderer):
                 "  ret void\n}",
             ]
         )
+
+
+class FloatIntrinsicsRenderer(CpuRenderer):
+    """For our own lowering, which asks for fused multiply-adds and maxima of floats alone."""
+
+    code_for_op = CpuRenderer.code_for_op | dict.fromkeys(_INTRINSICS, lambda: None)
 
 
 @functools.cache

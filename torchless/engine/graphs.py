@@ -1,0 +1,97 @@
+"""Plans for functions over whole tinygrad tensors, which tinygrad schedules and optimises for fixed sizes."""
+
+import copy
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tinygrad import Tensor, UOp
+from tinygrad.codegen import do_to_program
+from tinygrad.device import Compiler
+from tinygrad.dtype import DType, strong_dtype
+from tinygrad.uop.ops import Ops
+
+from torchless.engine import cache
+from torchless.engine.device import Device
+from torchless.engine.environment import using_tinygrad
+from torchless.engine.memory import Block
+from torchless.engine.statistics import totals
+
+Operand = tuple[tuple[int, ...], tuple[int, ...], DType]
+"""A shape, the order of its dimensions in memory, and a dtype. Its values fill a block from the start, without gaps."""
+
+_NOWHERE = "NULL"  # scheduling needs a device's name, but never opens the device
+
+
+def trace(function: Callable[..., Tensor], operands: Sequence[Operand]) -> tuple[list[Tensor], Tensor]:
+    """Run the function on tensors without values. Returns those, as stored, and its result."""
+    stored = [
+        Tensor.empty(*(shape[dim] for dim in order), dtype=dtype, device=_NOWHERE) for shape, order, dtype in operands
+    ]
+    orders = [sorted(range(len(order)), key=order.__getitem__) for _, order, _ in operands]
+    result = function(*(tensor.permute(order) for tensor, order in zip(stored, orders, strict=True)))
+    if not isinstance(result, Tensor):
+        raise TypeError(f"expected the function to return a tinygrad Tensor, not {type(result).__name__}")
+    return stored, result.cast(strong_dtype(result.dtype))
+
+
+def _schedule(device: Device, function: Callable[..., Tensor], operands: Sequence[Operand]) -> bytes:
+    stored, result = trace(function, operands)
+    out = Tensor.empty(result.shape, dtype=result.dtype, device=_NOWHERE)
+    slots: dict[UOp, int] = {tensor.uop.base: slot for slot, tensor in enumerate([out, *stored])}
+    given = len(slots)
+    renderer = copy.copy(device.renderer)
+    renderer.compiler = Compiler()  # only the source is wanted here
+    kernels = []
+    for call in out.assign(result).schedule_linear().src:
+        body, *buffers = call.src
+        if body.op is not Ops.SINK or any(buffer.op is not Ops.BUFFER for buffer in buffers):
+            raise NotImplementedError(
+                f"tinygrad scheduled a {body.op.name} step, and only kernels on whole buffers can be planned"
+            )
+        if device.is_host:  # LLVM vectorises plain loops better than tinygrad's unrolled ones
+            body = body.replace(arg=replace(body.arg, opts_to_apply=()))
+        program = do_to_program(body, renderer)
+        info = program.arg
+        used = [slots.setdefault(buffers[position], len(slots)) for position in info.globals]
+        kernels.append([info.function_name, program.src[2].arg, used, *info.launch_dims({})])
+    return json.dumps([kernels, [buffer.nbytes() for buffer in list(slots)[given:]]]).encode()
+
+
+class GraphPlan:
+    """`key` stands for the function in the cache on disk. Without one, only its compiled kernels are kept there."""
+
+    def __init__(
+        self, device: Device, key: str | None, function: Callable[..., Tensor], operands: Sequence[Operand]
+    ) -> None:
+        began = time.perf_counter()
+        with using_tinygrad(NO_MEMORY_PLANNER=1, CAPTURING=0):
+
+            def schedule() -> bytes:
+                return _schedule(device, function, operands)
+
+            stored = (
+                cache.cached(f"{device.identity} {cache.code_version()} {key} {operands}", schedule)
+                if key
+                else schedule()
+            )
+            kernels, self._scratch = json.loads(stored)
+            self._steps: list[tuple[Callable[[Sequence[Any]], None], list[int]]] = [
+                (device.load_fixed(name, source, len(slots), groups, lanes), slots)
+                for name, source, slots, groups, lanes in kernels
+            ]
+        self._memory = device.memory
+        totals.loaded += len(kernels)
+        totals.build_seconds += time.perf_counter() - began
+
+    def __call__(self, out: Block, *operands: Block) -> None:
+        scratch = [self._memory.allocate(nbytes) for nbytes in self._scratch]
+        handles = [block.handle for block in (out, *operands, *scratch)]
+        try:
+            for launch, slots in self._steps:
+                launch([handles[slot] for slot in slots])
+        finally:
+            for block in scratch:
+                self._memory.release(block)
