@@ -8,9 +8,10 @@ import numpy as np
 
 from torchless.core import devices, dtypes, formats, fusion, selection
 from torchless.core.autograd import graph
-from torchless.core.dispatch import OPS, op
+from torchless.core.dispatch import op
 from torchless.core.layout import Shape, packed, sizes_of, wrap_dim, wrap_dims
 from torchless.core.ops.joining import cat
+from torchless.core.ordering import insertion_points
 from torchless.core.pointwise import copied, elementwise, filled, positions
 from torchless.core.tensor import Tensor, uninitialised
 from torchless.core.transfer import from_array
@@ -53,7 +54,7 @@ def _repeated_positions(repeats: Tensor, output_size: int | None) -> Tensor:
     least, total = cat([repeats.min()[None], repeats.sum()[None]]).tolist() if len(repeats) else (0, 0)
     if least < 0 or output_size not in (None, total):
         raise RuntimeError("repeats can not be negative, and output_size must be their sum")
-    return OPS["torch.searchsorted"](repeats.cumsum(0), positions(total, repeats.device), right=True).to(repeats.dtype)
+    return insertion_points(repeats.cumsum(0), positions(total, repeats.device), right=True, dtype=repeats.dtype)
 
 
 @op("repeat_interleave")

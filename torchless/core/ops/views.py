@@ -159,7 +159,7 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     return tuple(view_of(input, layout, input._offset + index * stride) for index in range(input._layout.shape[dim]))
 
 
-@op("split_with_sizes")
+@op("split_with_sizes", "unsafe_split_with_sizes")
 def split_with_sizes(input: Tensor, split_sizes: Any, dim: int = 0) -> tuple[Tensor, ...]:
     dim, lengths = _dim_to_cut(input, dim, "split"), tuple(map(operator.index, split_sizes))
     if sum(lengths) != input._layout.shape[dim] or min(lengths, default=0) < 0:
@@ -174,7 +174,7 @@ def split_with_sizes(input: Tensor, split_sizes: Any, dim: int = 0) -> tuple[Ten
     return tuple(pieces)
 
 
-@op("split")
+@op("split", "unsafe_split")
 def split(
     tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None
 ) -> tuple[Tensor, ...]:
@@ -187,7 +187,7 @@ def split(
     return split_with_sizes(tensor, [min(length, size - start) for start in range(0, size, length or 1)] or [0], dim)
 
 
-@op("chunk")
+@op("chunk", "unsafe_chunk")
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     size = input._layout.shape[_dim_to_cut(input, dim, "chunk")]
     if chunks <= 0:
