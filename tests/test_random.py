@@ -34,6 +34,9 @@ OTHERS = {
     "randperm": lambda: [torch.randperm(count) for count in (0, 1, 30)],
     "with replacement": lambda: torch.multinomial(torch.rand(2, 500), 12, replacement=True),
     "channels last": lambda: torch.randn_like(torch.empty(1, 3, 3, 2, memory_format=torch.channels_last)),
+    "poisson": lambda: torch.poisson(torch.tensor([0.0, 0.5, 3.0, 9.0, 10.0, 77.0, 1e4]).repeat(4)),
+    "gamma": lambda: torch._standard_gamma(torch.tensor([0.0, 0.1, 0.9, 1.0, 2.5, 300.0]).repeat(4)),
+    "dirichlet": lambda: torch._sample_dirichlet(torch.tensor([[0.1, 0.9, 4.0], [1.0, 1.0, 1.0]])),
     "meta draws nothing": lambda: torch.randn(40, device="meta").shape,
 }
 
@@ -48,6 +51,12 @@ def test_float_samplers_follow_the_stream(dtype, expect):
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_samplers_follow_the_stream(name, expect):
     expect([OTHERS[name](), torch.randint(1000, (3,))])
+
+
+def test_gamma_samples_have_gradients(expect):
+    shape = torch.tensor([0.3, 1.0, 2.5, 7.0, 300.0], requires_grad=True)
+    torch._standard_gamma(shape).sum().backward()
+    expect(shape.grad, rtol=1e-3, atol=0)  # PyTorch's own is an approximation
 
 
 def test_state_has_pytorchs_bytes(expect):

@@ -1,4 +1,4 @@
-"""`torch.compile` and its controls. Nothing is traced, so the hints meant for a tracer leave their argument as it is."""
+"""`torch.compile` and its controls. Nothing is traced, so hints meant for a tracer change nothing."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ def compile(
     recompile_limit: int | None = None,
     isolate_recompiles: bool = False,
 ) -> Any:
-    """Wrap a function or a module. Its Python runs on every call, so there are no graph breaks and no recompilations."""
+    """Wrap a function or a module. Its Python runs on every call, so there is no graph to break."""
     from torch._dynamo.eval_frame import CompileContext
 
     context = CompileContext(backend, mode, options)

@@ -5,12 +5,17 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core import dtypes, formats
+import numpy as np
+
+from torchless.core import dtypes, formats, host
 from torchless.core.autograd import graph
 from torchless.core.dispatch import op
 from torchless.core.layout import broadcast_shapes
+from torchless.core.limits import finfo
 from torchless.core.ops import creation, sampling
+from torchless.core.random import rejection
 from torchless.core.random.generator import stream_for
+from torchless.core.random.twister import Twister
 from torchless.core.tensor import Tensor, empty, uninitialised
 
 
@@ -138,3 +143,41 @@ def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, g
     waits = uninitialised(formats.like(input._layout, input.dtype, input.device))
     speeds = weights / sampling.exponential_(waits, generator=generator)
     return speeds.argmax(-1, keepdim=True) if num_samples == 1 else speeds.topk(num_samples)[1]
+
+
+def _by_rejection(
+    name: str, sampler: Callable[[Twister, float], float], input: Tensor, generator: Any, dtype: dtypes.dtype
+) -> Tensor:
+    sampling.require_floats(name, input.dtype)
+
+    def draw(parameters: np.ndarray) -> np.ndarray:
+        stream = stream_for(input.device, generator)
+        if not isinstance(stream, Twister):
+            stream = Twister(stream.integers(1, dtypes.int64, 0, 1 << 32, False).item())
+        return np.array([sampler(stream, value) for value in parameters.ravel().tolist()], np.float64)
+
+    return host.on_host(name, draw, [input.detach()], [(input.shape, dtype)])[0]
+
+
+@op("torch.poisson")
+def poisson(input: Tensor, generator: Any = None) -> Tensor:
+    counts = _by_rejection("poisson", rejection.poisson, input, generator, input.dtype)
+    return _without_gradient(counts, "Poisson", input)
+
+
+@op("torch._standard_gamma")
+def _standard_gamma(input: Tensor, generator: Any = None) -> Tensor:
+    def backward(gradient: Tensor, shape: Tensor, sample: Tensor) -> Tensor:
+        slope, operands = np.vectorize(rejection.gamma_slope, "d"), [shape, shape.double().digamma(), sample]
+        return gradient * host.on_host("standard_gamma", slope, operands, [(shape.shape, shape.dtype)])[0]
+
+    result = _by_rejection("standard_gamma", rejection.gamma, input, generator, input.dtype)
+    result = result.clamp(min=finfo(input.dtype).tiny)
+    return graph.record(result, "StandardGamma", (input, backward, input, result))
+
+
+@op("torch._sample_dirichlet")
+def _sample_dirichlet(input: Tensor, generator: Any = None) -> Tensor:
+    parts = _by_rejection("dirichlet", rejection.gamma, input, generator, dtypes.float64)
+    parts, limits = parts.clamp(min=finfo(dtypes.float64).tiny), finfo(input.dtype)
+    return (parts / parts.sum(-1, keepdim=True)).to(input.dtype).clamp(limits.tiny, 1 - limits.eps / 2)

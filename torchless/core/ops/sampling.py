@@ -5,17 +5,15 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from torchless.core import dtypes, formats, writing
 from torchless.core.dispatch import op
 from torchless.core.dtypes import dtype as DType
+from torchless.core.limits import finfo
 from torchless.core.random.generator import Generator, stream_for
 from torchless.core.random.stream import WIDE_SPAN, Stream
 from torchless.core.tensor import Tensor, uninitialised, wrap
 
 _MANTISSA_BITS = {dtypes.float16: 11, dtypes.bfloat16: 8, dtypes.float32: 24, dtypes.float64: 53}
-_LARGEST = {dtypes.float16: 65504.0, dtypes.bfloat16: 3.3895313892515355e38, dtypes.float32: 3.4028234663852886e38}
 
 
 def fill(input: Tensor, generator: Generator | None, draw: Callable[[Stream, int, DType], Tensor]) -> Tensor:
@@ -30,14 +28,14 @@ def fill(input: Tensor, generator: Generator | None, draw: Callable[[Stream, int
     return writing.write(input, wrap(values._storage, layout), True)
 
 
-def _require_floats(name: str, dtype: DType) -> None:
+def require_floats(name: str, dtype: DType) -> None:
     if dtype not in _MANTISSA_BITS:
         raise NotImplementedError(f"\"{name}\" not implemented for '{dtype._label}'")
 
 
 def _require_reals(name: str, dtype: DType) -> None:
     if dtype._kind in "fc":
-        _require_floats(name, dtype)
+        require_floats(name, dtype)
 
 
 def _transformed(input: Tensor, generator: Generator | None, transform: Callable[[Tensor], Tensor]) -> Tensor:
@@ -47,10 +45,10 @@ def _transformed(input: Tensor, generator: Generator | None, transform: Callable
 @op("Tensor.uniform_")
 def uniform_(input: Tensor, low: float = 0.0, to: float = 1.0, *, generator: Any = None, **bound: float) -> Tensor:
     low, high = float(_lower_bound("uniform_", low, bound)), float(to)
-    _require_floats("uniform_", real := input.dtype.to_real())
+    require_floats("uniform_", real := input.dtype.to_real())
     if not low <= high:
         raise RuntimeError(f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")
-    if max(-low, high, high - low) > _LARGEST.get(real, np.finfo(np.float64).max):
+    if max(-low, high, high - low) > finfo(real).max:
         raise RuntimeError(f"uniform_ expects from, to and to-from to fit {real}, but found from={low} and to={high}")
     return fill(input, generator, lambda stream, count, dtype: stream.uniform(count, dtype, low, high))
 
@@ -67,7 +65,7 @@ def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: An
     mean, std = float(mean), float(std)
     if not std >= 0:
         raise RuntimeError(f"normal expects std >= 0.0, but found std {std}")
-    _require_floats("normal_", input.dtype.to_real())
+    require_floats("normal_", input.dtype.to_real())
     std /= math.sqrt(2) if input.dtype.is_complex else 1
     in_blocks = input._layout.contiguous
     return fill(input, generator, lambda stream, count, dtype: stream.normal(count, dtype, mean, std, in_blocks))
@@ -77,7 +75,7 @@ def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: An
 def log_normal_(input: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Any = None) -> Tensor:
     if not std > 0:
         raise RuntimeError(f"log_normal_ expects std > 0.0, but found std={std}")
-    _require_floats("log_normal_", input.dtype)
+    require_floats("log_normal_", input.dtype)
     precise = dtypes.float64 if input.device.type == "cpu" else dtypes.computed(input.dtype)
     return fill(input, generator, lambda stream, count, _: stream.normal(count, precise, mean, std, False).exp())
 
@@ -86,7 +84,7 @@ def log_normal_(input: Tensor, mean: float = 1.0, std: float = 2.0, *, generator
 def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Any = None) -> Tensor:
     if not lambd > 0:
         raise RuntimeError(f"exponential_ expects lambda > 0.0, but found lambda={lambd}")
-    _require_floats("exponential_", input.dtype)
+    require_floats("exponential_", input.dtype)
     # On a GPU, 0 stands for a value that rounded to 1, and `multinomial` must not divide by its logarithm.
     least = 0.0 if input.device.type == "cpu" else 2.0**-24
     return _transformed(input, generator, lambda units: (-units.clamp(min=least)).log1p() / -lambd)
@@ -96,7 +94,7 @@ def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Any = None) ->
 def cauchy_(input: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Any = None) -> Tensor:
     if not sigma > 0:
         raise RuntimeError(f"cauchy_ expects sigma > 0.0, but found sigma={sigma}")
-    _require_floats("cauchy_", input.dtype)
+    require_floats("cauchy_", input.dtype)
     return _transformed(input, generator, lambda units: ((units - 0.5) * math.pi).tan() * sigma + median)
 
 
@@ -115,7 +113,7 @@ def bernoulli_(input: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
         if not 0 <= p <= 1:
             raise RuntimeError(f"bernoulli_ expects p to be in [0, 1], but got p={p}")
         return _transformed(input, generator, lambda units: units < p)
-    _require_floats("bernoulli_", p.dtype)
+    require_floats("bernoulli_", p.dtype)
     p = p.detach().to(input.device)
     if p.device.type == "cpu" and not ((p >= 0) & (p <= 1)).all():
         raise RuntimeError("Expected p_in >= 0 && p_in <= 1 to be true, but got false.")
@@ -141,7 +139,7 @@ def random_(input: Tensor, *bounds: Any, generator: Any = None, **keywords: Any)
     high = possible.stop if upper is None else operator.index(upper)
     if low >= high:
         raise RuntimeError(f"random_ expects 'from' to be less than 'to', but got from={low} >= to={high}")
-    largest = _LARGEST.get(input.dtype, math.inf)
+    largest = finfo(input.dtype).max if input.dtype.is_floating_point else math.inf
     for name, bound in (("from", low), ("to - 1", high - 1)):
         if abs(bound) > largest or (not input.dtype.is_floating_point and bound not in possible):
             raise RuntimeError(f"{name} is out of bounds for {input.dtype}")

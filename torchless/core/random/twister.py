@@ -81,6 +81,9 @@ class Twister(Stream):
     def doubles(self, count: int) -> np.ndarray:
         return (self._pairs(count).view(np.int64) & (1 << 53) - 1) * 2.0**-53
 
+    def double(self) -> float:
+        return float((self._source.random_raw() << 32 | self._source.random_raw()) % 2**53 * 2.0**-53)
+
     def normals(self, count: int) -> np.ndarray:
         """As if drawn one by one: each pair of uniform values gives two, and an unused one is kept for the next call."""
         kept = [] if self._spare_normal is None else [self._spare_normal]
