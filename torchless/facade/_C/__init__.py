@@ -7,6 +7,7 @@ from torchless.core import overriding as _overriding
 from torchless.core.devices import device
 from torchless.core.dtypes import dtype
 from torchless.core.layout import Size
+from torchless.core.random.generator import Generator
 from torchless.core.tensor import Tensor as TensorBase
 
 _TensorBase = TensorBase
