@@ -98,8 +98,8 @@ def multi_head_attention_forward(
     def by_head(sequence: Tensor) -> Tensor:
         return sequence.unflatten(-1, (num_heads, depth)).permute(1, 2, 0, 3)
 
-    packed = not use_separate_proj_weight and in_proj_weight is not None
-    weights = in_proj_weight.chunk(3) if packed else (q_proj_weight, k_proj_weight, v_proj_weight)
+    separate = q_proj_weight, k_proj_weight, v_proj_weight
+    weights = separate if use_separate_proj_weight or in_proj_weight is None else in_proj_weight.chunk(3)
     biases = (None,) * 3 if in_proj_bias is None else in_proj_bias.chunk(3)
     q, k, v = (by_head(F.linear(*each)) for each in zip((query, key, value), weights, biases))
     k, v = (

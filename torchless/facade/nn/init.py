@@ -204,9 +204,14 @@ def _deprecated_alias(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return alias
 
 
-uniform, normal, constant, eye, dirac, orthogonal, sparse = map(
-    _deprecated_alias, (uniform_, normal_, constant_, eye_, dirac_, orthogonal_, sparse_)
-)
-xavier_uniform, xavier_normal, kaiming_uniform, kaiming_normal = map(
-    _deprecated_alias, (xavier_uniform_, xavier_normal_, kaiming_uniform_, kaiming_normal_)
-)
+uniform = _deprecated_alias(uniform_)
+normal = _deprecated_alias(normal_)
+constant = _deprecated_alias(constant_)
+eye = _deprecated_alias(eye_)
+dirac = _deprecated_alias(dirac_)
+orthogonal = _deprecated_alias(orthogonal_)
+sparse = _deprecated_alias(sparse_)
+xavier_uniform = _deprecated_alias(xavier_uniform_)
+xavier_normal = _deprecated_alias(xavier_normal_)
+kaiming_uniform = _deprecated_alias(kaiming_uniform_)
+kaiming_normal = _deprecated_alias(kaiming_normal_)

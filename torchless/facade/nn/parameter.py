@@ -33,7 +33,7 @@ class _BufferMeta(type):
 class Parameter(Tensor, metaclass=_ParameterMeta):
     """A tensor that `Module.parameters()` lists. It shares the memory of `data`."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Any:
         if data is None:
@@ -64,7 +64,7 @@ class Parameter(Tensor, metaclass=_ParameterMeta):
 class Buffer(Tensor, metaclass=_BufferMeta):
     """A tensor that a module saves and moves with its parameters, but does not train."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def __new__(cls, data: Tensor | None = None, *, persistent: bool = True) -> Any:
         if data is None:

@@ -236,7 +236,7 @@ def fractional_max_pool(
         if width <= 0 or steps + width - 1 > length:
             raise RuntimeError(f"{name}: a pool of size {width} cannot make {steps} outputs from {length} inputs")
         step, shift = positions(steps, input), shift[..., None]
-        spacing = (length - width) / max(steps - 1, 1)
+        spacing = shift.new_full((), length - width) / max(steps - 1, 1)  # rounded to the samples' precision
         starts = ((step + shift) * spacing).long() - (shift * spacing).long()
         tables.append(starts.masked_fill(step == steps - 1, length - width)[..., None] + positions(width, input))
     values, indices = _maxima(input, tables)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import dtypes, formats
+from torchless.core import dtypes
 from torchless.core.ops.nn.common import along, functional, ops, require_floating, widened
 from torchless.core.ops.nn.pooling import adaptive_avg_pool
 from torchless.core.tensor import Tensor
@@ -54,14 +54,15 @@ def _nearest_coordinates(length: int, size: int, scale: float | None, exact: boo
 
 
 def _nearest(input: Tensor, sizes: list[int], scales: Sequence[float | None], exact: bool) -> Tensor:
-    planes, lengths = input.shape[:2], input.shape[2:]
-    tables = [_nearest_coordinates(*each, exact) for each in zip(lengths, sizes, scales)]
-    repeats = [(length, size // length) for length, size in zip(lengths, sizes)]
-    if all(np.array_equal(table, np.arange(length).repeat(n)) for table, (length, n) in zip(tables, repeats)):
-        repeated = input[(..., *(slice(None), None) * len(sizes))].expand(*planes, *itertools.chain(*repeats))
-        return repeated.clone(memory_format=formats.contiguous_format).view(*planes, *sizes)
-    for dim, table in enumerate(tables, 2):
-        input = input.index_select(dim, from_array(table, device=input.device))
+    for dim in reversed(range(2, input.dim())):
+        length, size = input.shape[dim], sizes[dim - 2]
+        table = _nearest_coordinates(length, size, scales[dim - 2], exact)
+        # Repeating whole rows is a plain copy. Within a row the runs are too short, and a look-up is faster.
+        if dim < input.dim() - 1 and np.array_equal(table, np.arange(length).repeat(size // length)):
+            repeated = input.unsqueeze(dim + 1).expand(*input.shape[: dim + 1], size // length, *input.shape[dim + 1 :])
+            input = repeated.flatten(dim, dim + 1).contiguous()
+        else:
+            input = input.index_select(dim, from_array(table, device=input.device))
     return input
 
 
