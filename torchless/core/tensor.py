@@ -12,7 +12,16 @@ from torchless.core.storage import Storage
 if TYPE_CHECKING:
     from torchless.core.autograd.graph import Attached, History
 
-    _Base = Any  # methods are added at run time
+    _method: Any = ...  # stands for any method
+
+    class _Base(Any):
+        """Methods are added at run time. Unless operators are listed, type checkers take `2 * tensor` for an int."""
+
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _method
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = __rmatmul__ = _method
+        __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __rand__ = __ror__ = __rxor__ = __rlshift__ = _method
+        __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _method
+
 else:
     _Base = object
 

@@ -3,8 +3,8 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torchless.core.ops.nn.common import F
 
 
 def _additive_mask(mask: Tensor, name: str, like: Tensor) -> Tensor:

@@ -299,7 +299,7 @@ def poisson_nll_loss(
     rate, count = widened(input), widened(target)
     loss = rate.exp() - count * rate if log_input else rate - count * (rate + eps).log()
     if full:  # Stirling's approximation of log(count!)
-        loss = loss + (count * count.log() - count + 0.5 * (2 * math.pi * count).log()).masked_fill(count <= 1, 0)
+        loss = loss + (count * count.log() - count + 0.5 * (count * (2 * math.pi)).log()).masked_fill(count <= 1, 0)
     return reduced(loss, resolve(size_average, reduce, reduction), input, target)
 
 
@@ -366,7 +366,7 @@ def hinge_embedding_loss(
     reduce: Flag = None,
     reduction: str = "mean",
 ) -> Tensor:
-    loss = (margin - input).clamp_min(0).where(target != 1, 0) + input.where(target != -1, 0)
+    loss = (-input + margin).clamp_min(0).where(target != 1, 0) + input.where(target != -1, 0)
     return reduced(loss, resolve(size_average, reduce, reduction))
 
 
@@ -465,7 +465,7 @@ def triplet_margin_with_distance_loss(
     distance = distance_function or pairwise_distance
     near, far = distance(anchor, positive), distance(anchor, negative)
     far = far.minimum(distance(positive, negative)) if swap else far
-    return reduced((margin + near - far).clamp_min(0), reduction)
+    return reduced((near + margin - far).clamp_min(0), reduction)
 
 
 @functional
