@@ -82,9 +82,12 @@ def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype:
     return record(result, "Prod", (rows, _product_gradient, rows, along))
 
 
+def product_of_others(input: Tensor, dim: int) -> Tensor:
+    return product_before(input, dim) * product_before(input.flip(dim), dim).flip(dim)
+
+
 def _product_gradient(gradient: Tensor, input: Tensor, dim: int) -> Tensor:
-    others = product_before(input, dim) * product_before(input.flip(dim), dim).flip(dim)
-    return gradient.reshape(kept_shape(input.shape, (dim,))) * others.conj()
+    return gradient.reshape(kept_shape(input.shape, (dim,))) * product_of_others(input, dim).conj()
 
 
 def _test(kind: str, input: Tensor, dim: Any, keepdim: bool) -> Tensor:

@@ -1,0 +1,233 @@
+"""The Cholesky, LU and QR factorisations, and the solvers that take their factors."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from torchless.core import devices, dtypes, lapack, return_types
+from torchless.core.autograd.graph import record
+from torchless.core.dispatch import OPS, op
+from torchless.core.linear_algebra import (
+    by_lapack,
+    identity,
+    on_diagonal,
+    raise_on_failure,
+    record_factors,
+    require_factorable,
+    require_matrices,
+)
+from torchless.core.ops.contractions import require_same_dtype
+from torchless.core.ops.solving import require_system, solve_triangular
+from torchless.core.pointwise import positions
+from torchless.core.tensor import Tensor
+
+_NOT_DEFINITE = (
+    "The factorization could not be completed because the input is not positive-definite "
+    "(the leading minor of order {} is not positive-definite)."
+)
+
+
+def _half_diagonal(square: Tensor) -> Tensor:
+    return (square / 2).where(on_diagonal(square, *square.shape[-2:]), square)
+
+
+@op("torch.linalg.cholesky_ex")
+def cholesky_ex(input: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
+    require_factorable("linalg.cholesky", input, square=True)
+    A = input.mH if upper else input
+    L, info = by_lapack("linalg.cholesky", lapack.cholesky, [A], (A.shape, A.dtype), (A.shape[:-2], dtypes.int32))
+    if check_errors:
+        raise_on_failure("linalg.cholesky", info, _NOT_DEFINITE)
+    record(L, "LinalgCholeskyEx", (A, _cholesky_gradient, L))
+    return return_types.linalg_cholesky_ex((L.mH if upper else L, info))
+
+
+def _cholesky_gradient(gradient: Tensor, L: Tensor) -> Tensor:
+    lower = (L.mH @ gradient).tril()
+    middle = (lower + lower.tril(-1).mH) / 2
+    return solve_triangular(L, solve_triangular(L.mH, middle, upper=True), upper=False, left=False)
+
+
+@op("torch.linalg.cholesky", "cholesky")
+def cholesky(input: Tensor, upper: bool = False) -> Tensor:
+    return cholesky_ex(input, upper=upper, check_errors=True).L
+
+
+@op("cholesky_solve")
+def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
+    require_system("cholesky_solve", input2, input)
+    L = input2.mH if upper else input2
+    return solve_triangular(L.mH, solve_triangular(L, input, upper=False), upper=True)
+
+
+@op("cholesky_inverse")
+def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
+    require_factorable("cholesky_inverse", input, square=True)
+    zeros = (input.diagonal(0, -2, -1) == 0).any(-1)
+    raise_on_failure("cholesky_inverse", zeros, "A diagonal element is zero, so the input matrix is singular.")
+    return cholesky_solve(identity(input, *input.shape[-2:]), input, upper)
+
+
+@op("torch.linalg.lu_factor_ex")
+def lu_factor_ex(A: Tensor, *, pivot: bool = True, check_errors: bool = False) -> Any:
+    require_factorable("linalg.lu_factor", A)
+    if not pivot and A.device is devices.CPU:
+        raise RuntimeError("linalg.lu_factor: LU without pivoting is not implemented on the CPU")
+    batch, routine = A.shape[:-2], functools.partial(lapack.lu_factor, pivot=pivot)
+    results = (A.shape, A.dtype), ((*batch, min(A.shape[-2:])), dtypes.int32), (batch, dtypes.int32)
+    LU, pivots, info = by_lapack("linalg.lu_factor", routine, [A], *results)
+    if check_errors:
+        raise_on_failure("linalg.lu_factor", info, "U[{0},{0}] is zero and using it on lu_solve would divide by zero.")
+    record(LU, "LinalgLuFactorEx", (A, _lu_gradient, LU, pivots))
+    return return_types.linalg_lu_factor_ex((LU, pivots, info))
+
+
+def _lu_gradient(gradient: Tensor, LU: Tensor, pivots: Tensor) -> Tensor:
+    """A matrix that is not square has a square part, and a rest that was solved against one factor of it."""
+    (P, L, U), size = lu_unpack(LU, pivots), min(LU.shape[-2:])
+    L1, U1, corner = L[..., :size, :], U[..., :size], gradient[..., :size, :size]
+    beside = solve_triangular(L1.mH, gradient[..., :size, size:], upper=True, unitriangular=True)
+    below = solve_triangular(U1.mH, gradient[..., size:, :size], upper=False, left=False)
+    to_lower, to_upper = corner - beside @ U[..., size:].mH, corner - L[..., size:, :].mH @ below
+    middle = (L1.mH @ to_lower.tril(-1)).tril(-1) + (to_upper.triu() @ U1.mH).triu()
+    middle = solve_triangular(L1.mH, middle, upper=True, unitriangular=True)
+    square = solve_triangular(U1.mH, middle, upper=False, left=False)
+    return P @ (OPS["torch.cat"]([square, below], -2) if below.numel() else OPS["torch.cat"]([square, beside], -1))
+
+
+@op("torch.linalg.lu_factor")
+def lu_factor(A: Tensor, *, pivot: bool = True) -> Any:
+    return return_types.linalg_lu_factor(lu_factor_ex(A, pivot=pivot, check_errors=True)[:2])
+
+
+@op("lu")
+def packed_lu(A: Tensor, pivot: bool = True, get_infos: bool = False) -> tuple[Tensor, ...]:
+    return tuple(lu_factor_ex(A, pivot=pivot)[: 3 if get_infos else 2])
+
+
+def _permutation(LU: Tensor, pivots: Tensor) -> Tensor:
+    rows = LU.shape[-2]
+    if pivots.dtype is not dtypes.int32 or pivots.shape != (*LU.shape[:-2], min(LU.shape[-2:])):
+        raise RuntimeError("pivots must be the torch.int32 tensor that torch.linalg.lu_factor returned with LU")
+    routine = functools.partial(lapack.row_order, rows=rows)
+    (order,) = by_lapack("lu_unpack", routine, [pivots], (LU.shape[:-1], dtypes.int64))
+    return (positions(rows, LU.device).unsqueeze(1) == order.unsqueeze(-2)).to(LU.dtype)
+
+
+@op("torch.lu_unpack")
+def lu_unpack(LU_data: Tensor, LU_pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True) -> Any:
+    require_matrices("lu_unpack", LU_data)
+    P = _permutation(LU_data, LU_pivots) if unpack_pivots else LU_data.new_empty(0)
+    if not unpack_data:
+        return return_types.lu_unpack((P, LU_data.new_empty(0), LU_data.new_empty(0)))
+    size = min(LU_data.shape[-2:])
+    return return_types.lu_unpack((P, _unit_lower(LU_data[..., :size]), LU_data[..., :size, :].triu()))
+
+
+def _unit_lower(packed: Tensor) -> Tensor:
+    return packed.tril(-1) + identity(packed, *packed.shape[-2:])
+
+
+@op("torch.linalg.lu")
+def lu(A: Tensor, *, pivot: bool = True) -> Any:
+    return return_types.linalg_lu(lu_unpack(*lu_factor_ex(A, pivot=pivot)[:2], unpack_pivots=pivot))
+
+
+@op("torch.linalg.lu_solve")
+def linalg_lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoint: bool = False) -> Tensor:
+    require_system("linalg.lu_solve", LU, B, left)
+    if not left:
+        return linalg_lu_solve(LU, pivots, B.mH, adjoint=not adjoint).mH
+    P = _permutation(LU, pivots)
+    if adjoint:
+        return P @ solve_triangular(LU.mH, solve_triangular(LU.mH, B, upper=False), upper=True, unitriangular=True)
+    return solve_triangular(LU, solve_triangular(LU, P.mT @ B, upper=False, unitriangular=True), upper=True)
+
+
+@op("lu_solve")
+def lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor) -> Tensor:
+    return linalg_lu_solve(LU_data, LU_pivots, input)
+
+
+@op("torch.linalg.qr")
+def linalg_qr(A: Tensor, mode: str = "reduced") -> Any:
+    require_factorable("linalg.qr", A)
+    if mode not in ("reduced", "complete", "r"):
+        raise RuntimeError(f"qr received unrecognized mode '{mode}' but expected one of 'reduced', 'r', or 'complete'")
+    *batch, rows, columns = A.shape
+    inner = rows if mode == "complete" else min(rows, columns)
+    results = ((*batch, rows, inner), A.dtype), ((*batch, inner, columns), A.dtype)
+    routine = functools.partial(np.linalg.qr, mode=mode)  # type: ignore[call-overload]
+    factors = by_lapack("linalg.qr", routine, [A], *results[mode == "r" :])
+    factors = (A.new_empty(0), *factors) if mode == "r" else factors
+
+    def pull_back(to_Q: Tensor | None, to_R: Tensor | None, Q: Tensor, R: Tensor) -> Tensor:
+        if mode == "r" or inner > columns:
+            raise RuntimeError(f"linalg.qr with mode='{mode}' is not differentiable here. Use mode='reduced'.")
+        return _qr_gradient(Q.new_zeros(Q.shape) if to_Q is None else to_Q, R.new_zeros(R.shape) if to_R is None else to_R, Q, R)
+
+    rules = (lambda gradient, Q, R: pull_back(gradient, None, Q, R)), functools.partial(pull_back, None)
+    record_factors("LinalgQr", A, factors, lambda A: linalg_qr(A, mode), *rules)
+    return return_types.linalg_qr(factors)
+
+
+def _qr_gradient(to_Q: Tensor, to_R: Tensor, Q: Tensor, R: Tensor) -> Tensor:
+    """Q is that of the leading columns alone; any others only add `Q.mH @ A` to R."""
+    size = R.shape[-2]
+    to_rest = Q @ to_R[..., size:]
+    to_Q = to_Q + Q @ R[..., size:] @ to_R[..., size:].mH
+    upper = _half_diagonal((to_R[..., :size] @ R[..., :size].mH - Q.mH @ to_Q).triu())
+    leading = solve_triangular(R[..., :size].mH, to_Q + Q @ (upper + upper.mH), upper=False, left=False)
+    return OPS["torch.cat"]([leading, to_rest], -1)
+
+
+@op("qr")
+def qr(input: Tensor, some: bool = True) -> Any:
+    return return_types.qr(linalg_qr(input, "reduced" if some else "complete"))
+
+
+@op("geqrf")
+def geqrf(input: Tensor) -> Any:
+    require_factorable("geqrf", input)
+
+    def routine(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        transposed, scales = np.linalg.qr(matrices, "raw")
+        return transposed.swapaxes(-1, -2), scales
+
+    def refuse(gradient: Tensor) -> Tensor:
+        raise NotImplementedError("the derivative for 'geqrf' is not implemented.")
+
+    results = (input.shape, input.dtype), ((*input.shape[:-2], min(input.shape[-2:])), input.dtype)
+    return return_types.geqrf(
+        [record(result, "Geqrf", (input, refuse)) for result in by_lapack("geqrf", routine, [input], *results)]
+    )
+
+
+def _reflected(name: str, packed: Tensor, tau: Tensor, other: Tensor, adjoint: bool = False) -> Tensor:
+    """The product of Householder reflections, which is `I - V T V^H` for a triangular T, times `other`."""
+    require_same_dtype(name, packed, tau, other)
+    if tau.shape[:-1] != packed.shape[:-2] or tau.ndim != packed.ndim - 1 or tau.shape[-1] > min(packed.shape[-2:]):
+        raise RuntimeError(f"{name}: tau of shape {list(tau.shape)} does not fit an input of shape {list(packed.shape)}")
+    V = _unit_lower(packed[..., : tau.shape[-1]])
+    T = solve_triangular(tau.unsqueeze(-1) * (V.mH @ V), tau.diag_embed(), upper=True, unitriangular=True)
+    return other - V @ ((T.mH if adjoint else T) @ (V.mH @ other))
+
+
+@op("torch.linalg.householder_product", "orgqr")
+def householder_product(input: Tensor, tau: Tensor) -> Tensor:
+    require_factorable("linalg.householder_product", input)
+    if input.shape[-2] < input.shape[-1]:
+        raise RuntimeError("linalg.householder_product: input.shape[-2] must be at least input.shape[-1]")
+    return _reflected("linalg.householder_product", input, tau, identity(input, *input.shape[-2:]))
+
+
+@op("ormqr")
+def ormqr(input: Tensor, input2: Tensor, input3: Tensor, left: bool = True, transpose: bool = False) -> Tensor:
+    require_factorable("ormqr", input)
+    require_matrices("ormqr", input3)
+    if input3.shape[:-2] != input.shape[:-2] or input3.shape[-2 if left else -1] != input.shape[-2]:
+        raise RuntimeError(f"ormqr: other of shape {list(input3.shape)} does not fit input of shape {list(input.shape)}")
+    if left:
+        return _reflected("ormqr", input, input2, input3, transpose)
+    return _reflected("ormqr", input, input2, input3.mH, not transpose).mH

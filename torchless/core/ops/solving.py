@@ -1,0 +1,177 @@
+"""Linear systems, inverses and determinants."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from torchless.core import dtypes, fusion, lapack, return_types
+from torchless.core.autograd.graph import record
+from torchless.core.dispatch import OPS, op
+from torchless.core.layout import broadcast_shapes
+from torchless.core.linear_algebra import by_lapack, identity, raise_on_failure, require_factorable
+from torchless.core.ops.contractions import require_same_dtype
+from torchless.core.ops.reductions import product_of_others
+from torchless.core.tensor import Tensor, empty
+from torchless.mappings import triangular
+
+_LARGEST_SUBSTITUTION = 64  # larger systems are halved, so that matrix products do most of the work
+_SINGULAR = "The diagonal element {} is zero, the solution could not be completed because the input matrix is singular."
+
+
+def require_system(name: str, A: Tensor, B: Tensor, left: bool = True) -> None:
+    require_factorable(name, A, square=True)
+    require_same_dtype(name, A, B)
+    if B.ndim < 2 or B.shape[-2 if left else -1] != A.shape[-1]:
+        raise RuntimeError(
+            f"{name}: Incompatible shapes of A and B for the equation {'AX' if left else 'XA'} = B "
+            f"({list(A.shape)} and {list(B.shape)})"
+        )
+
+
+def _substitute(out: Tensor, A: Tensor, B: Tensor, upper: bool, unit: bool) -> None:
+    size = A.shape[-1]
+    if size <= _LARGEST_SUBSTITUTION:
+        work = out.numel() * size
+        fusion.launch(triangular.substitute, [out], A, B, batch=out.ndim - 2, work=work, upper=upper, unit=unit)
+        return
+    halves = slice(None, size // 2), slice(size // 2, None)
+    first, second = halves[::-1] if upper else halves
+    _substitute(out[..., first, :], A[..., first, first], B[..., first, :], upper, unit)
+    remainder = B[..., second, :] - A[..., second, first] @ out[..., first, :]
+    _substitute(out[..., second, :], A[..., second, second], remainder, upper, unit)
+
+
+@op("torch.linalg.solve_triangular")
+def solve_triangular(input: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
+    require_system("linalg.solve_triangular", input, B, left)
+    if not left:
+        return solve_triangular(input.mT, B.mT, upper=not upper, unitriangular=unitriangular).mT
+    batch = broadcast_shapes(input.shape[:-2], B.shape[:-2])
+    result = empty((*batch, *B.shape[-2:]), B.dtype, B.device)
+    matrices, sides = input.detach().expand(*batch, -1, -1), B.detach().expand(result.shape)
+    _substitute(result, matrices, sides, bool(upper), bool(unitriangular))
+
+    def to_sides(gradient: Tensor, A: Tensor) -> Tensor:
+        return solve_triangular(A.mH, gradient, upper=not upper, unitriangular=unitriangular)
+
+    def to_matrix(gradient: Tensor, A: Tensor, solution: Tensor) -> Tensor:
+        whole = -to_sides(gradient, A) @ solution.mH
+        return whole.triu(int(unitriangular)) if upper else whole.tril(-int(unitriangular))
+
+    return record(result, "LinalgSolveTriangular", (input, to_matrix, input, result), (B, to_sides, input))
+
+
+@op("triangular_solve")
+def triangular_solve(
+    input: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Any:
+    solution = solve_triangular(A.mT if transpose else A, input, upper=upper != transpose, unitriangular=unitriangular)
+    return return_types.triangular_solve((solution, A.expand(*solution.shape[:-2], -1, -1).clone()))
+
+
+def _solved(name: str, A: Tensor, B: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor]:
+    require_system(name, A, B)
+    shape = (*broadcast_shapes(A.shape[:-2], B.shape[:-2]), *B.shape[-2:])
+    result, info = by_lapack(name, lapack.solve, [A, B], (shape, A.dtype), (A.shape[:-2], dtypes.int32))
+    if check_errors:
+        raise_on_failure(name, info, _SINGULAR)
+
+    def to_sides(gradient: Tensor, A: Tensor) -> Tensor:
+        return _solved(name, A.mH, gradient)[0]
+
+    to_matrix = (A, lambda gradient, A, solution: -to_sides(gradient, A) @ solution.mH, A, result)
+    return record(result, "LinalgSolveEx", to_matrix, (B, to_sides, A)), info
+
+
+def are_vectors(A: Tensor, B: Tensor) -> bool:
+    return B.ndim == 1 or B.shape == A.shape[:-1]
+
+
+@op("torch.linalg.solve_ex")
+def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
+    vectors = are_vectors(A, B)
+    sides = B.unsqueeze(-1) if vectors else B
+    require_system("linalg.solve", A, sides, left)
+    result, info = _solved("linalg.solve", *((A, sides) if left else (A.mT, sides.mT)), check_errors)
+    result = result if left else result.mT
+    return return_types.linalg_solve_ex((result.squeeze(-1) if vectors else result, info))
+
+
+@op("torch.linalg.solve")
+def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+    return solve_ex(A, B, left=left, check_errors=True).result  # type: ignore[no-any-return]
+
+
+@op("torch.linalg.inv_ex")
+def inv_ex(A: Tensor, *, check_errors: bool = False) -> Any:
+    require_factorable("linalg.inv", A, square=True)
+    result, info = _solved("linalg.inv", A.detach(), identity(A, *A.shape[-2:]), check_errors)
+    record(result, "LinalgInvEx", (A, lambda gradient, inverse: -inverse.mH @ gradient @ inverse.mH, result))
+    return return_types.linalg_inv_ex((result, info))
+
+
+@op("torch.linalg.inv", "inverse")
+def inv(A: Tensor) -> Tensor:
+    return inv_ex(A, check_errors=True).inverse  # type: ignore[no-any-return]
+
+
+@op("torch.linalg.tensorinv")
+def tensorinv(input: Tensor, ind: int = 2) -> Tensor:
+    rows, columns = input.shape[:ind], input.shape[ind:]
+    if ind <= 0 or rows.numel() != columns.numel():
+        raise RuntimeError(f"linalg.tensorinv: ind={ind} must cut the shape {list(input.shape)} into equal products")
+    return inv(input.reshape(rows.numel(), columns.numel())).view(columns + rows)
+
+
+@op("torch.linalg.tensorsolve")
+def tensorsolve(input: Tensor, other: Tensor, dims: Any = None) -> Tensor:
+    A = input if dims is None else input.movedim(tuple(dims), tuple(range(-len(dims), 0)))
+    rows, columns = A.shape[: other.ndim], A.shape[other.ndim :]
+    if rows.numel() != columns.numel():
+        raise RuntimeError(f"linalg.tensorsolve: B's dimensions must cut the shape {list(A.shape)} into equal products")
+    return solve(A.reshape(rows.numel(), columns.numel()), other.reshape(-1)).view(columns)
+
+
+@op("torch.linalg.det", "det")
+def det(A: Tensor) -> Tensor:
+    require_factorable("linalg.det", A, square=True)
+    (result,) = by_lapack("linalg.det", np.linalg.det, [A], (A.shape[:-2], A.dtype))
+    return record(result, "LinalgDet", (A, _det_gradient, A, result))
+
+
+def _det_gradient(gradient: Tensor, A: Tensor, result: Tensor) -> Tensor:
+    inverse, info = inv_ex(A)
+    if A.is_meta or not info.any().item():
+        return (gradient * result.conj())[..., None, None] * inverse.mH  # type: ignore[no-any-return]
+    U, S, Vh = OPS["torch.linalg.svd"](A)
+    weights = (gradient * (det(U) * det(Vh)).conj()).unsqueeze(-1) * product_of_others(S, S.ndim - 1)
+    return (U * weights.unsqueeze(-2)) @ Vh  # type: ignore[no-any-return]
+
+
+@op("torch.linalg.slogdet")
+def linalg_slogdet(A: Tensor) -> Any:
+    require_factorable("linalg.slogdet", A, square=True)
+    batch = A.shape[:-2]
+    sign, size = by_lapack("linalg.slogdet", np.linalg.slogdet, [A], (batch, A.dtype), (batch, A.dtype.to_real()))
+
+    def from_size(gradient: Tensor, A: Tensor) -> Tensor:
+        return gradient[..., None, None] * inv_ex(A).inverse.mH  # type: ignore[no-any-return]
+
+    def from_sign(gradient: Tensor, A: Tensor, sign: Tensor) -> Tensor:
+        turn = gradient * sign.conj()
+        return from_size(turn - turn.real, A)
+
+    record(sign, "LinalgSlogdet", (A, from_sign, A, sign))
+    return return_types.linalg_slogdet((sign, record(size, "LinalgSlogdet", (A, from_size, A))))
+
+
+@op("slogdet")
+def slogdet(input: Tensor) -> Any:
+    return return_types.slogdet(linalg_slogdet(input))
+
+
+@op("logdet")
+def logdet(input: Tensor) -> Tensor:
+    sign, size = linalg_slogdet(input)
+    return sign.log() + size if input.dtype.is_complex else size.masked_fill(sign == -1, math.nan)  # type: ignore[no-any-return]

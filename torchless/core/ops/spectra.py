@@ -1,0 +1,230 @@
+"""Singular values and eigenvalues, and what follows from them: ranks, pseudo-inverses and least squares."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from torchless.core import devices, dtypes, return_types
+from torchless.core.autograd.graph import record, tracking
+from torchless.core.dispatch import op
+from torchless.core.linear_algebra import LinAlgError, by_lapack, on_diagonal, record_factors, require_factorable
+from torchless.core.ops.contractions import require_same_dtype
+from torchless.core.ops.distances import matrix_norm
+from torchless.core.ops.solving import are_vectors, inv_ex, solve
+from torchless.core.tensor import Tensor
+
+
+def _gaps(values: Tensor) -> Tensor:
+    """The column's value minus the row's, and 1 on the diagonal."""
+    size = values.shape[-1]
+    return (values.unsqueeze(-2) - values.unsqueeze(-1)).masked_fill(on_diagonal(values, size, size), 1)
+
+
+def _off_diagonal(square: Tensor) -> Tensor:
+    return square.masked_fill(on_diagonal(square, *square.shape[-2:]), 0)
+
+
+def _require_driver(name: str, A: Tensor, driver: str | None) -> None:
+    """Drivers choose among cuSOLVER's ways to the same result."""
+    if driver is not None and (A.device is devices.CPU or driver not in ("gesvd", "gesvdj", "gesvda")):
+        raise RuntimeError(f"{name}: `driver=` is only supported on CUDA inputs, as gesvd, gesvdj or gesvda")
+
+
+def _finite_svd(matrices: np.ndarray, **options: Any) -> Any:
+    if not np.isfinite(matrices).all():  # LAPACK may never return from an infinity
+        raise LinAlgError("linalg.svd: The algorithm failed to converge because the input contained non-finite values.")
+    return np.linalg.svd(matrices, **options)
+
+
+@op("torch.linalg.svd")
+def linalg_svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
+    require_factorable("linalg.svd", A)
+    _require_driver("linalg.svd", A, driver)
+    (*batch, rows, columns), size = A.shape, min(A.shape[-2:])
+    factors = by_lapack(
+        "linalg.svd",
+        functools.partial(_finite_svd, full_matrices=full_matrices),
+        [A],
+        ((*batch, rows, rows if full_matrices else size), A.dtype),
+        ((*batch, size), A.dtype.to_real()),
+        ((*batch, columns if full_matrices else size, columns), A.dtype),
+    )
+    record_factors(
+        "LinalgSvd",
+        A,
+        factors,
+        lambda A: linalg_svd(A, False),
+        lambda gradient, U, S, Vh: _from_vectors(gradient[..., :size], U[..., :size], S, Vh[..., :size, :]),
+        lambda gradient, U, S, Vh: (U[..., :size] * gradient.unsqueeze(-2)) @ Vh[..., :size, :],
+        lambda gradient, U, S, Vh: _from_vectors(gradient.mH[..., :size], Vh.mH[..., :size], S, U.mH[..., :size, :]).mH,
+    )
+    return return_types.linalg_svd(factors)
+
+
+def _from_vectors(gradient: Tensor, U: Tensor, S: Tensor, Vh: Tensor) -> Tensor:
+    """The gradient of a matrix from that of its left singular vectors."""
+    within, scales = U.mH @ gradient, S.unsqueeze(-2)
+    skew = within - within.mH
+    turn = _off_diagonal(skew) * scales / _gaps(S * S)
+    if U.dtype.is_complex:  # the two sets of vectors share the change of phase
+        turn = turn + (skew - _off_diagonal(skew)) / (4 * scales)
+    change = U @ turn
+    return (change + (gradient - U @ within) / scales if U.shape[-2] > U.shape[-1] else change) @ Vh
+
+
+@op("torch.linalg.svdvals")
+def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
+    require_factorable("linalg.svdvals", A)
+    _require_driver("linalg.svdvals", A, driver)
+    if tracking(A):
+        return linalg_svd(A, False).S
+    result = (*A.shape[:-2], min(A.shape[-2:])), A.dtype.to_real()
+    return by_lapack("linalg.svdvals", functools.partial(_finite_svd, compute_uv=False), [A], result)[0]
+
+
+@op("svd")
+def svd(input: Tensor, some: bool = True, compute_uv: bool = True) -> Any:
+    if compute_uv:
+        U, S, Vh = linalg_svd(input, not some)
+        return return_types.svd((U, S, Vh.mH))
+    values, (*batch, rows, columns) = svdvals(input), input.shape
+    return return_types.svd((input.new_zeros(*batch, rows, rows), values, input.new_zeros(*batch, columns, columns)))
+
+
+def _triangle(name: str, A: Tensor, UPLO: str) -> Any:
+    require_factorable(name, A, square=True)
+    if UPLO.upper() not in ("L", "U"):
+        raise RuntimeError(f"Expected UPLO argument to be 'L' or 'U', but got {UPLO}")
+    return UPLO.upper()
+
+
+@op("torch.linalg.eigh")
+def eigh(input: Tensor, UPLO: str = "L") -> Any:
+    routine = functools.partial(np.linalg.eigh, UPLO=_triangle("linalg.eigh", input, UPLO))
+    results = (input.shape[:-1], input.dtype.to_real()), (input.shape, input.dtype)
+    factors = by_lapack("linalg.eigh", routine, [input], *results)
+
+    def from_vectors(gradient: Tensor, values: Tensor, V: Tensor) -> Tensor:
+        within = V.mH @ gradient
+        return V @ (_off_diagonal(within - within.mH) / (2 * _gaps(values))) @ V.mH
+
+    rules = (lambda gradient, values, V: (V * gradient.unsqueeze(-2)) @ V.mH), from_vectors
+    record_factors("LinalgEigh", input, factors, lambda A: eigh(A, UPLO), *rules)
+    return return_types.linalg_eigh(factors)
+
+
+@op("torch.linalg.eigvalsh")
+def eigvalsh(input: Tensor, UPLO: str = "L") -> Tensor:
+    if tracking(input):
+        return eigh(input, UPLO).eigenvalues
+    routine = functools.partial(np.linalg.eigvalsh, UPLO=_triangle("linalg.eigvalsh", input, UPLO))
+    return by_lapack("linalg.eigvalsh", routine, [input], (input.shape[:-1], input.dtype.to_real()))[0]
+
+
+@op("torch.linalg.eig")
+def eig(input: Tensor) -> Any:
+    require_factorable("linalg.eig", input, square=True)
+    dtype = input.dtype.to_complex()
+    factors = by_lapack("linalg.eig", np.linalg.eig, [input], (input.shape[:-1], dtype), (input.shape, dtype))
+
+    def from_vectors(gradient: Tensor, values: Tensor, V: Tensor) -> Tensor:
+        within = V.mH @ gradient
+        within = within - V.mH @ (V * within.diagonal(0, -2, -1).real.unsqueeze(-2))  # the vectors keep their length
+        return solve(V.mH, (_off_diagonal(within) / _gaps(values).conj()) @ V.mH)
+
+    rules = (lambda gradient, values, V: solve(V.mH, gradient.unsqueeze(-1) * V.mH)), from_vectors
+    record_factors("LinalgEig", input, factors, eig, *rules)
+    return return_types.linalg_eig(factors)
+
+
+@op("torch.linalg.eigvals")
+def eigvals(input: Tensor) -> Tensor:
+    return eig(input).eigenvalues
+
+
+def _significant(values: Tensor, A: Tensor, atol: Any, rtol: Any) -> Tensor:
+    """Which singular values of A count as other than zero."""
+
+    def for_each(tolerance: Any) -> Tensor:
+        tolerance = tolerance if isinstance(tolerance, Tensor) else values.new_full((), tolerance)
+        if tolerance.dtype.is_complex:
+            raise RuntimeError("atol and rtol tensors of complex type are not supported")
+        return tolerance.to(values.device).unsqueeze(-1)
+
+    absolute, default = for_each(0 if atol is None else atol), float(np.finfo(values.dtype._numpy).eps) * max(A.shape[-2:])
+    relative = (absolute <= 0) * default if rtol is None else for_each(rtol)
+    largest = values.amax(-1, True) if values.shape[-1] else values
+    return values > absolute.maximum(relative * largest)
+
+
+@op("torch.linalg.matrix_rank")
+def matrix_rank(input: Tensor, tol: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None) -> Tensor:
+    values = eigvalsh(input.detach()).abs() if hermitian else svdvals(input.detach())
+    return _significant(values, input, *((atol, rtol) if tol is None else (tol, 0))).sum(-1)
+
+
+@op("torch.linalg.pinv")
+def pinv(input: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None) -> Tensor:
+    if hermitian:
+        values, U = eigh(input.detach())
+        V = U
+    else:
+        U, values, V = svd(input.detach())
+    kept = _significant(values.abs(), input, atol, rtol if rcond is None else rcond)
+    result = (V * values.reciprocal().where(kept, 0).unsqueeze(-2)) @ U.mH
+    return record(result, "LinalgPinv", (input, _pinv_gradient, input, result))
+
+
+def _pinv_gradient(gradient: Tensor, A: Tensor, inverse: Tensor) -> Tensor:
+    left, right = gradient.mH @ inverse @ inverse.mH, inverse.mH @ inverse @ gradient.mH
+    return left - A @ (inverse @ left) + right - right @ inverse @ A - inverse.mH @ gradient @ inverse.mH
+
+
+@op("pinverse")
+def pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
+    return pinv(input, rcond)
+
+
+@op("torch.linalg.lstsq")
+def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Any:
+    """Every driver is served by the singular value decomposition, and decides which results are filled in."""
+    require_factorable("linalg.lstsq", input)
+    require_same_dtype("linalg.lstsq", input, b)
+    drivers = ("gelsy", "gels", "gelsd", "gelss") if input.device is devices.CPU else ("gels",)
+    if (driver := (driver or drivers[0]).lower()) not in drivers:
+        raise RuntimeError(f"linalg.lstsq: on {input.device}, `driver` must be one of {', '.join(drivers)}")
+    vectors, (rows, columns) = are_vectors(input, b), input.shape[-2:]
+    sides = b.unsqueeze(-1) if vectors else b
+    if input.ndim - b.ndim not in (0, 1) or sides.shape[-2] != rows:
+        raise RuntimeError(f"linalg.lstsq: incompatible shapes of A and B ({list(input.shape)} and {list(b.shape)})")
+    cutoff, precise = 0 if driver == "gels" else rcond, dtypes.promote_types(input.dtype, dtypes.float64)
+    if cutoff is None:
+        cutoff = float(np.finfo(input.dtype._numpy).eps) * max(rows, columns)
+    # A pseudo-inverse applied in single precision would lose the digits that LAPACK's solvers keep.
+    wide = precise if input.device is devices.CPU else input.dtype
+    solution = (pinv(input.to(wide), cutoff) @ sides.to(wide)).to(input.dtype)
+    values = svdvals(input.detach()).expand(*solution.shape[:-2], -1)
+    rank = _significant(values, input, 0, cutoff).sum(-1)
+    has_residuals = rows > columns and driver != "gelsy" and (input.is_meta or (rank == columns).all().item())
+    return return_types.linalg_lstsq(
+        (
+            solution.squeeze(-1) if vectors else solution,
+            (input @ solution - sides).abs().square().sum(-2) if has_residuals else values.new_empty(0),
+            rank.new_empty(0) if driver == "gels" else rank,
+            values.contiguous() if driver in ("gelsd", "gelss") else values.new_empty(0),
+        )
+    )
+
+
+@op("torch.linalg.cond")
+def cond(input: Tensor, p: Any = None) -> Tensor:
+    require_factorable("linalg.cond", input, square=p not in (None, 2, -2))
+    if p not in (None, 2, -2):
+        result = matrix_norm(input, p) * matrix_norm(inv_ex(input).inverse.nan_to_num(0), p)
+        return result.masked_fill((result == 0) & bool(input.numel()), math.inf)
+    values = svdvals(input)
+    if not values.shape[-1]:
+        return values.sum(-1)
+    return values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
