@@ -11,27 +11,28 @@ from torchless.mappings.floats import flip_sign, is_float, is_infinite, magnitud
 from torchless.mappings.pairs import Complex, Value, select
 
 
-@pointwise(*operators("add"), kinds="bifc")
+# Beside half precision, PyTorch's CPU kernels keep a number exact only as a product's or quotient's second operand.
+@pointwise(*operators("add"), kinds="bifc", rounds_numbers=True)
 def add(input: Any, other: Any) -> Any:
     return input + other
 
 
-@pointwise(kinds="bifc", parameters=("alpha",))
+@pointwise(kinds="bifc", parameters=("alpha",), rounds_numbers=True)
 def add_scaled(input: Any, other: Any, alpha: Any) -> Any:
     return input + other * alpha
 
 
-@pointwise(kinds="ifc")
+@pointwise(kinds="ifc", rounds_numbers=True)
 def sub(input: Any, other: Any) -> Any:
     return input - other
 
 
-@pointwise("mul", "mul_", "multiply", "multiply_", *operators("mul"), kinds="bifc")
+@pointwise(kinds="bifc", rounds_numbers=("input",), takes_float8=True)
 def mul(input: Any, other: Any) -> Any:
     return input * other
 
 
-@pointwise("true_divide", "true_divide_", "Tensor.__truediv__", "Tensor.__itruediv__", promote="float", kinds="fc")
+@pointwise(promote="float", kinds="fc", rounds_numbers=("input",))
 @gradient(lambda grad, result, input, other: (grad / other, -grad * (input / other / other)))
 def true_divide(input: Any, other: Any) -> Any:
     return input / other
@@ -65,7 +66,7 @@ def lerp(input: Any, end: Any, weight: Any) -> Value:
     return select(near, weight, weight - 1) * (end - input) + select(near, input, end)
 
 
-@pointwise("hypot", "hypot_", kinds="f")
+@pointwise("hypot", "hypot_", kinds="f", takes_numbers=False)
 @gradient(lambda grad, result, input, other: (grad * (input / result), grad * (other / result)))
 def hypot(input: UOp, other: UOp) -> UOp:
     # Scaling by a power of two is exact, and keeps the squares in range.
@@ -85,7 +86,7 @@ def _modulus(real: UOp, imag: UOp) -> UOp:
     return hypot(real, imag)
 
 
-@pointwise(*everywhere("abs"), "absolute", "absolute_", "Tensor.__abs__", result="real", kinds="ifc")
+@pointwise(*everywhere("abs"), "absolute", "absolute_", "Tensor.__abs__", result="real", kinds="ifc", takes_float8=True)
 def absolute(input: Value) -> UOp:
     if isinstance(input, Complex):
         return _modulus(input.real, input.imag)

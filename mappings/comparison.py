@@ -14,7 +14,8 @@ from torchless.mappings.pairs import Complex, Value, parts
 
 def _comparison(name: str, alias: str | None = None, kinds: str = "bif") -> Callable[[Any], Any]:
     aliases = [alias, f"{alias}_"] if alias else []
-    return pointwise(name, f"{name}_", f"Tensor.__{name}__", *aliases, result="bool", kinds=kinds, rounds_numbers=True)
+    names = name, f"{name}_", f"Tensor.__{name}__", *aliases
+    return pointwise(*names, result="bool", kinds=kinds, rounds_numbers=True, takes_float8=True)
 
 
 def _any_part(test: Callable[..., UOp], *values: Value) -> UOp:
@@ -56,17 +57,17 @@ def _float_test(test: Callable[[UOp], UOp], input: Value) -> UOp:
     return _any_part(test, input) if is_float(parts(input)[0]) else UOp.const(False, dtypes.bool)
 
 
-@pointwise("isnan", result="bool", kinds="bifc")
+@pointwise("isnan", result="bool", kinds="bifc", takes_float8=True)
 def isnan(input: Value) -> UOp:
     return _float_test(UOp.isnan, input)
 
 
-@pointwise("isinf", result="bool", kinds="bifc")
+@pointwise("isinf", result="bool", kinds="bifc", takes_float8=True)
 def isinf(input: Value) -> UOp:
     return _float_test(is_infinite, input)
 
 
-@pointwise("isfinite", result="bool", kinds="bifc")
+@pointwise("isfinite", result="bool", kinds="bifc", takes_float8=True)
 def isfinite(input: Value) -> UOp:
     return ~_float_test(lambda part: ~is_finite(part), input)
 
@@ -107,16 +108,16 @@ def logical_not(input: Value) -> UOp:
     return ~truth(input)
 
 
-@pointwise("logical_and", "logical_and_", result="bool", kinds="bifc")
+@pointwise("logical_and", "logical_and_", result="bool", kinds="bifc", takes_numbers=False)
 def logical_and(input: Value, other: Value) -> UOp:
     return truth(input) & truth(other)
 
 
-@pointwise("logical_or", "logical_or_", result="bool", kinds="bifc")
+@pointwise("logical_or", "logical_or_", result="bool", kinds="bifc", takes_numbers=False)
 def logical_or(input: Value, other: Value) -> UOp:
     return truth(input) | truth(other)
 
 
-@pointwise("logical_xor", "logical_xor_", result="bool", kinds="bifc")
+@pointwise("logical_xor", "logical_xor_", result="bool", kinds="bifc", takes_numbers=False)
 def logical_xor(input: Value, other: Value) -> UOp:
     return truth(input) ^ truth(other)

@@ -33,8 +33,12 @@ class Declaration:
     """Boolean operands, which stay as they are."""
     parameters: tuple[str, ...] = ()
     """Operands, such as a slope, that take the promoted dtype without having a say in it."""
-    rounds_numbers: bool = False
-    """Whether a number is rounded to a half-precision operand's dtype first, as in comparisons."""
+    rounds_numbers: bool | tuple[str, ...] = False
+    """Whether a number is rounded to a half-precision operand's dtype first, as in comparisons; or in which places."""
+    takes_numbers: bool = True
+    """Whether its public forms accept a number in place of a tensor."""
+    takes_float8: bool = False
+    differentiable: bool = True
     inplace_flag: bool = False
     """Whether its `torch.nn.functional` form takes `inplace`, after the other positional parameters."""
 

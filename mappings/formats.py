@@ -60,6 +60,18 @@ class _Bfloat16(Format):
         return value.isnan().where(0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).cast(self.stored)
 
 
+class _PowerOfTwo(Format):
+    """Only float32's exponent: no sign, no zero and no infinity."""
+
+    def decode(self, stored: UOp, native_half: bool) -> UOp:
+        power = (stored.cast(dtypes.uint32) << 23).bitcast(dtypes.float32)
+        return stored.eq(255).where(float("nan"), stored.eq(0).where(2.0**-127, power))
+
+    def encode(self, value: UOp, native_half: bool) -> UOp:
+        bits = value.bitcast(dtypes.uint32) & 0x7FFFFFFF
+        return (bits > 1 << 22).where((bits + (1 << 22)) >> 23, 0).minimum(255).cast(self.stored)
+
+
 @dataclass(frozen=True)
 class _Minifloat(Format):
     """`ieee` has infinities. `finite` has none and saturates. `unsigned_zero` has NaN in place of minus zero."""
@@ -122,6 +134,7 @@ FORMATS: dict[str, Format] = {
     "float8_e5m2": _Minifloat(dtypes.uint8, dtypes.float32, mantissa=2, bias=15),
     "float8_e4m3fnuz": _Minifloat(dtypes.uint8, dtypes.float32, mantissa=3, bias=8, style="unsigned_zero"),
     "float8_e5m2fnuz": _Minifloat(dtypes.uint8, dtypes.float32, mantissa=2, bias=16, style="unsigned_zero"),
+    "float8_e8m0fnu": _PowerOfTwo(dtypes.uint8, dtypes.float32),
     "complex32": _Minifloat(dtypes.uint16, dtypes.float32, 2, **_HALF),
     "complex64": Format(dtypes.float32, dtypes.float32, 2),
     "complex128": Format(dtypes.float64, dtypes.float64, 2),

@@ -6,7 +6,7 @@ from decimal import Decimal
 from tinygrad import UOp
 
 from torchless.mappings.declare import everywhere, gradient, pointwise
-from torchless.mappings.elementary import exp, exp_of_sum
+from torchless.mappings.elementary import exp, exp_of_sum, log, log1p
 from torchless.mappings.fits import fit, pi, series
 from torchless.mappings.floats import by_precision, flip_sign, limited, magnitude, polynomial, split_product
 
@@ -89,3 +89,42 @@ def normal_density(x: UOp) -> UOp:
 @gradient(lambda grad, result, input: grad * normal_density(input))
 def ndtr(input: UOp) -> UOp:
     return erf(input * math.sqrt(0.5)) * 0.5 + 0.5
+
+
+@pointwise("torch.special.log_ndtr", promote="float")
+@gradient(lambda grad, result, input: grad * math.sqrt(2 / math.pi) / erfcx(input * -math.sqrt(0.5)))
+def log_ndtr(input: UOp) -> UOp:
+    x = input * math.sqrt(0.5)
+    return (input < -1).where(log(_positive_erfcx(-x) * 0.5) - x * x, log1p(erfc(x) * -0.5))
+
+
+def _inverse_erf(value: UOp, complement: UOp) -> UOp:
+    """For a value in [0, 1] and `1 - value`, of which the smaller must be accurate."""
+    # Winitzki's closed form is good to 4e-3, and each step of Halley's method triples the digits.
+    depth = -log(complement * (2 - complement))
+    middle = depth * 0.5 - 2 / (math.pi * 0.147)
+    tail = ((middle * middle + depth / 0.147).sqrt() + middle).sqrt()
+    scaled = value / _SLOPE
+    centre = scaled * polynomial(scaled * scaled, [1, 1 / 3, 7 / 30, 127 / 630])
+    for _ in range(2):
+        step = (_small_erf(centre) - value) * exp(centre * centre) / _SLOPE
+        centre = centre - step / (centre * step + 1)
+        levelled = _positive_erfcx(tail)
+        step = (tail * tail + log(complement) - log(levelled)) * levelled / _SLOPE
+        tail = tail - step / (1 - step * (_SLOPE / 2 / levelled - tail))
+    return complement.eq(0).where(math.inf, (value < 0.75).where(centre, tail))
+
+
+@pointwise("erfinv", "erfinv_", "torch.special.erfinv", promote="float")
+@gradient(lambda grad, result, input: grad * exp(result * result) / _SLOPE)
+def erfinv(input: UOp) -> UOp:
+    x = magnitude(input)
+    return (x > 1).where(math.nan, flip_sign(_inverse_erf(x, 1 - x), input))
+
+
+@pointwise("torch.special.ndtri", promote="float")
+@gradient(lambda grad, result, input: grad * math.sqrt(2 * math.pi) * exp(result * result * 0.5))
+def ndtri(input: UOp) -> UOp:
+    centred = input * 2 - 1
+    size = _inverse_erf(magnitude(centred), input.minimum(1 - input) * 2) * math.sqrt(2)
+    return ((input < 0) | (input > 1)).where(math.nan, flip_sign(size, centred))

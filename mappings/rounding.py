@@ -85,7 +85,7 @@ def _signs_differ(rest: UOp, other: UOp) -> UOp:
     return rest.ne(0) & ((rest < 0) ^ (other < 0))
 
 
-@pointwise(kinds="if")
+@pointwise(kinds="if", rounds_numbers=("input",))
 @piecewise_constant
 def trunc_divide(input: UOp, other: UOp) -> UOp:
     if is_float(input):
@@ -94,13 +94,13 @@ def trunc_divide(input: UOp, other: UOp) -> UOp:
     return quotient if dtypes.is_unsigned(other.dtype) else other.eq(-1).where(-input, quotient)
 
 
-@pointwise(kinds="if")
+@pointwise(kinds="if", rounds_numbers=True)
 @gradient(lambda grad, result, input, other: (grad, -grad * trunc_divide(input, other)))
 def fmod(input: UOp, other: UOp) -> UOp:
     return _exact_fmod(input, other) if is_float(input) else input.fmod(_safe_divisor(other))
 
 
-@pointwise(kinds="if")
+@pointwise(kinds="if", rounds_numbers=("input",))
 @piecewise_constant
 def floor_divide(input: UOp, other: UOp) -> UOp:
     rest = fmod(input, other)
@@ -112,7 +112,7 @@ def floor_divide(input: UOp, other: UOp) -> UOp:
     return other.eq(0).where(input / other, nearly_whole.eq(0).where(flip_sign(magnitude(whole), input / other), whole))
 
 
-@pointwise(kinds="if")
+@pointwise(kinds="if", rounds_numbers=True)
 @gradient(lambda grad, result, input, other: (grad, -grad * floor_divide(input, other)))
 def remainder(input: UOp, other: UOp) -> UOp:
     rest = fmod(input, other)

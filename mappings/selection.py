@@ -10,12 +10,12 @@ from torchless.mappings.floats import at_least, at_most, is_finite, is_float
 from torchless.mappings.pairs import Value, from_parts, parts, select
 
 
-@pointwise(kinds="bifc", masks=("condition",))
+@pointwise(kinds="bifc", masks=("condition",), takes_float8=True)
 def where(condition: UOp, input: Value, other: Value) -> Value:
     return select(condition, input, other)
 
 
-@pointwise(kinds="bifc", masks=("mask",), parameters=("value",))
+@pointwise(kinds="bifc", masks=("mask",), parameters=("value",), takes_float8=True)
 def masked_fill(input: Value, mask: UOp, value: Value) -> Value:
     return select(mask, value, input)
 
@@ -25,24 +25,24 @@ def _shared_at_ties(grad: UOp, first_loses: UOp, second_loses: UOp, tie: UOp) ->
     return first_loses.where(0, share), second_loses.where(0, share)
 
 
-@pointwise("maximum")
+@pointwise("maximum", takes_numbers=False)
 @gradient(lambda grad, result, input, other: _shared_at_ties(grad, input < other, other < input, input.eq(other)))
 def maximum(input: UOp, other: UOp) -> UOp:
     return input.maximum(other)
 
 
-@pointwise("minimum")
+@pointwise("minimum", takes_numbers=False)
 @gradient(lambda grad, result, input, other: _shared_at_ties(grad, input > other, other > input, input.eq(other)))
 def minimum(input: UOp, other: UOp) -> UOp:
     return (lt(input, other) | isnan(input)).where(input, other)
 
 
-@pointwise("fmax")
+@pointwise("fmax", takes_numbers=False)
 def fmax(input: UOp, other: UOp) -> UOp:
     return (gt(input, other) | input.eq(other) | isnan(other)).where(input, other)
 
 
-@pointwise("fmin")
+@pointwise("fmin", takes_numbers=False)
 def fmin(input: UOp, other: UOp) -> UOp:
     return (lt(input, other) | input.eq(other) | isnan(other)).where(input, other)
 

@@ -200,7 +200,8 @@ class Pointwise:
                 raise NotAnOperand(f"{self.name}(): an operand must be a Tensor or a number, not NoneType")
             call = self._prepare_given(names, [signature for signature in signatures if signature is not type(None)])
             return lambda operands: call([operand for operand in operands if operand is not None])
-        return self._prepare_given(names, signatures).__call__
+        call = self._prepare_given(names, signatures)
+        return call.__call__ if self.declaration.differentiable else call.run
 
     def _may_omit(self, names: set[str]) -> bool:
         annotations = inspect.get_annotations(inspect.unwrap(self.declaration.function))
@@ -215,7 +216,10 @@ class Pointwise:
             for name, layout in zip(names, layouts, strict=True)
         )
         # Numbers, and tensors without dimensions, may be more precise than the dtype that the others decide.
-        exact = tuple(not self.declaration.rounds_numbers and not (layout and layout.shape) for layout in layouts)
+        rounded = names if self.declaration.rounds_numbers is True else self.declaration.rounds_numbers or ()
+        exact = tuple(
+            name not in rounded and not (layout and layout.shape) for name, layout in zip(names, layouts, strict=True)
+        )
         key = (tuple(names), given, exact, common)
         if key not in self._formulas:
             self._formulas[key] = self._formula(*key)
@@ -242,7 +246,8 @@ class Pointwise:
         common = dtypes.result_type(*groups)
         if declaration.promote == "float" and common._kind in "bi":
             common = dtypes.default
-        if common._kind not in declaration.kinds and not (common.is_complex and declaration.function in COMPLEX_FORMS):
+        accepted = common._kind in declaration.kinds or (common.is_complex and declaration.function in COMPLEX_FORMS)
+        if not accepted or (common.is_floating_point and common.itemsize == 1 and not declaration.takes_float8):
             raise NotImplementedError(f"\"{self.name}\" not implemented for '{common._label}'")
         return common
 

@@ -69,7 +69,7 @@ def add(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
 @op("sub", "sub_", "subtract", "subtract_", *operators("sub"))
 def sub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
     if _dtype_of(input) is dtypes.bool or _dtype_of(other) is dtypes.bool:
-        raise NotImplementedError(
+        raise RuntimeError(
             "Subtraction, the `-` operator, with a bool tensor is not supported. "
             "To invert a mask, use `~` or `logical_not()`; to compare two, use `^` or `logical_xor()`."
         )
@@ -83,10 +83,19 @@ def rsub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
     return sub(other, input, alpha=alpha)
 
 
-@op("Tensor.__rtruediv__")
-def _number_over_tensor(input: Any, other: Any) -> Tensor:
-    # PyTorch multiplies by the reciprocal, which rounds twice.
-    return _mul(_reciprocal(other), input)
+@op("mul", "mul_", "multiply", "multiply_", "Tensor.__mul__", "Tensor.__imul__")
+def mul(input: Tensor, other: Any) -> Tensor:
+    return _mul(input, other)
+
+
+@op("true_divide", "true_divide_", "Tensor.__truediv__", "Tensor.__itruediv__")
+def true_divide(input: Tensor, other: Any) -> Tensor:
+    return _divide(input, other)
+
+
+# To round as PyTorch does, these keep the number on the right, and `number / tensor` goes through the reciprocal.
+op("Tensor.__rmul__")(lambda number, tensor: _mul(tensor, number))
+op("Tensor.__rtruediv__")(lambda number, tensor: _mul(_reciprocal(tensor), number))
 
 
 @op("positive", "Tensor.__pos__")

@@ -1,0 +1,44 @@
+"""Making and conjugating complex tensors. A conjugate is computed at once, so no tensor is ever a lazy one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchless.core import dtypes
+from torchless.core.dispatch import op
+from torchless.core.pointwise import elementwise
+from torchless.core.tensor import Tensor
+from torchless.mappings import complex_functions
+from torchless.mappings.declare import everywhere
+
+
+def _from_reals(mapping: Callable[..., Any], first: Tensor, second: Tensor) -> Tensor:
+    if not {first.dtype, second.dtype} <= {dtypes.float16, dtypes.float32, dtypes.float64}:
+        raise RuntimeError(
+            "Expected both inputs to be Half, Float or Double tensors but got "
+            f"{first.dtype._label} and {second.dtype._label}"
+        )
+    if first.dtype is not second.dtype:
+        raise RuntimeError(
+            f"Expected object of scalar type {first.dtype._label} but got scalar type {second.dtype._label} "
+            "for second argument"
+        )
+    return elementwise(mapping)(first, second)
+
+
+@op("torch.complex")
+def complex(real: Tensor, imag: Tensor) -> Tensor:
+    return _from_reals(complex_functions.from_sides, real, imag)
+
+
+@op("torch.polar")
+def polar(abs: Tensor, angle: Tensor) -> Tensor:
+    return _from_reals(complex_functions.polar, abs, angle)
+
+
+@op("conj", *everywhere("conj_physical"))
+def conj(input: Tensor) -> Tensor:
+    return elementwise(complex_functions.conjugate)(input) if input._layout.dtype.is_complex else input
+
+
+op("is_conj", "is_neg")(lambda input: False)
+op("resolve_conj", "resolve_neg")(lambda input: input)

@@ -1,0 +1,123 @@
+"""Special functions that take options, loop at run time or take floats apart."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torchless.core import devices, dtypes, fusion, return_types
+from torchless.core.autograd import graph
+from torchless.core.dispatch import op
+from torchless.core.layout import broadcast_shapes, packed
+from torchless.core.ops.elementwise import common_dtype
+from torchless.core.pointwise import elementwise, filled
+from torchless.core.tensor import Tensor, uninitialised
+from torchless.mappings import gamma, loops, representation
+from torchless.mappings.declare import everywhere
+
+_NARROW = {dtypes.float16: {"unused_bits": 13, "rebias": 112}, dtypes.bfloat16: {"unused_bits": 16}}
+
+
+def _pair(name: str, kinds: str, *operands: Any) -> list[Tensor]:
+    """Promoted and broadcast tensors. Without `i` among the kinds, integers that it accepts become floats."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    dtype = common_dtype(*operands)
+    if not tensors:
+        raise TypeError(f"{name}(): one argument must be a Tensor")
+    if dtype._kind not in kinds:
+        raise NotImplementedError(f"\"{name}\" not implemented for '{dtype._label}'")
+    dtype = dtypes.default if "f" in kinds and not dtype.is_floating_point else dtype
+    device = next((tensor.device for tensor in tensors if tensor.device is not devices.CPU), devices.CPU)
+    shape, scalar = broadcast_shapes(*(tensor.shape for tensor in tensors)), packed((), dtype, device)
+    given = (operand if isinstance(operand, Tensor) else filled(operand, scalar) for operand in operands)
+    return [tensor.to(tensor.device if tensor.ndim else device, dtype).expand(shape) for tensor in given]
+
+
+def _looped(kernel: Callable[..., None], first: Tensor, second: Tensor, **options: Any) -> Tensor:
+    result = uninitialised(packed(first._layout.shape, first.dtype, first.device))
+    fusion.launch(kernel, [result], first, second, batch=first.ndim, work=100 * first.numel(), **options)
+    return result
+
+
+def _no_derivative(grad: Tensor) -> Tensor:
+    raise NotImplementedError("the derivative by this function's first argument is not implemented")
+
+
+@op(*everywhere("gcd"))
+def gcd(input: Tensor, other: Tensor) -> Tensor:
+    return _looped(loops.common_divisor, *_pair("gcd", "i", input, other), multiple=False)
+
+
+@op(*everywhere("lcm"))
+def lcm(input: Tensor, other: Tensor) -> Tensor:
+    return _looped(loops.common_divisor, *_pair("lcm", "i", input, other), multiple=True)
+
+
+@op("torch.special.zeta")
+def zeta(input: Any, other: Any) -> Tensor:
+    s, q = _pair("zeta", "bif", input, other)
+    result = _looped(gamma.zeta, s, q)
+    graph.record(result, "SpecialZeta", (s, _no_derivative), (q, lambda grad, s, q: grad * -s * zeta(s + 1, q), s, q))
+    return result
+
+
+def _incomplete_gamma(upper: bool) -> Callable[[Tensor, Tensor], Tensor]:
+    def by_limit(grad: Tensor, a: Tensor, x: Tensor) -> Tensor:
+        return (-grad if upper else grad) * ((a - 1) * x.log() - x - a.lgamma()).exp()
+
+    def incomplete_gamma(input: Tensor, other: Tensor) -> Tensor:
+        a, x = _pair("igamma", "f", input, other)
+        result = _looped(gamma.incomplete_gamma, a, x, upper=upper)
+        graph.record(result, "Igammac" if upper else "Igamma", (a, _no_derivative), (x, by_limit, a, x))
+        return result
+
+    return incomplete_gamma
+
+
+def _polynomial(family: str) -> Callable[[Any, Any], Tensor]:
+    return lambda x, n: _looped(loops.orthogonal_polynomial, *_pair(family, "bif", x, n), family=family)
+
+
+op("igamma", "igamma_", "torch.special.gammainc")(_incomplete_gamma(upper=False))
+op("igammac", "igammac_", "torch.special.gammaincc")(_incomplete_gamma(upper=True))
+for _family in [*loops.POLYNOMIALS, *(f"shifted_{name}" for name in loops.POLYNOMIALS if "chebyshev" in name)]:
+    op(f"torch.special.{_family}")(_polynomial(_family))
+
+
+@op("torch.polygamma", "torch.special.polygamma")
+def polygamma(n: int, input: Tensor) -> Tensor:
+    if n < 0:
+        raise RuntimeError("polygamma(n, x) does not support negative n.")
+    return elementwise(gamma.polygamma, n=n)(input)
+
+
+op("Tensor.polygamma", "polygamma_")(lambda input, n: polygamma(n, input))
+
+
+@op("mvlgamma", "mvlgamma_", "torch.special.multigammaln")
+def mvlgamma(input: Tensor, p: int) -> Tensor:
+    if input.dtype is dtypes.bool:
+        raise RuntimeError("The input tensor may not be a boolean tensor.")
+    if p < 1:
+        raise RuntimeError("p has to be greater than or equal to 1")
+    terms = [(input - k / 2).lgamma() for k in range(p)]
+    total = sum(term.to(dtypes.computed(term.dtype)) for term in terms)
+    return total.to(terms[0].dtype) + p * (p - 1) * math.log(math.pi) / 4
+
+
+@op(*everywhere("ldexp"))
+def ldexp(input: Tensor, other: Tensor) -> Tensor:
+    if other.dtype._kind in "bi" and not input.dtype.is_complex:
+        return elementwise(representation.ldexp)(input, other)
+    return input * 2.0**other
+
+
+@op("frexp")
+def frexp(input: Tensor) -> tuple[Tensor, Tensor]:
+    mantissa, exponent = map(elementwise, (representation.frexp_mantissa, representation.frexp_exponent))
+    return return_types.frexp((mantissa(input), exponent(input)))
+
+
+@op("nextafter", "nextafter_")
+def nextafter(input: Tensor, other: Tensor) -> Tensor:
+    dtype = common_dtype(input, other)
+    return elementwise(representation.nextafter, **_NARROW.get(dtype, {}))(input.to(dtype), other.to(dtype))
