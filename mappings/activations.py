@@ -126,16 +126,6 @@ def mish(input: UOp) -> UOp:
     return input * tanh(_log1p_exp(input))
 
 
-@pointwise(*_functional("softsign"), promote="float")
-def softsign(input: UOp) -> UOp:
-    return input / (magnitude(input) + 1)
-
-
-@pointwise(*_functional("tanhshrink"), promote="float")
-def tanhshrink(input: UOp) -> UOp:
-    return input - tanh(input)
-
-
 @pointwise("hardshrink", *_functional("hardshrink"), kinds="f", parameters=("lambd",), rounds_numbers=True)
 def hardshrink(input: UOp, lambd: Any = 0.5) -> UOp:
     return at_most(magnitude(input), lambd).where(0, input)

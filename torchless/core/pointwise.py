@@ -24,7 +24,18 @@ from torchless.mappings.pairs import Value, from_parts, parts
 DEFER_FROM = int(os.environ.get("TORCHLESS_FUSE_FROM", 8192))
 """Smaller results are computed at once: each op then has one kernel, where every fused expression needs its own."""
 
-_NUMBER_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
+
+def _integer(number: Any) -> int:
+    """As a signed 64-bit argument, which also carries the upper half of uint64."""
+    whole = int(number)
+    if -(1 << 63) <= whole < 1 << 63:
+        return whole
+    if not 0 <= whole < 1 << 64:
+        raise OverflowError("int too big to convert")
+    return whole - (1 << 64)
+
+
+_NUMBER_TYPES: dict[str, Callable[[Any], Any]] = {"b": bool, "i": _integer, "f": float, "c": complex}
 
 
 class NotAnOperand(TypeError):

@@ -62,7 +62,9 @@ def _scaled_sum(input: Any, other: Any, alpha: Any) -> Tensor:
 
 
 @op("add", "add_")
-def add(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
+def add(input: Tensor, other: Any, addend: Tensor | None = None, *, alpha: Any = 1) -> Tensor:
+    if addend is not None:
+        return _scaled_sum(input, addend, other)  # the old `add(input, alpha, other)`, which optimisers still use
     return _add(input, other) if type(alpha) is int and alpha == 1 else _scaled_sum(input, other, alpha)
 
 
@@ -113,7 +115,7 @@ def _refusing_zero(mapping: Callable[..., Any]) -> Binary:
         result = divide(input, other)
         layout = result._layout
         if layout.dtype._kind == "i" and layout.device.type == "cpu" and layout.numel:
-            if not (other.all() if isinstance(other, Tensor) else other):
+            if not (other.all() if isinstance(other, Tensor) else other % (1 << 8 * layout.dtype.itemsize)):
                 raise RuntimeError("ZeroDivisionError")
         return result
 
@@ -123,7 +125,16 @@ def _refusing_zero(mapping: Callable[..., Any]) -> Binary:
 _floor_divide = op("floor_divide", "floor_divide_", *operators("floordiv"))(_refusing_zero(rounding.floor_divide))
 op("remainder", "remainder_", *operators("mod"))(_refusing_zero(rounding.remainder))
 op("fmod", "fmod_")(_refusing_zero(rounding.fmod))
-_DIVISIONS = {None: _divide, "floor": _floor_divide, "trunc": _refusing_zero(rounding.trunc_divide)}
+_whole_part = _refusing_zero(rounding.trunc_divide)
+
+
+def _trunc_divide(input: Any, other: Any) -> Tensor:
+    if isinstance(other, Tensor) and other.numel() > 1 and common_dtype(input, other).is_floating_point:
+        return _divide(input, other).trunc()  # in half precision, the quotient is rounded first
+    return _whole_part(input, other)
+
+
+_DIVISIONS = {None: _divide, "floor": _floor_divide, "trunc": _trunc_divide}
 
 
 @op("div", "div_", "divide", "divide_")
@@ -149,10 +160,14 @@ def pow(input: Any, exponent: Any) -> Tensor:
         if own._kind in "bi" and given._kind == "i" and exponent < 0:
             raise RuntimeError("Integers to negative integer powers are not allowed.")
         base = input if own._rank >= given._rank else input.to(common_dtype(input, exponent))
+        if exponent in (3, -2) and base.dtype is dtypes.bfloat16:  # PyTorch rounds the square
+            return _mul(square(base), base) if exponent == 3 else _reciprocal(square(base))
         if exponent in _SIMPLE_POWERS:
             return _SIMPLE_POWERS[exponent](base)
         if exponent == 1:
             return base.clone()
+    elif not isinstance(exponent, Tensor):
+        raise TypeError("pow(): the base or the exponent must be a Tensor")
     return _power(input, exponent)
 
 
@@ -161,19 +176,32 @@ def square(input: Tensor) -> Tensor:
     return pow(input, 2)
 
 
-@op("float_power", "float_power_")
+@op("float_power")
 def float_power(input: Any, exponent: Any) -> Tensor:
     wide = dtypes.complex128 if common_dtype(input, exponent).is_complex else dtypes.float64
     return pow(*(operand.to(wide) if isinstance(operand, Tensor) else operand for operand in (input, exponent)))
 
 
+@op("float_power_")
+def float_power_(input: Tensor, exponent: Any) -> Tensor:
+    if input.dtype is not (dtypes.complex128 if common_dtype(input, exponent).is_complex else dtypes.float64):
+        raise RuntimeError(f"the base given to float_power_ has dtype {input.dtype}, which cannot hold the result")
+    return input.pow_(exponent)
+
+
+def _factors(tensor1: Any, tensor2: Tensor, last: Tensor | None, value: Any) -> tuple[Tensor, Tensor, Any]:
+    """Optimisers still use the old order, `(value, tensor1, tensor2)`."""
+    return (tensor1, tensor2, value) if last is None else (tensor2, last, tensor1)
+
+
 @op("addcmul", "addcmul_")
-def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
-    return elementwise(arithmetic.addcmul)(input, tensor1, tensor2, value)
+def addcmul(input: Tensor, tensor1: Any, tensor2: Tensor, last: Tensor | None = None, *, value: Any = 1) -> Tensor:
+    return elementwise(arithmetic.addcmul)(input, *_factors(tensor1, tensor2, last, value))
 
 
 @op("addcdiv", "addcdiv_")
-def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+def addcdiv(input: Tensor, tensor1: Any, tensor2: Tensor, last: Tensor | None = None, *, value: Any = 1) -> Tensor:
+    tensor1, tensor2, value = _factors(tensor1, tensor2, last, value)
     if tensor1.dtype._kind in "bi" and tensor2.dtype._kind in "bi":
         raise RuntimeError("Integer division with addcdiv is not supported. Divide with torch.div, and then add.")
     return elementwise(arithmetic.addcdiv)(input, tensor1, tensor2, value)
@@ -184,4 +212,4 @@ def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
     for name, operand in (("end", end), ("weight", weight)):
         if isinstance(operand, Tensor) and operand.dtype is not input.dtype and (operand is end or operand.ndim):
             raise RuntimeError(f"expected dtype {input.dtype} for `{name}` but got dtype {operand.dtype}")
-    return elementwise(arithmetic.lerp)(input, end, weight)
+    return elementwise(arithmetic.lerp)(input, end, weight.to(input.dtype) if isinstance(weight, Tensor) else weight)

@@ -1,4 +1,4 @@
-"""Activation functions that check their arguments."""
+"""Activation functions that check their arguments, or are made of other ops."""
 
 from torchless.core.dispatch import op
 from torchless.core.ops.declared import with_inplace_flag
@@ -37,6 +37,16 @@ def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     if lambd < 0:
         raise RuntimeError(f"lambda must be in range [0, the dtype's largest value], but found {lambd}")
     return elementwise(activations.softshrink)(input, lambd)
+
+
+@op("torch.nn.functional.softsign")
+def softsign(input: Tensor) -> Tensor:
+    return input / (input.abs() + 1)
+
+
+@op("torch.nn.functional.tanhshrink")
+def tanhshrink(input: Tensor) -> Tensor:
+    return input - input.tanh()
 
 
 op("torch.nn.functional.hardtanh")(with_inplace_flag(hardtanh, 3))

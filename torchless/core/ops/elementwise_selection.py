@@ -40,7 +40,11 @@ def where(condition: Tensor, input: Any = None, other: Any = None, **named: Any)
         return condition.nonzero(as_tuple=True)
     if isinstance(condition, Tensor) and condition._layout.dtype is dtypes.uint8:
         warnings.warn("where received a uint8 condition tensor. Use a boolean condition instead.", stacklevel=3)
-    return _where(condition, input, other)
+    result = _where(condition, input, other)
+    if result._layout.dtype._kind == "i":
+        require_fit(input, result.dtype)
+        require_fit(other, result.dtype)
+    return result
 
 
 @op("Tensor.where")
@@ -68,7 +72,13 @@ def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
 def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     if min is None and max is None:
         raise RuntimeError("torch.clamp: At least one of 'min' or 'max' must not be None")
-    return _clamp_max(input, max) if min is None else _clamp_min(input, min) if max is None else _clamp(input, min, max)
+    if min is None or max is None:
+        result = _clamp_max(input, max) if min is None else _clamp_min(input, min)
+    else:
+        result = _clamp(input, min, max)
+    require_fit(min, result._layout.dtype)
+    require_fit(max, result._layout.dtype)
+    return result
 
 
 @op("heaviside", "heaviside_")
