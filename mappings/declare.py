@@ -2,7 +2,7 @@
 
 The engine evaluates what a mapping writes as written, in IEEE arithmetic: `a / b` is a true division, `a.maximum(b)`
 keeps NaN, integers wrap, and `a * b + c` may round once. Both sides of a `where` are computed. `a >= b` means
-`not a < b`, so it holds for NaN. An integer division by zero, or a shift by the width or more, is the mapping's to avoid.
+`not a < b`, so it holds for NaN. An integer division by zero, or a shift by the width or more, must be avoided.
 """
 
 import functools
@@ -80,8 +80,8 @@ def complex_form(mapping: Callable[..., Any]) -> Callable[[Function], Function]:
 def gradient(rule: Callable[..., Any]) -> Callable[[Function], Function]:
     """Give a function over real values its own gradient, wherever it is called, in place of the derived one.
 
-    `rule(gradient, result, *inputs)` returns the input's gradient, or a tuple for several inputs. Backward keeps only the
-    tensors that the rule reads. Calls with other arguments, such as complex ones, are differentiated as written.
+    `rule(gradient, result, *inputs)` returns the input's gradient, or a tuple for several inputs. Backward keeps only
+    the tensors that the rule reads. Calls with other arguments, such as complex ones, are differentiated as written.
     """
 
     def each_gradient(*arguments: UOp) -> Sequence[UOp | None]:

@@ -61,7 +61,9 @@ class Kernel(Protocol):
         """The same for very small pieces: the CPU vectorises along the last dimension."""
 
     def tiles(self, shape: Sequence[Index], width: int) -> AbstractContextManager[tuple[tuple[UOp, ...], UOp, Index]]:
-        """Runs of at most `width` along the last dimension (1 on a GPU): the other indices, the start and the length."""
+        """Runs of at most `width` along the last dimension (1 on a GPU): the other indices, the start and the
+        length.
+        """
 
     def teams(self, shape: Sequence[Index]) -> AbstractContextManager[tuple[UOp, ...]]:
         """Each index is for one CPU thread or one GPU work group, which uses `shared`, `team_fold` and `leader`."""

@@ -12,13 +12,15 @@ from torchless.core.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Interceptor = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-"""Gets an op's public function and its arguments. Calling that function goes on to the next interceptor, then the op."""
+"""Gets an op's public function and its arguments. Calling that function goes on to the next interceptor, then
+the op.
+"""
 
 OPS: dict[str, Callable[..., Any]] = {}
 """Every public form by its full name, such as `torch.add` or `Tensor.add_`. Each has that name as `op_name`."""
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
-_OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift"]
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
 _REFLECTED = {f"__r{name}__" for name in _OPERATORS}
 _AUGMENTED = {f"__i{name}__" for name in _OPERATORS}
 _BINARY = {f"__{name}__" for name in (*_OPERATORS, "eq", "ne", "lt", "le", "gt", "ge")} | _REFLECTED | _AUGMENTED

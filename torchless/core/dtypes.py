@@ -114,7 +114,8 @@ def promote_types(first: dtype, second: dtype) -> dtype:
         )
     if {low, high} & {uint16, uint32, uint64} and not high.is_floating_point:
         raise RuntimeError(
-            f"Promotion for uint16, uint32, uint64 types is not supported, attempted to promote {first._label} and {second._label}"
+            f"Promotion for uint16, uint32, uint64 types is not supported, attempted to promote {first._label} "
+            f"and {second._label}"
         )
     if high.is_complex and low.is_floating_point:
         return promote_types(low, high.to_real()).to_complex()

@@ -136,7 +136,9 @@ def expose(storage: Storage) -> Block:
 
 
 def may_fold_again(storage: Storage) -> None:
-    """For an op that reads its input a piece at a time, and so computes no value twice by folding it into each piece."""
+    """For an op that reads its input a piece at a time, and so computes no value twice by folding it into each
+    piece.
+    """
     if (pending := storage.pending) is not None:
         pending.folded = False
         for operand in pending.operands:
@@ -248,7 +250,8 @@ def launch(
     Tensors arrive as arrays, with deferred inputs folded in; call `readable` first on one that the kernel reads many
     times. An `int` arrives as a size, which is not negative. `options` are compiled in. The first `batch` dimensions of
     all tensors have the same sizes, and may be reordered and merged into one or more. `work` estimates the cost, in
-    elementwise operations, where the largest tensor's size does not. Nothing runs on `meta` or for an empty first output.
+    elementwise operations, where the largest tensor's size does not. Nothing runs on `meta`, or if the first output
+    is empty.
     """
     first = outputs[0]._layout
     for tensor in inputs:

@@ -134,7 +134,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
                 result[dim] = size
             elif size not in (1, result[dim]):
                 raise RuntimeError(
-                    f"The size of tensor a ({result[dim]}) must match the size of tensor b ({size}) at non-singleton dimension {dim}"
+                    f"The size of tensor a ({result[dim]}) must match the size of tensor b ({size}) at "
+                    f"non-singleton dimension {dim}"
                 )
     return tuple(result)
 
@@ -146,7 +147,8 @@ def expanded(layout: Layout, shape: Shape) -> Layout:
     added = len(shape) - len(layout.shape)
     if added < 0:
         raise RuntimeError(
-            f"the number of sizes provided ({len(shape)}) must be at least the number of dimensions ({len(layout.shape)})"
+            f"the number of sizes provided ({len(shape)}) must be at least the number of dimensions "
+            f"({len(layout.shape)})"
         )
     sizes, strides = list(shape), [0] * len(shape)
     for dim in reversed(range(len(shape))):
@@ -190,7 +192,9 @@ def result_order(operands: Sequence[Layout]) -> Shape | None:
 
 
 def merge_dims(shape: Shape, strides: Sequence[Shape], order: Sequence[int]) -> tuple[list[int], list[list[int]]]:
-    """Take dimensions in `order`, dropping those of size 1 and joining neighbours that every operand steps through evenly."""
+    """Take dimensions in `order`, dropping those of size 1 and joining neighbours that every operand steps
+    through evenly.
+    """
     sizes: list[int] = []
     merged: list[list[int]] = [[] for _ in strides]
     for dim in order:

@@ -180,7 +180,9 @@ def make_plan(
     work: int | None,
     options: tuple[tuple[str, Any], ...],
 ) -> Launch:
-    """`arguments` has (position in the recipe, shape or None) for each of the kernel's. See `fusion.launch` for the rest."""
+    """`arguments` has (position in the recipe, shape or None) for each of the kernel's.
+    See `fusion.launch` for the rest.
+    """
     backend = recipe[0].backend
     _require_dtypes(backend, recipe)
     sizes, shape_at = _Sizes(), dict(arguments)

@@ -24,7 +24,9 @@ def require_writable(target: Tensor) -> None:
 
 
 def require_apart(target: Tensor, *sources: Any, may_coincide: bool = False) -> None:
-    """PyTorch refuses the overlaps that it can tell at a glance: those of dense tensors. Others are read before the write."""
+    """PyTorch refuses the overlaps that it can tell at a glance: those of dense tensors.
+    Others are read before the write.
+    """
     own = target._layout
     for source in sources:
         if isinstance(source, Tensor) and source._storage is target._storage and own.backend is not None:
@@ -44,7 +46,9 @@ def require_apart(target: Tensor, *sources: Any, may_coincide: bool = False) -> 
 
 
 def write(target: Tensor, source: Tensor, temporary: bool = False) -> Tensor:
-    """Copy `source`, which is on the same device, broadcasting and converting it. Nobody else holds a `temporary` one."""
+    """Copy `source`, which is on the same device, broadcasting and converting it.
+    Nobody else holds a `temporary` one.
+    """
     require_writable(target)
     tracked = (target._storage.tracked or source._storage.tracked) and graph.tracking(target, source)
     if tracked:
@@ -119,7 +123,8 @@ def into_out(out: Any, name: str, function: Callable[..., Any], args: tuple[Any,
     targets = [out] if isinstance(out, Tensor) else out
     if graph.tracking(*args, *kwargs.values(), *targets):
         raise RuntimeError(
-            f"{name}(): functions with out=... arguments don't support automatic differentiation, but one of the arguments requires grad."
+            f"{name}(): functions with out=... arguments don't support automatic differentiation, but one of the "
+            "arguments requires grad."
         )
     results = function(*args, **kwargs)
     for target, result in zip(targets, [results] if isinstance(out, Tensor) else results, strict=True):

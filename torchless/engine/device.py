@@ -46,7 +46,7 @@ class Device(ABC):
     ) -> Launch:
         """Fix the sizes of the kernel that `write` describes. `key` stands for `write`, in this and later processes.
 
-        `work` is about the number of values that a launch handles. `wide` asks for 64-bit indices, which GPUs are slow at.
+        `work` is about the number of values that a launch handles. `wide` asks for 64-bit indices, slow on a GPU.
         """
         wide = wide or self.is_host
         key = f"{wide} {key}"

@@ -60,7 +60,8 @@ class GpuDevice(Device):
         self.renderer = runtime.renderer
         if not isinstance(self.renderer, CStyleLanguage | LLVMRenderer):
             raise DeviceError(f"{self.backend} has no kernel compiler here; for NVIDIA, install torchless[cuda]")
-        self.identity = f"{type(self.renderer).__name__} {self.renderer.target} {self.name} {getattr(runtime, 'driver_version', '')}"
+        driver = getattr(runtime, "driver_version", "")
+        self.identity = f"{type(self.renderer).__name__} {self.renderer.target} {self.name} {driver}"
         self.memory = MemoryPool(self._create_block, self._destroy_block, math.inf)
         self._exact_renderer = copy.copy(self.renderer)
         self._exact_renderer.code_for_op = {Ops.FDIV: lambda a, b, dtype: f"({a}/{b})"} | self.renderer.code_for_op

@@ -33,7 +33,8 @@ def _reinterpreted(input: Tensor, dtype: dtypes.dtype) -> Tensor:
             )
         if any(count * old % new for count in (shape[-1], input._offset, *steps[:-1])):
             raise RuntimeError(
-                f"sizes, strides and offset must be divisible by {new // old} to view {input.dtype._label} as {dtype._label}"
+                f"sizes, strides and offset must be divisible by {new // old} to view {input.dtype._label} as "
+                f"{dtype._label}"
             )
         shape[-1], steps = shape[-1] * old // new, [*(step * old // new for step in steps[:-1]), 1]
     return wrap(input._storage, strided(tuple(shape), tuple(steps), dtype, layout.device), input._offset * old // new)
@@ -221,7 +222,8 @@ def as_strided(input: Tensor, size: Any, stride: Any, storage_offset: int | None
     layout = strides.like(input._layout, size, stride)
     if layout.numel and (needed := layout.nbytes + offset * layout.dtype.itemsize) > input._storage.nbytes:
         raise RuntimeError(
-            f"setStorage: sizes {list(size)}, strides {list(stride)} and storage offset {offset}, requiring a storage size of "
+            f"setStorage: sizes {list(size)}, strides {list(stride)} and storage offset {offset}, requiring a "
+            "storage size of "
             f"{needed}, are out of bounds for storage of size {input._storage.nbytes}"
         )
     return view_of(input, layout, offset)
