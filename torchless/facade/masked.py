@@ -31,7 +31,9 @@ def sum(input: Tensor, dim: Any = None, *, keepdim: bool | None = False, dtype: 
     return _filled(input, mask, 0).sum(dim, bool(keepdim), dtype=dtype)
 
 
-def prod(input: Tensor, dim: Any = None, *, keepdim: bool | None = False, dtype: Any = None, mask: Any = None) -> Tensor:
+def prod(
+    input: Tensor, dim: Any = None, *, keepdim: bool | None = False, dtype: Any = None, mask: Any = None
+) -> Tensor:
     dims = (dim,) if isinstance(dim, int) else tuple(dim or range(input.ndim or 1))
     result = _filled(input, mask, 1)
     for each in dims:
@@ -52,7 +54,7 @@ def _extreme(find: Callable[..., Tensor], smallest: bool) -> Callable[..., Tenso
         input: Tensor, dim: Any = None, *, keepdim: bool | None = False, dtype: Any = None, mask: Any = None
     ) -> Tensor:
         found = find(_filled(input, mask, _bound(input.dtype, smallest)), dim, bool(keepdim))
-        return found if dtype is None else found.to(dtype)
+        return found.to(dtype or input.dtype)  # as in PyTorch, positions too
 
     return masked
 
@@ -61,7 +63,9 @@ amax, amin = _extreme(torch.amax, smallest=False), _extreme(torch.amin, smallest
 argmax, argmin = _extreme(torch.argmax, smallest=False), _extreme(torch.argmin, smallest=True)
 
 
-def mean(input: Tensor, dim: Any = None, *, keepdim: bool | None = False, dtype: Any = None, mask: Any = None) -> Tensor:
+def mean(
+    input: Tensor, dim: Any = None, *, keepdim: bool | None = False, dtype: Any = None, mask: Any = None
+) -> Tensor:
     if _inexact(dtype := dtype or input.dtype) is not dtype:
         raise ValueError(f"mean(): Could not infer output dtype. It must be floating point or complex. Got: {dtype}")
     return sum(input, dim, keepdim=keepdim, dtype=dtype, mask=mask) / _count(input, dim, keepdim, mask)
@@ -87,7 +91,13 @@ def logaddexp(
 
 
 def norm(
-    input: Tensor, ord: float = 2.0, dim: Any = None, *, keepdim: bool | None = False, dtype: Any = None, mask: Any = None
+    input: Tensor,
+    ord: float = 2.0,
+    dim: Any = None,
+    *,
+    keepdim: bool | None = False,
+    dtype: Any = None,
+    mask: Any = None,
 ) -> Tensor:
     values = _filled(input, mask, math.inf if ord == -math.inf else 0)
     return torch.linalg.vector_norm(values, ord, dim, bool(keepdim), dtype=dtype)
@@ -127,5 +137,7 @@ def softmin(input: Tensor, dim: int, *, dtype: Any = None, mask: Any = None) -> 
     return softmax(-input.to(dtype or input.dtype), dim, mask=mask)
 
 
-def normalize(input: Tensor, ord: float, dim: int, *, eps: float = 1e-12, dtype: Any = None, mask: Any = None) -> Tensor:
+def normalize(
+    input: Tensor, ord: float, dim: int, *, eps: float = 1e-12, dtype: Any = None, mask: Any = None
+) -> Tensor:
     return _filled(input, mask, 0) / norm(input, ord, dim, keepdim=True, dtype=dtype, mask=mask).clamp(min=eps)

@@ -1,4 +1,4 @@
-"""The Cholesky, LU and QR factorisations, and the solvers that take their factors."""
+"""The Cholesky, LU, LDL and QR factorisations, and the solvers that take their factors."""
 
 import functools
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 from torchless.core import devices, dtypes, lapack, return_types
 from torchless.core.autograd.graph import record
 from torchless.core.dispatch import OPS, op
+from torchless.core.layout import broadcast_shapes
 from torchless.core.linear_algebra import (
     by_lapack,
     identity,
@@ -150,6 +151,43 @@ def lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor) -> Tensor:
     return linalg_lu_solve(LU_data, LU_pivots, input)
 
 
+def _without_derivative(name: str, routine: Any, inputs: list[Tensor], *results: Any) -> list[Tensor]:
+    """PyTorch has none either."""
+
+    def refuse(gradient: Tensor) -> Tensor:
+        raise NotImplementedError(f"the derivative for '{name}' is not implemented.")
+
+    rules = [(tensor, refuse) for tensor in inputs]
+    return [record(result, "NotImplemented", *rules) for result in by_lapack(name, routine, inputs, *results)]
+
+
+@op("torch.linalg.ldl_factor_ex")
+def ldl_factor_ex(input: Tensor, *, hermitian: bool = False, check_errors: bool = False) -> Any:
+    require_factorable("linalg.ldl_factor", input, square=True)
+    results = (input.shape, input.dtype), (input.shape[:-1], dtypes.int32), (input.shape[:-2], dtypes.int32)
+    routine = functools.partial(lapack.ldl_factor, hermitian=hermitian)
+    LD, pivots, info = _without_derivative("linalg.ldl_factor", routine, [input], *results)
+    if check_errors:
+        raise_on_failure("linalg.ldl_factor", info, "D[{0},{0}] is zero, so the input matrix is singular.")
+    return return_types.linalg_ldl_factor_ex((LD, pivots, info))
+
+
+@op("torch.linalg.ldl_factor")
+def ldl_factor(input: Tensor, *, hermitian: bool = False) -> Any:
+    return return_types.linalg_ldl_factor(ldl_factor_ex(input, hermitian=hermitian, check_errors=True)[:2])
+
+
+@op("torch.linalg.ldl_solve")
+def ldl_solve(LD: Tensor, pivots: Tensor, B: Tensor, *, hermitian: bool = False) -> Tensor:
+    require_system("linalg.ldl_solve", LD, B)
+    if pivots.dtype._kind != "i" or pivots.shape != LD.shape[:-1]:
+        raise RuntimeError("linalg.ldl_solve: pivots must be the tensor that torch.linalg.ldl_factor returned with LD")
+    batch = broadcast_shapes(LD.shape[:-2], B.shape[:-2])
+    inputs = [LD.expand(*batch, -1, -1), pivots.expand(*batch, -1), B.expand(*batch, -1, -1)]
+    routine = functools.partial(lapack.ldl_solve, hermitian=hermitian)
+    return _without_derivative("linalg.ldl_solve", routine, inputs, (inputs[2].shape, B.dtype))[0]
+
+
 @op("torch.linalg.qr")
 def linalg_qr(A: Tensor, mode: str = "reduced") -> Any:
     require_factorable("linalg.qr", A)
@@ -165,7 +203,9 @@ def linalg_qr(A: Tensor, mode: str = "reduced") -> Any:
     def pull_back(to_Q: Tensor | None, to_R: Tensor | None, Q: Tensor, R: Tensor) -> Tensor:
         if mode == "r" or inner > columns:
             raise RuntimeError(f"linalg.qr with mode='{mode}' is not differentiable here. Use mode='reduced'.")
-        return _qr_gradient(Q.new_zeros(Q.shape) if to_Q is None else to_Q, R.new_zeros(R.shape) if to_R is None else to_R, Q, R)
+        return _qr_gradient(
+            Q.new_zeros(Q.shape) if to_Q is None else to_Q, R.new_zeros(R.shape) if to_R is None else to_R, Q, R
+        )
 
     rules = (lambda gradient, Q, R: pull_back(gradient, None, Q, R)), functools.partial(pull_back, None)
     record_factors("LinalgQr", A, factors, lambda A: linalg_qr(A, mode), *rules)
@@ -195,20 +235,17 @@ def geqrf(input: Tensor) -> Any:
         transposed, scales = np.linalg.qr(matrices, "raw")
         return transposed.swapaxes(-1, -2), scales
 
-    def refuse(gradient: Tensor) -> Tensor:
-        raise NotImplementedError("the derivative for 'geqrf' is not implemented.")
-
     results = (input.shape, input.dtype), ((*input.shape[:-2], min(input.shape[-2:])), input.dtype)
-    return return_types.geqrf(
-        [record(result, "Geqrf", (input, refuse)) for result in by_lapack("geqrf", routine, [input], *results)]
-    )
+    return return_types.geqrf(_without_derivative("geqrf", routine, [input], *results))
 
 
 def _reflected(name: str, packed: Tensor, tau: Tensor, other: Tensor, adjoint: bool = False) -> Tensor:
     """The product of Householder reflections, which is `I - V T V^H` for a triangular T, times `other`."""
     require_same_dtype(name, packed, tau, other)
     if tau.shape[:-1] != packed.shape[:-2] or tau.ndim != packed.ndim - 1 or tau.shape[-1] > min(packed.shape[-2:]):
-        raise RuntimeError(f"{name}: tau of shape {list(tau.shape)} does not fit an input of shape {list(packed.shape)}")
+        raise RuntimeError(
+            f"{name}: tau of shape {list(tau.shape)} does not fit an input of shape {list(packed.shape)}"
+        )
     V = _unit_lower(packed[..., : tau.shape[-1]])
     T = solve_triangular(tau.unsqueeze(-1) * (V.mH @ V), tau.diag_embed(), upper=True, unitriangular=True)
     return other - V @ ((T.mH if adjoint else T) @ (V.mH @ other))
@@ -227,7 +264,9 @@ def ormqr(input: Tensor, input2: Tensor, input3: Tensor, left: bool = True, tran
     require_factorable("ormqr", input)
     require_matrices("ormqr", input3)
     if input3.shape[:-2] != input.shape[:-2] or input3.shape[-2 if left else -1] != input.shape[-2]:
-        raise RuntimeError(f"ormqr: other of shape {list(input3.shape)} does not fit input of shape {list(input.shape)}")
+        raise RuntimeError(
+            f"ormqr: other of shape {list(input3.shape)} does not fit input of shape {list(input.shape)}"
+        )
     if left:
         return _reflected("ormqr", input, input2, input3, transpose)
     return _reflected("ormqr", input, input2, input3.mH, not transpose).mH

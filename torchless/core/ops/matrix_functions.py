@@ -1,4 +1,4 @@
-"""Powers and exponentials of matrices."""
+"""Powers, exponentials and diagonals of matrices."""
 
 import operator
 
@@ -38,3 +38,8 @@ def matrix_exp(input: Tensor) -> Tensor:
     for done in range(int(halvings.max().item())):
         result = result @ result.where(halvings > done, unit)
     return result.to(input.dtype)
+
+
+@op("torch.linalg.diagonal")
+def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    return A.diagonal(offset, dim1, dim2)

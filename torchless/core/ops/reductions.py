@@ -38,7 +38,7 @@ def sum_to_size(input: Tensor, *sizes: Any, size: Any = None) -> Tensor:
     if added < 0 or builtins.any(wanted not in (1, own) for wanted, own in zip(shape, input.shape[added:])):
         raise RuntimeError(f"size {list(shape)} is not expandable to size {list(input.shape)}.")
     dims = [dim for dim, own in enumerate(input.shape) if dim < added or shape[dim - added] != own]
-    return (sum(input, dims, True) if dims else input).view(shape)
+    return (sum(input, dims, True) if dims or not shape else input).view(shape)
 
 
 def _inexact(name: str, input: Tensor, dtype: Any) -> dtypes.dtype:

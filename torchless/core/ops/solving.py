@@ -43,7 +43,9 @@ def _substitute(out: Tensor, A: Tensor, B: Tensor, upper: bool, unit: bool) -> N
 
 
 @op("torch.linalg.solve_triangular")
-def solve_triangular(input: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
+def solve_triangular(
+    input: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor:
     require_system("linalg.solve_triangular", input, B, left)
     if not left:
         return solve_triangular(input.mT, B.mT, upper=not upper, unitriangular=unitriangular).mT

@@ -153,14 +153,19 @@ def _significant(values: Tensor, A: Tensor, atol: Any, rtol: Any) -> Tensor:
             raise RuntimeError("atol and rtol tensors of complex type are not supported")
         return tolerance.to(values.device).unsqueeze(-1)
 
-    absolute, default = for_each(0 if atol is None else atol), float(np.finfo(values.dtype._numpy).eps) * max(A.shape[-2:])
+    absolute, default = (
+        for_each(0 if atol is None else atol),
+        float(np.finfo(values.dtype._numpy).eps) * max(A.shape[-2:]),
+    )
     relative = (absolute <= 0) * default if rtol is None else for_each(rtol)
     largest = values.amax(-1, True) if values.shape[-1] else values
     return values > absolute.maximum(relative * largest)
 
 
 @op("torch.linalg.matrix_rank")
-def matrix_rank(input: Tensor, tol: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None) -> Tensor:
+def matrix_rank(
+    input: Tensor, tol: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None
+) -> Tensor:
     values = eigvalsh(input.detach()).abs() if hermitian else svdvals(input.detach())
     return _significant(values, input, *((atol, rtol) if tol is None else (tol, 0))).sum(-1)
 
