@@ -156,3 +156,10 @@ def test_lazy_module_learns_its_shape(name, expect):
     expect([layer(torch.randn(2, 3, 4)), repr(layer)])
     loaded.load_state_dict(layer.state_dict())
     expect(loaded.weight)
+
+
+def test_subclass_may_use_any_private_name_that_pytorch_leaves_free():
+    class Router(nn.Conv1d):
+        _dispatch = _registry = _member = _rank = None
+
+    assert Router(1, 1, 1).float()(torch.ones(1, 2)).shape == (1, 2)

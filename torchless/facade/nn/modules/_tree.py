@@ -17,6 +17,7 @@ _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
 class ModuleTree:
+    # Helpers that PyTorch lacks have mangled names, so that a subclass cannot replace one by accident.
     _parameters: dict[str, Any]
     _buffers: dict[str, Any]
     _modules: dict[str, Any]
@@ -36,17 +37,17 @@ class ModuleTree:
     def __setattr__(self, name: str, value: Any) -> None:
         state = self.__dict__
         if isinstance(value, Tensor) and isinstance(value, Parameter):
-            self._make_room(name, "_parameters")
+            self.__make_room(name, "_parameters")
             self.register_parameter(name, value)
         elif name in state.get("_parameters", ()):
             _require_none(value, "parameter", name, "torch.nn.Parameter")
             self.register_parameter(name, None)
         elif isinstance(value, ModuleTree):
-            self._make_room(name, "_modules")
-            self._store_module(name, value)
+            self.__make_room(name, "_modules")
+            self.__store_module(name, value)
         elif name in state.get("_modules", ()):
             _require_none(value, "child module", name, "torch.nn.Module")
-            self._store_module(name, None)
+            self.__store_module(name, None)
         elif isinstance(value, Tensor) and isinstance(value, Buffer):
             self.register_buffer(name, value, value.persistent)
         elif name in state.get("_buffers", ()):
@@ -71,21 +72,21 @@ class ModuleTree:
         names = {*dir(type(self)), *self.__dict__, *self._parameters, *self._buffers, *self._modules}
         return sorted(name for name in names if not name[0].isdigit())
 
-    def _registry(self, registry: str) -> dict[str, Any]:
+    def __registry(self, registry: str) -> dict[str, Any]:
         if registry not in self.__dict__:
             raise AttributeError(f"cannot assign {registry[1:]} before Module.__init__() call")
         return self.__dict__[registry]
 
-    def _make_room(self, name: str, registry: str) -> None:
+    def __make_room(self, name: str, registry: str) -> None:
         """Forget `name` everywhere but in `registry`, where it keeps its place in the order."""
-        kept = self._registry(registry)
+        kept = self.__registry(registry)
         for members in (self.__dict__, self._parameters, self._buffers, self._modules):
             if members is not kept:
                 members.pop(name, None)
         self._non_persistent_buffers_set.discard(name)
 
-    def _check_name(self, name: str, kind: str) -> None:
-        members = self._registry(f"_{kind}s")
+    def __check_name(self, name: str, kind: str) -> None:
+        members = self.__registry(f"_{kind}s")
         if not isinstance(name, str):
             raise TypeError(f"{kind} name should be a string. Got {torch.typename(name)}")
         if "." in name:
@@ -95,13 +96,13 @@ class ModuleTree:
         if name not in members and hasattr(self, name):
             raise KeyError(f"attribute '{name}' already exists")
 
-    def _store_module(self: Any, name: str, module: ModuleTree | None) -> None:
+    def __store_module(self: Any, name: str, module: ModuleTree | None) -> None:
         self._modules[name] = _hooks.run_registration_hooks(
             _hooks._global_module_registration_hooks, self, name, module
         )
 
     def register_parameter(self: Any, name: str, param: Parameter | None) -> None:
-        self._check_name(name, "parameter")
+        self.__check_name(name, "parameter")
         if isinstance(param, Parameter):
             if param.grad_fn:
                 raise ValueError(
@@ -113,7 +114,7 @@ class ModuleTree:
         self._parameters[name] = param
 
     def register_buffer(self: Any, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        self._check_name(name, "buffer")
+        self.__check_name(name, "buffer")
         if not isinstance(tensor, Tensor):
             _require_none(tensor, "buffer", name, "torch.Tensor")
         self._buffers[name] = _hooks.run_registration_hooks(
@@ -127,13 +128,13 @@ class ModuleTree:
     def add_module(self, name: str, module: Module | None) -> None:
         if module is not None and not isinstance(module, ModuleTree):
             raise TypeError(f"{torch.typename(module)} is not a Module subclass")
-        self._check_name(name, "module")
-        self._store_module(name, module)
+        self.__check_name(name, "module")
+        self.__store_module(name, module)
 
     def register_module(self, name: str, module: Module | None) -> None:
         self.add_module(name, module)
 
-    def _member(self, name: str) -> Any:
+    def __member(self, name: str) -> Any:
         if not hasattr(self, name):
             raise AttributeError(f"{type(self).__name__} has no attribute `{name}`")
         return getattr(self, name)
@@ -141,7 +142,7 @@ class ModuleTree:
     def get_submodule(self, target: str) -> Module:
         module: Any = self
         for name in target.split(".") if target else ():
-            module = module._member(name)
+            module = module.__member(name)
             if not isinstance(module, ModuleTree):
                 raise AttributeError(f"`{name}` is not an nn.Module")
         return module
@@ -159,14 +160,14 @@ class ModuleTree:
 
     def get_parameter(self, target: str) -> Parameter:
         path, _, name = target.rpartition(".")
-        if not isinstance(param := self.get_submodule(path)._member(name), Parameter):
+        if not isinstance(param := self.get_submodule(path).__member(name), Parameter):
             raise AttributeError(f"`{name}` is not an nn.Parameter")
         return param
 
     def get_buffer(self, target: str) -> Tensor:
         path, _, name = target.rpartition(".")
         owner = self.get_submodule(path)
-        buffer = owner._member(name)
+        buffer = owner.__member(name)
         if name not in owner._buffers:
             raise AttributeError(f"`{name}` is not a buffer")
         return buffer

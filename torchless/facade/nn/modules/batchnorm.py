@@ -108,7 +108,7 @@ class _LazyNormBase(LazyModuleMixin, _NormBase):
         for name in _STATISTICS if track_running_stats else ():
             setattr(self, name, UninitializedBuffer(device=device, dtype=dtype))
 
-    def _features(self, input: Tensor) -> int:
+    def _channels_of(self, input: Tensor) -> int:
         return input.shape[1]
 
     def reset_parameters(self) -> None:
@@ -116,7 +116,7 @@ class _LazyNormBase(LazyModuleMixin, _NormBase):
             super().reset_parameters()
 
     def initialize_parameters(self, input: Tensor) -> None:
-        self.num_features = self._features(input)
+        self.num_features = self._channels_of(input)
         if self.has_uninitialized_params():
             for tensor in filter(is_lazy, self._own_tensors().values()):
                 tensor.materialize((self.num_features,))

@@ -37,7 +37,7 @@ def _pairs(entries: Any, owner: Module) -> list[tuple[Any, ...]]:
 
 
 class _ModuleSequence(Module):
-    def _key(self, index: int) -> str:
+    def _key_at(self, index: int) -> str:
         return list(self._modules)[_position(index, len(self))]
 
     def _renumber(self, modules: Iterable[Module]) -> None:
@@ -50,7 +50,7 @@ class _ModuleSequence(Module):
         return iter(self._modules.values())
 
     def __setitem__(self, idx: int, module: Module) -> None:
-        setattr(self, self._key(idx), module)
+        setattr(self, self._key_at(idx), module)
 
     def __delitem__(self, idx: int | slice) -> None:
         modules = list(self)
@@ -93,7 +93,7 @@ class Sequential(_ModuleSequence):
     def __getitem__(self, idx: int | slice) -> Any:
         if isinstance(idx, slice):
             return type(self)(OrderedDict(list(self._modules.items())[idx]))
-        return self._modules[self._key(idx)]
+        return self._modules[self._key_at(idx)]
 
     def __add__(self, other: Sequential) -> Sequential:
         if not isinstance(other, Sequential):
@@ -122,15 +122,15 @@ class ModuleList(_ModuleSequence):
         if modules is not None:
             self.extend(modules)
 
-    def _key(self, index: int) -> str:
+    def _key_at(self, index: int) -> str:
         return str(_position(index, len(self)))
 
-    _get_abs_string_index = _key
+    _get_abs_string_index = _key_at
 
     def __getitem__(self, idx: int | slice) -> Any:
         if isinstance(idx, slice):
             return type(self)(list(self._modules.values())[idx])
-        return self._modules[self._key(idx)]
+        return self._modules[self._key_at(idx)]
 
     def __add__(self, other: Iterable[Module]) -> ModuleList:
         return ModuleList([*self, *other])
@@ -190,12 +190,12 @@ class ModuleDict(Module):
 
 
 class _ParameterContainer(Module):
-    def _store(self, name: str, value: Any) -> None:
+    def _store_entry(self, name: str, value: Any) -> None:
         wrap = isinstance(value, Tensor) and not isinstance(value, Parameter)
         setattr(self, name, Parameter(value) if wrap else value)
 
     @staticmethod
-    def _line(key: object, value: Any, name_type: Any) -> str:
+    def _entry_line(key: object, value: Any, name_type: Any) -> str:
         if not isinstance(value, Tensor):
             return f"  ({key}): Object of type: {type(value).__name__}"
         size = "x".join(map(str, value.size()))
@@ -226,7 +226,7 @@ class ParameterList(_ParameterContainer):
         return getattr(self, str(_position(idx, len(self))))
 
     def __setitem__(self, idx: int, param: Any) -> None:
-        self._store(str(_position(idx, len(self))), param)
+        self._store_entry(str(_position(idx, len(self))), param)
 
     def __iadd__(self, parameters: Iterable[Any]) -> Self:
         return self.extend(parameters)
@@ -244,7 +244,9 @@ class ParameterList(_ParameterContainer):
         return self
 
     def extra_repr(self) -> str:
-        return "\n".join(self._line(index, value, operator.attrgetter("dtype")) for index, value in enumerate(self))
+        return "\n".join(
+            self._entry_line(index, value, operator.attrgetter("dtype")) for index, value in enumerate(self)
+        )
 
 
 class ParameterDict(_ParameterContainer):
@@ -258,7 +260,7 @@ class ParameterDict(_ParameterContainer):
         return getattr(self, key)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self._store(key, value)
+        self._store_entry(key, value)
         self._keys[key] = None
 
     def __delitem__(self, key: str) -> None:
@@ -331,4 +333,4 @@ class ParameterDict(_ParameterContainer):
             self[key] = value
 
     def extra_repr(self) -> str:
-        return "\n".join(self._line(key, value, torch.typename) for key, value in self.items())
+        return "\n".join(self._entry_line(key, value, torch.typename) for key, value in self.items())

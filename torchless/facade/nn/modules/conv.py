@@ -83,7 +83,7 @@ class _ConvNd(Module):
 
 
 class _Convolution(_ConvNd):
-    _rank: int
+    _spatial_rank: int
 
     def __init__(
         self,
@@ -99,7 +99,7 @@ class _Convolution(_ConvNd):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        each = _ntuple(self._rank)
+        each = _ntuple(self._spatial_rank)
         geometry = (
             each(kernel_size),
             each(stride),
@@ -114,7 +114,7 @@ class _Convolution(_ConvNd):
         padding = self.padding
         if self.padding_mode != "zeros":
             input, padding = F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
-        convolve = F.conv2d if self._rank == 2 else F.conv1d if self._rank == 1 else F.conv3d
+        convolve = F.conv2d if self._spatial_rank == 2 else F.conv1d if self._spatial_rank == 1 else F.conv3d
         return convolve(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -122,7 +122,7 @@ class _Convolution(_ConvNd):
 
 
 class _ConvTransposeNd(_ConvNd):
-    _rank: int
+    _spatial_rank: int
 
     def __init__(
         self,
@@ -141,7 +141,7 @@ class _ConvTransposeNd(_ConvNd):
     ) -> None:
         if padding_mode != "zeros":
             raise ValueError(f'Only "zeros" padding mode is supported for {type(self).__name__}')
-        each = _ntuple(self._rank)
+        each = _ntuple(self._spatial_rank)
         geometry = each(kernel_size), each(stride), each(padding), each(dilation), True, each(output_padding)
         super().__init__(in_channels, out_channels, *geometry, groups, bias, padding_mode, device, dtype)
 
@@ -175,8 +175,10 @@ class _ConvTransposeNd(_ConvNd):
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         stride, padding, dilation = self.stride, self.padding, self.dilation
-        extra = self._output_padding(input, output_size, stride, padding, self.kernel_size, self._rank, dilation)
-        convolve = getattr(F, f"conv_transpose{self._rank}d")
+        extra = self._output_padding(
+            input, output_size, stride, padding, self.kernel_size, self._spatial_rank, dilation
+        )
+        convolve = getattr(F, f"conv_transpose{self._spatial_rank}d")
         return convolve(input, self.weight, self.bias, stride, padding, extra, self.groups, dilation)
 
 
@@ -193,9 +195,11 @@ class _LazyConvXdMixin(LazyModuleMixin):
             _ConvNd.reset_parameters(self)
 
     def initialize_parameters(self: Any, input: Tensor, *args: Any, **kwargs: Any) -> None:
-        if input.dim() - self._rank not in (1, 2):
-            raise RuntimeError(f"Expected {self._rank + 1}D or {self._rank + 2}D input, but got size {input.shape}")
-        self.in_channels = input.shape[-self._rank - 1]
+        if input.dim() - self._spatial_rank not in (1, 2):
+            raise RuntimeError(
+                f"Expected {self._spatial_rank + 1}D or {self._spatial_rank + 2}D input, but got size {input.shape}"
+            )
+        self.in_channels = input.shape[-self._spatial_rank - 1]
         if self.in_channels % self.groups:
             raise ValueError("in_channels must be divisible by groups")
         if self.has_uninitialized_params():
@@ -206,27 +210,27 @@ class _LazyConvXdMixin(LazyModuleMixin):
 
 
 class Conv1d(_Convolution):
-    _rank = 1
+    _spatial_rank = 1
 
 
 class Conv2d(_Convolution):
-    _rank = 2
+    _spatial_rank = 2
 
 
 class Conv3d(_Convolution):
-    _rank = 3
+    _spatial_rank = 3
 
 
 class ConvTranspose1d(_ConvTransposeNd):
-    _rank = 1
+    _spatial_rank = 1
 
 
 class ConvTranspose2d(_ConvTransposeNd):
-    _rank = 2
+    _spatial_rank = 2
 
 
 class ConvTranspose3d(_ConvTransposeNd):
-    _rank = 3
+    _spatial_rank = 3
 
 
 class LazyConv1d(_LazyConvXdMixin, Conv1d):

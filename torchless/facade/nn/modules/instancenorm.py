@@ -25,13 +25,15 @@ class _InstanceNorm(_NormBase):
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, *args, **kwargs)
 
-    def _features(self, input: Tensor) -> int:
+    def _channels_of(self, input: Tensor) -> int:
         return input.shape[-self._input_ranks[0]]
 
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
-        if self.affine and self._features(input) != self.num_features:
-            raise ValueError(f"expected input to have {self.num_features} channels, but got: {self._features(input)}.")
+        if self.affine and self._channels_of(input) != self.num_features:
+            raise ValueError(
+                f"expected input to have {self.num_features} channels, but got: {self._channels_of(input)}."
+            )
         unbatched = input.dim() == self._input_ranks[0]
         state = self.running_mean, self.running_var, self.weight, self.bias
         from_input = self.training or not self.track_running_stats
@@ -42,7 +44,7 @@ class _InstanceNorm(_NormBase):
 
 
 class _LazyInstanceNorm(_LazyNormBase, _InstanceNorm):
-    _features = _InstanceNorm._features
+    _channels_of = _InstanceNorm._channels_of
 
 
 class InstanceNorm1d(_InstanceNorm):

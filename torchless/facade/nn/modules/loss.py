@@ -22,19 +22,19 @@ __all__ = [
 
 
 class _Loss(Module):
-    # The attributes that `_compute` passes on under their own names, besides `reduction`.
-    _options: tuple[str, ...] = ()
+    # The attributes that `_call_loss` passes on under their own names, besides `reduction`.
+    _loss_options: tuple[str, ...] = ()
 
     def __init__(self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean") -> None:
         super().__init__()
         self.reduction = resolve(size_average, reduce, reduction, reduction)  # the function checks it
 
-    def _compute(self, loss: Callable[..., Tensor], *tensors: Any) -> Tensor:
-        return loss(*tensors, reduction=self.reduction, **{name: getattr(self, name) for name in self._options})
+    def _call_loss(self, loss: Callable[..., Tensor], *tensors: Any) -> Tensor:
+        return loss(*tensors, reduction=self.reduction, **{name: getattr(self, name) for name in self._loss_options})
 
 
 class _WeightedLoss(_Loss):
-    _options: tuple[str, ...] = ("weight",)
+    _loss_options: tuple[str, ...] = ("weight",)
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class _WeightedLoss(_Loss):
 
 
 class _MarginLoss(_Loss):
-    _options = ("margin",)
+    _loss_options = ("margin",)
 
     def __init__(
         self, margin: float = 0.0, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
@@ -59,42 +59,42 @@ class _MarginLoss(_Loss):
 
 class L1Loss(_Loss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.l1_loss, input, target)
+        return self._call_loss(F.l1_loss, input, target)
 
 
 class MSELoss(_Loss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.mse_loss, input, target)
+        return self._call_loss(F.mse_loss, input, target)
 
 
 class SoftMarginLoss(_Loss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.soft_margin_loss, input, target)
+        return self._call_loss(F.soft_margin_loss, input, target)
 
 
 class MultiLabelMarginLoss(_Loss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.multilabel_margin_loss, input, target)
+        return self._call_loss(F.multilabel_margin_loss, input, target)
 
 
 class BCELoss(_WeightedLoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.binary_cross_entropy, input, target)
+        return self._call_loss(F.binary_cross_entropy, input, target)
 
 
 class MultiLabelSoftMarginLoss(_WeightedLoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.multilabel_soft_margin_loss, input, target)
+        return self._call_loss(F.multilabel_soft_margin_loss, input, target)
 
 
 class CosineEmbeddingLoss(_MarginLoss):
     def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.cosine_embedding_loss, input1, input2, target)
+        return self._call_loss(F.cosine_embedding_loss, input1, input2, target)
 
 
 class MarginRankingLoss(_MarginLoss):
     def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.margin_ranking_loss, input1, input2, target)
+        return self._call_loss(F.margin_ranking_loss, input1, input2, target)
 
 
 class HingeEmbeddingLoss(_MarginLoss):
@@ -104,11 +104,11 @@ class HingeEmbeddingLoss(_MarginLoss):
         super().__init__(margin, size_average, reduce, reduction)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.hinge_embedding_loss, input, target)
+        return self._call_loss(F.hinge_embedding_loss, input, target)
 
 
 class SmoothL1Loss(_Loss):
-    _options = ("beta",)
+    _loss_options = ("beta",)
 
     def __init__(
         self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean", beta: float = 1.0
@@ -117,22 +117,22 @@ class SmoothL1Loss(_Loss):
         self.beta = beta
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.smooth_l1_loss, input, target)
+        return self._call_loss(F.smooth_l1_loss, input, target)
 
 
 class HuberLoss(_Loss):
-    _options = ("delta",)
+    _loss_options = ("delta",)
 
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
         self.delta = delta
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.huber_loss, input, target)
+        return self._call_loss(F.huber_loss, input, target)
 
 
 class KLDivLoss(_Loss):
-    _options = ("log_target",)
+    _loss_options = ("log_target",)
 
     def __init__(
         self,
@@ -145,11 +145,11 @@ class KLDivLoss(_Loss):
         self.log_target = log_target
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.kl_div, input, target)
+        return self._call_loss(F.kl_div, input, target)
 
 
 class NLLLoss(_WeightedLoss):
-    _options = ("weight", "ignore_index")
+    _loss_options = ("weight", "ignore_index")
 
     def __init__(
         self,
@@ -163,11 +163,11 @@ class NLLLoss(_WeightedLoss):
         self.ignore_index = ignore_index
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.nll_loss, input, target)
+        return self._call_loss(F.nll_loss, input, target)
 
 
 class CrossEntropyLoss(_WeightedLoss):
-    _options = ("weight", "ignore_index", "label_smoothing")
+    _loss_options = ("weight", "ignore_index", "label_smoothing")
 
     def __init__(
         self,
@@ -182,11 +182,11 @@ class CrossEntropyLoss(_WeightedLoss):
         self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.cross_entropy, input, target)
+        return self._call_loss(F.cross_entropy, input, target)
 
 
 class BCEWithLogitsLoss(_WeightedLoss):
-    _options = ("weight", "pos_weight")
+    _loss_options = ("weight", "pos_weight")
 
     def __init__(
         self,
@@ -200,11 +200,11 @@ class BCEWithLogitsLoss(_WeightedLoss):
         self.register_buffer("pos_weight", pos_weight)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.binary_cross_entropy_with_logits, input, target)
+        return self._call_loss(F.binary_cross_entropy_with_logits, input, target)
 
 
 class PoissonNLLLoss(_Loss):
-    _options = ("log_input", "full", "eps")
+    _loss_options = ("log_input", "full", "eps")
 
     def __init__(
         self,
@@ -219,22 +219,22 @@ class PoissonNLLLoss(_Loss):
         self.log_input, self.full, self.eps = log_input, full, eps
 
     def forward(self, log_input: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.poisson_nll_loss, log_input, target)
+        return self._call_loss(F.poisson_nll_loss, log_input, target)
 
 
 class GaussianNLLLoss(_Loss):
-    _options = ("full", "eps")
+    _loss_options = ("full", "eps")
 
     def __init__(self, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean") -> None:
         super().__init__(reduction=reduction)
         self.full, self.eps = full, eps
 
     def forward(self, input: Tensor, target: Tensor, var: Any) -> Tensor:
-        return self._compute(F.gaussian_nll_loss, input, target, var)
+        return self._call_loss(F.gaussian_nll_loss, input, target, var)
 
 
 class MultiMarginLoss(_WeightedLoss):
-    _options = ("weight", "p", "margin")
+    _loss_options = ("weight", "p", "margin")
 
     def __init__(
         self,
@@ -251,11 +251,11 @@ class MultiMarginLoss(_WeightedLoss):
         self.p, self.margin = p, margin
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._compute(F.multi_margin_loss, input, target)
+        return self._call_loss(F.multi_margin_loss, input, target)
 
 
 class TripletMarginLoss(_Loss):
-    _options = ("margin", "p", "eps", "swap")
+    _loss_options = ("margin", "p", "eps", "swap")
 
     def __init__(
         self,
@@ -272,22 +272,22 @@ class TripletMarginLoss(_Loss):
         self.margin, self.p, self.eps, self.swap = margin, p, eps, swap
 
     def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-        return self._compute(F.triplet_margin_loss, anchor, positive, negative)
+        return self._call_loss(F.triplet_margin_loss, anchor, positive, negative)
 
 
 class CTCLoss(_Loss):
-    _options = ("blank", "zero_infinity")
+    _loss_options = ("blank", "zero_infinity")
 
     def __init__(self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False) -> None:
         super().__init__(reduction=reduction)
         self.blank, self.zero_infinity = blank, zero_infinity
 
     def forward(self, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any) -> Tensor:
-        return self._compute(F.ctc_loss, log_probs, targets, input_lengths, target_lengths)
+        return self._call_loss(F.ctc_loss, log_probs, targets, input_lengths, target_lengths)
 
 
 class TripletMarginWithDistanceLoss(_Loss):
-    _options = ("distance_function", "margin", "swap")
+    _loss_options = ("distance_function", "margin", "swap")
 
     def __init__(
         self,
@@ -303,11 +303,11 @@ class TripletMarginWithDistanceLoss(_Loss):
         self.margin, self.swap = margin, swap
 
     def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-        return self._compute(F.triplet_margin_with_distance_loss, anchor, positive, negative)
+        return self._call_loss(F.triplet_margin_with_distance_loss, anchor, positive, negative)
 
 
 class LinearCrossEntropyLoss(_WeightedLoss):
-    _options = ("weight", "ignore_index", "label_smoothing", "options")
+    _loss_options = ("weight", "ignore_index", "label_smoothing", "options")
 
     def __init__(
         self,
@@ -334,11 +334,11 @@ class LinearCrossEntropyLoss(_WeightedLoss):
             None if param is None else param.unflatten(0, (self.num_classes, *self.out_features))
             for param in (self.linear.weight, self.linear.bias)
         )
-        return self._compute(functools.partial(F.linear_cross_entropy, linear_bias=bias), input, weight, target)
+        return self._call_loss(functools.partial(F.linear_cross_entropy, linear_bias=bias), input, weight, target)
 
     def extra_repr(self) -> str:
         sizes = *settings(self.linear, "in_features"), *settings(self, "num_classes", "out_features")
-        return ", ".join([*sizes, has_bias(self.linear), *settings(self, "reduction", *self._options[1:])])
+        return ", ".join([*sizes, has_bias(self.linear), *settings(self, "reduction", *self._loss_options[1:])])
 
 
 def _require_positive_margin(margin: float) -> None:

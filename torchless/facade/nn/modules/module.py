@@ -117,12 +117,12 @@ class Module(ModuleTree):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._compiled_call_impl is not None:
             return self._compiled_call_impl(*args, **kwargs)
-        return self._dispatch(args, kwargs)
+        return self.__dispatch(args, kwargs)
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
-        return self._dispatch(args, kwargs)
+        return self.__dispatch(args, kwargs)
 
-    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (
             self._forward_hooks
             or self._forward_pre_hooks
@@ -160,12 +160,12 @@ class Module(ModuleTree):
         return add_hook(self._backward_pre_hooks, hook, prepend)
 
     def register_full_backward_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        return self._add_backward_hook(hook, prepend, full=True)
+        return self.__add_backward_hook(hook, prepend, full=True)
 
     def register_backward_hook(self, hook: Hook) -> RemovableHandle:
-        return self._add_backward_hook(hook, prepend=False, full=False)
+        return self.__add_backward_hook(hook, prepend=False, full=False)
 
-    def _add_backward_hook(self, hook: Hook, prepend: bool, full: bool) -> RemovableHandle:
+    def __add_backward_hook(self, hook: Hook, prepend: bool, full: bool) -> RemovableHandle:
         if self._is_full_backward_hook is (not full):
             raise RuntimeError("Cannot use both regular backward hooks and full backward hooks on a single Module.")
         self._is_full_backward_hook = full
@@ -292,20 +292,20 @@ class Module(ModuleTree):
     def type(self, dst_type: Any) -> Self:
         return self._apply(lambda tensor: tensor.type(dst_type))
 
-    def _cast_floats(self, dtype: torch.dtype) -> Self:
+    def __cast_floats(self, dtype: torch.dtype) -> Self:
         return self._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
     def float(self) -> Self:
-        return self._cast_floats(torch.float32)
+        return self.__cast_floats(torch.float32)
 
     def double(self) -> Self:
-        return self._cast_floats(torch.float64)
+        return self.__cast_floats(torch.float64)
 
     def half(self) -> Self:
-        return self._cast_floats(torch.float16)
+        return self.__cast_floats(torch.float16)
 
     def bfloat16(self) -> Self:
-        return self._cast_floats(torch.bfloat16)
+        return self.__cast_floats(torch.bfloat16)
 
     def train(self, mode: bool = True) -> Self:
         if not isinstance(mode, bool):

@@ -14,17 +14,19 @@ __all__ = [
 
 
 class _Pad(Module):
-    _rank: int
-    _mode: str
+    _spatial_rank: int
+    _pad_mode: str
 
     def __init__(self, padding: Size) -> None:
         super().__init__()
-        self.padding = _ntuple(2 * self._rank)(padding)
+        self.padding = _ntuple(2 * self._spatial_rank)(padding)
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._mode == "circular" and input.dim() - self._rank not in (1, 2):
-            raise ValueError(f"expected {self._rank + 1}D or {self._rank + 2}D input (got {input.dim()}D input)")
-        return F.pad(input, self.padding, self._mode)
+        if self._pad_mode == "circular" and input.dim() - self._spatial_rank not in (1, 2):
+            raise ValueError(
+                f"expected {self._spatial_rank + 1}D or {self._spatial_rank + 2}D input (got {input.dim()}D input)"
+            )
+        return F.pad(input, self.padding, self._pad_mode)
 
     def extra_repr(self) -> str:
         return str(self.padding)
@@ -50,15 +52,15 @@ class _ZeroPad(_ConstantPadNd):
 
 
 class ConstantPad1d(_ConstantPadNd):
-    _rank = 1
+    _spatial_rank = 1
 
 
 class ConstantPad2d(_ConstantPadNd):
-    _rank = 2
+    _spatial_rank = 2
 
 
 class ConstantPad3d(_ConstantPadNd):
-    _rank = 3
+    _spatial_rank = 3
 
 
 class ZeroPad1d(_ZeroPad, ConstantPad1d):
@@ -74,36 +76,36 @@ class ZeroPad3d(_ZeroPad, ConstantPad3d):
 
 
 class ReflectionPad1d(_Pad):
-    _rank, _mode = 1, "reflect"
+    _spatial_rank, _pad_mode = 1, "reflect"
 
 
 class ReflectionPad2d(_Pad):
-    _rank, _mode = 2, "reflect"
+    _spatial_rank, _pad_mode = 2, "reflect"
 
 
 class ReflectionPad3d(_Pad):
-    _rank, _mode = 3, "reflect"
+    _spatial_rank, _pad_mode = 3, "reflect"
 
 
 class ReplicationPad1d(_Pad):
-    _rank, _mode = 1, "replicate"
+    _spatial_rank, _pad_mode = 1, "replicate"
 
 
 class ReplicationPad2d(_Pad):
-    _rank, _mode = 2, "replicate"
+    _spatial_rank, _pad_mode = 2, "replicate"
 
 
 class ReplicationPad3d(_Pad):
-    _rank, _mode = 3, "replicate"
+    _spatial_rank, _pad_mode = 3, "replicate"
 
 
 class CircularPad1d(_Pad):
-    _rank, _mode = 1, "circular"
+    _spatial_rank, _pad_mode = 1, "circular"
 
 
 class CircularPad2d(_Pad):
-    _rank, _mode = 2, "circular"
+    _spatial_rank, _pad_mode = 2, "circular"
 
 
 class CircularPad3d(_Pad):
-    _rank, _mode = 3, "circular"
+    _spatial_rank, _pad_mode = 3, "circular"

@@ -17,10 +17,10 @@ __all__ = [
 
 
 class _Pool(Layer):
-    _rank: int
+    _spatial_rank: int
 
-    def _pool(self, family: str, *args: Any) -> Any:
-        return getattr(F, f"{family}{self._rank}d")(*args)
+    def _call_pool(self, family: str, *args: Any) -> Any:
+        return getattr(F, f"{family}{self._spatial_rank}d")(*args)
 
 
 class _WindowPool(_Pool):
@@ -30,11 +30,11 @@ class _WindowPool(_Pool):
         super().__init__()
         self.kernel_size, self.stride, self.padding = kernel_size, kernel_size if stride is None else stride, padding
 
-    def _window(self) -> tuple[Size, Size, Size]:
+    def _pool_window(self) -> tuple[Size, Size, Size]:
         return self.kernel_size, self.stride, self.padding
 
     def _spell_out_window(self) -> None:
-        self.kernel_size, self.stride, self.padding = map(_ntuple(self._rank), self._window())
+        self.kernel_size, self.stride, self.padding = map(_ntuple(self._spatial_rank), self._pool_window())
 
 
 class _MaxPoolNd(_WindowPool):
@@ -53,7 +53,9 @@ class _MaxPoolNd(_WindowPool):
         self.dilation, self.return_indices, self.ceil_mode = dilation, return_indices, ceil_mode
 
     def forward(self, input: Tensor) -> Any:
-        return self._pool("max_pool", input, *self._window(), self.dilation, self.ceil_mode, self.return_indices)
+        return self._call_pool(
+            "max_pool", input, *self._pool_window(), self.dilation, self.ceil_mode, self.return_indices
+        )
 
 
 class _MaxUnpoolNd(_WindowPool):
@@ -62,7 +64,7 @@ class _MaxUnpoolNd(_WindowPool):
         self._spell_out_window()
 
     def forward(self, input: Tensor, indices: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
-        return self._pool("max_unpool", input, indices, *self._window(), output_size)
+        return self._call_pool("max_unpool", input, indices, *self._pool_window(), output_size)
 
 
 class _AvgPoolNd(_WindowPool):
@@ -77,12 +79,14 @@ class _AvgPoolNd(_WindowPool):
     ) -> None:
         super().__init__(kernel_size, stride, padding)
         self.ceil_mode, self.count_include_pad, self.divisor_override = ceil_mode, count_include_pad, divisor_override
-        if self._rank == 1:
+        if self._spatial_rank == 1:
             self._spell_out_window()
 
     def forward(self, input: Tensor) -> Tensor:
-        divisor = () if self._rank == 1 else (self.divisor_override,)
-        return self._pool("avg_pool", input, *self._window(), self.ceil_mode, self.count_include_pad, *divisor)
+        divisor = () if self._spatial_rank == 1 else (self.divisor_override,)
+        return self._call_pool(
+            "avg_pool", input, *self._pool_window(), self.ceil_mode, self.count_include_pad, *divisor
+        )
 
 
 class _LPPoolNd(_Pool):
@@ -95,7 +99,7 @@ class _LPPoolNd(_Pool):
         self.norm_type, self.kernel_size, self.stride, self.ceil_mode = norm_type, kernel_size, stride, ceil_mode
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._pool("lp_pool", input, float(self.norm_type), self.kernel_size, self.stride, self.ceil_mode)
+        return self._call_pool("lp_pool", input, float(self.norm_type), self.kernel_size, self.stride, self.ceil_mode)
 
 
 class _AdaptiveAvgPoolNd(_Pool):
@@ -106,7 +110,7 @@ class _AdaptiveAvgPoolNd(_Pool):
         self.output_size = output_size
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._pool("adaptive_avg_pool", input, self.output_size)
+        return self._call_pool("adaptive_avg_pool", input, self.output_size)
 
 
 class _AdaptiveMaxPoolNd(_Pool):
@@ -117,7 +121,7 @@ class _AdaptiveMaxPoolNd(_Pool):
         self.output_size, self.return_indices = output_size, return_indices
 
     def forward(self, input: Tensor) -> Any:
-        return self._pool("adaptive_max_pool", input, self.output_size, self.return_indices)
+        return self._call_pool("adaptive_max_pool", input, self.output_size, self.return_indices)
 
 
 class _FractionalMaxPoolNd(_Pool):
@@ -132,7 +136,7 @@ class _FractionalMaxPoolNd(_Pool):
         super().__init__()
         if (output_size is None) == (output_ratio is None):
             raise ValueError(f"{type(self).__name__} needs exactly one of output_size and output_ratio")
-        each = _ntuple(self._rank)
+        each = _ntuple(self._spatial_rank)
         self.kernel_size, self.return_indices = each(kernel_size), return_indices
         self.output_size = None if output_size is None else each(output_size)
         self.output_ratio = None if output_ratio is None else each(output_ratio)
@@ -144,84 +148,84 @@ class _FractionalMaxPoolNd(_Pool):
 
     def forward(self, input: Tensor) -> Any:
         sizes = self.kernel_size, self.output_size, self.output_ratio
-        return self._pool("fractional_max_pool", input, *sizes, self.return_indices, self._random_samples)
+        return self._call_pool("fractional_max_pool", input, *sizes, self.return_indices, self._random_samples)
 
 
 class MaxPool1d(_MaxPoolNd):
-    _rank = 1
+    _spatial_rank = 1
 
 
 class MaxPool2d(_MaxPoolNd):
-    _rank = 2
+    _spatial_rank = 2
 
 
 class MaxPool3d(_MaxPoolNd):
-    _rank = 3
+    _spatial_rank = 3
 
 
 class MaxUnpool1d(_MaxUnpoolNd):
-    _rank = 1
+    _spatial_rank = 1
 
 
 class MaxUnpool2d(_MaxUnpoolNd):
-    _rank = 2
+    _spatial_rank = 2
 
 
 class MaxUnpool3d(_MaxUnpoolNd):
-    _rank = 3
+    _spatial_rank = 3
 
 
 class AvgPool1d(_AvgPoolNd):
-    _rank = 1
+    _spatial_rank = 1
 
 
 class AvgPool2d(_AvgPoolNd):
-    _rank = 2
+    _spatial_rank = 2
 
 
 class AvgPool3d(_AvgPoolNd):
-    _rank = 3
+    _spatial_rank = 3
 
 
 class LPPool1d(_LPPoolNd):
-    _rank = 1
+    _spatial_rank = 1
 
 
 class LPPool2d(_LPPoolNd):
-    _rank = 2
+    _spatial_rank = 2
 
 
 class LPPool3d(_LPPoolNd):
-    _rank = 3
+    _spatial_rank = 3
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPoolNd):
-    _rank = 1
+    _spatial_rank = 1
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPoolNd):
-    _rank = 2
+    _spatial_rank = 2
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPoolNd):
-    _rank = 3
+    _spatial_rank = 3
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPoolNd):
-    _rank = 1
+    _spatial_rank = 1
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPoolNd):
-    _rank = 2
+    _spatial_rank = 2
 
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPoolNd):
-    _rank = 3
+    _spatial_rank = 3
 
 
 class FractionalMaxPool2d(_FractionalMaxPoolNd):
-    _rank = 2
+    _spatial_rank = 2
 
 
 class FractionalMaxPool3d(_FractionalMaxPoolNd):
-    _rank = 3
+    _spatial_rank = 3

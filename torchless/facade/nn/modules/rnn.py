@@ -44,7 +44,7 @@ class _Recurrent(Module):
         for weight in self.parameters():
             init.uniform_(weight, -bound, bound)
 
-    def _check_input(self, input: Tensor, *ranks: int) -> None:
+    def _check_features(self, input: Tensor, *ranks: int) -> None:
         if input.dim() not in ranks:
             expected = " or ".join(f"{rank}D" for rank in ranks)
             raise ValueError(f"{type(self).__name__}: Expected input to be {expected}, got {input.dim()}D instead")
@@ -141,21 +141,21 @@ class RNNBase(_Recurrent):
             output, state = self._run_packed(input, hx)
         return output, state if self.mode == "LSTM" else state[0]
 
-    def _start(self, hx: Any, like: Tensor, batch: tuple[int, ...]) -> State:
+    def __start(self, hx: Any, like: Tensor, batch: tuple[int, ...]) -> State:
         widths = (self.proj_size or self.hidden_size, self.hidden_size)[: 2 if self.mode == "LSTM" else 1]
         return self._first_state(hx, like, [(len(self._all_weights), *batch, width) for width in widths])
 
     def _run_padded(self, input: Tensor, hx: Any) -> tuple[Tensor, State]:
-        self._check_input(input, 2, 3)
+        self._check_features(input, 2, 3)
         if input.dtype != self.weight_hh_l0.dtype and not torch.is_autocast_enabled(input.device.type):
             raise ValueError(f"input must have the type {self.weight_hh_l0.dtype}, got type {input.dtype}")
         if input.dim() == 2:
-            state = tuple(part[:, None] for part in self._start(hx, input, ()))
-            output, state = self._run(input, [1] * len(input), state)
+            state = tuple(part[:, None] for part in self.__start(hx, input, ()))
+            output, state = self.__run(input, [1] * len(input), state)
             return output, tuple(part[:, 0] for part in state)
         input = input.transpose(0, 1) if self.batch_first else input
         steps, batch, _ = input.shape
-        output, state = self._run(input.flatten(0, 1), [batch] * steps, self._start(hx, input, (batch,)))
+        output, state = self.__run(input.flatten(0, 1), [batch] * steps, self.__start(hx, input, (batch,)))
         output = output.unflatten(0, (steps, batch))
         return output.transpose(0, 1) if self.batch_first else output, state
 
@@ -163,13 +163,13 @@ class RNNBase(_Recurrent):
         def reorder(state: State, order: Tensor | None) -> State:
             return state if order is None else tuple(part.index_select(1, order) for part in state)
 
-        self._check_input(packed.data, 2)
+        self._check_features(packed.data, 2)
         sizes = packed.batch_sizes.tolist()
-        state = reorder(self._start(hx, packed.data, (sizes[0],)), packed.sorted_indices)
-        output, state = self._run(packed.data, sizes, state)
+        state = reorder(self.__start(hx, packed.data, (sizes[0],)), packed.sorted_indices)
+        output, state = self.__run(packed.data, sizes, state)
         return packed._replace(data=output), reorder(state, packed.unsorted_indices)
 
-    def _run(self, rows: Tensor, sizes: list[int], state: State) -> tuple[Tensor, State]:
+    def __run(self, rows: Tensor, sizes: list[int], state: State) -> tuple[Tensor, State]:
         """Run every layer over `rows`, which holds `sizes[t]` sequences, longest first, for each time step t."""
         if not sizes:
             raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
@@ -180,13 +180,13 @@ class RNNBase(_Recurrent):
             outputs = []
             for direction in self._directions:
                 start = tuple(part[len(finals)] for part in state)
-                output, final = self._sweep(f"_l{layer}{direction}", rows, sizes, start, backwards=bool(direction))
+                output, final = self.__sweep(f"_l{layer}{direction}", rows, sizes, start, backwards=bool(direction))
                 outputs.append(output)
                 finals.append(final)
             rows = torch.cat(outputs, 1)
         return rows, tuple(torch.stack(parts) for parts in zip(*finals))
 
-    def _sweep(
+    def __sweep(
         self, suffix: str, rows: Tensor, sizes: list[int], state: State, backwards: bool
     ) -> tuple[Tensor, State]:
         roles = "weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr"
@@ -247,7 +247,7 @@ class RNNCellBase(_Recurrent):
         self.reset_parameters()
 
     def _advance(self, mode: str, input: Tensor, hx: Any) -> State:
-        self._check_input(input, 1, 2)
+        self._check_features(input, 1, 2)
         for part in () if hx is None else (hx,) if isinstance(hx, Tensor) else hx:
             if part.dim() not in (1, 2):
                 raise ValueError(f"{type(self).__name__}: Expected hidden to be 1D or 2D, got {part.dim()}D instead")

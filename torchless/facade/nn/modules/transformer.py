@@ -37,7 +37,7 @@ def _get_activation_fn(activation: str) -> Callable[[Tensor], Tensor]:
 
 
 class _TransformerLayer(Module):
-    _attentions: tuple[str, ...]
+    _attention_names: tuple[str, ...]
 
     def __init__(
         self,
@@ -55,12 +55,12 @@ class _TransformerLayer(Module):
     ) -> None:
         super().__init__()
         shared = {"bias": bias, "device": device, "dtype": dtype}
-        for name in self._attentions:
+        for name in self._attention_names:
             self.add_module(name, MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **shared))
         self.linear1 = Linear(d_model, dim_feedforward, **shared)
         self.dropout = Dropout(dropout)
         self.linear2 = Linear(dim_feedforward, d_model, **shared)
-        blocks = range(1, len(self._attentions) + 2)
+        blocks = range(1, len(self._attention_names) + 2)
         for block in blocks:
             self.add_module(f"norm{block}", LayerNorm(d_model, layer_norm_eps, **shared))
         for block in blocks:
@@ -68,7 +68,7 @@ class _TransformerLayer(Module):
         self.norm_first = norm_first
         self.activation = _get_activation_fn(activation) if isinstance(activation, str) else activation
 
-    def _residual(self, x: Tensor, norm: Module, block: Callable[..., Tensor], *args: Any) -> Tensor:
+    def _residual_block(self, x: Tensor, norm: Module, block: Callable[..., Tensor], *args: Any) -> Tensor:
         return x + block(norm(x), *args) if self.norm_first else norm(x + block(x, *args))
 
     def _sa_block(
@@ -77,7 +77,7 @@ class _TransformerLayer(Module):
         return self.dropout1(_attend(self.self_attn, x, x, attn_mask, key_padding_mask, is_causal))
 
     def _ff_block(self, x: Tensor) -> Tensor:
-        last_dropout = getattr(self, f"dropout{len(self._attentions) + 1}")
+        last_dropout = getattr(self, f"dropout{len(self._attention_names) + 1}")
         return last_dropout(self.linear2(self.dropout(self.activation(self.linear1(x)))))
 
 
@@ -90,7 +90,7 @@ def _attend(
 
 
 class TransformerEncoderLayer(_TransformerLayer):
-    _attentions = ("self_attn",)
+    _attention_names = ("self_attn",)
 
     def forward(
         self,
@@ -99,12 +99,12 @@ class TransformerEncoderLayer(_TransformerLayer):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        x = self._residual(src, self.norm1, self._sa_block, src_mask, src_key_padding_mask, is_causal)
-        return self._residual(x, self.norm2, self._ff_block)
+        x = self._residual_block(src, self.norm1, self._sa_block, src_mask, src_key_padding_mask, is_causal)
+        return self._residual_block(x, self.norm2, self._ff_block)
 
 
 class TransformerDecoderLayer(_TransformerLayer):
-    _attentions = ("self_attn", "multihead_attn")
+    _attention_names = ("self_attn", "multihead_attn")
 
     def forward(
         self,
@@ -117,11 +117,11 @@ class TransformerDecoderLayer(_TransformerLayer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        x = self._residual(tgt, self.norm1, self._sa_block, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
-        x = self._residual(
+        x = self._residual_block(tgt, self.norm1, self._sa_block, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+        x = self._residual_block(
             x, self.norm2, self._mha_block, memory, memory_mask, memory_key_padding_mask, memory_is_causal
         )
-        return self._residual(x, self.norm3, self._ff_block)
+        return self._residual_block(x, self.norm3, self._ff_block)
 
     def _mha_block(
         self, x: Tensor, mem: Tensor, attn_mask: Tensor | None, key_padding_mask: Tensor | None, is_causal: bool = False
