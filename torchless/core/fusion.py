@@ -130,8 +130,8 @@ def expose(storage: Storage) -> Block:
     """Fix the storage's address for good, and stop deferring work that reads it."""
     block = writable(storage)
     if not storage.exposed and storage.backend is not None:
-        storage.exposed = True
         storage.backend.memory.disown(block)
+        storage.exposed = True
     return block
 
 

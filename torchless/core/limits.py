@@ -1,8 +1,10 @@
-"""`torch.finfo` and `torch.iinfo`."""
+"""The range of each dtype: `torch.finfo`, `torch.iinfo`, and whether a number fits."""
 
+import math
 from typing import Any
 
 from torchless.core import dtypes
+from torchless.core.layout import Layout
 
 _FLOATS = {  # mantissa bits, smallest normal exponent, largest value
     "float64": (52, -1022, (2 - 2.0**-52) * 2.0**1023),
@@ -55,3 +57,24 @@ class iinfo(_Limits):
         self.dtype, self.bits = kind._name, 8 * kind.itemsize
         self.min = -(1 << self.bits - 1) if kind.is_signed else 0
         self.max = self.min + (1 << self.bits) - 1
+
+
+def require_fit(value: Any, dtype: dtypes.dtype) -> None:
+    """PyTorch refuses a number that overflows the dtype in which it is to be stored. Anything else passes."""
+    if not isinstance(value, int | float | complex) or value in (0, 1) or dtype.is_complex:
+        return
+    if isinstance(value, complex):
+        fits = dtype is dtypes.bool or not value.imag
+    elif dtype._kind == "i":
+        bounds = iinfo(dtype)
+        fits = (bounds.min or -bounds.max) <= value <= bounds.max  # unsigned types let negative numbers wrap
+    else:
+        fits = dtype is dtypes.bool or not math.isfinite(value) or abs(value) <= finfo(dtype).max
+    if not fits:
+        raise RuntimeError(f"value cannot be converted to type {dtype._name} without overflow")
+
+
+def require_fill(value: Any, layout: Layout) -> None:
+    """The same for filling a tensor, where PyTorch lets a single half-precision value become infinite."""
+    if layout.numel > 1 or layout.dtype.itemsize > 2 or not layout.dtype.is_floating_point:
+        require_fit(value, layout.dtype)

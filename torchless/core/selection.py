@@ -1,4 +1,4 @@
-"""The elements of a tensor that index tensors select. Every gather and scatter is a read or a write of a `Selection`."""
+"""The elements of a tensor that index tensors select. Every gather and scatter reads or writes a `Selection`."""
 
 import math
 import operator
@@ -131,6 +131,7 @@ def write(target: Tensor, selection: Selection, indices: Any, values: Tensor, ki
     if graph.tracking(target, values):
         return writing.in_place(written, target, selection, indices, values, kind)
     own = target._layout
+    writing.require_writable(target, may_repeat=True)
     dtype = _bits(own.dtype) if kind == "assign" else own.dtype
     layouts = _layouts(selection, dtype, values._layout, own, *[index._layout for index in indices])
     record, count = faults.record_for(own.device), layouts.values.numel
@@ -169,6 +170,9 @@ def written(input: Tensor, selection: Selection, indices: Any, values: Tensor, k
 
     for_input, for_values = _GRADIENTS[kind]
     return graph.record(result, "Scatter", (input, *rule(for_input)), (values, *rule(for_values)))
+
+
+writing.READS_FIRST.add(written)
 
 
 class _Backward(NamedTuple):

@@ -1,5 +1,6 @@
 """The memory that tensors view."""
 
+import operator
 import weakref
 from typing import TYPE_CHECKING
 
@@ -45,9 +46,8 @@ class Storage:
         self.inference = mode.inference
         self.tracked = False  # some tensor on it has required a gradient
 
-    def __del__(self) -> None:
-        if self.block is not None and not self.exposed:
-            self.backend.memory.release(self.block)  # type: ignore[union-attr]
+    # A finalizer written in Python would swallow Ctrl-C. Without a block there is no such attribute, and none runs.
+    __del__ = property(operator.attrgetter("block.give_back"))
 
     def allocate(self) -> Block:
         """A block of this size. It is not yet this storage's own."""

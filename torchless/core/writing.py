@@ -10,13 +10,18 @@ from torchless.core.storage import Storage
 from torchless.core.tensor import Tensor, wrap
 from torchless.mappings.copying import store
 
+READS_FIRST: set[Callable[..., Any]] = set()
+"""Ops whose in-place form lets an operand overlap the target."""
+EXACT_OUT: set[Callable[..., Any]] = set()
+"""Ops whose `out=` must have the result's very dtype."""
 
-def require_writable(target: Tensor) -> None:
+
+def require_writable(target: Tensor, may_repeat: bool = False) -> None:
     if target._storage.inference and not graph.mode.inference and target._counts_writes:
         raise RuntimeError(
             "Inplace update to inference tensor outside InferenceMode is not allowed. Make a clone first."
         )
-    if not target._layout.dense and target._layout.numel and target._layout.repeats():
+    if not target._layout.dense and target._layout.numel and not may_repeat and target._layout.repeats():
         raise RuntimeError(
             "unsupported operation: more than one element of the written-to tensor refers to a single memory location. "
             "Please clone() the tensor before performing the operation."
@@ -86,8 +91,11 @@ def _may_take_over(storage: Storage, result: Storage) -> bool:
 
 
 def in_place(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    operand = input
-    if graph.mode.enabled and graph.tracking(input, *args, *kwargs.values()):
+    operand, arguments = input, (*args, *kwargs.values()) if kwargs else args
+    for argument in arguments:
+        if isinstance(argument, Tensor) and argument._storage is input._storage and function not in READS_FIRST:
+            require_apart(input, argument, may_coincide=True)
+    if graph.mode.enabled and graph.tracking(input, *arguments):
         views.require_overwritable(input)
         operand = input.clone()  # backward may need the values that are about to be overwritten
         args = tuple(operand if argument is input else argument for argument in args)
@@ -100,14 +108,10 @@ def in_place(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwarg
                 f"output with shape {list(input.shape)} doesn't match the broadcast shape {list(result.shape)}"
             )
         _require_same_kind(result, input)
-    return write(input, result, _is_new(result, (input, *args, *kwargs.values()) if kwargs or args else (input,)))
-
-
-def _is_new(result: Tensor, arguments: tuple[Any, ...]) -> bool:
+    is_new = result._storage is not input._storage
     for argument in arguments:
-        if isinstance(argument, Tensor) and argument._storage is result._storage:
-            return False
-    return True
+        is_new = is_new and not (isinstance(argument, Tensor) and argument._storage is result._storage)
+    return write(input, result, is_new)
 
 
 def _require_same_kind(result: Tensor, target: Tensor) -> None:
@@ -129,6 +133,10 @@ def into_out(out: Any, name: str, function: Callable[..., Any], args: tuple[Any,
     results = function(*args, **kwargs)
     for target, result in zip(targets, [results] if isinstance(out, Tensor) else results, strict=True):
         _require_same_kind(result, target)
+        if function in EXACT_OUT and target.dtype is not result.dtype:
+            raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {target.dtype} instead")
+        alike = [operand for operand in args if isinstance(operand, Tensor) and operand.shape == result.shape]
+        require_apart(target, *alike, may_coincide=True)
         if target._layout.shape != result._layout.shape:
             resize(target, result._layout.shape)
         write(target, result)

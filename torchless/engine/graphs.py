@@ -94,4 +94,4 @@ class GraphPlan:
                 launch([handles[slot] for slot in slots])
         finally:
             for block in scratch:
-                self._memory.release(block)
+                block.give_back()

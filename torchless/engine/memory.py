@@ -1,18 +1,22 @@
 """Blocks of device memory, and the pool that reuses them."""
 
+import functools
 import math
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+_NOTHING_TO_DO = tuple  # a function that runs no Python code
+
 
 class Block:
     """`handle` is what a kernel takes: an address on the CPU, where `array` holds the same bytes."""
 
-    __slots__ = ("array", "handle", "size")
+    __slots__ = ("array", "give_back", "handle", "size")
 
     def __init__(self, handle: Any, size: int, array: Any = None) -> None:
         self.handle, self.size, self.array = handle, size, array
+        self.give_back: Callable[[], object] = _NOTHING_TO_DO
 
 
 def _size_class(nbytes: int) -> int:
@@ -22,46 +26,70 @@ def _size_class(nbytes: int) -> int:
 
 
 class MemoryPool:
-    """Takes no lock: `release` runs from finalizers, and each step is one operation on a list or a counter."""
+    """Takes no lock: each step is one operation on a list or a counter.
+
+    A block's `give_back` runs no Python code, because a Ctrl-C that arrives inside a finalizer is lost. It only puts
+    the block on a list, which the pool works through when it is next used.
+    """
 
     def __init__(self, create: Callable[[int], Block], destroy: Callable[[Block], None], idle_limit: float) -> None:
         self._create, self._destroy, self._idle_limit = create, destroy, idle_limit
         self._idle: OrderedDict[int, list[Block]] = OrderedDict()
-        self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
+        self._returned: list[Block] = []
+        self._allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
         self.limit = math.inf  # on `reserved`
+
+    @property
+    def allocated(self) -> int:
+        self._collect()
+        return self._allocated
 
     def allocate(self, nbytes: int) -> Block:
         """Raises MemoryError when the device has no room even without the idle blocks."""
+        if self._returned:
+            self._collect()
         size = 256 if nbytes <= 256 else _size_class(nbytes)
         try:
             block = self._idle[size].pop()
         except (KeyError, IndexError):
             block = self._grow(size)
-        self.allocated = allocated = self.allocated + size
+        self._allocated = allocated = self._allocated + size
         if allocated > self.peak_allocated:
             self.peak_allocated = allocated
         return block
 
-    def release(self, block: Block) -> None:
-        self.allocated -= block.size
-        self._idle[block.size].append(block)
-        if self.reserved - self.allocated > self._idle_limit:
-            self.trim(self._idle_limit * 0.75)
+    def _collect(self) -> None:
+        while self._returned:
+            try:
+                block = self._returned.pop()
+            except IndexError:  # another thread took it
+                break
+            self._allocated -= block.size
+            self._idle[block.size].append(block)
+        if self.reserved - self._allocated > self._idle_limit:
+            self._free_idle(self._idle_limit * 0.75)
 
     def disown(self, block: Block) -> None:
         """Stop accounting for a block that others may go on using; it is freed with its last reference."""
-        self.allocated -= block.size
-        self.reserved -= block.size
+        if block.give_back is not _NOTHING_TO_DO:
+            block.give_back = _NOTHING_TO_DO
+            self._allocated -= block.size
+            self.reserved -= block.size
 
-    def trim(self, keep: float = 0) -> None:
+    def trim(self) -> None:
+        self._collect()
+        self._free_idle(0)
+
+    def _free_idle(self, keep: float) -> None:
         """Free idle blocks, starting with the sizes that have not run short for longest."""
         for blocks in list(self._idle.values()):
-            while blocks and self.reserved - self.allocated > keep:
+            while blocks and self.reserved - self._allocated > keep:
                 try:
                     block = blocks.pop()
                 except IndexError:  # another thread took it
                     break
                 self.reserved -= block.size
+                block.give_back = _NOTHING_TO_DO
                 self._destroy(block)
 
     def _grow(self, size: int) -> Block:
@@ -76,6 +104,7 @@ class MemoryPool:
         except MemoryError:
             self.trim()
             block = self._create(size)
+        block.give_back = functools.partial(self._returned.append, block)
         self.reserved += size
         self.peak_reserved = max(self.peak_reserved, self.reserved)
         return block

@@ -6,6 +6,7 @@ from typing import Any
 from torchless.core import devices, dtypes, formats, writing
 from torchless.core.dispatch import op
 from torchless.core.layout import packed
+from torchless.core.limits import require_fill
 from torchless.core.pointwise import copied, filled
 from torchless.core.tensor import Tensor
 from torchless.core.transfer import moved
@@ -100,6 +101,7 @@ def copy_(input: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
     if not isinstance(src, Tensor):
         return fill_(input, src)
     if src._layout.device is input._layout.device:
+        writing.require_apart(input, src, may_coincide=True)
         return writing.write(input, src)
     same_shape = src._layout.shape == input._layout.shape
     return writing.write(
@@ -115,7 +117,8 @@ def fill_(input: Tensor, value: Any) -> Tensor:
             raise RuntimeError(
                 f"fill_ only supports 0-dimension value tensor but got tensor with {value.ndim} dimensions."
             )
-        return copy_(input, value)
+        return copy_(input, value.clone() if value._storage is input._storage else value)
+    require_fill(value, own)
     if not own.dense and own.repeats():
         fill_(
             input.as_strided(

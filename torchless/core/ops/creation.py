@@ -1,6 +1,5 @@
 """New tensors: uninitialised, filled with one number, or made from Python and numpy data."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,18 +27,6 @@ def checked_number(value: Any) -> Any:
     if dtypes.of_number(type(value)) is None:
         raise TypeError(f"expected a number, but got {type(value).__name__}")
     return value
-
-
-def require_fits(value: Any, dtype: dtypes.dtype) -> None:
-    if isinstance(value, complex):
-        fits = dtype._kind in "bc" or not value.imag
-    elif dtype._kind == "i":
-        bounds = limits.iinfo(dtype)
-        fits = (bounds.min or -bounds.max) <= value <= bounds.max  # unsigned types let negative numbers wrap
-    else:
-        fits = dtype is dtypes.bool or not math.isfinite(value) or abs(value) <= limits.finfo(dtype).max
-    if not fits:
-        raise RuntimeError(f"value cannot be converted to type {dtype._name} without overflow")
 
 
 @op("torch.empty")
@@ -88,8 +75,7 @@ def full(size: Any, fill_value: Any, *, dtype: Any, device: Any) -> Tensor:
 
 def _full(layout: Layout, fill_value: Any) -> Tensor:
     value = checked_number(fill_value)
-    if layout.numel > 1 or layout.dtype.itemsize > 2 or not layout.dtype.is_floating_point:
-        require_fits(value, layout.dtype)  # PyTorch lets a single half-precision value become infinite
+    limits.require_fill(value, layout)
     return filled(value, layout)
 
 

@@ -1,11 +1,11 @@
 """The signatures and checks of elementwise ops that compare and choose."""
 
-import math
 import warnings
 from typing import Any
 
-from torchless.core import dtypes
+from torchless.core import dtypes, writing
 from torchless.core.dispatch import op
+from torchless.core.limits import finfo, require_fit
 from torchless.core.pointwise import elementwise
 from torchless.core.tensor import Tensor
 from torchless.mappings import comparison, selection
@@ -13,23 +13,6 @@ from torchless.mappings.declare import everywhere
 
 _where, _masked_fill = elementwise(selection.where), elementwise(selection.masked_fill)
 _clamp, _clamp_min, _clamp_max = map(elementwise, (selection.clamp, selection.clamp_min, selection.clamp_max))
-_LARGEST = {dtypes.float16: 65504.0, dtypes.bfloat16: (2 - 2**-7) * 2.0**127, dtypes.float32: (2 - 2**-23) * 2.0**127}
-_LARGEST[dtypes.float64] = math.nextafter(math.inf, 0)
-
-
-def require_fit(number: Any, dtype: dtypes.dtype) -> None:
-    """PyTorch refuses a number that overflows the dtype in which it is to be stored."""
-    if isinstance(number, Tensor) or number is None or dtype._kind in "bc":
-        return
-    if isinstance(number, complex):
-        fits = not number.imag
-    elif dtype.is_floating_point:
-        fits = not _LARGEST.get(dtype, math.inf) < abs(number) < math.inf
-    else:
-        limit = 1 << (8 * dtype.itemsize - dtype.is_signed)
-        fits = -limit + (not dtype.is_signed) <= number <= limit - 1
-    if not fits:
-        raise RuntimeError(f"value cannot be converted to type {dtype._name} without overflow")
 
 
 @op("torch.where")
@@ -68,6 +51,9 @@ def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
     return _masked_fill(input, mask, value)
 
 
+writing.READS_FIRST.add(masked_fill)
+
+
 @op(*everywhere("clamp", "clip"))
 def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     if min is None and max is None:
@@ -94,7 +80,7 @@ def nan_to_num(
 ) -> Tensor:
     if input.dtype._kind in "bi":
         return input.clone()
-    largest = _LARGEST[input.dtype.to_real()]
+    largest = finfo(input.dtype.to_real()).max
     above, below = largest if posinf is None else posinf, -largest if neginf is None else neginf
     return elementwise(selection.nan_to_num)(input, nan or 0.0, above, below)
 

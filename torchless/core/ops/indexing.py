@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchless.core import devices, dtypes, selection, strides, writing
+from torchless.core.autograd import graph
 from torchless.core.dispatch import op
 from torchless.core.layout import Layout, broadcast_shapes, packed, wrap_dim
 from torchless.core.pointwise import copied, filled
@@ -46,16 +47,19 @@ def _reduce(input: Tensor, chosen: Selection, index: Tensor, source: Tensor, kin
     dtype = input.dtype
     if dtype.is_complex and kind in ("amax", "amin"):
         raise RuntimeError(f"\"{kind}\" not implemented for '{dtype._label}'")
+    if include_self and kind != "mean":
+        return _write(input, chosen, index, source, kind)
+    result = input.clone()  # so that a bad index or an interruption leaves no half-way values
     if not include_self:
         limits = dtype._format.computed
         neutral = {"prod": 1, "amax": limits.min, "amin": limits.max}.get(kind, 0)
-        _write(input, chosen, index, number_like(neutral, input), "assign")
-    _write(input, chosen, index, source, "sum" if kind == "mean" else kind)
-    if kind != "mean":
-        return input
-    counts = filled(include_self, packed(input._layout.shape, dtypes.int64, input.device))
-    _write(counts, chosen, index, number_like(1, counts), "sum")
-    return input.div_(counts.clamp(min=1), rounding_mode="floor" if dtype._kind in "bi" else None)
+        _write(result, chosen, index, number_like(neutral, input), "assign")
+    _write(result, chosen, index, source, "sum" if kind == "mean" else kind)
+    if kind == "mean":
+        counts = filled(include_self, packed(input._layout.shape, dtypes.int64, input.device))
+        _write(counts, chosen, index, number_like(1, counts), "sum")
+        result = result.div(counts.clamp(min=1), rounding_mode="floor" if dtype._kind in "bi" else None)
+    return writing.write(input, result, temporary=True)
 
 
 # Whole slices, chosen by a vector of indices.
@@ -70,9 +74,8 @@ def _slices(name: str, input: Layout, dim: int, index: Layout, wraps: bool = Fal
         raise RuntimeError(f"{name}(): Expected dtype int32 or int64 for index, but got {index.dtype._label}")
     follows = tuple(None if own == dim else own for own in range(len(shape)))
     # PyTorch's type of error depends on which of its loops finds the index.
-    error = (
-        RuntimeError if name == "index_select" and (not shape[dim] or (dim == 1 and input.contiguous)) else IndexError
-    )
+    is_runtime = not shape[dim] or dim == 1 if name == "index_select" else name == "index_add" and len(shape) > 1
+    error = RuntimeError if is_runtime else IndexError
     return Selection(
         (*shape[:dim], index.numel, *shape[dim + 1 :]), follows, (dim,), len(shape) - dim - 1, wraps, error
     )
@@ -120,6 +123,9 @@ def index_fill_(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
         raise IndexError("index_fill_(): Expected dtype int64 for index.")
     if index.ndim > 1 or (isinstance(value, Tensor) and value.ndim):
         raise RuntimeError("index_fill_(): the index must be a vector or a scalar, and the value a scalar")
+    writing.require_apart(input, index)
+    if graph.tracking(value) and index.numel():  # each slice counts once in the value's gradient
+        index = index.where(index >= 0, index + _ranked(input).size(dim)).unique()
     chosen = _slices("index_fill", input._layout, dim, index._layout, wraps=True)
     selection.write(_ranked(input), chosen, [index], number_like(value, input))
     return input
@@ -148,7 +154,8 @@ def _elements(name: str, input: Layout, dim: int, index: Layout) -> Selection:
         raise RuntimeError("Index tensor must have the same number of dimensions as input tensor")
     if any(size > shape[own] for own, size in enumerate(wanted) if own != dim):
         raise RuntimeError(
-            f"Expected index {list(index.shape)} to be no larger than self {list(input.shape)} apart from dimension {dim}"
+            f"Expected index {list(index.shape)} to be no larger than self {list(input.shape)} apart from "
+            f"dimension {dim}"
         )
     follows = tuple(None if own == dim else own for own in range(len(index.shape)))
     return Selection(index.shape, follows, (dim,), error=RuntimeError)
@@ -179,8 +186,9 @@ def scatter_(
     if (kind := {None: "assign", "add": "sum", "multiply": "prod"}.get(reduce)) is None:
         raise RuntimeError("reduce argument must be either add or multiply.")
     chosen = _elements("scatter", input._layout, dim, index._layout)
-    src = value if src is None else src
-    source = _part_for(index, input, src) if isinstance(src, Tensor) else number_like(src, input)
+    source = (
+        _part_for(index, input, src) if isinstance(src, Tensor) else number_like(value if src is None else src, input)
+    )
     return _write(input, chosen, index, source, kind)
 
 
@@ -205,14 +213,16 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     if indices.dtype is not dtypes.int64:
         raise RuntimeError(f"torch.take_along_dim(): dtype of indices should be Long but got {indices.dtype._label}")
     if dim is None:
-        input, indices, dim = input.reshape(-1), indices.reshape(-1), 0
+        return gather(input.reshape(-1), 0, indices.reshape(-1))
     if input.ndim != indices.ndim:
         raise RuntimeError("torch.take_along_dim(): input and indices should have the same number of dimensions")
     dim, pair = wrap_dim(dim, input.ndim), (input, indices)
     common = broadcast_shapes(*((*tensor.shape[:dim], *tensor.shape[dim + 1 :]) for tensor in pair))
     input, indices = (tensor.expand((*common[:dim], *tensor.shape[dim : dim + 1], *common[dim:])) for tensor in pair)
-    chosen = _elements("gather", input._layout, dim, indices._layout)
-    return selection.read(_ranked(input), chosen._replace(wraps=True), indices)
+    return gather(input, dim, indices % (_ranked(input).shape[dim] or 1))
+
+
+writing.EXACT_OUT.update((gather, index_select))
 
 
 # Flat positions and masks.

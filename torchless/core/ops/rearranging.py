@@ -59,10 +59,10 @@ def _repeated_positions(repeats: Tensor, output_size: int | None) -> Tensor:
 
 @op("repeat_interleave")
 def repeat_interleave(
-    input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
+    input: Any = None, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:
-    if repeats is None:
-        return _repeated_positions(input, output_size)
+    if input is None or repeats is None:
+        return _repeated_positions(repeats if input is None else input, output_size)
     if dim is None:
         input, dim = input.reshape(-1), 0
     shape, dim = input._layout.shape, input._existing_dim(dim)

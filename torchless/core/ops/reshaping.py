@@ -250,6 +250,12 @@ def _copying_form(view: Callable[..., Any]) -> Callable[..., Any]:
     return copy
 
 
+def _narrowed_for_copy(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    if dim >= input.ndim:
+        raise RuntimeError(f"narrow_copy(): dimension {dim} is out of range for a tensor with {input.ndim}")
+    return views.narrow(input, dim, start, length)
+
+
 def _scattering_form(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def scatter(input: Tensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         result = input.clone()
@@ -288,7 +294,7 @@ for _view in (
     *(diagonal, view_as_real, view_as_complex),
 ):
     op(f"torch.{_view.__name__}_copy")(_copying_form(_view))
-op("narrow_copy")(_copying_form(views.narrow))
+op("narrow_copy")(_copying_form(_narrowed_for_copy))
 op("torch.slice_copy")(_copying_form(_sliced))
 op("torch.alias_copy")(_copying_form(lambda input: input))
 for _name, _view in (("slice", _sliced), ("select", views.select), ("diagonal", diagonal)):

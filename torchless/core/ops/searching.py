@@ -81,6 +81,13 @@ def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, inve
     return elements != known if invert else elements == known
 
 
+@op("Tensor.__contains__")
+def contains(input: Tensor, element: Any) -> bool:
+    if not isinstance(element, Tensor) and dtypes.of_number(type(element)) is None:
+        raise RuntimeError(f"Tensor.__contains__ only supports Tensor or scalar, but you passed in a {type(element)}.")
+    return bool((input == element).any())
+
+
 def _distinct(input: Tensor, dim: int | None, sorts: bool, wants_inverse: bool, wants_counts: bool) -> Any:
     """One of each run of equal values, or of equal slices along `dim`."""
     items = input.detach().reshape(-1) if dim is None else input.detach().movedim(input._existing_dim(dim), 0)
@@ -105,7 +112,11 @@ def _distinct(input: Tensor, dim: int | None, sorts: bool, wants_inverse: bool, 
 
 @op("unique")
 def unique(
-    input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
 ) -> Any:
     return _distinct(input, dim, True, return_inverse, return_counts)
 
@@ -187,7 +198,9 @@ def histogramdd(
     if len(bins) != len(columns) or (range is not None and len(range) != 2 * len(columns)):
         raise RuntimeError(f"torch.histogramdd: expected bins, and two range limits, for {len(columns)} dimensions")
     if weight is not None and (weight.dtype, weight.shape or (1,)) != (input.dtype, input.shape[:-1]):
-        raise RuntimeError("torch.histogramdd: weight should have the input's dtype, and its shape without the last size")
+        raise RuntimeError(
+            "torch.histogramdd: weight should have the input's dtype, and its shape without the last size"
+        )
     edges = [_edges(column, bins[at], range and range[2 * at : 2 * at + 2]) for at, column in enumerate(columns)]
     shape = [len(own) - 1 for own in edges]
     places = input.new_zeros(input.shape[:-1].numel(), dtype=dtypes.int64)

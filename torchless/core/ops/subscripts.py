@@ -10,8 +10,9 @@ import numpy as np
 from torchless.core import devices, dtypes, selection, strides, writing
 from torchless.core.autograd.views import view_of
 from torchless.core.dispatch import op
-from torchless.core.layout import Layout, Shape, broadcast_shapes
+from torchless.core.layout import Layout, Shape, broadcast_shapes, packed
 from torchless.core.ops.views import select_layout
+from torchless.core.pointwise import filled
 from torchless.core.selection import Selection
 from torchless.core.tensor import Tensor
 from torchless.core.transfer import from_array
@@ -191,22 +192,32 @@ def _without_leading_ones(value: Tensor, rank: int) -> Tensor:
 def setitem(input: Tensor, index: Any, value: Any) -> None:
     if not isinstance(value, Tensor) and dtypes.of_number(type(value)) is None:
         raise TypeError(f"can't assign a {type(value).__name__} to a {input.dtype} tensor")
+    own = input._layout
+    if own.dtype.itemsize == 2 and own.dtype.is_floating_point and not isinstance(value, Tensor):
+        value = filled(value, packed((), own.dtype, own.device))  # here PyTorch lets a number overflow to infinity
     view, indices = _apply_basic(input, index)
     if indices:
         _put(view, indices, value, accumulate=False)
-    elif not isinstance(value, Tensor):
+    elif not isinstance(value, Tensor) or not value._layout.shape:
         view.fill_(value)
-    elif value._layout.shape:
-        view.copy_(_without_leading_ones(value, view.ndim))
+    elif value._storage is view._storage:  # which overlaps are refused depends on the broadcast layout
+        view.copy_(_without_leading_ones(value, view.ndim).expand(view.shape))
     else:
-        view.fill_(value)
+        view.copy_(_without_leading_ones(value, view.ndim))
+
+
+@op("Tensor.__delitem__")
+def delitem(input: Tensor, index: Any) -> None:
+    raise TypeError("Tensor does not support deleting items")
 
 
 def _put(input: Tensor, indices: Indices, value: Any, accumulate: bool) -> Tensor:
-    is_number = not isinstance(value, Tensor) or (value.numel() == 1 and value.device is devices.CPU)
+    is_number = not isinstance(value, Tensor) or (
+        value.numel() == 1 and (value.device is devices.CPU or not value.ndim)
+    )
     if is_number and not accumulate and len(indices) == 1:
         ((dim, mask),) = indices.items()
-        if mask.dtype in _MASKS:  # no need to know how many are true
+        if mask.dtype in _MASKS and not input._layout.repeats():  # no need to know how many are true
             _check_mask(input, dim, mask)
             mask = _beside(input, mask).bool().view(*mask.shape, *[1] * (input.ndim - dim - mask.ndim))
             return input.masked_fill_(mask, selection.number_like(value, input))

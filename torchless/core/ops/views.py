@@ -128,6 +128,8 @@ def _dim_to_cut(input: Tensor, dim: int, name: str) -> int:
 
 @op("narrow")
 def narrow(input: Tensor, dim: int, start: Any, length: int) -> Tensor:
+    if isinstance(start, Tensor) and (start.ndim or start.dtype._kind != "i"):
+        raise RuntimeError("start must be an 0-dim integral Tensor.")
     dim, start = _dim_to_cut(input, dim, "narrow"), operator.index(start)
     size = input._layout.shape[dim]
     if not -size <= start <= size:
