@@ -16,6 +16,7 @@ from torchless.core.layout import CACHE_ENTRIES, Layout, merge_dims, packed, str
 from torchless.core.plans import Positions, Step, make_plan
 from torchless.core.storage import Storage
 from torchless.core.tensor import Tensor, uninitialised, wrap
+from torchless.engine.device import Launch
 from torchless.engine.memory import Block
 from torchless.mappings.copying import store
 
@@ -253,12 +254,55 @@ def launch(
     elementwise operations, where the largest tensor's size does not. Nothing runs on `meta`, or if the first output
     is empty.
     """
-    first = outputs[0]._layout
-    for tensor in inputs:
-        if isinstance(tensor, Tensor) and tensor._layout.device is not first.device:
-            raise devices.mismatch(first.device, tensor._layout.device)
-    if first.backend is None or not first.numel:
-        return
+    if len(outputs) == 1 and not (target := outputs[0]._storage).has_readers:
+        # The short way, when nothing is deferred and the output overlaps no input.
+        entries: list[Any] = [outputs[0]._layout]
+        values = [None, outputs[0]._offset]
+        for item in inputs:
+            if type(item) is int:
+                entries.append(item)
+            elif (
+                isinstance(item, Tensor) and (block := item._storage.block) is not None and item._storage is not target
+            ):
+                entries.append(item._layout)
+                values += (block.handle, item._offset)
+            else:
+                break
+        else:
+            if plan := stored_plan(kernel, *entries, batch=batch, work=work, **options):
+                values[0] = (target.block or readable(target)).handle
+                plan(*values)
+            return
+    if _runs([tensor._layout for tensor in (outputs[0], *inputs) if isinstance(tensor, Tensor)]):
+        _launch_folding(kernel, outputs, inputs, spare, (batch, work, tuple(options.items())))
+
+
+def _runs(layouts: Sequence[Layout]) -> bool:
+    for layout in layouts:
+        if layout.device is not layouts[0].device:
+            raise devices.mismatch(layouts[0].device, layout.device)
+    return layouts[0].backend is not None and layouts[0].numel > 0
+
+
+@functools.lru_cache(CACHE_ENTRIES)
+def stored_plan(
+    kernel: Callable[..., None], *entries: Any, batch: int | None, work: int | None, **options: Any
+) -> Launch | None:
+    """The plan for a recipe without steps, or None if there is nothing to run. For ops that gather their own values."""
+    if not _runs([entry for entry in entries if isinstance(entry, Layout)]):
+        return None
+    return make_plan(
+        kernel, entries, tuple((at, None) for at in range(len(entries))), batch, work, tuple(options.items())
+    )
+
+
+def _launch_folding(
+    kernel: Callable[..., None],
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Any],
+    spare: Storage | None,
+    settings: tuple[Any, ...],
+) -> None:
     recipe = _Recipe()
     arguments: list[tuple[int, Any]] = []
     with _lock:
@@ -278,7 +322,7 @@ def launch(
             else:
                 arguments.append((len(recipe.entries), None))
                 recipe.entries.append(item)
-        plan = _plan(kernel, tuple(recipe.entries), tuple(arguments), batch, work, tuple(options.items()))
+        plan = _plan(kernel, tuple(recipe.entries), tuple(arguments), *settings)
         if recipe.folds:
             return plan(*recipe.values)
     return plan(*recipe.values)
