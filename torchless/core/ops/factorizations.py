@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchless.core import devices, dtypes, lapack, return_types
-from torchless.core.autograd.graph import record
+from torchless.core.autograd.graph import grad_enabled, record
 from torchless.core.dispatch import OPS, op
 from torchless.core.layout import broadcast_shapes
 from torchless.core.linear_algebra import (
@@ -59,7 +59,15 @@ def cholesky(input: Tensor, upper: bool = False) -> Tensor:
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
     require_system("cholesky_solve", input2, input)
     L = input2.mH if upper else input2
-    return solve_triangular(L.mH, solve_triangular(L, input, upper=False), upper=True)
+    with grad_enabled(False):
+        result = solve_triangular(L.mH, solve_triangular(L, input, upper=False), upper=True)
+
+    def to_factor(gradient: Tensor, L: Tensor, solution: Tensor) -> Tensor:
+        """As in PyTorch, the other triangle gets a gradient too."""
+        half = cholesky_solve(gradient, L) @ solution.mH
+        return -(half + half.mH) @ L
+
+    return record(result, "CholeskySolve", (input, cholesky_solve, L), (L, to_factor, L, result))
 
 
 @op("cholesky_inverse")
@@ -94,7 +102,7 @@ def _lu_gradient(gradient: Tensor, LU: Tensor, pivots: Tensor) -> Tensor:
     middle = (L1.mH @ to_lower.tril(-1)).tril(-1) + (to_upper.triu() @ U1.mH).triu()
     middle = solve_triangular(L1.mH, middle, upper=True, unitriangular=True)
     square = solve_triangular(U1.mH, middle, upper=False, left=False)
-    return P @ (OPS["torch.cat"]([square, below], -2) if below.numel() else OPS["torch.cat"]([square, beside], -1))
+    return P @ (OPS["torch.cat"]([square, below], -2) if below.shape[-2] else OPS["torch.cat"]([square, beside], -1))
 
 
 @op("torch.linalg.lu_factor")

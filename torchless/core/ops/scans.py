@@ -69,7 +69,7 @@ def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
 
 
 def _cumprod_gradient(gradient: Tensor, input: Tensor, dim: int) -> Tensor:
-    """Solves `later[i] = gradient[i] + input[i + 1] * later[i + 1]` by doubling. It never divides, so zeros are safe."""
+    """Solves `later[i] = gradient[i] + input[i + 1] * later[i + 1]` by doubling, with no division by zeros."""
     if not input.ndim:
         return gradient
     input = input.conj().to(dtypes.computed(input.dtype))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchless.core import dtypes, fusion, lapack, return_types
+from torchless.core.autograd import graph
 from torchless.core.autograd.graph import record
 from torchless.core.dispatch import OPS, op
 from torchless.core.layout import broadcast_shapes
@@ -143,12 +144,13 @@ def det(A: Tensor) -> Tensor:
 
 
 def _det_gradient(gradient: Tensor, A: Tensor, result: Tensor) -> Tensor:
+    """As in PyTorch, a singular matrix gets zeros, unless its size is 1 or the gradient is itself recorded."""
     inverse, info = inv_ex(A)
-    if A.is_meta or not info.any().item():
-        return (gradient * result.conj())[..., None, None] * inverse.mH  # type: ignore[no-any-return]
-    U, S, Vh = OPS["torch.linalg.svd"](A)
-    weights = (gradient * (det(U) * det(Vh)).conj()).unsqueeze(-1) * product_of_others(S, S.ndim - 1)
-    return (U * weights.unsqueeze(-2)) @ Vh  # type: ignore[no-any-return]
+    if (graph.mode.enabled or A.shape[-1] == 1) and not A.is_meta and info.any().item():
+        U, S, Vh = OPS["torch.linalg.svd"](A)
+        weights = (gradient * (det(U) * det(Vh)).conj()).unsqueeze(-1) * product_of_others(S, S.ndim - 1)
+        return (U * weights.unsqueeze(-2)) @ Vh
+    return (gradient * result.conj())[..., None, None] * inverse.mH.masked_fill(info[..., None, None] != 0, 0)
 
 
 @op("torch.linalg.slogdet")

@@ -15,7 +15,7 @@ from torchless.mappings import reductions
 def _spread_and_mean(
     name: str, input: Tensor, dim: Any, unbiased: bool | None, keepdim: bool, correction: float | None
 ) -> tuple[Tensor, Tensor]:
-    """The variance, or its root if `name` starts with `std`, and the mean at full precision with its dimensions kept."""
+    """The variance, or its root if `name` starts with `std`, and the unrounded mean with its dimensions kept."""
     if input.dtype._kind in "bi":
         raise RuntimeError(f"{name} only supports floating point and complex dtypes")
     if isinstance(dim, bool):

@@ -1,0 +1,134 @@
+"""Reductions, scans, norms and finite differences."""
+
+import copy
+import math
+
+import pytest
+
+import torch
+
+NAN, INF = math.nan, math.inf
+
+DIFFERENTIABLE = {
+    "sum": lambda x: x.sum((0, 2), keepdim=True),
+    "mean": lambda x: x.transpose(0, 2).mean(1),
+    "prod": lambda x: x.prod(1),
+    "prod_with_zeros": lambda x: x.relu().prod(2),
+    "amax_ties": lambda x: x.clamp(max=0.5).amax(-1),
+    "max_dim": lambda x: x.max(1).values,
+    "min_all": lambda x: x.min(),
+    "var": lambda x: x.var((0, 1), correction=0),
+    "std": lambda x: x.std(False),
+    "logsumexp": lambda x: x.logsumexp(2),
+    "norm": lambda x: x.norm(dim=1),
+    "norm_3": lambda x: torch.linalg.vector_norm(x, 3, (0, 2)),
+    "norm_inf": lambda x: torch.linalg.norm(x, INF, (1, 2)),
+    "cumsum": lambda x: x.cumsum(1),
+    "cumprod_with_zeros": lambda x: x.relu().cumprod(2),
+    "cummax": lambda x: x.cummax(2).values,
+    "logcumsumexp": lambda x: x.logcumsumexp(2),
+    "cdist": lambda x: torch.cdist(x, x.flip(0)),
+    "renorm": lambda x: x.renorm(2, 1, 3.0),
+    "corrcoef": lambda x: x[0].corrcoef(),
+    "diff": lambda x: x.diff(2, prepend=x[..., :1]),
+    "trapezoid": lambda x: torch.trapezoid(x, x[0, 0]),
+    "gradient": lambda x: torch.gradient(x, spacing=0.5, dim=2, edge_order=2)[0],
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_value_and_gradient(name, expect):
+    x = torch.randn(2, 3, 5, requires_grad=True)
+    result = DIFFERENTIABLE[name](x)
+    expect([result, *torch.autograd.grad(result, x, torch.randn(result.shape))])
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_meta_gives_the_shape_and_dtype(name):
+    real, meta = (DIFFERENTIABLE[name](torch.ones(2, 3, 5, device=device)) for device in ("cpu", "meta"))
+    assert (meta.shape, meta.dtype, meta.device.type) == (real.shape, real.dtype, "meta")
+
+
+def test_integers_accumulate_in_int64(expect):
+    large, small = torch.tensor([2**31 - 1, 1], dtype=torch.int32), torch.tensor([100, 100], dtype=torch.int8)
+    expect(
+        [large.sum(), large.cumsum(0), small.prod(), small.cumprod(0), (small > 0).sum(), small.sum(dtype=torch.int8)]
+    )
+
+
+def test_nan_wins_and_then_the_first_of_equals(device, expect):
+    x = torch.tensor([[1, NAN, 2, NAN], [NAN, 1, 2, 0], [3, 0, 3, 0], [-INF] * 4], device=device)
+    expect([x.max(), x.max(1), x.min(1), x.argmax(), x.argmin(0), x.cummax(1), x.cummin(1)])
+
+
+def test_logsumexp_of_infinities(expect):
+    x = torch.tensor([[-INF, -INF], [INF, 1], [1000, 1000]])
+    expect([x.logsumexp(1), x.logcumsumexp(1)])
+
+
+def test_nan_skipping_reductions(expect):
+    x = torch.tensor([[1, NAN, 2], [NAN, NAN, NAN]])
+    expect([x.nansum(1), x.nanmean(1), x.count_nonzero()])
+
+
+def test_a_long_sum_stays_accurate(device, expect):
+    tenths = torch.full((10_000_019,), 0.1, device=device)
+    expect([tenths.sum(), tenths.mean(), tenths[:300_000].view(-1, 30).sum(0)], rtol=5e-6, atol=0)
+
+
+def test_long_rows(device, expect):
+    x = torch.rand(2, 50_257).to(device)
+    expect([x.argmax(1), x.argmin(), x.var(1), x.cummax(1).indices[:, ::5000], (x > 0.5).cumsum(1)[:, ::5000]])
+    expect(x.cumsum(1)[:, ::5000])
+
+
+def test_the_cpu_keeps_running_results_in_double_precision(expect):
+    betas = torch.arange(1, 1001) / 50_000
+    expect([(1 - betas).cumprod(0)[::50], betas.cumsum(0)[::50]], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_precision_is_rounded_once(dtype, expect):
+    x = torch.full((4000,), 300.0, dtype=dtype)
+    x[::2] = 100
+    expect([x.mean(), x.var(), x.norm(), (x / 256).sum(), (x / 256).cumsum(0)[-1]], rtol=0, atol=0)
+
+
+def test_complex_values(expect):
+    z = torch.randn(3, 4, dtype=torch.complex64)
+    expect([z.mean(0), z.prod(1), z.cumprod(0), z.var(1), z.norm(), z.logsumexp(0)])
+
+
+def test_empty_and_zero_dimensional_tensors(expect):
+    empty, scalar = torch.empty(0, 2), torch.tensor(2.0)
+    expect([empty.sum(0), empty.mean(0), empty.prod(), empty.all(), empty.any(0), empty.amax(1), empty.norm()])
+    expect([empty.cumsum(0), empty.logsumexp(0), scalar.sum(0), scalar.max(-1), scalar.cumsum(0), scalar.argmax()])
+
+
+def test_any_and_all(expect):
+    x = torch.tensor([[0, 2], [0, 0]], dtype=torch.uint8)
+    expect([x.any(1), x.all(), x.bool().any(()), torch.equal(x, x.float()), x.equal(x[0]), x.allclose(x)])
+
+
+def test_bad_arguments(expect):
+    x = torch.ones(2, 3)
+    expect.raises(lambda: torch.empty(0).max())
+    expect.raises(lambda: torch.empty(0, 2).argmax(0))
+    expect.raises(lambda: x.sum(2))
+    expect.raises(lambda: x.sum((0, 0)))
+    expect.raises(lambda: x.long().mean())
+    expect.raises(lambda: x.long().std())
+    expect.raises(lambda: x.long().norm())
+    expect.raises(lambda: torch.aminmax(x, dim=0, out=(torch.empty(3), torch.empty(3, dtype=torch.float64))))
+
+
+def test_named_results(expect):
+    result = torch.max(torch.tensor([[1.0, 3.0]]), axis=1, out=(torch.empty(0), torch.empty(0, dtype=torch.int64)))
+    same = copy.copy(result)
+    expect([repr(same), type(same) is torch.return_types.max, same.values, same.indices, hasattr(same, "_fields")])
+
+
+def test_masked_reductions(expect):
+    x, mask = torch.randn(3, 4), torch.tensor([True, False, True, True])
+    reductions = torch.masked.mean, torch.masked.var, torch.masked.amax, torch.masked.prod, torch.masked.softmax
+    expect([reduce(x, 1, mask=mask) for reduce in reductions])
