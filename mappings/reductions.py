@@ -1,5 +1,6 @@
 """Sums, products and extremes over dimensions. `out` has the input's shape, and a stride of 0 where it is reduced."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,8 +18,25 @@ def _reversed_order(value: UOp) -> UOp:
     return -value if dtypes.is_float(value.dtype) else ~value
 
 
-def _neutral(kind: Fold, dtype: Any) -> Any:
-    return {"sum": 0, "product": 1, "max": dtype.min}[kind]
+class _Totals:
+    """A running result for each column of a tile. A sum of floats carries what rounding has lost, as Kahan's does."""
+
+    def __init__(self, k: Kernel, kind: Fold, dtype: Any) -> None:
+        width = 1 if k.on_gpu else _TILE
+        self._kind, self.values = kind, k.scratch(dtype, width)
+        self._neutral = {"sum": 0, "product": 1, "max": dtype.min}[kind]
+        self._lost = k.scratch(dtype, width) if kind == "sum" and dtypes.is_float(dtype) else None
+
+    def clear(self, column: UOp) -> None:
+        self.values[column] = self._neutral
+        if self._lost is not None:
+            self._lost[column] = 0
+
+    def add(self, column: UOp, value: UOp) -> None:
+        before, term = self.values[column], value if self._lost is None else value + self._lost[column]
+        self.values[column] = after = _COMBINE[self._kind](before, term)
+        if self._lost is not None:
+            self._lost[column] = (after.abs() < math.inf).where(term - (after - before), 0)
 
 
 def reduce(k: Kernel, out: Array, source: Array, divisor: UOp | None = None, *, kind: str, long_rows: bool) -> None:
@@ -49,19 +67,16 @@ def reduce(k: Kernel, out: Array, source: Array, divisor: UOp | None = None, *, 
                 out[joined(kept, origin)] = finished(totals)
         return
     # Neighbouring results read neighbouring values, so a tile of them advances together.
-    if kind == "sum" and dtype == dtypes.float32 and not k.on_gpu:
-        dtype = dtypes.float64  # each result has a single running total here, whose rounding errors would add up
     with k.tiles(kept_shape or [1], _TILE) as (outer, start, count):
-        for_each = [k.scratch(dtype, 1 if k.on_gpu else _TILE) for _ in components]
+        for_each = [_Totals(k, fold, dtype) for _ in components]
         with k.loop(count) as column:
             for running in for_each:
-                running[column] = _neutral(fold, dtype)
+                running.clear(column)
         with k.loops(reduced_shape) as reduced, k.loop(count) as column:
             for part, running in enumerate(for_each):
-                value = term((*outer, start + column), part)(*reduced)
-                running[column] = _COMBINE[fold](running[column], value.cast(dtype))
+                running.add(column, term((*outer, start + column), part)(*reduced))
         with k.loop(count) as column:
-            out[joined((*outer, start + column), origin)] = finished([running[column] for running in for_each])
+            out[joined((*outer, start + column), origin)] = finished([running.values[column] for running in for_each])
 
 
 @pointwise(result="bool")

@@ -1,7 +1,7 @@
 """Reductions, scans, norms and finite differences."""
 
-import copy
 import math
+import pickle
 
 import pytest
 
@@ -76,6 +76,10 @@ def test_a_long_sum_stays_accurate(device, expect):
     expect([tenths.sum(), tenths.mean(), tenths[:300_000].view(-1, 30).sum(0)], rtol=5e-6, atol=0)
 
 
+def test_columns_with_infinities(device, expect):
+    expect(torch.tensor([[INF, 1, INF], [1, -INF, -INF], [1, 1, 1]], device=device).sum(0))
+
+
 def test_long_rows(device, expect):
     x = torch.rand(2, 50_257).to(device)
     expect([x.argmax(1), x.argmin(), x.var(1), x.cummax(1).indices[:, ::5000], (x > 0.5).cumsum(1)[:, ::5000]])
@@ -124,8 +128,8 @@ def test_bad_arguments(expect):
 
 def test_named_results(expect):
     result = torch.max(torch.tensor([[1.0, 3.0]]), axis=1, out=(torch.empty(0), torch.empty(0, dtype=torch.int64)))
-    same = copy.copy(result)
-    expect([repr(same), type(same) is torch.return_types.max, same.values, same.indices, hasattr(same, "_fields")])
+    expect([result.values, result.indices, hasattr(result, "_fields")])
+    expect(repr(pickle.loads(pickle.dumps(torch.return_types.topk((1, 2))))))
 
 
 def test_masked_reductions(expect):

@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from torchless.core import dtypes, return_types
+from torchless.core import dtypes, return_types, writing
 from torchless.core.autograd.graph import record
 from torchless.core.dispatch import op
 from torchless.core.layout import Shape
@@ -122,3 +122,6 @@ def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 @op("argmin")
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return _position("min", input, dim, keepdim)
+
+
+writing.EXACT_OUT.update((amax, amin, aminmax, argmax, argmin))
