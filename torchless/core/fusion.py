@@ -261,6 +261,9 @@ def launch(
         for item in inputs:
             if type(item) is int:
                 entries.append(item)
+            elif type(item) is Number and not item.dtype.is_complex:
+                entries.append(item.dtype)
+                values.append(item.value)
             elif (
                 isinstance(item, Tensor) and (block := item._storage.block) is not None and item._storage is not target
             ):
