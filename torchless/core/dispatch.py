@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from torchless.core import writing
+from torchless.core import overriding, writing
 from torchless.core.pointwise import NotAnOperand
 from torchless.core.tensor import Tensor
 
@@ -56,8 +56,17 @@ def is_intercepting(interceptor: Interceptor) -> bool:
 def intercept_always(interceptor: Callable[..., Any]) -> None:
     """From now on, in every thread, end with `interceptor(public function, implementation, args, kwargs)`."""
     global fallback_interceptor
+    if fallback_interceptor is None:
+        _reasons_to_intercept.append(interceptor)
     fallback_interceptor = interceptor
-    _reasons_to_intercept.append(interceptor)
+
+
+def _starts_overriding(rejected: tuple[Any, ...]) -> bool:
+    """Objects that are no tensors may have a `__torch_function__` too, which shows when an op first rejects one."""
+    if fallback_interceptor is not None or not overriding.overriders(rejected):
+        return False
+    intercept_always(overriding.intercept)
+    return True
 
 
 def _intercept(
@@ -113,15 +122,20 @@ def _publish(full_name: str, function: Callable[..., Any]) -> None:
         return derived(*args, **kwargs)
 
     def public(*args: Any, **kwargs: Any) -> Any:
-        if _reasons_to_intercept:
-            return _intercept(public, run, args, kwargs)
-        return run(*args, **kwargs) if kwargs else derived(*args)
+        try:
+            if _reasons_to_intercept:
+                return _intercept(public, run, args, kwargs)
+            return run(*args, **kwargs) if kwargs else derived(*args)
+        except (TypeError, AttributeError):
+            if not _starts_overriding((*args, *kwargs.values())):
+                raise
+        return public(*args, **kwargs)
 
     def operator(self: Tensor, other: Any) -> Any:
         try:
             return _intercept(operator, run, (self, other), {}) if _reasons_to_intercept else derived(self, other)
         except NotAnOperand:
-            return NotImplemented
+            return operator(self, other) if _starts_overriding((other,)) else NotImplemented
 
     form: Any = operator if name in _BINARY else public
     form.__name__, form.__doc__, form.op_name, form.implementation = name, function.__doc__, full_name, function

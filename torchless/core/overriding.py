@@ -1,6 +1,7 @@
 """`__torch_function__`: lets the classes of an op's arguments take the op over.
 
-No op looks at its arguments' classes until the first tensor of an overriding class has been made.
+No op looks at its arguments' classes until a tensor of an overriding class has been made, or an op has rejected an
+object that overrides.
 """
 
 import contextlib
@@ -8,8 +9,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torchless.core import dispatch
-from torchless.core.autograd.views import view_of
 from torchless.core.tensor import Tensor
 
 
@@ -62,19 +61,6 @@ def hand_over(function: Callable[..., Any], takers: list[Any], args: tuple[Any, 
     raise TypeError(f"no implementation found for '{function.__name__}' on types with __torch_function__: {types}")
 
 
-def _intercept(public: Callable[..., Any], run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def intercept(public: Callable[..., Any], run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     takers = overriders((*args, *kwargs.values()))
     return hand_over(public, takers, args, kwargs) if takers else run(*args, **kwargs)
-
-
-def admit(cls: type) -> None:
-    """Call before making a tensor of a subclass."""
-    if dispatch.fallback_interceptor is None and overrides(cls):
-        dispatch.intercept_always(_intercept)
-
-
-def as_subclass(input: Tensor, cls: type[Tensor]) -> Tensor:
-    admit(cls)
-    alias = view_of(input, input._layout, input._offset)
-    alias.__class__ = cls
-    return alias

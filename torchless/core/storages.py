@@ -173,7 +173,8 @@ class UntypedStorage:
     def resize_(self, size: int) -> UntypedStorage:
         if size < self.nbytes():
             # Kernels trust a tensor's layout, so the memory stays for the tensors that still view it.
-            fusion.readable(self._storage)
+            if self.device is not devices.META:
+                fusion.writable(self._storage)
             self._storage.nbytes = size
         elif size > self.nbytes():
             writing.grow(self._storage, size, self.device)

@@ -4,12 +4,14 @@ from math import e, inf, nan, pi
 from typing import Any
 
 import torchless.core.ops
-from torch import _C, version
+from torch import _C, _legacy_types, _tensor, _utils, storage, version
 from torch._gpus import get_device_module
+from torch._legacy_types import set_default_tensor_type
 from torch._settings import *
 from torch._streams import Event, Stream
 from torch._submodules import import_on_access
 from torch._symbolic import *
+from torch._tensor_str import set_printoptions
 from torch.amp import GradScaler, autocast
 from torch.amp.autocast_mode import get_autocast_dtype, is_autocast_enabled, set_autocast_dtype, set_autocast_enabled
 from torch.autograd import enable_grad, inference_mode, no_grad, set_grad_enabled
@@ -17,6 +19,7 @@ from torch.autograd.anomaly_mode import is_anomaly_enabled
 from torch.autograd.grad_mode import is_grad_enabled, is_inference_mode_enabled
 from torch.compiler import compile
 from torch.random import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
+from torch.storage import TypedStorage, is_storage
 from torch.torch_version import __version__
 from torchless.core import dispatch as _dispatch
 from torchless.core import dtypes as _dtypes
@@ -40,15 +43,20 @@ from torchless.errors import OutOfMemoryError
 
 newaxis = None
 legacy_contiguous_format = contiguous_format
+Storage = storage.NAMED_TYPES[_dtypes.float32]
+_HOMES = {"save": "serialization", "load": "serialization"}
 _submodule = import_on_access(__name__)
 
 
 def __getattr__(name: str) -> Any:
-    return _submodule(name)
+    return getattr(_submodule(_HOMES[name]), name) if name in _HOMES else _submodule(name)
 
 
+globals().update(_legacy_types.on("cpu") | {kind.__name__: kind for kind in storage.NAMED_TYPES.values()})
 # Last, because these shadow builtins such as `bool`, `sum` and `range`.
 globals().update(_dtypes.BY_NAME | _dtypes.ALIASES | _formats.LAYOUTS | _dispatch.namespace("torch"))
 __all__ = [
-    name for name in globals() if not name.startswith("_") and name not in ("Any", "import_on_access", "torchless")
+    name
+    for name in (*globals(), *_HOMES)
+    if not name.startswith("_") and name not in ("Any", "import_on_access", "torchless")
 ]

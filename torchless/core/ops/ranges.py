@@ -81,8 +81,8 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any, device
     whole = isinstance(start, int) and isinstance(end, int) and isinstance(step, int)
     dtype = dtype or (dtypes.int64 if whole else dtypes.default)
     _require_progress(start, end, step)
-    if whole:
-        count = len(range(start, end, step))
+    if whole or dtype is dtypes.int64:
+        count = len(range(int(start), int(end), int(step)))
     elif (ratio := (end - start) / step) < 2**63:
         count = math.ceil(ratio)
     else:

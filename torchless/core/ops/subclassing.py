@@ -3,9 +3,34 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core import devices, dtypes, overriding
+from torchless.core import devices, dispatch, dtypes, overriding
+from torchless.core.autograd.views import view_of
 from torchless.core.ops.creation import construct
 from torchless.core.tensor import Tensor, wrap
+
+_VIEW_PROPERTIES = ("T", "mT", "H", "mH", "real", "imag", "data")
+_admitted: set[type] = set()
+
+
+def admit(cls: type) -> None:
+    """Call before making a tensor of a subclass."""
+    if cls not in _admitted and overriding.overrides(cls):
+        dispatch.intercept_always(overriding.intercept)
+        for name in () if _admitted else _VIEW_PROPERTIES:
+            setattr(Tensor, name, _overridable(getattr(Tensor, name)))
+        _admitted.add(cls)
+
+
+def _overridable(plain: Any) -> property:
+    served = plain.getter(lambda tensor: overriding.intercept(served.__get__, plain.fget, (tensor,), {}))
+    return served
+
+
+def as_subclass(input: Tensor, cls: type[Tensor]) -> Tensor:
+    admit(cls)
+    alias = view_of(input, input._layout, input._offset)
+    alias.__class__ = cls
+    return alias
 
 
 def _new(cls: type[Tensor], *args: Any, device: Any = None) -> Tensor:
@@ -14,7 +39,7 @@ def _new(cls: type[Tensor], *args: Any, device: Any = None) -> Tensor:
     dtype, place = (dtypes.default, devices.CPU) if like is None else (like.dtype, like.device)
     with overriding.suspended():
         made = construct(dtype, place, *args, device=device)
-    overriding.admit(cls)
+    admit(cls)
     made.__class__ = cls
     return made
 
@@ -22,7 +47,7 @@ def _new(cls: type[Tensor], *args: Any, device: Any = None) -> Tensor:
 def _make_subclass(cls: type[Tensor], data: Tensor, require_grad: bool = False) -> Tensor:
     if not isinstance(data, Tensor):
         raise TypeError(f"_make_subclass(): argument 'data' must be Tensor, not {type(data).__name__}")
-    overriding.admit(cls)
+    admit(cls)
     made = wrap(data._storage, data._layout, data._offset, cls)
     if require_grad:
         with overriding.suspended():
@@ -32,7 +57,7 @@ def _make_subclass(cls: type[Tensor], data: Tensor, require_grad: bool = False) 
 
 def _as_class(result: Any, cls: type[Tensor]) -> Any:
     if isinstance(result, Tensor):
-        return result if isinstance(result, cls) else overriding.as_subclass(result, cls)
+        return result if isinstance(result, cls) else as_subclass(result, cls)
     return type(result)([_as_class(item, cls) for item in result]) if isinstance(result, tuple | list) else result
 
 
@@ -45,4 +70,4 @@ def _torch_function(cls: type[Tensor], func: Callable[..., Any], types: Any, arg
 Tensor.__new__ = staticmethod(_new)  # type: ignore[assignment]
 Tensor._make_subclass = staticmethod(_make_subclass)
 Tensor.__torch_function__ = classmethod(_torch_function)
-Tensor.as_subclass = overriding.as_subclass
+Tensor.as_subclass = as_subclass

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import torch
-from torch import _gpus
+from torch import _gpus, _legacy_types
 from torch._gpus import Selecting as device
 from torch._gpus import current_device, device_count, is_available, set_device, synchronize
 from torch._refusal import refusing
@@ -82,3 +82,6 @@ def __getattr__(name: str) -> Any:
     if name == "default_generators":
         return tuple(default_for(_gpus.resolve(index)) for index in range(device_count()))
     return _submodule(name)
+
+
+globals().update(_legacy_types.on("cuda"))

@@ -52,7 +52,7 @@ class Parameter(Tensor, metaclass=_ParameterMeta):
         return memo[id(self)]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        arguments = (self.data, self.requires_grad, OrderedDict[int, Any]())
+        arguments: Any = (self.data, self.requires_grad, OrderedDict())
         if self.__dict__:
             return torch._utils._rebuild_parameter_with_state, (*arguments, self.__dict__)
         return torch._utils._rebuild_parameter, arguments

@@ -1,0 +1,66 @@
+"""`torch.save` and `torch.load`, in PyTorch's zip and legacy formats."""
+
+import contextlib
+import os
+import pickle
+from typing import Any
+
+from torch.serialization import _reading, _writing
+from torch.serialization._allowed import add_safe_globals, clear_safe_globals, get_safe_globals, safe_globals
+from torch.serialization._locations import MAP_LOCATION, default_restore_location, location_tag
+from torch.serialization._writing import DEFAULT_PROTOCOL, MAGIC_NUMBER, PROTOCOL_VERSION
+from torchless.core.formats import LAYOUTS
+
+_TRUE = ("1", "y", "yes", "true")
+
+
+class SourceChangeWarning(Warning):
+    """Programs filter it. It concerns files from before PyTorch 1.6, whose saved source is not compared here."""
+
+
+def save(
+    obj: object,
+    f: Any,
+    pickle_module: Any = pickle,
+    pickle_protocol: int = DEFAULT_PROTOCOL,
+    _use_new_zipfile_serialization: bool = True,
+    _disable_byteorder_record: bool = False,
+) -> None:
+    """Write `obj` to a path or a binary stream. A file at the path is replaced only once the new one is whole."""
+    pickled = _writing.Pickled(obj, pickle_module, pickle_protocol, legacy=not _use_new_zipfile_serialization)
+    if not isinstance(f, str | os.PathLike) and not hasattr(f, "write"):
+        raise AttributeError("expected 'f' to be string, path, or a file-like object with a 'write' attribute")
+    with _writing.replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as stream:
+        if _use_new_zipfile_serialization:
+            _writing.write_zip(stream, pickled, byteorder=not _disable_byteorder_record)
+        else:
+            _writing.write_legacy(stream, pickled)
+
+
+def load(
+    f: Any,
+    map_location: MAP_LOCATION = None,
+    pickle_module: Any = None,
+    *,
+    weights_only: bool | None = None,
+    mmap: bool | None = None,
+    **pickle_load_args: Any,
+) -> Any:
+    """Read what `save` wrote. Unless `weights_only` is False, the file can run no code outside an allow-list."""
+    if os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in _TRUE:
+        weights_only = True
+    elif weights_only is None:
+        trusting = os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in _TRUE
+        weights_only = pickle_module is None and not trusting
+    if weights_only and pickle_module is not None:
+        raise RuntimeError("Can not safely load weights when explicit pickle_module is specified")
+    is_path = isinstance(f, str | os.PathLike)
+    if mmap and not is_path:
+        raise ValueError("f must be a file path in order to use the mmap argument")
+    with open(f, "rb") if is_path else contextlib.nullcontext(f) as stream:
+        trusted = None if weights_only else pickle_module or pickle
+        return _reading.read(stream, map_location, trusted, bool(mmap), {"encoding": "utf-8", **pickle_load_args})
+
+
+def _get_layout(name: str) -> Any:
+    return LAYOUTS[name.removeprefix("torch.")]

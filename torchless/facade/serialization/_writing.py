@@ -1,0 +1,110 @@
+"""Writes the zip and legacy formats."""
+
+import contextlib
+import io
+import os
+import pickle
+import secrets
+import shutil
+import struct
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from torch.serialization._locations import location_tag
+from torch.storage import NAMED_TYPES, TypedStorage, UntypedStorage
+from torchless.core import dtypes
+from torchless.core.transfer import as_array
+
+DEFAULT_PROTOCOL = 2
+MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+PROTOCOL_VERSION = 1001
+_SYSTEM = {"protocol_version": PROTOCOL_VERSION, "little_endian": True, "type_sizes": {"short": 2, "int": 4, "long": 4}}
+_ALIGNMENT = 64
+_PADDING = struct.Struct("<2sH")
+
+
+class Pickled:
+    """An object's pickle, and the storages that it names by key."""
+
+    def __init__(self, obj: object, pickle_module: Any, protocol: int, legacy: bool) -> None:
+        self.storages: dict[UntypedStorage, tuple[str, dtypes.dtype]] = {}
+        self._tail = (None,) if legacy else ()  # once the place for a view of a storage
+        stream = io.BytesIO()
+        pickler = type("Pickler", (pickle_module.Pickler,), {"persistent_id": staticmethod(self._name)})
+        pickler(stream, protocol=protocol).dump(obj)
+        self.data = stream.getvalue()
+
+    def _name(self, obj: object) -> tuple[Any, ...] | None:
+        if not isinstance(obj, TypedStorage | UntypedStorage):
+            return None
+        kind = NAMED_TYPES.get(getattr(obj, "dtype", None), UntypedStorage)  # type: ignore[arg-type]
+        storage, dtype = obj.untyped(), getattr(kind, "dtype", dtypes.uint8)
+        key, first_dtype = self.storages.setdefault(storage, (str(len(self.storages)), dtype))
+        if dtype is not first_dtype and storage.nbytes():
+            raise RuntimeError("Cannot save multiple tensors or storages that view the same data as different types")
+        return "storage", kind, key, location_tag(storage), storage.nbytes() // dtype.itemsize, *self._tail
+
+    def contents(self) -> Iterator[tuple[str, int, memoryview]]:
+        """Each storage's key, element count and bytes. Those on a GPU are fetched one at a time."""
+        for storage, (key, dtype) in self.storages.items():
+            count, on_host = storage.nbytes() // dtype.itemsize, storage.cpu()
+            yield key, count, as_array(on_host._as_tensor())[: count * dtype.itemsize].data
+
+
+def write_zip(stream: IO[bytes], pickled: Pickled, byteorder: bool) -> None:
+    with zipfile.ZipFile(stream, "w") as archive:
+        _add_record(archive, "data.pkl", pickled.data)
+        if byteorder:
+            _add_record(archive, "byteorder", b"little")
+        for key, _, data in pickled.contents():
+            _add_record(archive, f"data/{key}", data)
+        _add_record(archive, "version", b"3\n")
+
+
+def _add_record(archive: zipfile.ZipFile, name: str, data: bytes | memoryview) -> None:
+    """The header is padded so that the bytes are aligned when the file is mapped."""
+    record, large = zipfile.ZipInfo(f"archive/{name}"), len(data) > 1 << 30
+    record.CRC = 0
+    padding = -(archive.start_dir + len(record.FileHeader(large)) + _PADDING.size) % _ALIGNMENT
+    record.extra = _PADDING.pack(b"FB", padding) + bytes(padding)
+    with archive.open(record, "w", force_zip64=large) as entry:
+        entry.write(data)
+
+
+def write_legacy(stream: IO[bytes], pickled: Pickled) -> None:
+    for header in (MAGIC_NUMBER, PROTOCOL_VERSION, _SYSTEM):
+        pickle.dump(header, stream, DEFAULT_PROTOCOL)
+    stream.write(pickled.data)
+    pickle.dump([key for key, _ in pickled.storages.values()], stream, DEFAULT_PROTOCOL)
+    for _, count, data in pickled.contents():
+        stream.write(count.to_bytes(8, "little"))
+        stream.write(data)
+    stream.flush()
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A stream to a new file, which takes the place of `path` if nothing goes wrong."""
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device has no contents to lose
+        with open(path, "wb") as stream:
+            yield stream
+        return
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise RuntimeError(f"Parent directory {target.parent} does not exist.")
+    if (exists := target.exists()) and not os.access(target, os.W_OK):
+        raise RuntimeError(f"File {path} cannot be opened: it is read-only.")
+    draft = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
+    try:
+        with open(draft, "xb") as stream:
+            if exists:
+                shutil.copymode(target, draft)
+            yield stream
+            if exists:
+                stream.flush()
+                os.fsync(stream.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
