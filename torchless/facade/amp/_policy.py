@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from torchless.core import dtypes
@@ -21,7 +22,7 @@ state = _State()
 
 _PRODUCTS = """
     linear matmul rmatmul linalg_matmul mm bmm addmm addbmm baddbmm einsum linalg_vecdot linalg_multi_dot prelu conv1d
-    conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d scaled_dot_product_attention
+    conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d scaled_dot_product_attention inner
 """
 _LOSSES = """
     binary_cross_entropy_with_logits cosine_embedding_loss hinge_embedding_loss huber_loss kl_div l1_loss mse_loss
@@ -35,14 +36,15 @@ _ON_CPU = {
         cholesky_inverse cholesky_solve inverse pinverse qr svd triangular_solve linalg_cholesky linalg_cholesky_ex
         linalg_cond linalg_eig linalg_eigh linalg_eigvals linalg_eigvalsh linalg_inv linalg_inv_ex linalg_lstsq
         linalg_matrix_rank linalg_qr linalg_solve linalg_svd linalg_svdvals fft_fft fft_fft2 fft_fftn fft_ifft
-        fft_ifft2 fft_ifftn fft_rfft fft_rfft2 fft_rfftn fft_irfft fft_irfft2 fft_irfftn fft_hfft fft_ihfft""",
+        fft_ifft2 fft_ifftn fft_rfft fft_rfft2 fft_rfftn fft_irfft fft_irfft2 fft_irfftn fft_hfft fft_ihfft pad""",
     "widest": "cat stack index_copy",
 }
 _ON_GPU = {
     "narrow": f"{_PRODUCTS} mv addmv addr chain_matmul",
     "float32": f"""{_LOSSES} acos asin cosh sinh tan erfinv exp expm1 log log10 log1p log2 reciprocal rtruediv rsqrt pow
         rpow softplus softmax log_softmax logsumexp sum cumsum cumprod norm linalg_vector_norm linalg_matrix_norm dist
-        pdist renorm cosine_similarity layer_norm group_norm rms_norm interpolate""",
+        pdist renorm cosine_similarity layer_norm group_norm rms_norm interpolate upsample upsample_bilinear
+        upsample_nearest normalize softmin square pairwise_distance""",
     "widest": "addcdiv addcmul atan2 bilinear cross dot vdot tensordot grid_sample index_put scatter_add",
     "unsafe": "binary_cross_entropy",
 }
@@ -59,6 +61,22 @@ def _policy(op_name: str, device_type: str) -> str | None:
     elif name.startswith("__"):
         name = name.strip("_")
     return (_CPU_POLICIES if device_type == "cpu" else _GPU_POLICIES).get(name)
+
+
+def _contracts(equation: Any, *_: Any) -> bool:
+    if not isinstance(equation, str):
+        return True
+    terms, arrow, output = equation.partition("->")
+    shared = {label for label in terms if label.isalpha() and sum(label in term for term in terms.split(",")) > 1}
+    return bool(shared - set(output) if arrow else shared)
+
+
+def _mirrors(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> bool:
+    return mode in ("reflect", "replicate")
+
+
+# On the CPU, PyTorch casts for only some of the ops that these two expand to.
+_CPU_CONDITIONS: dict[str, Callable[..., bool]] = {"einsum": _contracts, "pad": _mirrors}
 
 
 def _is_eligible(value: Any, device_type: str) -> bool:
@@ -83,6 +101,12 @@ def intercept(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     for device_type in state.enabled:
         policy = _policy(function.op_name, device_type)
         if policy is None or kwargs.get("out") is not None or kwargs.get("dtype") is not None:
+            continue
+        if (
+            device_type == "cpu"
+            and (condition := _CPU_CONDITIONS.get(function.__name__))
+            and not condition(*args, **kwargs)
+        ):
             continue
         values = [item for arg in (*args, *kwargs.values()) for item in (arg if type(arg) in (list, tuple) else [arg])]
         present = {value.dtype for value in values if _is_eligible(value, device_type)}

@@ -58,9 +58,13 @@ def set_model_state_dict(
     devices = {value.device for value in current.values() if isinstance(value, torch.Tensor) and value.ndim}
     physical = devices - {torch.device("meta")}
     assign = physical != devices
-    if assign and (options.full_state_dict or options.broadcast_from_rank0):
+    if options.full_state_dict or options.broadcast_from_rank0:
         if len(physical) > 1:
             raise ValueError("Multiple devices found")
         device = physical.pop() if physical else "cpu"
-        state = {key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in state.items()}
+        # What the checkpoint lacks is kept and not reported, so a model can be loaded shard by shard.
+        state = current | {
+            key: value.to(device) if assign and isinstance(value, torch.Tensor) else value
+            for key, value in state.items()
+        }
     return model.load_state_dict(state, strict=options.strict, assign=assign)

@@ -1,0 +1,58 @@
+"""A checkpointed function runs twice, under the same random and autocast state, and gives the plain gradients."""
+
+import pytest
+
+import torch
+from torch.utils.checkpoint import CheckpointError, checkpoint, checkpoint_sequential
+
+both_kinds = pytest.mark.parametrize("reentrant", [True, False], ids=["reentrant", "recorded"])
+
+
+@both_kinds
+def test_random_draws_repeat(reentrant, device):
+    def run(wrapper):
+        torch.manual_seed(0)
+        x, weight = (torch.randn(4).to(device).requires_grad_() for _ in range(2))
+        wrapper(lambda x, scale: (x * weight * torch.rand(4, device=device)).exp() * scale, x, 2).sum().backward()
+        return x.grad.tolist(), weight.grad.tolist(), torch.rand(1, device=device).item()
+
+    assert run(lambda *args: checkpoint(*args, use_reentrant=reentrant)) == run(lambda f, *args: f(*args))
+
+
+@both_kinds
+def test_nested_under_autocast(reentrant, expect):
+    x, weight, calls = torch.randn(2, 2, requires_grad=True), torch.randn(2, 2, requires_grad=True), []
+
+    def inner(x):
+        calls.append(torch.is_autocast_enabled("cpu"))
+        return (x @ weight).tanh()
+
+    def outer(x):
+        return checkpoint(inner, x.exp(), use_reentrant=reentrant).float().exp()
+
+    with torch.autocast("cpu"):
+        loss = checkpoint(outer, x, use_reentrant=reentrant).sum()
+    loss.backward()
+    expect([x.grad, weight.grad, calls], rtol=2e-2, atol=2e-2)
+
+
+@both_kinds
+def test_sequential(reentrant, expect):
+    x = torch.randn(3, requires_grad=True)
+    checkpoint_sequential([torch.tanh, torch.exp] * 2 + [torch.tanh], 2, x, use_reentrant=reentrant).sum().backward()
+    expect(x.grad)
+
+
+def test_a_different_second_run_is_an_error():
+    x, lengths = torch.ones(3, requires_grad=True), [2, 3]
+    with pytest.raises(CheckpointError):
+        checkpoint(lambda x: x[: lengths.pop()].exp(), x, use_reentrant=False).sum().backward()
+
+
+def test_changed_inputs_and_unsupported_calls(expect):
+    x = torch.ones(3, requires_grad=True)
+    hidden = x * 2
+    loss = checkpoint(torch.exp, hidden, use_reentrant=False).sum()
+    hidden.add_(1)
+    expect.raises(loss.backward)
+    expect.raises(lambda: torch.autograd.grad(checkpoint(torch.exp, x, use_reentrant=True).sum(), x))

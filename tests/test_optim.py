@@ -1,0 +1,117 @@
+"""Optimizers take PyTorch's steps and keep PyTorch's state dicts."""
+
+import copy
+import io
+import pickle
+
+import pytest
+
+import torch
+from torch import optim
+
+OPTIMIZERS = {
+    "sgd": lambda p: optim.SGD(p, 0.1, weight_decay=0.1),
+    "sgd_nesterov": lambda p: optim.SGD(p, 0.1, momentum=0.9, nesterov=True, maximize=True),
+    "sgd_dampened": lambda p: optim.SGD(p, 0.1, momentum=0.9, dampening=0.3),
+    "adam": lambda p: optim.Adam(p, 0.1, weight_decay=0.1, amsgrad=True),
+    "adamw": lambda p: optim.AdamW(p, torch.tensor(0.1), betas=(0.8, 0.9)),
+    "rmsprop": lambda p: optim.RMSprop(p, 0.01),
+    "rmsprop_centered": lambda p: optim.RMSprop(p, 0.01, momentum=0.5, centered=True),
+    "adagrad": lambda p: optim.Adagrad(p, 0.1, lr_decay=0.2, initial_accumulator_value=0.5),
+    "adafactor": lambda p: optim.Adafactor(p, 0.1, weight_decay=0.1),
+    "adadelta": lambda p: optim.Adadelta(p),
+    "adamax": lambda p: optim.Adamax(p, 0.1),
+    "nadam": lambda p: optim.NAdam(p, 0.1, weight_decay=0.1, decoupled_weight_decay=True),
+    "radam": lambda p: optim.RAdam(p, 0.1, betas=(0.9, 0.99)),
+}
+
+
+def parameters(device="cpu", dtype=torch.float32):
+    return [torch.randn(shape, dtype=dtype).to(device).requires_grad_() for shape in ((3, 4), (4,))]
+
+
+def take_steps(optimizer, count):
+    for _ in range(count):
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                param.grad = param.detach() * 0.5 + 0.25
+        optimizer.step()
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_steps_and_state_dict(name, expect):
+    matrix, vector = parameters()
+    optimizer = OPTIMIZERS[name]([{"params": matrix}, {"params": [vector], "lr": 0.02}])
+    take_steps(optimizer, 7)
+    expect([matrix, vector, optimizer.state_dict()], rtol=1e-4, atol=1e-5)
+
+
+def test_adamw_on_each_device(device, expect):
+    params = parameters(device)
+    take_steps(optim.AdamW(params, 0.1), 2)
+    expect(params)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex64], ids=str)
+def test_adam_in_other_dtypes(dtype, expect):
+    params = parameters(dtype=dtype)
+    take_steps(optim.Adam(params, 0.1), 2)
+    expect(params)
+
+
+@pytest.mark.parametrize("name", ["sgd_nesterov", "adam", "adafactor"])
+def test_resumes_from_a_saved_state_dict(name):
+    params = parameters()
+    optimizer = OPTIMIZERS[name](params)
+    take_steps(optimizer, 2)
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    twins = copy.deepcopy(params)
+    resumed = OPTIMIZERS[name](twins)
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+
+    take_steps(optimizer, 2)
+    take_steps(resumed, 2)
+
+    assert [p.tolist() for p in twins] == [p.tolist() for p in params]
+
+
+def test_closure_hooks_and_named_parameters(expect):
+    params, events = parameters(), []
+    optimizer = pickle.loads(pickle.dumps(optim.SGD(zip("ab", params), 0.1)))
+    weight = optimizer.param_groups[0]["params"][0]
+    optimizer.register_step_pre_hook(lambda *_: events.append("before"))
+    optimizer.register_step_post_hook(lambda *_: events.append("after"))
+    optimizer.register_step_post_hook(lambda *_: events.append("removed")).remove()
+
+    def closure():
+        loss = (weight * weight).sum()
+        loss.backward()
+        return loss
+
+    with torch.no_grad():
+        loss = optimizer.step(closure)
+    optimizer.zero_grad(set_to_none=False)
+    expect([loss, weight, weight.grad, events, optimizer.state_dict(), repr(optimizer)])
+
+
+def test_bad_arguments(expect):
+    params = parameters()
+    expect.raises(lambda: optim.SGD([], 0.1))
+    expect.raises(lambda: optim.SGD(params[0], 0.1))
+    expect.raises(lambda: optim.SGD([params[0] * 2], 0.1))
+    expect.raises(lambda: optim.SGD([{"params": params}, {"params": params[0]}], 0.1))
+    expect.raises(lambda: optim.SGD(params, -1))
+    expect.raises(lambda: optim.Adam(params, betas=(0.9, 1.0)))
+    expect.raises(lambda: optim.Adam(params).load_state_dict(optim.Adam(params[:1]).state_dict()))
+
+
+def test_grad_scaler_skips_overflows_and_adapts(expect):
+    weight = torch.ones(2, requires_grad=True)
+    optimizer, scaler = optim.SGD([weight], 0.1), torch.amp.GradScaler("cpu", 1024.0, growth_interval=2)
+    for factor in (1.0, 1e38, 2.0, 3.0, 4.0):
+        optimizer.zero_grad()
+        scaler.scale((weight * factor).sum()).backward()
+        scaler.step(optimizer)
+        expect.raises(lambda: scaler.unscale_(optimizer))
+        scaler.update()
+        expect([weight.tolist(), scaler.state_dict()])
