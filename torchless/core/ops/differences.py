@@ -29,7 +29,7 @@ def diff(
     for _ in range(min(n, max(result.shape[dim], 1))):
         earlier, later = _neighbours(result, dim)
         result = later != earlier if result.dtype is dtypes.bool else later - earlier
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def _doubled_areas(y: Tensor, x: Tensor | None, dx: Any, dim: int) -> Tensor:
@@ -71,7 +71,7 @@ def _derivative(values: Tensor, spacing: Any, edge_order: int) -> Tensor:
     first, last = slopes[..., :1], slopes[..., -1:]
     if edge_order == 2:
         first, last = first - ((later - earlier) * before)[..., :1], last + ((later - earlier) * after)[..., -1:]
-    return OPS["torch.cat"]([first, earlier * after + later * before, last], -1)  # type: ignore[no-any-return]
+    return OPS["torch.cat"]([first, earlier * after + later * before, last], -1)
 
 
 @op("torch.gradient")

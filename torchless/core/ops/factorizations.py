@@ -140,7 +140,8 @@ def _unit_lower(packed: Tensor) -> Tensor:
 
 @op("torch.linalg.lu")
 def lu(A: Tensor, *, pivot: bool = True) -> Any:
-    return return_types.linalg_lu(lu_unpack(*lu_factor_ex(A, pivot=pivot)[:2], unpack_pivots=pivot))
+    LU, pivots, _ = lu_factor_ex(A, pivot=pivot)
+    return return_types.linalg_lu(lu_unpack(LU, pivots, unpack_pivots=pivot))
 
 
 @op("torch.linalg.lu_solve")
@@ -204,7 +205,7 @@ def linalg_qr(A: Tensor, mode: str = "reduced") -> Any:
     *batch, rows, columns = A.shape
     inner = rows if mode == "complete" else min(rows, columns)
     results = ((*batch, rows, inner), A.dtype), ((*batch, inner, columns), A.dtype)
-    routine = functools.partial(np.linalg.qr, mode=mode)  # type: ignore[call-overload]
+    routine = functools.partial(np.linalg.qr, mode=mode)
     factors = by_lapack("linalg.qr", routine, [A], *results[mode == "r" :])
     factors = (A.new_empty(0), *factors) if mode == "r" else factors
 

@@ -48,7 +48,7 @@ def _inexact(name: str, input: Tensor, dtype: Any) -> dtypes.dtype:
             f"{name}(): could not infer output dtype. Input dtype must be either a floating point or complex dtype. "
             f"Got: {dtype._label}"
         )
-    return dtype  # type: ignore[no-any-return]
+    return dtype
 
 
 @op("mean")

@@ -96,14 +96,14 @@ def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = Fa
     vectors = are_vectors(A, B)
     sides = B.unsqueeze(-1) if vectors else B
     require_system("linalg.solve", A, sides, left)
-    result, info = _solved("linalg.solve", *((A, sides) if left else (A.mT, sides.mT)), check_errors)
+    result, info = _solved("linalg.solve", A if left else A.mT, sides if left else sides.mT, check_errors)
     result = result if left else result.mT
     return return_types.linalg_solve_ex((result.squeeze(-1) if vectors else result, info))
 
 
 @op("torch.linalg.solve")
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
-    return solve_ex(A, B, left=left, check_errors=True).result  # type: ignore[no-any-return]
+    return solve_ex(A, B, left=left, check_errors=True).result
 
 
 @op("torch.linalg.inv_ex")
@@ -116,7 +116,7 @@ def inv_ex(A: Tensor, *, check_errors: bool = False) -> Any:
 
 @op("torch.linalg.inv", "inverse")
 def inv(A: Tensor) -> Tensor:
-    return inv_ex(A, check_errors=True).inverse  # type: ignore[no-any-return]
+    return inv_ex(A, check_errors=True).inverse
 
 
 @op("torch.linalg.tensorinv")
@@ -160,7 +160,7 @@ def linalg_slogdet(A: Tensor) -> Any:
     sign, size = by_lapack("linalg.slogdet", np.linalg.slogdet, [A], (batch, A.dtype), (batch, A.dtype.to_real()))
 
     def from_size(gradient: Tensor, A: Tensor) -> Tensor:
-        return gradient[..., None, None] * inv_ex(A).inverse.mH  # type: ignore[no-any-return]
+        return gradient[..., None, None] * inv_ex(A).inverse.mH
 
     def from_sign(gradient: Tensor, A: Tensor, sign: Tensor) -> Tensor:
         turn = gradient * sign.conj()
@@ -178,4 +178,4 @@ def slogdet(input: Tensor) -> Any:
 @op("logdet")
 def logdet(input: Tensor) -> Tensor:
     sign, size = linalg_slogdet(input)
-    return sign.log() + size if input.dtype.is_complex else size.masked_fill(sign == -1, math.nan)  # type: ignore[no-any-return]
+    return sign.log() + size if input.dtype.is_complex else size.masked_fill(sign == -1, math.nan)

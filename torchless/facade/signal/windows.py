@@ -64,7 +64,7 @@ def general_cosine(M: int, *, a: Sequence[float], sym: bool = True, **options: A
 
     def curve(offset: Tensor) -> Tensor:
         angle = offset * (math.tau / (M - 1 if sym else M))
-        return sum(weight * (order * angle).cos() for order, weight in enumerate(a))
+        return torch.stack([weight * (order * angle).cos() for order, weight in enumerate(a)]).sum(0)
 
     return _around_middle(M, sym, curve, options)
 
