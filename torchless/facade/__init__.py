@@ -12,8 +12,6 @@ from torch._streams import Event, Stream
 from torch._submodules import import_on_access
 from torch._symbolic import *
 from torch._tensor_str import set_printoptions
-from torch.amp import GradScaler, autocast
-from torch.amp.autocast_mode import get_autocast_dtype, is_autocast_enabled, set_autocast_dtype, set_autocast_enabled
 from torch.autograd import enable_grad, inference_mode, no_grad, set_grad_enabled
 from torch.autograd.anomaly_mode import is_anomaly_enabled
 from torch.autograd.grad_mode import is_grad_enabled, is_inference_mode_enabled
@@ -45,6 +43,17 @@ newaxis = None
 legacy_contiguous_format = contiguous_format
 Storage = storage.NAMED_TYPES[_dtypes.float32]
 _HOMES = {"save": "serialization", "load": "serialization"}
+_HOMES |= dict.fromkeys(
+    (
+        "GradScaler",
+        "autocast",
+        "is_autocast_enabled",
+        "set_autocast_enabled",
+        "get_autocast_dtype",
+        "set_autocast_dtype",
+    ),
+    "amp",
+)
 _submodule = import_on_access(__name__)
 
 

@@ -159,7 +159,7 @@ def history_of(tensor: Tensor) -> History | None:
 def edge_to(tensor: Tensor) -> Edge | None:
     if (history := history_of(tensor)) is None:
         return None
-    node = history.node or (history.leaf and history.leaf())
+    node = history.node or (history.leaf() if history.leaf else None)
     if node is None:
         node = Leaf(tensor)
         history.leaf = weakref.ref(node)

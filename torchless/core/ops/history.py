@@ -47,7 +47,7 @@ def is_inference(input: Tensor) -> bool:
 
 def _grad_fn(tensor: Tensor) -> graph.Node | None:
     history = graph.history_of(tensor)
-    return history and history.node
+    return None if history is None else history.node
 
 
 def _grad(tensor: Tensor) -> Tensor | None:

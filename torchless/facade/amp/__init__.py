@@ -1,6 +1,15 @@
 """Mixed precision."""
 
-from torch.amp.autocast_mode import autocast, custom_bwd, custom_fwd, is_autocast_available
+from torch.amp.autocast_mode import (
+    autocast,
+    custom_bwd,
+    custom_fwd,
+    get_autocast_dtype,
+    is_autocast_available,
+    is_autocast_enabled,
+    set_autocast_dtype,
+    set_autocast_enabled,
+)
 from torch.amp.grad_scaler import GradScaler
 
 __all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd", "is_autocast_available"]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
-import torch
 from torchless.core.autograd.backward import _as_tuple
+from torchless.core.dispatch import OPS
 from torchless.core.tensor import Tensor
 from torchless.errors import UnsupportedError
 
@@ -25,6 +26,8 @@ def gradcheck(
     raise_exception: bool = True,
 ) -> bool:
     """Checks every input that requires a gradient. The default tolerances suit float64."""
+    jacobian = import_module("torch.autograd.functional").jacobian  # it needs the whole of torch
+
     inputs = _as_tuple(inputs)
     checked = [position for position, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad]
     if not checked:
@@ -35,13 +38,13 @@ def gradcheck(
             outputs = _as_tuple(func(*inputs[:position], x, *inputs[position + 1 :]))
             if any(tensor.is_complex() for tensor in (x, *outputs)):
                 raise UnsupportedError("gradcheck handles only real tensors. Wrap complex ones with view_as_real.")
-            return torch.cat([output.reshape(-1) for output in outputs if output.requires_grad])
+            return OPS["torch.cat"]([output.reshape(-1) for output in outputs if output.requires_grad])
 
         point = inputs[position]
-        nudges = torch.eye(point.numel(), dtype=point.dtype, device=point.device).view(-1, *point.shape) * eps
-        numerical = torch.stack([(flat(point + h) - flat(point - h)).detach() / (2 * eps) for h in nudges], 1)
-        analytical = torch.autograd.functional.jacobian(flat, point).reshape(numerical.shape)
-        if not torch.allclose(analytical, numerical.to(analytical.dtype), rtol, atol):
+        nudges = point.new_full((point.numel(),), eps).diag().view(-1, *point.shape)
+        numerical = OPS["torch.stack"]([(flat(point + h) - flat(point - h)).detach() / (2 * eps) for h in nudges], 1)
+        analytical = jacobian(flat, point).reshape(numerical.shape)
+        if not analytical.allclose(numerical.to(analytical.dtype), rtol, atol):
             if raise_exception:
                 raise GradcheckError(
                     f"Jacobian mismatch for input {position},\nnumerical:{numerical}\nanalytical:{analytical}"

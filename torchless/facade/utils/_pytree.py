@@ -83,7 +83,7 @@ register_pytree_node(
     lambda values, context: defaultdict(context[0], _dict_unflatten(values, context[1])),
 )
 # Stands for every named tuple; the context is the actual class.
-register_pytree_node(NamedTuple, lambda items: (list(items), type(items)), lambda items, cls: cls(*items))  # type: ignore[arg-type]
+register_pytree_node(NamedTuple, lambda items: (list(items), type(items)), lambda items, cls: cls(*items))
 
 
 def _node_type(tree: PyTree) -> Any:
