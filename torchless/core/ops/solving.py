@@ -114,9 +114,14 @@ def inv_ex(A: Tensor, *, check_errors: bool = False) -> Any:
     return return_types.linalg_inv_ex((result, info))
 
 
-@op("torch.linalg.inv", "inverse")
+@op("torch.linalg.inv")
 def inv(A: Tensor) -> Tensor:
     return inv_ex(A, check_errors=True).inverse
+
+
+@op("inverse")
+def legacy_inverse(input: Tensor) -> Tensor:
+    return inv(input)
 
 
 @op("torch.linalg.tensorinv")
@@ -136,7 +141,7 @@ def tensorsolve(input: Tensor, other: Tensor, dims: Any = None) -> Tensor:
     return solve(A.reshape(rows.numel(), columns.numel()), other.reshape(-1)).view(columns)
 
 
-@op("torch.linalg.det", "det")
+@op("torch.linalg.det")
 def det(A: Tensor) -> Tensor:
     require_factorable("linalg.det", A, square=True)
     (result,) = by_lapack("linalg.det", np.linalg.det, [A], (A.shape[:-2], A.dtype))
@@ -168,6 +173,11 @@ def linalg_slogdet(A: Tensor) -> Any:
 
     record(sign, "LinalgSlogdet", (A, from_sign, A, sign))
     return return_types.linalg_slogdet((sign, record(size, "LinalgSlogdet", (A, from_size, A))))
+
+
+@op("det")
+def legacy_det(input: Tensor) -> Tensor:
+    return det(input)
 
 
 @op("slogdet")

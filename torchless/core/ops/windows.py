@@ -18,7 +18,7 @@ def window(length: int, periodic: bool, curve: Callable[[Tensor, int], Tensor], 
     if not result.dtype.is_floating_point:
         raise RuntimeError(f"a window expects floating point dtypes, got: {result.dtype}")
     if length > 1:
-        steps = positions(length, result.device).to(dtypes.computed(result.dtype))
+        steps = positions(length, result.device).to(result.dtype)
         result.detach().copy_(curve(steps, length if periodic else length - 1))
     return result
 
@@ -52,6 +52,7 @@ def bartlett_window(window_length: int, periodic: bool = True, **options: Any) -
 @op("torch.kaiser_window")
 def kaiser_window(window_length: int, periodic: bool = True, beta: float = 12.0, **options: Any) -> Tensor:
     def curve(at: Tensor, span: int) -> Tensor:
+        at = at.to(dtypes.computed(at.dtype))
         radius = (1 - (at / (span / 2) - 1).square()).abs().sqrt()
         return (beta * radius).i0() / at.new_full((), beta).i0()
 
