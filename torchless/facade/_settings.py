@@ -23,12 +23,20 @@ __all__ = [
     "set_flush_denormal",
     "set_num_interop_threads",
     "set_num_threads",
+    "typename",
     "use_deterministic_algorithms",
 ]
 
 
 def is_tensor(obj: object, /) -> bool:
     return isinstance(obj, Tensor)
+
+
+def typename(obj: Any, /) -> str:
+    if isinstance(obj, Tensor):
+        return obj.type()
+    module, name = getattr(obj, "__module__", None), getattr(obj, "__qualname__", type(obj).__qualname__)
+    return name if module in (None, "builtins") else f"{module}.{name}"
 
 
 def _assert(condition: Any, message: str) -> None:
