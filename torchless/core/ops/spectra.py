@@ -197,9 +197,9 @@ def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str |
     """Every driver is served by the singular value decomposition, and decides which results are filled in."""
     require_factorable("linalg.lstsq", input)
     require_same_dtype("linalg.lstsq", input, b)
-    drivers = ("gelsy", "gels", "gelsd", "gelss") if input.device is devices.CPU else ("gels",)
-    if (driver := (driver or drivers[0]).lower()) not in drivers:
-        raise RuntimeError(f"linalg.lstsq: on {input.device}, `driver` must be one of {', '.join(drivers)}")
+    driver = (driver or ("gelsy" if input.device is devices.CPU else "gels")).lower()
+    if driver not in ("gels", "gelsy", "gelsd", "gelss"):
+        raise RuntimeError("linalg.lstsq: parameter `driver` should be one of (gels, gelsy, gelsd, gelss)")
     vectors, (rows, columns) = are_vectors(input, b), input.shape[-2:]
     sides = b.unsqueeze(-1) if vectors else b
     if input.ndim - b.ndim not in (0, 1) or sides.shape[-2] != rows:
