@@ -44,7 +44,7 @@ def reciprocal(input: Any) -> Any:
     return 1 / input
 
 
-@pointwise(*everywhere("neg", "negative"), "Tensor.__neg__", kinds="ifc")
+@pointwise(kinds="ifc")
 def neg(input: Any) -> Any:
     return -input
 
@@ -66,7 +66,7 @@ def lerp(input: Any, end: Any, weight: Any) -> Value:
     return select(near, weight, weight - 1) * (end - input) + select(near, input, end)
 
 
-@pointwise("hypot", "hypot_", kinds="f", takes_numbers=False)
+@pointwise("hypot", "hypot_", kinds="f", numbers="none")
 @gradient(lambda grad, result, input, other: (grad * (input / result), grad * (other / result)))
 def hypot(input: UOp, other: UOp) -> UOp:
     # Scaling by a power of two is exact, and keeps the squares in range.
@@ -106,7 +106,7 @@ def sgn(input: Value) -> Value:
     return select(length.eq(0), Complex.of(length.const_like(0)), input / length.eq(0).where(1, length))
 
 
-@pointwise("copysign", "copysign_", promote="float")
+@pointwise("copysign", "copysign_", promote="float", numbers="not first")
 def copysign(input: UOp, other: UOp) -> UOp:
     return flip_sign(magnitude(input), other)
 

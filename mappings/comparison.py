@@ -11,11 +11,12 @@ from torchless.mappings.declare import pointwise
 from torchless.mappings.floats import at_least, at_most, is_finite, is_float, is_infinite, sign_bit
 from torchless.mappings.pairs import Complex, Value, parts
 
+_COMPARING = {"result": "bool", "rounds_numbers": True, "numbers": "not first", "takes_float8": True}
 
-def _comparison(name: str, alias: str | None = None, kinds: str = "bif") -> Callable[[Any], Any]:
-    aliases = [alias, f"{alias}_"] if alias else []
-    names = name, f"{name}_", f"Tensor.__{name}__", *aliases
-    return pointwise(*names, result="bool", kinds=kinds, rounds_numbers=True, takes_float8=True)
+
+def _comparison(name: str, alias: str, kinds: str = "bif") -> Callable[[Any], Any]:
+    names = name, f"{name}_", f"Tensor.__{name}__", alias, f"{alias}_"
+    return pointwise(*names, kinds=kinds, **_COMPARING)
 
 
 def _any_part(test: Callable[..., UOp], *values: Value) -> UOp:
@@ -28,7 +29,7 @@ def ne(input: Value, other: Value) -> UOp:
     return _any_part(UOp.ne, input, other)
 
 
-@_comparison("eq", kinds="bifc")
+@pointwise("eq", "eq_", kinds="bifc", **_COMPARING)
 def eq(input: Value, other: Value) -> UOp:
     return ~ne(input, other)
 
@@ -108,16 +109,16 @@ def logical_not(input: Value) -> UOp:
     return ~truth(input)
 
 
-@pointwise("logical_and", "logical_and_", result="bool", kinds="bifc", takes_numbers=False)
+@pointwise("logical_and", "logical_and_", result="bool", kinds="bifc", numbers="none")
 def logical_and(input: Value, other: Value) -> UOp:
     return truth(input) & truth(other)
 
 
-@pointwise("logical_or", "logical_or_", result="bool", kinds="bifc", takes_numbers=False)
+@pointwise("logical_or", "logical_or_", result="bool", kinds="bifc", numbers="none")
 def logical_or(input: Value, other: Value) -> UOp:
     return truth(input) | truth(other)
 
 
-@pointwise("logical_xor", "logical_xor_", result="bool", kinds="bifc", takes_numbers=False)
+@pointwise("logical_xor", "logical_xor_", result="bool", kinds="bifc", numbers="none")
 def logical_xor(input: Value, other: Value) -> UOp:
     return truth(input) ^ truth(other)

@@ -18,7 +18,7 @@ Unary = Callable[[Complex], Complex]
 
 
 @pointwise(result="complex", kinds="f")
-def from_sides(real: UOp, imag: UOp) -> Complex:
+def complex(real: UOp, imag: UOp) -> Complex:
     return Complex(real, imag)
 
 

@@ -35,8 +35,8 @@ class Declaration:
     """Operands, such as a slope, that take the promoted dtype without having a say in it."""
     rounds_numbers: bool | tuple[str, ...] = False
     """Whether a number is rounded to a half-precision operand's dtype first, as in comparisons; or in which places."""
-    takes_numbers: bool = True
-    """Whether its public forms accept a number in place of a tensor."""
+    numbers: Literal["any", "not all", "not first", "none"] = "any"
+    """Which of several operands may be numbers in place of tensors."""
     takes_float8: bool = False
     differentiable: bool = True
     inplace_flag: bool = False

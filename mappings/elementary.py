@@ -146,13 +146,13 @@ def _gap(input: UOp, other: UOp) -> UOp:
     return (is_infinite(input) & input.eq(other)).where(0, -magnitude(input - other))
 
 
-@pointwise("logaddexp", kinds="f", takes_numbers=False)
+@pointwise("logaddexp", kinds="f", numbers="none")
 @gradient(lambda grad, result, input, other: _log_sum_gradient(grad, input, other, 1.0))
 def logaddexp(input: UOp, other: UOp) -> UOp:
     return input.maximum(other) + log1p(exp(_gap(input, other)))
 
 
-@pointwise("logaddexp2", kinds="f", takes_numbers=False)
+@pointwise("logaddexp2", kinds="f", numbers="none")
 @gradient(lambda grad, result, input, other: _log_sum_gradient(grad, input, other, LN2))
 def logaddexp2(input: UOp, other: UOp) -> UOp:
     return input.maximum(other) + log1p(exp2(_gap(input, other))) * (1 / LN2)

@@ -17,13 +17,13 @@ def _weighted_gradient(grad: UOp, weight: UOp, logarithm: UOp, operand: UOp) -> 
     return (weight.eq(0) & at_most(operand, 0)).where(0, _weighted(grad, logarithm, operand)), grad * weight / operand
 
 
-@pointwise(*everywhere("xlogy"), "torch.special.xlogy", promote="float", rounds_numbers=True)
+@pointwise(*everywhere("xlogy"), "torch.special.xlogy", promote="float", rounds_numbers=True, numbers="not all")
 @gradient(lambda grad, result, input, other: _weighted_gradient(grad, input, log(other), other))
 def xlogy(input: UOp, other: UOp) -> UOp:
     return _weighted(input, log(other), other)
 
 
-@pointwise("torch.special.xlog1py", promote="float", rounds_numbers=True)
+@pointwise("torch.special.xlog1py", promote="float", rounds_numbers=True, numbers="not all")
 @gradient(lambda grad, result, input, other: _weighted_gradient(grad, input, log1p(other), other + 1))
 def xlog1py(input: UOp, other: UOp) -> UOp:
     return _weighted(input, log1p(other), other)

@@ -36,7 +36,8 @@ def _lgamma_slope_from_two(t: Decimal) -> Decimal:
     def up_to_constant(x: Decimal) -> Decimal:
         far = x + 40
         terms = (
-            _bernoulli(n).numerator / (_bernoulli(n).denominator * n * (n - 1) * far ** (n - 1)) for n in range(2, 22, 2)
+            _bernoulli(n).numerator / (_bernoulli(n).denominator * n * (n - 1) * far ** (n - 1))
+            for n in range(2, 22, 2)
         )
         return (far - Decimal("0.5")) * far.ln() - far + sum(terms) - Decimal(math.prod(x + k for k in range(40))).ln()
 

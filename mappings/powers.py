@@ -76,7 +76,7 @@ def _power_gradient(grad: UOp, result: UOp, input: UOp, exponent: UOp) -> tuple[
     return by_base, (input.eq(0) & at_least(exponent, 0)).where(0, grad * (result * log(input)))
 
 
-@pointwise(kinds="if", rounds_numbers=True)
+@pointwise(kinds="if", rounds_numbers=True, numbers="not all")
 @gradient(_power_gradient)
 def power(input: UOp, exponent: UOp) -> UOp:
     return _float_power(input, exponent) if is_float(input) else _integer_power(input, exponent)

@@ -25,35 +25,35 @@ def _shared_at_ties(grad: UOp, first_loses: UOp, second_loses: UOp, tie: UOp) ->
     return first_loses.where(0, share), second_loses.where(0, share)
 
 
-@pointwise("maximum", takes_numbers=False)
+@pointwise("maximum", numbers="none")
 @gradient(lambda grad, result, input, other: _shared_at_ties(grad, input < other, other < input, input.eq(other)))
 def maximum(input: UOp, other: UOp) -> UOp:
     return input.maximum(other)
 
 
-@pointwise("minimum", takes_numbers=False)
+@pointwise("minimum", numbers="none")
 @gradient(lambda grad, result, input, other: _shared_at_ties(grad, input > other, other > input, input.eq(other)))
 def minimum(input: UOp, other: UOp) -> UOp:
     return (lt(input, other) | isnan(input)).where(input, other)
 
 
-@pointwise("fmax", takes_numbers=False)
+@pointwise("fmax", numbers="none")
 def fmax(input: UOp, other: UOp) -> UOp:
     return (gt(input, other) | input.eq(other) | isnan(other)).where(input, other)
 
 
-@pointwise("fmin", takes_numbers=False)
+@pointwise("fmin", numbers="none")
 def fmin(input: UOp, other: UOp) -> UOp:
     return (lt(input, other) | input.eq(other) | isnan(other)).where(input, other)
 
 
-@pointwise(*everywhere("clamp_min"), rounds_numbers=True)
+@pointwise(*everywhere("clamp_min"), rounds_numbers=True, numbers="not first")
 @gradient(lambda grad, result, input, min: (at_least(input, min).where(grad, 0), (input < min).where(grad, 0)))
 def clamp_min(input: UOp, min: UOp) -> UOp:
     return (lt(input, min) | isnan(min)).where(min, input)
 
 
-@pointwise(*everywhere("clamp_max"), rounds_numbers=True)
+@pointwise(*everywhere("clamp_max"), rounds_numbers=True, numbers="not first")
 @gradient(lambda grad, result, input, max: (at_most(input, max).where(grad, 0), (input > max).where(grad, 0)))
 def clamp_max(input: UOp, max: UOp) -> UOp:
     return (gt(input, max) | isnan(max)).where(max, input)
@@ -64,7 +64,7 @@ def _clamp_gradient(grad: UOp, result: UOp, input: UOp, min: UOp, max: UOp) -> t
     return tuple(mask.where(grad, 0) for mask in chosen)
 
 
-@pointwise(kinds="if", rounds_numbers=True)
+@pointwise(kinds="if", rounds_numbers=True, numbers="not first")
 @gradient(_clamp_gradient)
 def clamp(input: UOp, min: UOp, max: UOp) -> UOp:
     return clamp_max(clamp_min(input, min), max)

@@ -161,7 +161,7 @@ def _atan2_gradient(grad: UOp, result: UOp, input: UOp, other: UOp) -> tuple[UOp
     return share * other, share * -input
 
 
-@pointwise("atan2", "atan2_", "arctan2", "arctan2_", promote="float", rounds_numbers=True, takes_numbers=False)
+@pointwise("atan2", "atan2_", "arctan2", "arctan2_", promote="float", rounds_numbers=True, numbers="none")
 @gradient(_atan2_gradient)
 def atan2(input: UOp, other: UOp) -> UOp:
     return flip_sign(_angle(magnitude(input), magnitude(other), sign_bit(other)), input)

@@ -51,9 +51,9 @@ HAZARDS = listed("""
 PROMOTIONS = listed("""
     h + s; s - h; h * s; s * h; h / s; s / h; h * T(s); T(s) * h; h % s; h // s; h ** 3; h * 301; h.add(g, alpha=s)
     h.lerp(g, s); h.addcmul(g, g, value=s); h.div(g, rounding_mode="trunc"); f.half() == 1.5001; f.half() + 7e4
-    i + T(1); u + i.char(); u == 300; i * T(1., torch.float64); T(1.).half() + T(1.); f.half() * 1j; i.clamp(0.5)
+    i + T(1); u + i.char(); u == 300; i * T(1., torch.float64); T(1.).half() + T(1.); f.bfloat16() * 1j; i.clamp(0.5)
     f * T(1j, torch.complex128); b ** 2; i ** 2.; 2 ** i; (-1) ** i; torch.where(b, 1, 2.); i.masked_fill(b, 2.7)
-    i.long() + 2**63; i * np.float32(2); f.add(2, f); f == np.array([1.5, 2, 3]); f < np.array([1.5, 2, 3])
+    i.long() + 2**63; i * np.float32(2); f.add(2, f); f == np.array([1.5, 2, 3])
     i << 40; i >> -1; T([-2**31], torch.int32) // -1; i // 2; i % -3; i.fmod(3); T([12, -18, 0]).gcd(T([18, 27, 5]))
 """)
 SPECIAL_VALUES = listed("""

@@ -78,7 +78,7 @@ def test_polygamma(n, expect):
     expect(torch.tensor([*POINTS, -0.3, -4.6], dtype=torch.float64).polygamma(n), rtol=1e-8, atol=0)
 
 
-@pytest.mark.parametrize("name", "exp log log1p sqrt sin tanh asin acosh atan sigmoid abs angle sgn".split())  # noqa: SIM905
+@pytest.mark.parametrize("name", "exp log log1p sqrt sin tanh asin acosh atan sigmoid abs angle sgn".split())
 def test_complex_functions_and_their_gradients(name, expect):
     on_cuts = [complex(real, zero) for real in (-2.0, 2.0) for zero in (0.0, -0.0)]
     expect(getattr(torch, name)(torch.tensor(on_cuts)))

@@ -239,6 +239,13 @@ class Pointwise:
             formula, self.name.title().replace("_", ""), layouts, _result_layout(layouts, formula.step.dtype, device)
         )
 
+    def _require_tensors(self, names: list[str], signatures: Sequence[Any]) -> None:
+        numbers = [at for at, signature in enumerate(signatures) if not isinstance(signature, Layout)]
+        rule = self.declaration.numbers if len(names) > 1 else "none"
+        if {"not all": len(numbers) == len(names), "not first": 0 in numbers, "none": numbers}.get(rule):
+            name, given = names[numbers[0]], signatures[numbers[0]].__name__
+            raise NotAnOperand(f"{self.name}(): argument '{name}' must be Tensor, not {given}")
+
     def _common_dtype(self, names: list[str], signatures: Sequence[Any]) -> dtypes.dtype:
         declaration = self.declaration
         groups: tuple[list[dtypes.dtype], ...] = [], [], []
@@ -252,8 +259,7 @@ class Pointwise:
                 )
             if name not in declaration.masks and name not in declaration.parameters:
                 groups[2 if not is_tensor else 0 if signature.shape else 1].append(dtype)
-        if len(names) == 1 and groups[2]:
-            raise NotAnOperand(f"{self.name}(): argument '{names[0]}' must be Tensor, not {signatures[0].__name__}")
+        self._require_tensors(names, signatures)
         common = dtypes.result_type(*groups)
         if declaration.promote == "float" and common._kind in "bi":
             common = dtypes.default

@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core import dtypes
+from torchless.core import dtypes, writing
 from torchless.core.dispatch import op
+from torchless.core.ops.elementwise import require_tensors
 from torchless.core.pointwise import elementwise
 from torchless.core.tensor import Tensor
 from torchless.mappings import complex_functions
 from torchless.mappings.declare import everywhere
 
 
-def _from_reals(mapping: Callable[..., Any], first: Tensor, second: Tensor) -> Tensor:
+def _from_reals(mapping: Callable[..., Any], first: Tensor, second: Tensor, out: Tensor | None) -> Tensor:
+    require_tensors(mapping.__name__, first, second)
     if not {first.dtype, second.dtype} <= {dtypes.float16, dtypes.float32, dtypes.float64}:
         raise RuntimeError(
             "Expected both inputs to be Half, Float or Double tensors but got "
@@ -22,17 +24,21 @@ def _from_reals(mapping: Callable[..., Any], first: Tensor, second: Tensor) -> T
             f"Expected object of scalar type {first.dtype._label} but got scalar type {second.dtype._label} "
             "for second argument"
         )
-    return elementwise(mapping)(first, second)
+    if out is None:
+        return elementwise(mapping)(first, second)
+    if out.dtype is not (wanted := first.dtype.to_complex()):
+        raise RuntimeError(f"Expected object of scalar type {wanted._label} but got {out.dtype._label} for 'out'")
+    return writing.into_out(out, mapping.__name__, elementwise(mapping), (first, second), {})
 
 
 @op("torch.complex")
-def complex(real: Tensor, imag: Tensor) -> Tensor:
-    return _from_reals(complex_functions.from_sides, real, imag)
+def complex(real: Tensor, imag: Tensor, *, out: Tensor | None = None) -> Tensor:
+    return _from_reals(complex_functions.complex, real, imag, out)
 
 
 @op("torch.polar")
-def polar(abs: Tensor, angle: Tensor) -> Tensor:
-    return _from_reals(complex_functions.polar, abs, angle)
+def polar(abs: Tensor, angle: Tensor, *, out: Tensor | None = None) -> Tensor:
+    return _from_reals(complex_functions.polar, abs, angle, out)
 
 
 @op("conj", *everywhere("conj_physical"))

@@ -19,11 +19,6 @@ def _front(declaration: Declaration) -> Callable[..., Tensor]:
     code = inspect.unwrap(mapping).__code__
     plain = elementwise(mapping).__call__
 
-    def tensors_only(input: Tensor, other: Tensor) -> Tensor:
-        if not (isinstance(input, Tensor) and isinstance(other, Tensor)):
-            raise TypeError(f"{mapping.__name__}(): both arguments must be Tensors")
-        return plain(input, other)
-
     def front(*args: Any, **kwargs: Any) -> Tensor:
         if not kwargs and len(args) == code.co_argcount:
             return plain(*args)
@@ -34,7 +29,7 @@ def _front(declaration: Declaration) -> Callable[..., Tensor]:
         return elementwise(mapping, **options)(*bound.args)
 
     front.__doc__ = mapping.__doc__
-    return front if declaration.takes_numbers else tensors_only
+    return front
 
 
 def with_inplace_flag(function: Callable[..., Tensor], arity: int) -> Callable[..., Tensor]:

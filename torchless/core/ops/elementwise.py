@@ -13,10 +13,11 @@ from torchless.mappings.declare import everywhere, operators
 Binary = Callable[[Any, Any], Tensor]
 
 _add, _sub, _mul, _divide = (
-    elementwise(mapping).__call__ for mapping in (arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.true_divide)
+    elementwise(mapping).__call__
+    for mapping in (arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.true_divide)
 )
 _add_scaled, _reciprocal = elementwise(arithmetic.add_scaled), elementwise(arithmetic.reciprocal)
-_power = elementwise(powers.power)
+_neg, _power = elementwise(arithmetic.neg), elementwise(powers.power)
 _SMALL_POWERS = {exponent: elementwise(powers.small_power, exponent=exponent) for exponent in (2, 3, -2)}
 _SIMPLE_POWERS = _SMALL_POWERS | {0.5: elementwise(powers.sqrt), -0.5: elementwise(powers.rsqrt), -1: _reciprocal}
 
@@ -26,6 +27,12 @@ def _dtype_of(operand: Any) -> dtypes.dtype:
     if dtype is None:
         raise NotAnOperand(f"expected a Tensor or a number, not {type(operand).__name__}")
     return dtype
+
+
+def require_tensors(name: str, *operands: Any) -> None:
+    for operand in operands:
+        if not isinstance(operand, Tensor):
+            raise TypeError(f"{name}(): expected a Tensor, not {type(operand).__name__}")
 
 
 def common_dtype(*operands: Any) -> dtypes.dtype:
@@ -82,6 +89,7 @@ def sub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
 
 @op("torch.rsub")
 def rsub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
+    require_tensors("rsub", input)
     return sub(other, input, alpha=alpha)
 
 
@@ -100,6 +108,13 @@ op("Tensor.__rmul__")(lambda number, tensor: _mul(tensor, number))
 op("Tensor.__rtruediv__")(lambda number, tensor: _mul(_reciprocal(tensor), number))
 
 
+@op(*everywhere("neg", "negative"), "Tensor.__neg__")
+def neg(input: Tensor) -> Tensor:
+    if _dtype_of(input) is dtypes.bool:
+        raise RuntimeError("Negation, the `-` operator, on a bool tensor is not supported. To invert a mask, use `~`.")
+    return _neg(input)
+
+
 @op("positive", "Tensor.__pos__")
 def positive(input: Tensor) -> Tensor:
     if input.dtype is dtypes.bool:
@@ -114,9 +129,10 @@ def _refusing_zero(mapping: Callable[..., Any]) -> Binary:
     def checked(input: Any, other: Any) -> Tensor:
         result = divide(input, other)
         layout = result._layout
-        if layout.dtype._kind == "i" and layout.device.type == "cpu" and layout.numel:
-            if not (other.all() if isinstance(other, Tensor) else other % (1 << 8 * layout.dtype.itemsize)):
-                raise RuntimeError("ZeroDivisionError")
+        if layout.dtype._kind != "i" or layout.device.type != "cpu" or not layout.numel:
+            return result
+        if not (other.all() if isinstance(other, Tensor) else int(other) % (1 << 8 * layout.dtype.itemsize)):
+            raise RuntimeError("ZeroDivisionError")
         return result
 
     return checked
@@ -166,8 +182,6 @@ def pow(input: Any, exponent: Any) -> Tensor:
             return _SIMPLE_POWERS[exponent](base)
         if exponent == 1:
             return base.clone()
-    elif not isinstance(exponent, Tensor):
-        raise TypeError("pow(): the base or the exponent must be a Tensor")
     return _power(input, exponent)
 
 

@@ -3,9 +3,13 @@
 import warnings
 from typing import Any
 
+import numpy as np
+
 from torchless.core import dtypes, writing
 from torchless.core.dispatch import op
 from torchless.core.limits import finfo, require_fit
+from torchless.core.ops.creation import as_tensor
+from torchless.core.ops.elementwise import require_tensors
 from torchless.core.pointwise import elementwise
 from torchless.core.tensor import Tensor
 from torchless.mappings import comparison, selection
@@ -13,6 +17,13 @@ from torchless.mappings.declare import everywhere
 
 _where, _masked_fill = elementwise(selection.where), elementwise(selection.masked_fill)
 _clamp, _clamp_min, _clamp_max = map(elementwise, (selection.clamp, selection.clamp_min, selection.clamp_max))
+_equal = elementwise(comparison.eq).__call__
+
+
+@op("Tensor.__eq__")
+def _equals(input: Tensor, other: Any) -> Tensor:
+    """Alone among the comparisons, it takes a numpy array."""
+    return _equal(input, as_tensor(other) if isinstance(other, np.ndarray) else other)
 
 
 @op("torch.where")
@@ -42,9 +53,9 @@ def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         if value.ndim:
             raise RuntimeError(
-                f"masked_fill_ only supports a 0-dimensional value tensor, but got tensor with {value.ndim} dimension(s)."
+                f"masked_fill_ only supports a 0-dimensional value tensor, but got {value.ndim} dimension(s)."
             )
-        if value.dtype.is_complex and not input.dtype.is_complex:
+        if value.dtype is not input.dtype and value.device.type == "cpu":
             require_fit(value.item(), input.dtype)
         value = value if value.device.type == "cpu" else value.to(input.device)
     require_fit(value, input._layout.dtype)
@@ -69,6 +80,7 @@ def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
 
 @op("heaviside", "heaviside_")
 def heaviside(input: Tensor, values: Tensor) -> Tensor:
+    require_tensors("heaviside", input, values)
     if input.dtype is not values.dtype:
         raise RuntimeError("heaviside is not yet implemented for tensors with different dtypes.")
     return elementwise(selection.heaviside)(input, values)
@@ -87,8 +99,7 @@ def nan_to_num(
 
 @op("isclose")
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
-    if not isinstance(other, Tensor):
-        raise TypeError(f"isclose(): argument 'other' must be Tensor, not {type(other).__name__}")
+    require_tensors("isclose", input, other)
     if input.dtype is not other.dtype:
         raise RuntimeError(f"{input.dtype._label} did not match {other.dtype._label}")
     for name, tolerance in (("rtol", rtol), ("atol", atol)):

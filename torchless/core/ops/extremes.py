@@ -7,6 +7,7 @@ from torchless.core import dtypes, return_types, writing
 from torchless.core.autograd.graph import record
 from torchless.core.dispatch import op
 from torchless.core.layout import Shape
+from torchless.core.ops.elementwise import require_tensors
 from torchless.core.pointwise import elementwise
 from torchless.core.reducing import kept_shape, positions_along, reduced, reduced_dims
 from torchless.core.tensor import Tensor
@@ -65,6 +66,7 @@ def _at_indices(gradient: Tensor, indices: Tensor, shape: Shape, dims: Shape) ->
 
 
 def _any_form(kind: str, input: Tensor, dim: Any, keepdim: bool, other: Tensor | None) -> Any:
+    require_tensors(kind, input)
     if other is not None or isinstance(dim, Tensor):
         other = dim if other is None else other
         return input.maximum(other) if kind == "max" else input.minimum(other)

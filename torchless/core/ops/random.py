@@ -146,23 +146,29 @@ def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, g
 
 
 def _by_rejection(
-    name: str, sampler: Callable[[Twister, float], float], input: Tensor, generator: Any, dtype: dtypes.dtype
+    name: str, sampler: Callable[..., float], input: Tensor, generator: Any, dtype: dtypes.dtype, *others: Tensor
 ) -> Tensor:
     sampling.require_floats(name, input.dtype)
 
-    def draw(parameters: np.ndarray) -> np.ndarray:
+    def draw(*parameters: np.ndarray) -> np.ndarray:
         stream = stream_for(input.device, generator)
         if not isinstance(stream, Twister):
             stream = Twister(stream.integers(1, dtypes.int64, 0, 1 << 32, False).item())
-        return np.array([sampler(stream, value) for value in parameters.ravel().tolist()], np.float64)
+        each = zip(*(parameter.ravel().tolist() for parameter in parameters))
+        return np.array([sampler(stream, *values) for values in each], np.float64)
 
-    return host.on_host(name, draw, [input.detach()], [(input.shape, dtype)])[0]
+    return host.on_host(name, draw, [tensor.detach() for tensor in (input, *others)], [(input.shape, dtype)])[0]
 
 
 @op("torch.poisson")
 def poisson(input: Tensor, generator: Any = None) -> Tensor:
     counts = _by_rejection("poisson", rejection.poisson, input, generator, input.dtype)
     return _without_gradient(counts, "Poisson", input)
+
+
+@op("torch.binomial")
+def binomial(count: Tensor, prob: Tensor, generator: Any = None) -> Tensor:
+    return _by_rejection("binomial", rejection.binomial, count, generator, count.dtype, prob.expand(count.shape))
 
 
 @op("torch._standard_gamma")

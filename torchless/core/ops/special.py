@@ -8,7 +8,7 @@ from torchless.core import devices, dtypes, fusion, return_types
 from torchless.core.autograd import graph
 from torchless.core.dispatch import op
 from torchless.core.layout import broadcast_shapes, packed
-from torchless.core.ops.elementwise import common_dtype
+from torchless.core.ops.elementwise import common_dtype, require_tensors
 from torchless.core.pointwise import elementwise, filled
 from torchless.core.tensor import Tensor, uninitialised
 from torchless.mappings import gamma, loops, representation
@@ -17,12 +17,12 @@ from torchless.mappings.declare import everywhere
 _NARROW = {dtypes.float16: {"unused_bits": 13, "rebias": 112}, dtypes.bfloat16: {"unused_bits": 16}}
 
 
-def _pair(name: str, kinds: str, *operands: Any) -> list[Tensor]:
+def _pair(name: str, kinds: str, *operands: Any, numbers: bool = False) -> list[Tensor]:
     """Promoted and broadcast tensors. Without `i` among the kinds, integers that it accepts become floats."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    if not (tensors and numbers):
+        require_tensors(name, *operands)
     dtype = common_dtype(*operands)
-    if not tensors:
-        raise TypeError(f"{name}(): one argument must be a Tensor")
     if dtype._kind not in kinds:
         raise NotImplementedError(f"\"{name}\" not implemented for '{dtype._label}'")
     dtype = dtypes.default if "f" in kinds and not dtype.is_floating_point else dtype
@@ -54,7 +54,7 @@ def lcm(input: Tensor, other: Tensor) -> Tensor:
 
 @op("torch.special.zeta")
 def zeta(input: Any, other: Any) -> Tensor:
-    s, q = _pair("zeta", "bif", input, other)
+    s, q = _pair("zeta", "bif", input, other, numbers=True)
     result = _looped(gamma.zeta, s, q)
     graph.record(result, "SpecialZeta", (s, _no_derivative), (q, lambda grad, s, q: grad * -s * zeta(s + 1, q), s, q))
     return result
@@ -74,7 +74,7 @@ def _incomplete_gamma(upper: bool) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def _polynomial(family: str) -> Callable[[Any, Any], Tensor]:
-    return lambda x, n: _looped(loops.orthogonal_polynomial, *_pair(family, "bif", x, n), family=family)
+    return lambda x, n: _looped(loops.orthogonal_polynomial, *_pair(family, "bif", x, n, numbers=True), family=family)
 
 
 op("igamma", "igamma_", "torch.special.gammainc")(_incomplete_gamma(upper=False))
@@ -106,6 +106,7 @@ def mvlgamma(input: Tensor, p: int) -> Tensor:
 
 @op(*everywhere("ldexp"))
 def ldexp(input: Tensor, other: Tensor) -> Tensor:
+    require_tensors("ldexp", input, other)
     if other.dtype._kind in "bi" and not input.dtype.is_complex:
         return elementwise(representation.ldexp)(input, other)
     return input * 2.0**other
@@ -119,5 +120,6 @@ def frexp(input: Tensor) -> tuple[Tensor, Tensor]:
 
 @op("nextafter", "nextafter_")
 def nextafter(input: Tensor, other: Tensor) -> Tensor:
+    require_tensors("nextafter", input, other)
     dtype = common_dtype(input, other)
     return elementwise(representation.nextafter, **_NARROW.get(dtype, {}))(input.to(dtype), other.to(dtype))

@@ -29,6 +29,31 @@ def poisson(stream: Twister, rate: float) -> int:
                 return count
 
 
+def binomial(stream: Twister, count: float, chance: float) -> float:
+    """Sums of geometric gaps, or from a mean of 10 Hörmann's transformed rejection (1993)."""
+    if math.isnan(chance) or count <= 0 or chance <= 0:
+        return chance if math.isnan(chance) else 0
+    if chance > 0.5:
+        return count - binomial(stream, count, 1 - chance)
+    if count * chance < 10:
+        gaps = (math.ceil(math.log(stream.double()) / math.log1p(-chance)) for _ in itertools.count())
+        return next(done for done, trials in enumerate(itertools.accumulate(gaps)) if trials > count)
+    spread, mode = math.sqrt(count * chance * (1 - chance)), math.floor((count + 1) * chance)
+    b = 1.15 + 2.53 * spread
+    a = -0.0873 + 0.0248 * b + 0.01 * chance
+
+    def log_weight(k: int) -> float:
+        return k * math.log(chance / (1 - chance)) - math.lgamma(k + 1) - math.lgamma(count - k + 1)
+
+    while True:
+        u, v = stream.double() - 0.5, stream.double()
+        margin = 0.5 - abs(u)
+        if 0 <= (k := math.floor((2 * a / margin + b) * u + count * chance + 0.5)) <= count:
+            height = math.log(v * (2.83 + 5.1 / b) * spread / (a / margin**2 + b))
+            if (margin >= 0.07 and v <= 0.92 - 4.2 / b) or height <= log_weight(k) - log_weight(mode):
+                return k
+
+
 def gamma(stream: Twister, shape: float) -> float:
     """Marsaglia and Tsang's method (2000)."""
     if not 0 < shape < math.inf:

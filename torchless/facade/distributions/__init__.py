@@ -1,42 +1,39 @@
 """Probability distributions, which draw what PyTorch draws for the same seed."""
 
 from torch.distributions import constraints, transforms
-from torch.distributions.transforms import *
+from torch.distributions.bernoulli import Bernoulli
+from torch.distributions.beta import Beta
+from torch.distributions.binomial import Binomial
+from torch.distributions.categorical import Categorical
+from torch.distributions.cauchy import Cauchy
+from torch.distributions.chi2 import Chi2
+from torch.distributions.constraint_registry import biject_to, transform_to
+from torch.distributions.dirichlet import Dirichlet
 from torch.distributions.distribution import Distribution
 from torch.distributions.exp_family import ExponentialFamily
-from torch.distributions.normal import Normal
-from torch.distributions.cauchy import Cauchy
-from torch.distributions.laplace import Laplace
-from torch.distributions.studentT import StudentT
-from torch.distributions.uniform import Uniform
 from torch.distributions.exponential import Exponential
 from torch.distributions.gamma import Gamma
-from torch.distributions.chi2 import Chi2
-from torch.distributions.dirichlet import Dirichlet
-from torch.distributions.beta import Beta
-from torch.distributions.bernoulli import Bernoulli
 from torch.distributions.geometric import Geometric
-from torch.distributions.binomial import Binomial
-from torch.distributions.negative_binomial import NegativeBinomial
-from torch.distributions.poisson import Poisson
-from torch.distributions.categorical import Categorical
-from torch.distributions.one_hot_categorical import OneHotCategorical
-from torch.distributions.one_hot_categorical import OneHotCategoricalStraightThrough
-from torch.distributions.multinomial import Multinomial
-from torch.distributions.independent import Independent
-from torch.distributions.mixture_same_family import MixtureSameFamily
-from torch.distributions.transformed_distribution import TransformedDistribution
 from torch.distributions.gumbel import Gumbel
-from torch.distributions.log_normal import LogNormal
-from torch.distributions.half_normal import HalfNormal
 from torch.distributions.half_cauchy import HalfCauchy
+from torch.distributions.half_normal import HalfNormal
+from torch.distributions.independent import Independent
+from torch.distributions.kl import kl_divergence, register_kl
+from torch.distributions.laplace import Laplace
+from torch.distributions.log_normal import LogNormal
+from torch.distributions.mixture_same_family import MixtureSameFamily
+from torch.distributions.multinomial import Multinomial
+from torch.distributions.multivariate_normal import MultivariateNormal
+from torch.distributions.negative_binomial import NegativeBinomial
+from torch.distributions.normal import Normal
+from torch.distributions.one_hot_categorical import OneHotCategorical, OneHotCategoricalStraightThrough
 from torch.distributions.pareto import Pareto
-from torch.distributions.weibull import Weibull
+from torch.distributions.poisson import Poisson
 from torch.distributions.relaxed_bernoulli import RelaxedBernoulli
 from torch.distributions.relaxed_categorical import RelaxedOneHotCategorical
-from torch.distributions.multivariate_normal import MultivariateNormal
+from torch.distributions.studentT import StudentT
+from torch.distributions.transformed_distribution import TransformedDistribution
+from torch.distributions.transforms import *
+from torch.distributions.uniform import Uniform
+from torch.distributions.weibull import Weibull
 from torch.distributions.wishart import Wishart
-from torch.distributions.kl import kl_divergence
-from torch.distributions.kl import register_kl
-from torch.distributions.constraint_registry import biject_to
-from torch.distributions.constraint_registry import transform_to

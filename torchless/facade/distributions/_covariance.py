@@ -1,13 +1,13 @@
 """What distributions with a covariance matrix share."""
 
 from typing import Any
+
+import torch
 from torch import Tensor
 from torch.distributions import constraints
-import torch
-from torch.distributions.utils import lazy_property
-from torch.distributions.distribution import Distribution
 from torch.distributions._family import Family
-from torch.distributions.utils import Shape
+from torch.distributions.distribution import Distribution
+from torch.distributions.utils import Shape, lazy_property
 
 
 def half_log_det(factor: Tensor) -> Tensor:

@@ -1,19 +1,14 @@
 """What the built-in distributions share."""
 
+import math
 import operator
 from typing import Any
-import math
-from torch import Size
-from torch import Tensor
-from torch.nn import functional as F
-from torch.distributions import constraints
-from torch.distributions.utils import broadcast_all
-from torch.distributions.utils import lazy_property
-from torch.distributions.utils import logits_to_probs
-from torch.distributions.distribution import Distribution
-from torch.distributions.utils import Shape
-from torch.distributions.utils import probs_to_logits
 
+from torch import Size, Tensor
+from torch.distributions import constraints
+from torch.distributions.distribution import Distribution
+from torch.distributions.utils import Shape, broadcast_all, lazy_property, logits_to_probs, probs_to_logits
+from torch.nn import functional as F
 
 EULER = 0.5772156649015329
 HALF_LOG_TAU = math.log(2 * math.pi) / 2

@@ -1,16 +1,14 @@
 """The Bernoulli distribution."""
 
-from typing import Any
 import math
+from typing import Any
+
 from torch import Tensor
-from torch.nn import functional as F
 from torch.distributions import constraints
-from torch.distributions.utils import broadcast_all
-from torch.distributions._family import forwarded
-from torch.distributions._family import only_one
-from torch.distributions.utils import Shape
+from torch.distributions._family import Odds, forwarded, only_one
 from torch.distributions.exp_family import ExponentialFamily
-from torch.distributions._family import Odds
+from torch.distributions.utils import Shape, broadcast_all
+from torch.nn import functional as F
 
 
 class Bernoulli(Odds, ExponentialFamily):

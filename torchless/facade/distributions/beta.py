@@ -1,13 +1,14 @@
 """The beta distribution."""
 
 from typing import Any
+
+import torch
 from torch import Tensor
 from torch.distributions import constraints
-import torch
-from torch.distributions.dirichlet import Dirichlet
 from torch.distributions._family import Family
-from torch.distributions.utils import Shape
+from torch.distributions.dirichlet import Dirichlet
 from torch.distributions.exp_family import ExponentialFamily
+from torch.distributions.utils import Shape
 
 
 class Beta(Family, ExponentialFamily):

@@ -1,13 +1,12 @@
 """The number of successes in a given number of trials."""
 
 from typing import Any
+
+import torch
 from torch import Tensor
 from torch.distributions import constraints
-import torch
-from torch.distributions.utils import broadcast_all
-from torch.distributions._family import only_one
-from torch.distributions.utils import Shape
-from torch.distributions._family import Odds
+from torch.distributions._family import Odds, only_one
+from torch.distributions.utils import Shape, broadcast_all
 
 
 class Binomial(Odds):

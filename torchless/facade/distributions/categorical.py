@@ -1,15 +1,13 @@
 """A choice of one position along the last dimension."""
 
-from typing import Any
 import math
+from typing import Any
+
+import torch
 from torch import Tensor
 from torch.distributions import constraints
-import torch
-from torch.distributions._family import forwarded
-from torch.distributions._family import only_one
-from torch.distributions._family import Family
+from torch.distributions._family import Family, Odds, forwarded, only_one
 from torch.distributions.utils import Shape
-from torch.distributions._family import Odds
 
 
 class Categorical(Odds):

@@ -1,10 +1,11 @@
 """The Cauchy distribution."""
 
-from torch import Tensor
 import math
+
 import torch
-from torch.distributions.utils import Shape
+from torch import Tensor
 from torch.distributions._family import LocationScale
+from torch.distributions.utils import Shape
 
 
 class Cauchy(LocationScale):

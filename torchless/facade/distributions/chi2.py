@@ -1,7 +1,8 @@
 """The chi-squared distribution."""
 
-from torch import Tensor
 from typing import Any
+
+from torch import Tensor
 from torch.distributions.gamma import Gamma
 
 

@@ -1,18 +1,21 @@
 """Finds a transform from unconstrained numbers to a constrained set."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
-import functools
+
 from torch.distributions import constraints
-from torch.distributions.transforms import IndependentTransform
-from torch.distributions.transforms import Transform
-from torch.distributions.transforms import LowerCholeskyTransform
-from torch.distributions.transforms import SoftmaxTransform
-from torch.distributions.transforms import SigmoidTransform
-from torch.distributions.transforms import ComposeTransform
-from torch.distributions.transforms import identity_transform
-from torch.distributions.transforms import ExpTransform
-from torch.distributions.transforms import AffineTransform
+from torch.distributions.transforms import (
+    AffineTransform,
+    ComposeTransform,
+    ExpTransform,
+    IndependentTransform,
+    LowerCholeskyTransform,
+    SigmoidTransform,
+    SoftmaxTransform,
+    Transform,
+    identity_transform,
+)
 
 
 class ConstraintRegistry:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from typing import Any
-from torch import Tensor
+
 import torch
+from torch import Tensor
 
 
 class Constraint:

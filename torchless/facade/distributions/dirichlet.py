@@ -1,14 +1,15 @@
 """The Dirichlet distribution."""
 
-from typing import Any
 import math
-from torch import Tensor
-from torch.nn import functional as F
-from torch.distributions import constraints
+from typing import Any
+
 import torch
+from torch import Tensor
+from torch.distributions import constraints
 from torch.distributions._family import Family
-from torch.distributions.utils import Shape
 from torch.distributions.exp_family import ExponentialFamily
+from torch.distributions.utils import Shape
+from torch.nn import functional as F
 
 
 def _beta_fraction(a: Tensor, b: Tensor, x: Tensor, depth: int) -> Tensor:

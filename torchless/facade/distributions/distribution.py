@@ -1,12 +1,11 @@
 """What every distribution has."""
 
 from typing import Any
-from torch import Size
-from torch import Tensor
-from torch.distributions import constraints
+
 import torch
-from torch.distributions.utils import lazy_property
-from torch.distributions.utils import Shape
+from torch import Size, Tensor
+from torch.distributions import constraints
+from torch.distributions.utils import Shape, lazy_property
 
 
 class Distribution:
@@ -44,7 +43,9 @@ class Distribution:
         expected = self._extended_shape()
         fits = all(1 in pair or pair[0] == pair[1] for pair in zip(value.shape[::-1], expected[::-1], strict=False))
         if not fits or value.shape[value.ndim - len(self._event_shape) :] != self._event_shape:
-            raise ValueError(f"A value of {value.shape} does not fit batch {self._batch_shape}, event {self._event_shape}")
+            raise ValueError(
+                f"A value of {value.shape} does not fit batch {self._batch_shape}, event {self._event_shape}"
+            )
         if self.support is not None:
             self._require(self.support, value, "value argument")
 

@@ -1,8 +1,9 @@
 """Distributions whose log-density is linear in their natural parameters."""
 
-from torch import Tensor
 from typing import Any
+
 import torch
+from torch import Tensor
 from torch.distributions.distribution import Distribution
 
 
@@ -20,5 +21,7 @@ class ExponentialFamily(Distribution):
             natural = [value.detach().requires_grad_() for value in self._natural_params]
             normaliser = self._log_normalizer(*natural)
             means = torch.autograd.grad(normaliser.sum(), natural, create_graph=True)
-        terms = ((value * mean).reshape(*self.batch_shape, -1).sum(-1) for value, mean in zip(natural, means, strict=True))
+        terms = (
+            (value * mean).reshape(*self.batch_shape, -1).sum(-1) for value, mean in zip(natural, means, strict=True)
+        )
         return normaliser - self._mean_carrier_measure - sum(terms)

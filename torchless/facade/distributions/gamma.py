@@ -1,12 +1,13 @@
 """The gamma distribution."""
 
 from typing import Any
+
+import torch
 from torch import Tensor
 from torch.distributions import constraints
-import torch
 from torch.distributions._family import Family
-from torch.distributions.utils import Shape
 from torch.distributions.exp_family import ExponentialFamily
+from torch.distributions.utils import Shape
 
 
 class Gamma(Family, ExponentialFamily):

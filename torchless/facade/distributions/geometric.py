@@ -1,13 +1,13 @@
 """The number of failures before the first success."""
 
-from torch import Tensor
 from typing import Any
-from torch.nn import functional as F
-from torch.distributions import constraints
+
 import torch
+from torch import Tensor
+from torch.distributions import constraints
+from torch.distributions._family import Odds, only_one
 from torch.distributions.utils import Shape
-from torch.distributions._family import only_one
-from torch.distributions._family import Odds
+from torch.nn import functional as F
 
 
 class Geometric(Odds):

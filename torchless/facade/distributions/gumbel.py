@@ -1,18 +1,16 @@
 """The Gumbel distribution."""
 
-from typing import Any
 import math
+from typing import Any
+
+import torch
 from torch import Tensor
 from torch.distributions import constraints
-import torch
-from torch.distributions.utils import broadcast_all
-from torch.distributions._family import forwarded
-from torch.distributions.uniform import Uniform
-from torch.distributions._family import LocationScale
+from torch.distributions._family import EULER, LocationScale, forwarded
 from torch.distributions.transformed_distribution import TransformedDistribution
-from torch.distributions._family import EULER
-from torch.distributions.transforms import ExpTransform
-from torch.distributions.transforms import AffineTransform
+from torch.distributions.transforms import AffineTransform, ExpTransform
+from torch.distributions.uniform import Uniform
+from torch.distributions.utils import broadcast_all
 
 
 class Gumbel(TransformedDistribution):

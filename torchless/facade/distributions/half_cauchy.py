@@ -1,8 +1,8 @@
 """The size of a centred Cauchy distribution."""
 
 from torch.distributions._family import forwarded
-from torch.distributions.half_normal import _Folded
 from torch.distributions.cauchy import Cauchy
+from torch.distributions.half_normal import _Folded
 
 
 class HalfCauchy(_Folded):

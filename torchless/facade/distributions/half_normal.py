@@ -1,13 +1,13 @@
 """The size of a centred normal distribution."""
 
-from typing import Any
 import math
+from typing import Any
+
+import torch
 from torch import Tensor
 from torch.distributions import constraints
-import torch
-from torch.distributions._family import forwarded
+from torch.distributions._family import LocationScale, forwarded
 from torch.distributions.normal import Normal
-from torch.distributions._family import LocationScale
 from torch.distributions.transformed_distribution import TransformedDistribution
 from torch.distributions.transforms import AbsTransform
 

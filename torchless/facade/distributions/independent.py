@@ -1,13 +1,12 @@
 """Makes batch dimensions part of the event."""
 
 from typing import Any
+
 from torch import Tensor
 from torch.distributions import constraints
-from torch.distributions._family import forwarded
+from torch.distributions._family import Family, forwarded
 from torch.distributions.distribution import Distribution
-from torch.distributions._family import Family
-from torch.distributions.utils import Shape
-from torch.distributions.utils import _sum_rightmost
+from torch.distributions.utils import Shape, _sum_rightmost
 
 
 class Independent(Family):

@@ -1,36 +1,34 @@
 """The Kullback-Leibler divergence between distributions, by rules registered for pairs of types."""
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
-import math
-from torch import Tensor
-from torch.nn import functional as F
-import torch
-from torch.distributions._covariance import half_log_det
-from torch.distributions.gamma import Gamma
-from torch.distributions.categorical import Categorical
-from torch.distributions._covariance import whitened_square
-from torch.distributions.uniform import Uniform
-from torch.distributions.dirichlet import Dirichlet
-from torch.distributions.multivariate_normal import MultivariateNormal
-from torch.distributions._family import HALF_LOG_TAU
-from torch.distributions.bernoulli import Bernoulli
-from torch.distributions.normal import Normal
-from torch.distributions.geometric import Geometric
-from torch.distributions.exponential import Exponential
-from torch.distributions.distribution import Distribution
-from torch.distributions.laplace import Laplace
-from torch.distributions.gumbel import Gumbel
-from torch.distributions.transformed_distribution import TransformedDistribution
-from torch.distributions.one_hot_categorical import OneHotCategorical
-from torch.distributions.independent import Independent
-from torch.distributions.poisson import Poisson
-from torch.distributions.beta import Beta
-from torch.distributions._family import EULER
-from torch.distributions.utils import _sum_rightmost
-from torch.distributions.cauchy import Cauchy
 
+import torch
+from torch import Tensor
+from torch.distributions._covariance import half_log_det, whitened_square
+from torch.distributions._family import EULER, HALF_LOG_TAU
+from torch.distributions.bernoulli import Bernoulli
+from torch.distributions.beta import Beta
+from torch.distributions.categorical import Categorical
+from torch.distributions.cauchy import Cauchy
+from torch.distributions.dirichlet import Dirichlet
+from torch.distributions.distribution import Distribution
+from torch.distributions.exponential import Exponential
+from torch.distributions.gamma import Gamma
+from torch.distributions.geometric import Geometric
+from torch.distributions.gumbel import Gumbel
+from torch.distributions.independent import Independent
+from torch.distributions.laplace import Laplace
+from torch.distributions.multivariate_normal import MultivariateNormal
+from torch.distributions.normal import Normal
+from torch.distributions.one_hot_categorical import OneHotCategorical
+from torch.distributions.poisson import Poisson
+from torch.distributions.transformed_distribution import TransformedDistribution
+from torch.distributions.uniform import Uniform
+from torch.distributions.utils import _sum_rightmost
+from torch.nn import functional as F
 
 Rule = Callable[[Any, Any], Tensor]
 _RULES: dict[tuple[type, type], Rule] = {}
@@ -55,7 +53,9 @@ def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
 
 
 def _weighted_gap(p_probs: Tensor, q_probs: Tensor, log_ratio: Tensor) -> Tensor:
-    return (p_probs * log_ratio.where((p_probs != 0) & (q_probs != 0), 0)).where((p_probs == 0) | (q_probs != 0), math.inf)
+    return (p_probs * log_ratio.where((p_probs != 0) & (q_probs != 0), 0)).where(
+        (p_probs == 0) | (q_probs != 0), math.inf
+    )
 
 
 @register_kl(Bernoulli, Bernoulli)
@@ -140,7 +140,9 @@ def _geometric(p: Geometric, q: Geometric) -> Tensor:
 @register_kl(MultivariateNormal, MultivariateNormal)
 def _multivariate_normal(p: MultivariateNormal, q: MultivariateNormal) -> Tensor:
     if p.event_shape != q.event_shape:
-        raise ValueError("KL-divergence between two Multivariate Normals with different event shapes cannot be computed")
+        raise ValueError(
+            "KL-divergence between two Multivariate Normals with different event shapes cannot be computed"
+        )
     own, other = p._unbroadcasted_scale_tril, q._unbroadcasted_scale_tril
     spread = whitened_square(other, own) + whitened_square(other, (p.loc - q.loc).unsqueeze(-1))
     return half_log_det(other) - half_log_det(own) + (spread - p.event_shape[0]) / 2

@@ -1,9 +1,9 @@
 """The Laplace distribution."""
 
-from torch import Tensor
 import torch
-from torch.distributions.utils import Shape
+from torch import Tensor
 from torch.distributions._family import LocationScale
+from torch.distributions.utils import Shape
 
 
 class Laplace(LocationScale):

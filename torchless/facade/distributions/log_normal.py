@@ -1,11 +1,12 @@
 """The exponential of a normal distribution."""
 
-from torch import Tensor
 from typing import Any
+
+from torch import Tensor
 from torch.distributions import constraints
-from torch.distributions.transformed_distribution import TransformedDistribution
-from torch.distributions.normal import Normal
 from torch.distributions._family import forwarded
+from torch.distributions.normal import Normal
+from torch.distributions.transformed_distribution import TransformedDistribution
 from torch.distributions.transforms import ExpTransform
 
 

@@ -1,10 +1,11 @@
 """A mixture whose components lie along the last batch dimension of one distribution."""
 
 from typing import Any
+
 from torch import Tensor
+from torch.distributions._family import Family
 from torch.distributions.categorical import Categorical
 from torch.distributions.distribution import Distribution
-from torch.distributions._family import Family
 from torch.distributions.utils import Shape
 
 

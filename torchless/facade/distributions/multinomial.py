@@ -1,13 +1,14 @@
 """How often each category comes up in a given number of trials."""
 
-from typing import Any
 import math
+from typing import Any
+
+import torch
 from torch import Tensor
 from torch.distributions import constraints
-import torch
+from torch.distributions.binomial import Binomial
 from torch.distributions.categorical import _OverCategories
 from torch.distributions.utils import Shape
-from torch.distributions.binomial import Binomial
 
 
 class Multinomial(_OverCategories):

@@ -1,16 +1,11 @@
 """The normal distribution of vectors."""
 
+import torch
 from torch import Tensor
 from torch.distributions import constraints
-import torch
-from torch.distributions._covariance import half_log_det
-from torch.distributions._family import forwarded
-from torch.distributions._covariance import whitened_square
-from torch.distributions._family import only_one
-from torch.distributions._family import HALF_LOG_TAU
-from torch.distributions.utils import Shape
-from torch.distributions.utils import _standard_normal
-from torch.distributions._covariance import Covariance
+from torch.distributions._covariance import Covariance, half_log_det, whitened_square
+from torch.distributions._family import HALF_LOG_TAU, forwarded, only_one
+from torch.distributions.utils import Shape, _standard_normal
 
 
 class MultivariateNormal(Covariance):
@@ -53,4 +48,6 @@ class MultivariateNormal(Covariance):
 
     def entropy(self) -> Tensor:
         per_dimension = 0.5 + HALF_LOG_TAU
-        return (half_log_det(self._unbroadcasted_scale_tril) + self.event_shape[0] * per_dimension).expand(self.batch_shape)
+        return (half_log_det(self._unbroadcasted_scale_tril) + self.event_shape[0] * per_dimension).expand(
+            self.batch_shape
+        )

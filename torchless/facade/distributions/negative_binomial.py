@@ -1,13 +1,13 @@
 """The number of successes before a given number of failures."""
 
 from typing import Any
+
+import torch
 from torch import Tensor
 from torch.distributions import constraints
-import torch
+from torch.distributions._family import Odds, only_one
 from torch.distributions.gamma import Gamma
-from torch.distributions._family import only_one
 from torch.distributions.utils import Shape
-from torch.distributions._family import Odds
 
 
 class NegativeBinomial(Odds):

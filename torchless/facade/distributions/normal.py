@@ -1,13 +1,12 @@
 """The normal distribution."""
 
-from torch import Tensor
 import math
+
 import torch
-from torch.distributions.utils import Shape
-from torch.distributions._family import HALF_LOG_TAU
-from torch.distributions._family import forwarded
-from torch.distributions._family import LocationScale
+from torch import Tensor
+from torch.distributions._family import HALF_LOG_TAU, LocationScale, forwarded
 from torch.distributions.exp_family import ExponentialFamily
+from torch.distributions.utils import Shape
 
 
 class Normal(LocationScale, ExponentialFamily):

@@ -1,12 +1,12 @@
 """A categorical choice as a one-hot vector."""
 
-from torch import Tensor
-from torch.nn import functional as F
-from torch.distributions import constraints
 import torch
+from torch import Tensor
+from torch.distributions import constraints
+from torch.distributions._family import forwarded
 from torch.distributions.categorical import _OverCategories
 from torch.distributions.utils import Shape
-from torch.distributions._family import forwarded
+from torch.nn import functional as F
 
 
 class OneHotCategorical(_OverCategories):

@@ -1,14 +1,14 @@
 """The Pareto distribution."""
 
 from typing import Any
+
 from torch import Tensor
 from torch.distributions import constraints
-from torch.distributions.utils import broadcast_all
 from torch.distributions._family import forwarded
 from torch.distributions.exponential import Exponential
 from torch.distributions.transformed_distribution import TransformedDistribution
-from torch.distributions.transforms import ExpTransform
-from torch.distributions.transforms import AffineTransform
+from torch.distributions.transforms import AffineTransform, ExpTransform
+from torch.distributions.utils import broadcast_all
 
 
 class Pareto(TransformedDistribution):

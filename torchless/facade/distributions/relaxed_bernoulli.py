@@ -1,17 +1,14 @@
 """A differentiable stand-in for the Bernoulli distribution (Maddison, Mnih and Teh, 2017)."""
 
 from typing import Any
+
 from torch import Tensor
-from torch.nn import functional as F
 from torch.distributions import constraints
-from torch.distributions.transforms import Transform
-from torch.distributions._family import forwarded
-from torch.distributions._family import only_one
+from torch.distributions._family import Odds, forwarded, only_one
 from torch.distributions.transformed_distribution import TransformedDistribution
-from torch.distributions.transforms import SigmoidTransform
-from torch.distributions.utils import Shape
-from torch.distributions.utils import probs_to_logits
-from torch.distributions._family import Odds
+from torch.distributions.transforms import SigmoidTransform, Transform
+from torch.distributions.utils import Shape, probs_to_logits
+from torch.nn import functional as F
 
 
 class LogitRelaxedBernoulli(Odds):

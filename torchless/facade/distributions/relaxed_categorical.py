@@ -1,14 +1,14 @@
 """A differentiable stand-in for a one-hot choice, also known as the Gumbel softmax."""
 
-from typing import Any
 import math
+from typing import Any
+
 from torch import Tensor
 from torch.distributions import constraints
 from torch.distributions.categorical import _OverCategories
-from torch.distributions.utils import clamp_probs
-from torch.distributions.utils import Shape
 from torch.distributions.relaxed_bernoulli import _Relaxed
 from torch.distributions.transforms import ExpTransform
+from torch.distributions.utils import Shape, clamp_probs
 
 
 class ExpRelaxedCategorical(_OverCategories):

@@ -1,12 +1,13 @@
 """Student's t-distribution."""
 
-from typing import Any
 import math
+from typing import Any
+
 from torch import Tensor
 from torch.distributions import constraints
 from torch.distributions._family import LocationScale
-from torch.distributions.utils import Shape
 from torch.distributions.chi2 import Chi2
+from torch.distributions.utils import Shape
 
 
 class StudentT(LocationScale):

@@ -1,17 +1,14 @@
 """A distribution whose samples pass through transforms."""
 
 from typing import Any
+
 from torch import Tensor
 from torch.distributions import constraints
-from torch.distributions.transforms import Transform
-from torch.distributions._family import forwarded
-from torch.distributions.transforms import _with_event_dim
+from torch.distributions._family import Family, forwarded
 from torch.distributions.distribution import Distribution
-from torch.distributions._family import Family
-from torch.distributions.utils import Shape
-from torch.distributions.transforms import ComposeTransform
 from torch.distributions.independent import Independent
-from torch.distributions.utils import _sum_rightmost
+from torch.distributions.transforms import ComposeTransform, Transform, _with_event_dim
+from torch.distributions.utils import Shape, _sum_rightmost
 
 
 class TransformedDistribution(Family):
@@ -19,7 +16,10 @@ class TransformedDistribution(Family):
     has_rsample = forwarded("base_dist.has_rsample")
 
     def __init__(
-        self, base_distribution: Distribution, transforms: Transform | list[Transform], validate_args: bool | None = None
+        self,
+        base_distribution: Distribution,
+        transforms: Transform | list[Transform],
+        validate_args: bool | None = None,
     ) -> None:
         self.transforms = [transforms] if isinstance(transforms, Transform) else transforms
         if not isinstance(self.transforms, list) or not all(isinstance(part, Transform) for part in self.transforms):

@@ -1,17 +1,16 @@
 """Maps between sets, with the volume that they change."""
 
-import functools
 import copy
-from typing import Any
-from torch.nn import functional as F
-from torch.distributions import constraints
+import functools
 import math
-from torch import Tensor
+from typing import Any
+
 import torch
-from torch.distributions.utils import Shape
-from torch.distributions.utils import broadcast_all
+from torch import Tensor
+from torch.distributions import constraints
 from torch.distributions._family import forwarded
-from torch.distributions.utils import _sum_rightmost
+from torch.distributions.utils import Shape, _sum_rightmost, broadcast_all
+from torch.nn import functional as F
 
 
 class Transform:

@@ -1,8 +1,9 @@
 """The uniform distribution."""
 
-from torch import Tensor
-from typing import Any
 import math
+from typing import Any
+
+from torch import Tensor
 from torch.distributions import constraints
 from torch.distributions._family import Family
 from torch.distributions.utils import Shape

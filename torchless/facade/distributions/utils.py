@@ -1,12 +1,11 @@
 """Helpers that distributions share."""
 
-from collections.abc import Callable
 import numbers
+from collections.abc import Callable, Sequence
 from typing import Any
-from torch import Tensor
-from collections.abc import Sequence
-import torch
 
+import torch
+from torch import Tensor
 
 Number = int | float
 Shape = Sequence[int]

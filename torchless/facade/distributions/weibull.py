@@ -1,15 +1,15 @@
 """The Weibull distribution."""
 
 from typing import Any
+
+import torch
 from torch import Tensor
 from torch.distributions import constraints
-import torch
-from torch.distributions.utils import broadcast_all
+from torch.distributions._family import EULER
 from torch.distributions.exponential import Exponential
 from torch.distributions.transformed_distribution import TransformedDistribution
-from torch.distributions.transforms import PowerTransform
-from torch.distributions._family import EULER
-from torch.distributions.transforms import AffineTransform
+from torch.distributions.transforms import AffineTransform, PowerTransform
+from torch.distributions.utils import broadcast_all
 
 
 class Weibull(TransformedDistribution):

@@ -1,17 +1,16 @@
 """The Wishart distribution of positive definite matrices."""
 
-from typing import Any
 import math
+from typing import Any
+
+import torch
 from torch import Tensor
 from torch.distributions import constraints
-import torch
-from torch.distributions._covariance import half_log_det
+from torch.distributions._covariance import Covariance, half_log_det
 from torch.distributions._family import only_one
 from torch.distributions.chi2 import Chi2
-from torch.distributions.utils import Shape
-from torch.distributions.utils import _standard_normal
 from torch.distributions.exp_family import ExponentialFamily
-from torch.distributions._covariance import Covariance
+from torch.distributions.utils import Shape, _standard_normal
 
 
 class Wishart(Covariance, ExponentialFamily):
@@ -60,11 +59,19 @@ class Wishart(Covariance, ExponentialFamily):
     def rsample(self, sample_shape: Shape = (), max_try_correction: int | None = None) -> Tensor:
         """Samples that rounding has made singular are drawn again, up to `max_try_correction` times."""
         sample = self._bartlett(sample_shape)
+        # PyTorch's first test is inverted, so it replaces every sound sample once. The same seed needs the same draws.
+        redrawn = self._is_sound(sample)
         for _ in range(10 if max_try_correction is None else max_try_correction):
-            if (valid := self.support.check(sample)).all():
+            if not redrawn.any():
                 break
-            sample = sample.where(valid[..., None, None], self._bartlett(sample_shape))
+            sample = sample.clone()
+            sample[redrawn] = self._bartlett((int(redrawn.sum()),))
+            redrawn = ~self._is_sound(sample)
         return sample
+
+    def _is_sound(self, sample: Tensor) -> Tensor:
+        sound = self.support.check(sample)
+        return sound.flatten(-len(self.batch_shape)).all(-1) if self.batch_shape else sound
 
     def _log_normaliser(self) -> Tensor:
         size = self.event_shape[0]
