@@ -137,3 +137,9 @@ def test_a_package_is_found_without_being_imported(tmp_path, monkeypatch, capsys
 def test_a_missing_path_is_a_short_error(capsys):
     assert main(["scan", "no/such.py"]) == 2
     assert capsys.readouterr().err == "torchless: no/such.py is neither a path nor an installed package\n"
+
+
+def test_ops_that_leave_the_gpu_are_listed_but_pass(scan):
+    status, report = scan({"a.py": "import torch\ntorch.linalg.svd(torch.stft(x) @ torch.sort(x))\nx.det()"})
+    assert status == 0
+    assert lines(report, "leaves_gpu") == [("torch.Tensor.det", [3]), ("torch.linalg.svd", [2]), ("torch.stft", [2])]

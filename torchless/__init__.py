@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "activate": "torchless.hook",
     "is_active": "torchless.hook",
+    "register_op": "torchless.porting.custom_ops",
     "DeviceError": "torchless.errors",
     "UnsupportedError": "torchless.errors",
 }

@@ -7,6 +7,7 @@ import torchless.core.ops
 from torch import _C, _legacy_types, _tensor, _utils, storage, version
 from torch._gpus import get_device_module
 from torch._legacy_types import set_default_tensor_type
+from torch._refusal import missing_op as _missing_op
 from torch._settings import *
 from torch._streams import Event, Stream
 from torch._submodules import import_on_access
@@ -54,7 +55,7 @@ _HOMES |= dict.fromkeys(
     ),
     "amp",
 )
-_submodule = import_on_access(__name__)
+_submodule = import_on_access(__name__, otherwise=_missing_op(__name__))
 
 
 def __getattr__(name: str) -> Any:

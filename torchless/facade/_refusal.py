@@ -1,5 +1,6 @@
 """Names that libraries import or test with `isinstance`, for features that torchless lacks."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torchless.errors import UnsupportedError
@@ -26,3 +27,13 @@ def refusing(module: str, name: str, advice: str) -> type:
 
 def is_refusing(value: object) -> bool:
     return isinstance(value, _Refusing)
+
+
+def missing_op(module: str) -> Callable[[str], Any]:
+    """A module-level `__getattr__` for a module of ops, whose error says what can be done."""
+
+    def __getattr__(name: str) -> Any:
+        advice = "" if name.startswith("_") else ". If it is an op of PyTorch's, torchless.register_op can add it"
+        raise AttributeError(f"module {module!r} has no attribute {name!r}{advice}")
+
+    return __getattr__

@@ -5,8 +5,8 @@ from importlib import import_module
 from types import ModuleType
 
 
-def import_on_access(package: str) -> Callable[[str], ModuleType]:
-    """A module-level `__getattr__` that serves the submodules of `package`, and nothing else."""
+def import_on_access(package: str, otherwise: Callable[[str], ModuleType] | None = None) -> Callable[[str], ModuleType]:
+    """A module-level `__getattr__` that serves the submodules of `package`. Other names go to `otherwise`."""
 
     def __getattr__(name: str) -> ModuleType:
         try:
@@ -14,6 +14,8 @@ def import_on_access(package: str) -> Callable[[str], ModuleType]:
         except ModuleNotFoundError as error:
             if error.name != f"{package}.{name}":
                 raise
+        if otherwise:
+            return otherwise(name)
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return __getattr__

@@ -1,7 +1,8 @@
 """Whether torchless has a name. The facade itself answers, and so the registry that serves the ops."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
@@ -46,24 +47,32 @@ def _may_leave_gpu(op: object) -> bool:
     """Whether the op's code leads to the one function that takes values off a GPU, so that no list can go stale."""
     from torchless.core.host import note_departure
 
-    seen: set[FunctionType] = set()
-    pending = [op]
-    while pending:
-        function = pending.pop()
-        function = getattr(function, "implementation", function) if isinstance(function, FunctionType) else None
-        if isinstance(function, FunctionType) and function not in seen and function.__module__.startswith("torch"):
-            seen.add(function)
-            pending += _mentioned(function, function.__code__)
-    return note_departure in seen
+    reached = newest = _own_functions([op])
+    while newest:
+        newest = {callee for function in newest for callee in _callees(function)} - reached
+        reached = reached | newest
+    return note_departure in reached
+
+
+def _own_functions(values: Iterable[object]) -> set[FunctionType]:
+    functions = (getattr(value, "implementation", value) for value in values if isinstance(value, FunctionType))
+    return {found for found in functions if isinstance(found, FunctionType) and found.__module__.startswith("torch")}
+
+
+@functools.cache
+def _callees(function: FunctionType) -> set[FunctionType]:
+    return _own_functions(_mentioned(function, function.__code__))
 
 
 def _mentioned(function: FunctionType, code: CodeType) -> Iterator[object]:
-    """The globals, the members of modules, and the enclosed variables that some of a function's code names."""
-    for value in (function.__globals__.get(name) for name in code.co_names):
+    """The globals, members of modules, tensor methods, registered ops and enclosed variables that some code names."""
+    from torchless.core.dispatch import OPS
+
+    for name in code.co_names:
+        value = function.__globals__.get(name, OPS.get(f"Tensor.{name}"))
         yield from map(vars(value).get, code.co_names) if isinstance(value, ModuleType) else [value]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # not assigned yet
             yield cell.cell_contents
     for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _mentioned(function, constant)
+        yield from _mentioned(function, constant) if isinstance(constant, CodeType) else [OPS.get(constant)]
