@@ -94,7 +94,7 @@ def eye(n: int, m: int | None = None, *, dtype: Any, device: Any) -> Tensor:
     return (positions(n, device).unsqueeze(1) == positions(m, device)).to(dtype or dtypes.default)
 
 
-op("torch.empty_like")(like_factory(uninitialised))
+empty_like = op("torch.empty_like")(like_factory(uninitialised))
 op("torch.zeros_like")(like_factory(lambda layout: filled(0, layout)))
 op("torch.ones_like")(like_factory(lambda layout: filled(1, layout)))
 op("torch.full_like")(like_factory(_full))
