@@ -23,6 +23,8 @@ OPTIMIZERS = {
     "adamax": lambda p: optim.Adamax(p, 0.1),
     "nadam": lambda p: optim.NAdam(p, 0.1, weight_decay=0.1, decoupled_weight_decay=True),
     "radam": lambda p: optim.RAdam(p, 0.1, betas=(0.9, 0.99)),
+    "asgd": lambda p: optim.ASGD(p, 0.1, lambd=0.1, t0=2, weight_decay=0.1),
+    "rprop": lambda p: optim.Rprop(p, 0.3, step_sizes=(0.01, 0.5)),
 }
 
 
@@ -44,6 +46,43 @@ def test_steps_and_state_dict(name, expect):
     optimizer = OPTIMIZERS[name]([{"params": matrix}, {"params": [vector], "lr": 0.02}])
     take_steps(optimizer, 7)
     expect([matrix, vector, optimizer.state_dict()], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}], ids=["plain", "rms"])
+def test_muon(options, expect):
+    matrix = torch.randn(4, 3, requires_grad=True)
+    take_steps(optim.Muon([matrix], 0.1, ns_steps=2, **options), 2)
+    expect(matrix, rtol=0, atol=4e-3)  # two steps of 0.1, each a few bfloat16 roundings from exact
+
+
+@pytest.mark.parametrize(("lr", "search"), [(0.1, None), (1, "strong_wolfe"), (0.01, "strong_wolfe")])
+def test_lbfgs_visits_the_same_points(lr, search, expect):
+    point, losses = torch.tensor([-1.2, 1.0], dtype=torch.float64, requires_grad=True), []
+    optimizer = optim.LBFGS([point], lr, max_iter=6, history_size=3, line_search_fn=search)
+
+    def rosenbrock():
+        x, y = point.tolist()
+        point.grad = point.new_tensor([2 * (x - 1) - 400 * x * (y - x * x), 200 * (y - x * x)])
+        losses.append((1 - x) ** 2 + 100 * (y - x * x) ** 2)
+        return losses[-1]
+
+    expect([[optimizer.step(rosenbrock) for _ in range(4)], losses, point], rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.parametrize("decay", [None, 0.6])
+def test_weight_averaging(decay, expect):
+    swa, model = optim.swa_utils, torch.nn.BatchNorm1d(4)
+    averaged = swa.AveragedModel(model, multi_avg_fn=decay and swa.get_ema_multi_avg_fn(decay), use_buffers=bool(decay))
+    optimizer = optim.SGD(model.parameters(), 0.5)
+    schedule = swa.SWALR(optimizer, 0.1, anneal_epochs=3, anneal_strategy="linear" if decay else "cos")
+    for _ in range(5):
+        model(torch.randn(3, 4))
+        take_steps(optimizer, 1)
+        schedule.step()
+        averaged.update_parameters(model)
+    expect([copy.deepcopy(averaged.state_dict()), schedule.state_dict()])
+    swa.update_bn([(torch.randn(3, 4), None)] * 2, averaged)
+    expect(averaged.state_dict())
 
 
 def test_adamw_on_each_device(device, expect):

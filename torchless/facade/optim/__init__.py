@@ -1,5 +1,6 @@
 """Optimizers and learning-rate schedules."""
 
+from torch._submodules import import_on_access
 from torch.optim import lr_scheduler
 from torch.optim.adadelta import Adadelta
 from torch.optim.adafactor import Adafactor
@@ -7,13 +8,19 @@ from torch.optim.adagrad import Adagrad
 from torch.optim.adam import Adam
 from torch.optim.adamax import Adamax
 from torch.optim.adamw import AdamW
+from torch.optim.asgd import ASGD
+from torch.optim.lbfgs import LBFGS
+from torch.optim.muon import Muon
 from torch.optim.nadam import NAdam
 from torch.optim.optimizer import Optimizer
 from torch.optim.radam import RAdam
 from torch.optim.rmsprop import RMSprop
+from torch.optim.rprop import Rprop
 from torch.optim.sgd import SGD
 
 __all__ = [
+    "ASGD",
+    "LBFGS",
     "SGD",
     "Adadelta",
     "Adafactor",
@@ -21,9 +28,12 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Muon",
     "NAdam",
     "Optimizer",
     "RAdam",
     "RMSprop",
+    "Rprop",
     "lr_scheduler",
 ]
+__getattr__ = import_on_access(__name__)

@@ -36,18 +36,18 @@ def _plain(option: Any) -> Any:
     return option.item() if isinstance(option, torch.Tensor) else option
 
 
-def _as_real(value: Any) -> Any:
+def as_real(value: Any) -> Any:
     return torch.view_as_real(value) if isinstance(value, torch.Tensor) and value.is_complex() else value
 
 
-def _counter(value: float) -> torch.Tensor:
+def host_number(value: float) -> torch.Tensor:
     wide = torch.get_default_dtype() == torch.float64
     return torch.tensor(float(value), dtype=torch.float64 if wide else torch.float32, device="cpu")
 
 
 def counted_state(param: torch.Tensor, *buffers: str) -> State:
     """A step count, and a zeroed buffer under each name."""
-    return {"step": _counter(0)} | {name: torch.zeros_like(param) for name in buffers}
+    return {"step": host_number(0)} | {name: torch.zeros_like(param) for name in buffers}
 
 
 def count_step(state: State) -> float:
@@ -89,7 +89,7 @@ class UpdateRule(Optimizer):
             group.update(self.defaults | group)
         for entry in self.state.values():
             if isinstance(entry, dict) and isinstance(entry.get("step"), (int, float)):
-                entry["step"] = _counter(entry["step"])
+                entry["step"] = host_number(entry["step"])
 
     def _apply(self, param: torch.Tensor, grad: torch.Tensor, options: Options) -> None:
         raise NotImplementedError
@@ -97,10 +97,11 @@ class UpdateRule(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        absent = {"decoupled_weight_decay": self._decoupled_weight_decay, "weight_decay": 0, "maximize": False}
         with torch.no_grad(), torch.autocast("cuda", enabled=False):
             for group in self.param_groups:
                 values = {name: _plain(value) for name, value in group.items()}
-                options = Options(**{"decoupled_weight_decay": self._decoupled_weight_decay} | values)
+                options = Options(**absent | values)
                 for param in group["params"]:
                     if param.grad is not None:
                         self._step_one(param, param.grad, options)
@@ -128,9 +129,6 @@ class AdaptiveRule(UpdateRule):
         if not state:
             state.update(self._new_state(param, options))
         if param.is_complex():
-            param, grad, state = (
-                _as_real(param),
-                _as_real(grad),
-                {name: _as_real(value) for name, value in state.items()},
-            )
+            param, grad = as_real(param), as_real(grad)
+            state = {name: as_real(value) for name, value in state.items()}
         self._update(param, grad, state, options)

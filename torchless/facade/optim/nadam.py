@@ -5,11 +5,11 @@ from torch.optim._rule import (
     AdaptiveRule,
     Options,
     State,
-    _counter,
     average_square_,
     count_step,
     counted_state,
     decayed,
+    host_number,
 )
 from torch.optim.optimizer import ParamsT
 
@@ -45,7 +45,7 @@ class NAdam(AdaptiveRule):
         )
 
     def _new_state(self, param: torch.Tensor, options: Options) -> State:
-        return counted_state(param, "exp_avg", "exp_avg_sq") | {"mu_product": _counter(1)}
+        return counted_state(param, "exp_avg", "exp_avg_sq") | {"mu_product": host_number(1)}
 
     def _update(self, param: torch.Tensor, grad: torch.Tensor, state: State, options: Options) -> None:
         step, (beta1, beta2) = count_step(state), options.betas
