@@ -2,6 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 REFERENCE ?= .venv-reference
+# Where PyTorch publishes its CPU builds. The default one for Linux brings several GB of CUDA.
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
@@ -45,10 +48,13 @@ $(VENV)/.libraries: pyproject.toml examples/requirements.txt
 	touch $@
 
 $(VENV)/.tools: $(VENV)/.libraries
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev,mpi]'
 	touch $@
 
+# A wheel that pip finds on disk (PIP_FIND_LINKS) saves the download.
 $(REFERENCE)/.ready: examples/requirements.txt
 	$(PYTHON) -m venv $(REFERENCE)
-	$(REFERENCE)/bin/pip install --quiet torch==2.13.0 pytest pytest-timeout --requirement $<
+	$(REFERENCE)/bin/pip install --quiet --no-deps --no-index $(TORCH) 2>/dev/null \
+		|| $(REFERENCE)/bin/pip install --quiet --no-deps --index-url $(TORCH_INDEX) $(TORCH)
+	$(REFERENCE)/bin/pip install --quiet $(TORCH) pytest pytest-timeout --requirement $<
 	touch $@

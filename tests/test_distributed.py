@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -18,11 +17,9 @@ PROGRAMS = Path(__file__).parent / "programs"
 MPIEXEC = shutil.which("mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
 LAUNCH = ["-m", "accelerate.commands.launch", "--num_processes", "2"]
 
-needs_mpi = pytest.mark.skipif(not (MPIEXEC and find_spec("mpi4py")), reason="needs mpi4py and mpiexec")
-needs_accelerate = pytest.mark.skipif(not find_spec("accelerate"), reason="needs accelerate")
-
 
 def python(*arguments, ranks=None, **environment):
+    assert MPIEXEC, "these tests need the `mpi` extra"
     command = [*([MPIEXEC, "-n", str(ranks)] if ranks else []), sys.executable, *map(str, arguments)]
     environment = os.environ | {"TORCHLESS": "1", "TORCHLESS_DEVICE": "none"} | environment
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
@@ -46,13 +43,10 @@ def alone(tmp_path_factory):
     return results_in(folder, 1)[0] | {"messages": messages}
 
 
-@needs_mpi
 def test_collectives():
     succeeds(PROGRAMS / "collectives.py", ranks=3)
 
 
-@needs_mpi
-@needs_accelerate
 def test_two_ranks_reach_the_weights_of_one(alone, tmp_path):
     succeeds(PROGRAMS / "train.py", tmp_path, ranks=2)
     first, second = results_in(tmp_path, 2)
@@ -60,8 +54,6 @@ def test_two_ranks_reach_the_weights_of_one(alone, tmp_path):
     assert [first["prompts"], second["prompts"]] == [["a", "b"], ["c"]]
 
 
-@needs_mpi
-@needs_accelerate
 def test_launch_gives_each_rank_its_own_gpu(alone, tmp_path):
     gpus = {"TORCHLESS_DEVICE": "CPU", "TORCHLESS_DEVICE_COUNT": "2"}
     succeeds(*LAUNCH, "--main_process_port", "0", PROGRAMS / "train.py", tmp_path, **gpus)
@@ -70,12 +62,10 @@ def test_launch_gives_each_rank_its_own_gpu(alone, tmp_path):
     assert first["weights"] == second["weights"] == pytest.approx(alone["weights"], abs=1e-6)
 
 
-@needs_accelerate
 def test_launch_without_gpus_prints_the_mpiexec_line(alone):
     assert f"mpiexec -n 2 {sys.executable} {PROGRAMS / 'train.py'}" in alone["messages"]
 
 
-@needs_mpi
 @pytest.mark.parametrize(
     ("ending", "message"), [("1 / 0", "ZeroDivisionError"), ("sys.exit()", "Rank 1 ended"), ("os._exit(3)", "")]
 )

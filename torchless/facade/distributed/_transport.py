@@ -18,6 +18,7 @@ import numpy as np
 
 from torchless.errors import UnsupportedError
 
+NEEDS_MPI = "Several processes need MPI, which is torchless's `mpi` extra: pip install mpi4py mpich"
 _SPIN_SECONDS = 0.002
 _NAP_SECONDS = 0.0002
 
@@ -50,9 +51,7 @@ class _Job:
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
-            raise UnsupportedError(
-                "Several processes need MPI. Install it with: pip install 'torchless[mpi]'"
-            ) from error
+            raise UnsupportedError(NEEDS_MPI) from error
         self.mpi: Any = MPI
         self.begun: Counter[Hashable] = Counter()  # how many operations this rank has begun on each channel
         self._departed: dict[int, Counter[Hashable]] = {}  # the same for the ranks that have left

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 from torch.distributed._launch import mpiexec_line
+from torch.distributed._transport import NEEDS_MPI
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torchless.errors import UnsupportedError
 
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     # PyPI's mpich puts mpiexec beside Python, in an environment that may not be on the PATH.
     mpiexec = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
     if mpiexec is None:
-        raise UnsupportedError("Several processes need mpiexec. Install it with: pip install 'torchless[mpi]'")
+        raise UnsupportedError(NEEDS_MPI)
     if status := subprocess.call([mpiexec, "-n", str(ranks), *command]):
         raise ChildFailedError(f"`{mpiexec_line(ranks, command)}` failed with exit code {status}")
 
