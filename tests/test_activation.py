@@ -91,7 +91,16 @@ def test_extensions_are_hidden_only_while_on(env):
     code = "import importlib.util; print(bool(importlib.util.find_spec('torchvision')))"
     assert env.output("-c", code) == "True"
     assert env.output("-c", code, TORCHLESS="1") == "False"
-    assert "ModuleNotFoundError" in env.python("-c", "import torchvision.ops", TORCHLESS="1").stderr
+
+
+@pytest.mark.parametrize("name", ["torchvision", "xformers"])
+def test_using_an_extension_says_why_it_cannot_work(env, name):
+    env.add_distribution("torchvision", "0.24.1")
+    reason = f"{name} cannot work under torchless"
+    caught = f"try: import {name}.ops\nexcept ModuleNotFoundError as error: print(error.name, error)"
+    assert env.output("-c", caught, TORCHLESS="1").startswith(f"{name} No module named '{name}': {reason}")
+    library = f"from importlib.util import find_spec\nif not find_spec('{name}'): raise ImportError('Install {name}')"
+    assert reason in env.python("-c", library, TORCHLESS="1").stderr
 
 
 @pytest.mark.parametrize(

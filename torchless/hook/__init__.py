@@ -3,7 +3,6 @@
 import os
 import sys
 
-from torchless.hook.extensions import hide_extensions
 from torchless.hook.finder import TorchFinder
 
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
@@ -46,6 +45,5 @@ def _install_finder() -> None:
         )
     # First, or an installed PyTorch would supply the module or its version.
     sys.meta_path.insert(0, TorchFinder)
-    hide_extensions()
     # The Hub's kernels are binaries for PyTorch.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")

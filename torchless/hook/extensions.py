@@ -1,49 +1,77 @@
-"""Hiding the packages that are compiled against PyTorch, so that libraries choose their fallbacks."""
+"""Hiding the packages that are compiled against PyTorch, so that libraries choose their fallbacks, and saying why."""
 
+import os
 import sys
 from importlib.machinery import PathFinder
 
-EXTENSIONS = frozenset(
-    {
-        "apex",
-        "bitsandbytes",
-        "causal_conv1d",
-        "deepspeed",
-        "fbgemm_gpu",
-        "flash_attn",
-        "flash_attn_3",
-        "flash_attn_interface",
-        "functorch",
-        "intel_extension_for_pytorch",
-        "mamba_ssm",
-        "natten",
-        "sageattention",
-        "torch_cluster",
-        "torch_mlu",
-        "torch_musa",
-        "torch_npu",
-        "torch_scatter",
-        "torch_sparse",
-        "torch_tensorrt",
-        "torch_xla",
-        "torchao",
-        "torchaudio",
-        "torchcodec",
-        "torchtext",
-        "torchvision",
-        "transformer_engine",
-        "triton",
-        "xformers",
-    }
-)
+_ATTENTION = "scaled_dot_product_attention, the libraries' default, computes the same"
+_WEIGHTS = "load float16, bfloat16 or GGUF weights, and offload what does not fit"
+_SOUND = "read sound with soundfile, and pass numpy arrays"
+_LAYERS = "transformers falls back to its own layers"
+
+EXTENSIONS = {
+    "torchvision": "prepare images with Pillow, as transformers' image processors then do",
+    "triton": "write the op with torch functions, or add it with torchless.register_op",
+    **dict.fromkeys("xformers flash_attn flash_attn_3 flash_attn_interface sageattention".split(), _ATTENTION),
+    **dict.fromkeys("bitsandbytes torchao fbgemm_gpu transformer_engine".split(), _WEIGHTS),
+    **dict.fromkeys("torchaudio torchcodec".split(), _SOUND),
+    **dict.fromkeys("causal_conv1d mamba_ssm".split(), _LAYERS),
+    **dict.fromkeys(
+        "apex deepspeed functorch intel_extension_for_pytorch natten torch_cluster torch_mlu torch_musa torch_npu "
+        "torch_scatter torch_sparse torch_tensorrt torch_xla torchtext".split(),
+        "run this step under PyTorch, with TORCHLESS=0",
+    ),
+}
+"""Each package, with what to do without it."""
+
+_hidden: set[str] = set()
 
 
-def hide_extensions() -> None:
-    """Make the installed extensions look absent: `find_spec` gives None and `import` raises ModuleNotFoundError."""
-    for name in EXTENSIONS:
-        if name not in sys.modules and PathFinder.find_spec(name):
-            sys.modules[name] = None  # type: ignore[assignment]
+def explanation(name: str) -> str:
+    return (
+        f"{name} cannot work under torchless, even when installed, because it needs PyTorch's compiled code. "
+        f"Instead, {EXTENSIONS[name]}."
+    )
+
+
+def look_for(name: str, importing: bool) -> None:
+    """Make an extension look absent: a probe by `find_spec` goes on to find nothing, and an import says why."""
+    if importing:
+        raise ModuleNotFoundError(f"No module named {name!r}: {explanation(name)}", name=name)
+    _hide(name)
+    if not isinstance(sys.excepthook, _Explaining):
+        sys.excepthook = _Explaining()
 
 
 def hidden_extensions() -> list[str]:
-    return sorted(name for name in EXTENSIONS if sys.modules.get(name, False) is None)
+    """Those that are installed."""
+    for name in EXTENSIONS:
+        _hide(name)
+    return sorted(_hidden)
+
+
+def _hide(name: str) -> None:
+    # A finder on sys.meta_path cannot end a search without an answer, so the folder's own finder must skip the name.
+    for folder in sys.path:
+        if PathFinder.find_spec(name, [folder]):
+            _hidden.add(name)
+            _skip(sys.path_importer_cache[folder or os.getcwd()], name)
+
+
+def _skip(finder: object, name: str) -> None:
+    find = finder.find_spec  # type: ignore[attr-defined]
+    vars(finder)["find_spec"] = lambda wanted, target=None: None if wanted == name else find(wanted, target)
+
+
+class _Explaining:
+    """A `sys.excepthook`. A library that finds no extension tells its user to install it, which would not help."""
+
+    def __init__(self) -> None:
+        self._next = sys.excepthook
+
+    def __call__(self, kind: type[BaseException], error: BaseException, traceback: object) -> None:
+        if isinstance(error, ImportError) and "torchless" not in (message := str(error).lower()):
+            for name in EXTENSIONS:
+                if name in message:
+                    error.add_note(explanation(name))
+        self._next(kind, error, traceback)  # type: ignore[arg-type]

@@ -4,7 +4,7 @@ import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 
-from torchless.hook.extensions import hide_extensions
+from torchless.hook.extensions import EXTENSIONS, look_for
 
 TYPE_CHECKING = False  # importing typing would slow every start of Python
 if TYPE_CHECKING:
@@ -20,9 +20,12 @@ class TorchFinder:
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name == "torchless.facade":
             raise ImportError("the facade loads only under the name torch", name=name)
+        if name in EXTENSIONS:
+            # Python asks in the same way for an import and for a probe, which must not raise.
+            asker = sys._getframe(1).f_back
+            look_for(name, importing=asker is not None and asker.f_code.co_name == "_find_and_load_unlocked")
         if name != "torch":
             return None
-        hide_extensions()  # sys.path may have grown since Python started
         origin = os.path.join(FACADE, "__init__.py")
         spec = ModuleSpec(name, SourceFileLoader(name, origin), origin=origin)
         spec.submodule_search_locations = [FACADE]
