@@ -22,8 +22,8 @@ OPS: dict[str, Callable[..., Any]] = {}
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
 _REFLECTED = {f"__r{name}__" for name in _OPERATORS}
-_AUGMENTED = {f"__i{name}__" for name in _OPERATORS}
-_BINARY = {f"__{name}__" for name in (*_OPERATORS, "eq", "ne", "lt", "le", "gt", "ge")} | _REFLECTED | _AUGMENTED
+AUGMENTED = {f"__i{name}__" for name in _OPERATORS}
+_BINARY = {f"__{name}__" for name in (*_OPERATORS, "eq", "ne", "lt", "le", "gt", "ge")} | _REFLECTED | AUGMENTED
 
 
 class _Thread(threading.local):
@@ -150,6 +150,6 @@ def _derive(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
     if name in _REFLECTED:
         return lambda self, other: function(other, self)
-    if name in _AUGMENTED or (name.endswith("_") and not name.endswith("__")):
+    if name in AUGMENTED or (name.endswith("_") and not name.endswith("__")):
         return functools.partial(writing.in_place, function)
     return function

@@ -7,11 +7,10 @@ from torchless.core import devices, dtypes, settings
 from torchless.core.tensor import Tensor
 
 __all__ = [
-    "_assert",
-    "_check",
     "are_deterministic_algorithms_enabled",
     "get_default_device",
     "get_default_dtype",
+    "get_deterministic_debug_mode",
     "get_float32_matmul_precision",
     "get_num_interop_threads",
     "get_num_threads",
@@ -19,6 +18,7 @@ __all__ = [
     "is_tensor",
     "set_default_device",
     "set_default_dtype",
+    "set_deterministic_debug_mode",
     "set_float32_matmul_precision",
     "set_flush_denormal",
     "set_num_interop_threads",
@@ -37,16 +37,6 @@ def typename(obj: Any, /) -> str:
         return obj.type()
     module, name = getattr(obj, "__module__", None), getattr(obj, "__qualname__", type(obj).__qualname__)
     return name if module in (None, "builtins") else f"{module}.{name}"
-
-
-def _assert(condition: Any, message: str) -> None:
-    if not condition:
-        raise AssertionError(message)
-
-
-def _check(cond: bool, message: Any = None) -> None:
-    if not cond:
-        raise RuntimeError(message() if message else "Expected cond to be True, but got False.")
 
 
 def get_default_dtype() -> dtypes.dtype:
@@ -100,6 +90,17 @@ def are_deterministic_algorithms_enabled() -> bool:
 
 def is_deterministic_algorithms_warn_only_enabled() -> bool:
     return settings.deterministic_warn_only
+
+
+def get_deterministic_debug_mode() -> int:
+    return 0 if not settings.deterministic else 1 if settings.deterministic_warn_only else 2
+
+
+def set_deterministic_debug_mode(debug_mode: int | str) -> None:
+    level = {"default": 0, "warn": 1, "error": 2}.get(debug_mode) if isinstance(debug_mode, str) else debug_mode
+    if level not in (0, 1, 2):
+        raise RuntimeError(f"debug_mode must be 0, 1, 2, 'default', 'warn' or 'error', but got {debug_mode!r}")
+    use_deterministic_algorithms(level > 0, warn_only=level == 1)
 
 
 def get_float32_matmul_precision() -> str:

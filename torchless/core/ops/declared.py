@@ -57,3 +57,6 @@ for _module in pkgutil.iter_modules(mappings.__path__):
 for _declaration in DECLARATIONS.values():
     if _declaration.names:
         _register(_declaration)
+
+ELEMENTWISE_NAMES = {name.rpartition(".")[2].strip("_") for each in DECLARATIONS.values() for name in each.names}
+"""Without owners and underscores: `torch.sin` is `sin`, and `Tensor.__and__` is `and`."""
