@@ -37,7 +37,7 @@ class Blueprint:
     arguments: str  # a letter for each argument of a launch: P for a buffer, q, f or d for a number
     sizes: list[int]  # positions of the plan's sizes that the kernel reads
     items: Formula  # how many independent pieces of work there are
-    lanes: int = 1  # threads in a work group
+    lanes: int = 1  # threads in a work group, or 0 if each plan chooses
     wide: bool = True  # whether sizes have 64 bits
 
 
@@ -179,7 +179,7 @@ class Builder(ABC):
     @contextlib.contextmanager
     def parallel(self, shape: Sequence[Index]) -> Iterator[tuple[UOp, ...]]:
         with self._each_item(self._count_items(shape)) as item:
-            yield self._unravel(item, shape)
+            yield self.unravel(item, shape)
 
     @contextlib.contextmanager
     def tiles(self, shape: Sequence[Index], width: int) -> Iterator[tuple[tuple[UOp, ...], UOp, Index]]:
@@ -215,7 +215,7 @@ class Builder(ABC):
         self._items = self._formula(count)
         return count
 
-    def _unravel(self, item: UOp, shape: Sequence[Index]) -> tuple[UOp, ...]:
+    def unravel(self, item: UOp, shape: Sequence[Index]) -> tuple[UOp, ...]:
         index = []
         for size in reversed(shape[1:]):
             divisor = self.settle(size, self.index_dtype)
@@ -252,51 +252,3 @@ class Builder(ABC):
     @abstractmethod
     def _parameters(self, sizes: list[UOp]) -> list[UOp]:
         """The kernel's parameters, in the order of its launcher."""
-
-
-class GpuBuilder(Builder):
-    """One thread an item, or one work group a team."""
-
-    on_gpu = True
-    _LANES, _TEAM_LANES = 128, 64
-
-    def _carrier(self, letter: str) -> DType:
-        return dtypes.int32 if letter == "f" else dtypes.int64  # tinygrad's launchers pass integers only
-
-    def _parameters(self, sizes: list[UOp]) -> list[UOp]:
-        return [*sorted(self._arguments, key=lambda argument: argument.addrspace is AddrSpace.ALU), *sizes]
-
-    def _thread_index(self, name: str, count: int) -> UOp:
-        return self._code.emit(Ops.SPECIAL, self.settle(count, dtypes.int32), arg=name).cast(self.index_dtype)
-
-    def _start(self, lanes: int) -> UOp:
-        self._lanes = lanes
-        self._lane = self.settle(self._thread_index("lidx0", lanes))
-        return self.settle(self._thread_index("gidx0", dtypes.int32.max))
-
-    @contextlib.contextmanager
-    def _each_item(self, count: UOp) -> Iterator[UOp]:
-        self._items = self._formula((count + self._LANES - 1) // self._LANES)
-        item = self.settle(self._start(self._LANES) * self._LANES + self._lane)
-        with self.when(item < count):
-            yield item
-
-    @contextlib.contextmanager
-    def teams(self, shape: Sequence[Index]) -> Iterator[tuple[UOp, ...]]:
-        self._count_items(shape)
-        yield self._unravel(self._start(self._TEAM_LANES), shape)
-
-    @contextlib.contextmanager
-    def shared(self, shape: Sequence[Index]) -> Iterator[tuple[UOp, ...]]:
-        *outer, last = shape
-        with self.loops(outer) as index, self.loop((last - self._lane + self._lanes - 1) // self._lanes) as step:
-            yield (*index, step * self._lanes + self._lane)
-
-    def team_fold(self, kind: str, dtype: DType, shape: Sequence[Index], term: Callable[..., UOp]) -> UOp:
-        parts = self._allocate(dtypes.uint8 if dtype == dtypes.bool else dtype, self._lanes, AddrSpace.LOCAL)
-        parts[self._lane] = self._fold(kind, dtype, self.shared(shape), term)
-        self._code.emit(Ops.BARRIER)
-        return self.fold(kind, dtype, [self._lanes], parts.__getitem__)
-
-    def leader(self) -> contextlib.AbstractContextManager[None]:
-        return self.when(self._lane.eq(0)) if self._lanes == self._TEAM_LANES else contextlib.nullcontext()

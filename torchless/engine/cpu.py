@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from tinygrad import UOp, dtypes
+from tinygrad.device import Buffer
 from tinygrad.dtype import DType
 from tinygrad.renderer.llvmir import ldt
 from tinygrad.uop.ops import Ops
@@ -106,8 +107,9 @@ class CpuDevice(Device):
     backend = name = "CPU"
     is_host = True
 
-    def __init__(self) -> None:
+    def __init__(self, tinygrad_name: str = "CPU") -> None:
         super().__init__()
+        self.tinygrad_name = tinygrad_name
         self.renderer = llvm.CpuRenderer()
         self.memory = MemoryPool(_create_block, lambda block: None, _IDLE_BYTES)
 
@@ -157,6 +159,9 @@ class CpuDevice(Device):
     ) -> Callable[[Sequence[Any]], None]:
         entry, pack = llvm.Entry(self.load_source(source)), struct.Struct("P" * buffers).pack
         return lambda handles: entry(pack(*handles), 0, 1)
+
+    def borrow(self, buffer: Buffer) -> Block:
+        return host_block(np.frombuffer(buffer.as_memoryview(force_zero_copy=True), np.uint8))
 
     def upload(self, block: Block, data: np.ndarray) -> None:
         block.array[: data.nbytes] = data

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from tinygrad.device import Buffer
 from tinygrad.dtype import DType, dtypes
 from tinygrad.renderer import Renderer
 
@@ -27,6 +28,9 @@ class Device(ABC):
     identity: str  # everything about it that changes compiled code
     is_host: bool
     has_blas: bool
+    has_fragments = False  # its kernels are `mappings.kernel.TensorCoreKernel`s
+    units = 64  # multiprocessors of a GPU: a guess, where the driver is not asked
+    tinygrad_name: str  # the same device, to tinygrad's own tensors
     renderer: Renderer
     memory: MemoryPool
 
@@ -96,6 +100,13 @@ class Device(ABC):
     @abstractmethod
     def download(self, data: np.ndarray, block: Block) -> None:
         """Wait for earlier launches, and fill `data` from the start of a block."""
+
+    @abstractmethod
+    def borrow(self, buffer: Buffer) -> Block:
+        """The memory of one of tinygrad's buffers, which the caller keeps alive."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Hand the driver any launches that wait in a queue."""
 
     @abstractmethod
     def synchronize(self) -> None: ...

@@ -4,8 +4,12 @@ import ctypes
 import functools
 import itertools
 import os
+import pkgutil
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
 
 import tinygrad
 
@@ -17,6 +21,12 @@ from torchless.errors import DeviceError
 BACKENDS = ("CUDA", "NV", "AMD", "HIP", "METAL", "QCOM", "CL", "CPU")
 # Without a named interface, NV and AMD go on to tinygrad's PCI drivers, which unbind the kernel's own.
 _TARGETS = {"NV": "NVK+NV", "AMD": "KFD+AMD"}
+_CLASSES = {
+    "CUDA": "cuda:CudaDevice",
+    "NV": "nvidia:NvidiaDevice",
+    "METAL": "metal:MetalDevice",
+    "CL": "opencl:OpenClDevice",
+}
 _CHOICES = f"Choose auto, none or one of {', '.join(BACKENDS)}."
 
 
@@ -42,17 +52,25 @@ def open_backend(backend: str) -> Sequence[Device]:
         count = os.environ.get("TORCHLESS_DEVICE_COUNT", "1")
         if not count.isdecimal() or int(count) < 1:
             raise DeviceError(f"TORCHLESS_DEVICE_COUNT={count} is not a positive number")
-        return [CpuDevice() for _ in _visible(backend, int(count))]
-    from torchless.engine.gpu import GpuDevice
-
+        return [CpuDevice(f"CPU:{index + 1}") for index in _visible(backend, int(count))]
     try:
         with using_tinygrad(DEV=_TARGETS.get(backend, backend)):
+            device_class = _prepared(backend)
             indices = _visible(backend, tinygrad.Device[backend].count())
-            return [GpuDevice(tinygrad.Device[f"{backend}:{index}"]) for index in indices]
+            return [device_class(tinygrad.Device[f"{backend}:{index}"]) for index in indices]
     except Exception as error:  # each driver fails in its own way
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
         raise DeviceError((str(error).strip() or type(error).__name__).splitlines()[0][:160]) from error
+
+
+def _prepared(backend: str) -> Callable[[Any], Device]:
+    """Find what a back end needs before tinygrad opens it, and return the class of its devices."""
+    if backend == "CUDA":
+        import_module("torchless.engine.cuda").find_driver()
+    if backend in ("CUDA", "NV") and _DRIVERS[backend]():
+        import_module("torchless.engine.nvidia").find_compiler()
+    return pkgutil.resolve_name("torchless.engine." + _CLASSES.get(backend, "gpu:GpuDevice"))  # type: ignore[no-any-return]
 
 
 def _visible(backend: str, count: int) -> list[int]:
@@ -66,20 +84,19 @@ def _visible(backend: str, count: int) -> list[int]:
 
 def _first_real_gpus() -> Sequence[Device]:
     """Only back ends whose driver is present are tried, since loading the others takes long."""
-    present = {
-        "METAL": lambda: sys.platform == "darwin",
-        "CUDA": lambda: _has_library("libcuda.so.1", "nvcuda.dll"),
-        "NV": lambda: os.path.exists("/dev/nvidiactl"),
-        "AMD": lambda: os.path.exists("/dev/kfd"),
-        "CL": _has_opencl_gpu,
-    }
-    for backend, is_present in present.items():
+    reasons = []
+    for backend, is_present in _DRIVERS.items():
         try:
             if is_present() and (devices := open_backend(backend)):
-                return devices
-        except DeviceError:
-            continue
-    return ()
+                break
+        except DeviceError as error:
+            reasons.append(f"{backend}: {error}")
+    else:
+        devices = ()
+    if reasons:
+        outcome = f"uses {backend} instead" if devices else "has no GPU"
+        warnings.warn(f"torchless found a GPU driver that it cannot use, and {outcome}. {reasons[0]}", stacklevel=1)
+    return devices
 
 
 def _has_library(*names: str) -> ctypes.CDLL | None:
@@ -103,3 +120,12 @@ def _has_opencl_gpu() -> bool:
     if opencl.clGetPlatformIDs(1, ctypes.byref(platform), None) != 0:
         return False
     return opencl.clGetDeviceIDs(platform, gpu_type, 0, None, ctypes.byref(count)) == 0 and count.value > 0
+
+
+_DRIVERS: dict[str, Callable[[], object]] = {
+    "METAL": lambda: sys.platform == "darwin",
+    "CUDA": lambda: _has_library("libcuda.so.1", "nvcuda.dll"),
+    "NV": lambda: os.path.exists("/dev/nvidiactl"),
+    "AMD": lambda: os.path.exists("/dev/kfd"),
+    "CL": _has_opencl_gpu,
+}

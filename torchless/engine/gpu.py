@@ -1,152 +1,185 @@
-"""A GPU that tinygrad drives, as a device."""
+"""A GPU that tinygrad drives, as a device. Subclasses launch faster where the driver can be called directly."""
 
 import copy
 import math
+import operator
 import os
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tinygrad import dtypes
-from tinygrad.device import BufferSpec, Compiled, Compiler, TinyELF
+from tinygrad.device import Buffer, BufferSpec, Compiled, TinyELF
 from tinygrad.renderer.cstyle import CStyleLanguage
 from tinygrad.renderer.llvmir import LLVMRenderer
 from tinygrad.uop.ops import Ops
 
-from torchless.engine import hardware
-from torchless.engine.builder import Blueprint, Builder, GpuBuilder, evaluate
+from torchless.engine import llvm
+from torchless.engine.builder import Blueprint, Builder, evaluate
 from torchless.engine.device import Device, Launch
+from torchless.engine.gpu_builder import GpuBuilder
 from torchless.engine.memory import Block, MemoryPool
 from torchless.engine.statistics import totals
 from torchless.errors import DeviceError
 
 _UNPOOLED = BufferSpec(nolru=True)
-_STAGED_LIMIT = 256 << 20
+_CARRIERS = {"P": dtypes.uint8, "f": dtypes.int32, "i": dtypes.int32, "d": dtypes.int64, "q": dtypes.int64}
+_SMALLEST_TEAM, _BUSY_THREADS = 64, 1 << 17
 
 
-def _float_bits(value: float) -> int:
-    with np.errstate(over="ignore"):
-        return int(np.float32(value).view(np.int32))
+class Dispatch(NamedTuple):
+    """A kernel with all that does not change from launch to launch."""
+
+    program: Any
+    letters: str  # `struct`'s, for each parameter. Buffers come first
+    groups: tuple[int, ...]
+    lanes: tuple[int, ...]
+    arrange: Callable[[Sequence[Any]], Sequence[Any]]  # from a launch's arguments to the first parameters
+    sizes: tuple[int, ...] = ()  # the last parameters
 
 
-def _double_bits(value: float) -> int:
-    return int(struct.unpack("q", struct.pack("d", value))[0])
+class Allocation(Block):
+    __slots__ = ("opaque",)
 
-
-_AS_INTEGER = {"q": int, "f": _float_bits, "d": _double_bits}
-
-
-class _CachedBuild(Compiler):
-    """OpenCL builds a program when it loads one; this sends that step through our cache."""
-
-    def __init__(self, device: Device, compiler: Compiler) -> None:
-        super().__init__()
-        self._device, self._compiler = device, compiler
-
-    def compile(self, src: str) -> bytes:
-        return self._device.compile(src, self._compiler.compile)
+    def __init__(self, handle: Any, size: int, opaque: Any) -> None:
+        super().__init__(handle, size)
+        self.opaque = opaque  # what tinygrad's allocator knows it by
 
 
 class GpuDevice(Device):
     is_host = has_blas = False
+    builder_class = GpuBuilder
 
     def __init__(self, runtime: Compiled) -> None:
         super().__init__()
-        self.runtime = runtime
+        self.runtime, self.tinygrad_name = runtime, runtime.device
         self.backend = runtime.device.partition(":")[0]
         self.name = getattr(runtime, "device_name", f"{self.backend} {runtime.arch}")
         self.renderer = runtime.renderer
         if not isinstance(self.renderer, CStyleLanguage | LLVMRenderer):
-            raise DeviceError(f"{self.backend} has no kernel compiler here; for NVIDIA, install torchless[cuda]")
+            raise DeviceError(f"{self.backend} has no kernel compiler here")
         driver = getattr(runtime, "driver_version", "")
         self.identity = f"{type(self.renderer).__name__} {self.renderer.target} {self.name} {driver}"
         self.memory = MemoryPool(self._create_block, self._destroy_block, math.inf)
-        self._exact_renderer = copy.copy(self.renderer)
-        self._exact_renderer.code_for_op = {Ops.FDIV: lambda a, b, dtype: f"({a}/{b})"} | self.renderer.code_for_op
-        self._queue = threading.RLock()  # a program object holds its arguments while it is launched
-        self._process = os.getpid()
-        self._staged = 0
-        if hasattr(runtime, "cl_compiler"):
-            runtime.cl_compiler = _CachedBuild(self, runtime.cl_compiler)
-            self.memory.limit = hardware.report(self).total_memory  # OpenCL would fail only at a buffer's first use
+        self._exact_renderer = exact = copy.copy(self.renderer)
+        exact.code_for_op = {Ops.FDIV: lambda a, b, dtype: f"({a}/{b})"} | exact.code_for_op
+        if isinstance(exact, LLVMRenderer):
+            exact.string_rewrite = llvm.IEEE_FLOATS + exact.string_rewrite
+        self._lock = threading.RLock()  # tinygrad's runtimes are not thread-safe
+        self._programs: dict[str, Any] = {}  # kept for good, since queues and graphs know them by address
+        self._forked = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._forked = True
 
     def _require_own_process(self) -> None:
-        if os.getpid() != self._process:
+        if self._forked:
             raise RuntimeError("Cannot re-initialize CUDA in forked subprocess. Use the 'spawn' start method instead")
+
+    # Memory.
+
+    def _handle(self, opaque: Any) -> Any:
+        return opaque
 
     def _create_block(self, size: int) -> Block:
         self._require_own_process()
-        with self._queue:
-            return Block(self.runtime.allocator.alloc(size, _UNPOOLED), size)
+        with self._lock:
+            opaque = self.runtime.allocator.alloc(size, _UNPOOLED)
+        return Allocation(self._handle(opaque), size, opaque)
 
-    def _destroy_block(self, block: Block) -> None:
+    def _destroy_block(self, block: Any) -> None:
         self.synchronize()
-        self.runtime.allocator.free(block.handle, block.size, _UNPOOLED)
+        self.runtime.allocator.free(block.opaque, block.size, _UNPOOLED)
+
+    def borrow(self, buffer: Buffer) -> Block:
+        return Allocation(self._handle(buffer._buf), buffer.nbytes, buffer._buf)
+
+    def upload(self, block: Block, data: np.ndarray) -> None:
+        self.flush()
+        with self._lock:
+            self._write(block, data)
+
+    def _write(self, block: Any, data: np.ndarray) -> None:
+        self.runtime.allocator._copyin(block.opaque, np.require(data, requirements="W").data)
+
+    def download(self, data: np.ndarray, block: Block) -> None:
+        self.flush()
+        totals.read_backs += 1
+        with self._lock:
+            self._read(data, block)
+
+    def _read(self, data: np.ndarray, block: Any) -> None:
+        self.runtime.allocator._copyout(data.data, block.opaque)
+
+    def flush(self) -> None:
+        self._require_own_process()
+
+    def synchronize(self) -> None:
+        self.flush()
+        with self._lock:
+            self.runtime.synchronize()
+
+    # Kernels.
 
     def _builder(self, wide: bool) -> Builder:
-        return GpuBuilder(self._exact_renderer, dtypes.int64 if wide else dtypes.int32)
+        return self.builder_class(self._exact_renderer, dtypes.int64 if wide else dtypes.int32)
+
+    def _binary(self, source: str) -> bytes:
+        return self.compile(source)
+
+    def _program(self, name: str, source: str, letters: str) -> Any:
+        self._require_own_process()
+        if source not in self._programs:
+            signature = tuple((None, slot, _CARRIERS[letter], ()) for slot, letter in enumerate(letters))
+            binary = self._binary(source)
+            with self._lock:
+                self._programs[source] = self.runtime.runtime(TinyELF(binary, name, self.renderer.target, signature))
+        return self._programs[source]
 
     def load(self, blueprint: Blueprint) -> Any:
-        buffers = [dtypes.uint8] * blueprint.arguments.count("P")
-        numbers = [dtypes.int32 if letter == "f" else dtypes.int64 for letter in blueprint.arguments if letter != "P"]
-        sizes = [dtypes.int64 if blueprint.wide else dtypes.int32] * len(blueprint.sizes)
-        signature = tuple((None, slot, dtype, ()) for slot, dtype in enumerate(buffers + numbers + sizes))
-        return self.load_source(blueprint.name, blueprint.source, signature)
+        given = blueprint.arguments
+        order = sorted(range(len(given)), key=lambda position: given[position] != "P")
+        letters = "".join(given[position] for position in order) + "iq"[blueprint.wide] * len(blueprint.sizes)
+        return self._program(blueprint.name, blueprint.source, letters), letters, operator.itemgetter(*order)
+
+    def bind(self, blueprint: Blueprint, program: Any, sizes: Sequence[int], work: int) -> Launch:
+        program, letters, arrange = program
+        if not (groups := evaluate(blueprint.items, sizes)):
+            return lambda *arguments: None
+        lanes = blueprint.lanes or self._team_size(groups, work)
+        fixed = tuple([*sizes, lanes][position] for position in blueprint.sizes)
+        return self._launcher(Dispatch(program, letters, (groups, 1, 1), (lanes, 1, 1), arrange, fixed))
+
+    def _team_size(self, teams: int, work: int) -> int:
+        """Larger where a few teams have much to do, as in a group norm."""
+        size = _SMALLEST_TEAM
+        while size < self.builder_class.largest_team and teams * size < min(_BUSY_THREADS, work // 32):
+            size *= 4
+        return size
 
     def load_fixed(
         self, name: str, source: str, buffers: int, groups: Any, lanes: Any
     ) -> Callable[[Sequence[Any]], None]:
-        program = self.load_source(name, source, tuple((None, slot, dtypes.uint8, ()) for slot in range(buffers)))
-        return lambda handles: self.enqueue(program, handles, tuple(groups), lanes and tuple(lanes))
+        program = self._program(name, source, "P" * buffers)
+        launch = self._launcher(Dispatch(program, "P" * buffers, tuple(groups), tuple(lanes or (1, 1, 1)), tuple))
+        return lambda handles: launch(*handles)
 
-    def load_source(self, name: str, source: str, signature: tuple[Any, ...]) -> Any:
-        self._require_own_process()
-        binary = source.encode() if hasattr(self.runtime, "cl_compiler") else self.compile(source)
-        with self._queue:
-            return self.runtime.runtime(TinyELF(binary, name, self.renderer.target, signature))
-
-    def bind(self, blueprint: Blueprint, program: Any, sizes: Sequence[int], work: int) -> Launch:
-        groups, lanes = (evaluate(blueprint.items, sizes), 1, 1), (blueprint.lanes, 1, 1)
-        fixed = [sizes[position] for position in blueprint.sizes]
-        buffers = [position for position, letter in enumerate(blueprint.arguments) if letter == "P"]
-        numbers = [
-            (position, _AS_INTEGER[letter]) for position, letter in enumerate(blueprint.arguments) if letter != "P"
-        ]
+    def _launcher(self, dispatch: Dispatch) -> Launch:
+        program, letters, groups, lanes, arrange, sizes = dispatch
+        buffers = letters.count("P")
+        numbers = struct.Struct(letters[buffers:])
+        as_integers = struct.Struct(letters[buffers:].replace("f", "i").replace("d", "q")).unpack
 
         def launch(*arguments: Any) -> None:
-            if groups[0]:
-                values = (*[convert(arguments[position]) for position, convert in numbers], *fixed)
-                self.enqueue(program, [arguments[position] for position in buffers], groups, lanes, values)
+            self._require_own_process()
+            parameters = arrange(arguments)
+            values = as_integers(numbers.pack(*parameters[buffers:], *sizes))
+            totals.gpu_launches += 1
+            with self._lock:
+                program(*parameters[:buffers], global_size=groups, local_size=lanes, vals=values)
 
         return launch
-
-    def enqueue(
-        self, program: Any, handles: Sequence[Any], groups: Any, lanes: Any, values: tuple[int, ...] = ()
-    ) -> None:
-        self._require_own_process()
-        totals.gpu_launches += 1
-        with self._queue:
-            program(*handles, global_size=groups, local_size=lanes, vals=values)
-
-    def upload(self, block: Block, data: np.ndarray) -> None:
-        self._require_own_process()
-        with self._queue:
-            # OpenCL reads the bytes some time after this returns; the other back ends stage them at once.
-            self.runtime.allocator._copyin(block.handle, (data.copy() if self.backend == "CL" else data).data)
-            self._staged += data.nbytes
-            if self._staged > _STAGED_LIMIT:
-                self.synchronize()
-
-    def download(self, data: np.ndarray, block: Block) -> None:
-        self._require_own_process()
-        totals.read_backs += 1
-        with self._queue:
-            self.runtime.allocator._copyout(data.data, block.handle)
-
-    def synchronize(self) -> None:
-        self._require_own_process()
-        with self._queue:
-            self.runtime.synchronize()
-            self._staged = 0

@@ -52,6 +52,11 @@ def _verbatim(ctx: dict[UOp, str], x: UOp) -> str:
     return str(x.arg.format(*(ctx[source] for source in x.src), result=ctx[x]))
 
 
+IEEE_FLOATS = PatternMatcher(
+    [(UPat(tuple(_FLOAT_INSTRUCTIONS), src=UPat(dtype=dtypes.floats), name="x"), _float_instruction)]
+)
+
+
 class LlvmliteCompiler(Compiler):
     def compile(self, src: str) -> bytes:
         import llvmlite.binding as llvm  # slow to load, and not needed when every kernel is cached
@@ -73,9 +78,9 @@ class CpuRenderer(LLVMRenderer):
     code_for_op = LLVMRenderer.code_for_op | dict.fromkeys([Ops.SQRT, Ops.TRUNC], lambda: None)
     compiler = LlvmliteCompiler()
     string_rewrite = (
-        PatternMatcher(
+        IEEE_FLOATS
+        + PatternMatcher(
             [
-                (UPat(tuple(_FLOAT_INSTRUCTIONS), src=UPat(dtype=dtypes.floats), name="x"), _float_instruction),
                 (UPat(tuple(_INTRINSICS), dtypes.floats, name="x"), _intrinsic),
                 (UPat(Ops.ADD, dtypes.sints, name="x"), _wrapping_add),
                 (UPat(Ops.CUSTOM, name="x"), _verbatim),

@@ -9,6 +9,7 @@ class Totals:
     loaded: int = 0  # kernels made ready to launch, compiled here or read from the cache
     build_seconds: float = 0.0  # spent tracing, compiling and loading them
     gpu_launches: int = 0
+    graph_launches: int = 0
     read_backs: int = 0
 
 
