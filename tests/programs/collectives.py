@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn
 
 dist.init_process_group("gloo")
 rank, size = dist.get_rank(), dist.get_world_size()
@@ -48,6 +49,12 @@ sending = dist.isend(own(), (rank + 1) % size)
 assert dist.recv(received := torch.empty(2)) == (rank - 1) % size
 assert received.tolist() == everyone[rank - 1]
 sending.wait()
+
+leaf = own().requires_grad_()
+gathered = torch.stack(dist.nn.all_gather(leaf))
+assert gathered.tolist() == everyone
+assert torch.autograd.grad((gathered * gathered * rank).sum(), leaf)[0].tolist() == (6 * own()).tolist()
+assert torch.autograd.grad(dist.nn.broadcast(leaf, 1).sum(), leaf)[0].tolist() == [3 * (rank == 1)] * 2
 
 ends = dist.new_group([0, 2])
 assert dist.get_rank(ends) == [0, -1, 1][rank]

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic
 
 import torch
-from torch.utils.data._collate import default_collate, default_convert, pin
 from torch.utils.data._fetch import Fetcher
+from torch.utils.data._utils.collate import default_collate, default_convert, pin
 from torch.utils.data.dataset import IterableDataset, T_co
 from torch.utils.data.sampler import BatchSampler, RandomSampler, Sampler, SequentialSampler, _batch_count, _draw_seed
 
