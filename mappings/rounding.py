@@ -94,7 +94,7 @@ def trunc_divide(input: UOp, other: UOp) -> UOp:
     return quotient if dtypes.is_unsigned(other.dtype) else other.eq(-1).where(-input, quotient)
 
 
-@pointwise(kinds="if", rounds_numbers=True, numbers="not all")
+@pointwise(kinds="if", rounds_numbers=True, numbers="not first")
 @gradient(lambda grad, result, input, other: (grad, -grad * trunc_divide(input, other)))
 def fmod(input: UOp, other: UOp) -> UOp:
     return _exact_fmod(input, other) if is_float(input) else input.fmod(_safe_divisor(other))

@@ -260,3 +260,45 @@ def test_foreach(expect):
     torch._foreach_copy_(b, torch._foreach_sub(a, 1))
     expect([a, b])
     expect.raises(lambda: torch._foreach_add(a, b[:1]))
+
+
+VIEWS = {
+    "select": lambda x: x[0],
+    "slice": lambda x: x[None, 1:, ::2],
+    "transpose": lambda x: x.t(),
+    "unbind": lambda x: x.unbind(1)[1],
+    "diagonal": lambda x: x.diagonal(),
+    "stack": lambda x: torch.stack([x, x]),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_elements_that_share_memory_keep_their_own_gradients(name, expect):
+    line = torch.tensor([1.0, 2, 3, 4], requires_grad=True)
+    for shared in (line.expand(3, 4), line.unfold(0, 2, 1), line.detach().expand(3, 4).requires_grad_()):
+        view = VIEWS[name](shared)
+        weights = torch.arange(1.0, view.numel() + 1).view(view.shape)
+        expect(torch.autograd.grad(view, (shared, line), weights, allow_unused=True))
+
+
+def test_steps_have_pytorchs_names(expect):
+    x = torch.ones(2, 2, requires_grad=True)
+    results = [x / 2, x**2, x.clone(), x[0], x[1:], x.view(4), torch.nn.functional.linear(x, x, x[0])]
+    results += [torch.nn.functional.mse_loss(x, x), torch.nn.functional.cross_entropy(x, torch.tensor([0, 1]))]
+    expect([type(result.grad_fn).__name__ for result in results])
+
+
+def test_gradgradcheck_finds_a_wrong_second_derivative():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 2 * ctx.saved_tensors[0].detach()
+
+    x = torch.tensor([0.5, 2], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x: x * x, x)
+    assert not torch.autograd.gradgradcheck(Square.apply, x, raise_exception=False)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import torch
+import torch.nn.functional as F
 
 
 def cube(device="cpu"):
@@ -106,9 +107,9 @@ DIFFERENTIABLE = {
     "index_add": lambda x: x[0].index_add(0, INDEX, x[1], alpha=2),
     "index_copy": lambda x: x[0].index_copy(0, INDEX[:2], x[1, :2]),
     "index_fill": lambda x: x[0].index_fill(0, INDEX, x[1, 1, 1]),
-    "product": lambda x: x[0].scatter_reduce(0, INDEX[:, None], x[0], "prod"),
-    "mean": lambda x: x[0].scatter_reduce(0, INDEX[:, None], x[1], "mean", include_self=False),
-    "tied_maxima": lambda x: x[0].scatter_reduce(0, INDEX[:, None], x[0], "amax"),
+    "product": lambda x: x[0].scatter_reduce(0, INDEX[:, None], x[0, :, :1], "prod"),
+    "mean": lambda x: x[0].scatter_reduce(0, INDEX[:, None], x[1, :, :1], "mean", include_self=False),
+    "tied_maxima": lambda x: x[0].scatter_reduce(0, INDEX[:, None], x[0, :, :1], "amax"),
     "masked_scatter": lambda x: x[0].masked_scatter(x[0] > 8, x[1]),
     "put": lambda x: x[0].t().put(INDEX, x[1, :, 0], accumulate=True),
     "cat": lambda x: torch.cat([x[0], torch.empty(0), x[1, :, :2].double()], -1),
@@ -138,6 +139,28 @@ def test_results_have_pytorchs_strides(expect):
     image = torch.ones(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     results = [torch.cat([image, image], 1), image.flip(2), image[[1, 0]], image.diagonal(1, 2, 3), image.mT]
     expect([result.stride() for result in results])
+
+
+LAID_OUT = {
+    "masked_fill": lambda x: x.masked_fill(x > 0, 1),
+    "scatter": lambda x: x.scatter(1, x.long(), 1),
+    "index_fill": lambda x: x.index_fill(1, x.new_zeros(1).long(), 1),
+    "max_pool": lambda x: F.max_pool2d(x, 2, return_indices=True)[0],
+    "avg_pool": lambda x: F.avg_pool2d(x, 2),
+    "interpolate": lambda x: F.interpolate(x, scale_factor=2),
+    "pad": lambda x: F.pad(x, (1, 1, 1, 1), "reflect"),
+    "pixel_shuffle": lambda x: F.pixel_shuffle(x, 2),
+    "batch_norm": lambda x: F.batch_norm(x, None, None, training=True),
+    "instance_norm": F.instance_norm,
+    "rms_norm": lambda x: F.rms_norm(x, x.shape[-1:]),
+}
+
+
+@pytest.mark.parametrize("name", LAID_OUT)
+def test_results_of_permuted_images_have_pytorchs_strides(name, expect, request):
+    """They decide whether `view` works on a result, and in which order dropout draws for it."""
+    image = torch.zeros(2, 8, 8, 8, device="cpu" if request.config.option.record else "meta")
+    expect([LAID_OUT[name](image.permute(order)).stride() for order in ((0, 3, 1, 2), (0, 2, 1, 3))])
 
 
 def test_meta_tensors_get_shapes(expect):

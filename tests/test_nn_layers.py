@@ -137,3 +137,17 @@ def test_flex_attention_is_refused_with_advice():
 
     with pytest.raises(NotImplementedError, match="sdpa"):
         flex_attention(*[torch.ones(1, 1, 2, 2)] * 3)
+
+
+def test_prunings_add_up_and_can_be_made_permanent(expect):
+    from torch.nn.utils import prune
+
+    first, second = torch.nn.Linear(5, 4), torch.nn.Linear(4, 2)
+    prune.random_unstructured(first, "weight", amount=0.2)
+    prune.ln_structured(first, "weight", amount=1, n=2, dim=0)
+    prune.random_structured(first, "weight", amount=0.4, dim=1)
+    prune.global_unstructured([(first, "weight"), (second, "weight")], prune.L1Unstructured, amount=0.3)
+    second(first(torch.ones(5))).sum().backward()
+    expect([first.state_dict(), second.weight, first.weight_orig.grad, prune.is_pruned(first)])
+    expect([prune.remove(first, "weight").state_dict(), prune.is_pruned(first)])
+    expect.raises(lambda: prune.l1_unstructured(first, "bias", amount=5))

@@ -35,6 +35,13 @@ def test_a_subclass_sees_only_the_outer_call(expect):
     expect.raises(lambda: torch.add(x, Tagged([1])))
 
 
+def test_operators_arrive_as_their_methods(expect):
+    x = Logged([[1, 2], [3, 4]])
+    Logged.calls.clear()
+    x += -(2 * x / 3 < x @ x).float()
+    expect([call is getattr(torch.Tensor, call.__name__) and call.__name__ for call in Logged.calls])
+
+
 def test_gradients_pass_through_a_subclass(expect):
     leaf = torch.ones(2, requires_grad=True)
     (leaf.as_subclass(Tagged) * 3).sum().backward()

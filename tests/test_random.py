@@ -4,6 +4,8 @@ import copy
 import pickle
 
 import pytest
+from environments import run_python
+
 import torch
 
 FLOATS = ["float32", "float64", "float16", "bfloat16"]
@@ -104,3 +106,18 @@ def test_moments(device):
     assert [uniform.mean().item(), uniform.var().item()] == pytest.approx([1 / 2, 1 / 12], abs=0.006)
     assert (normal * uniform).mean().item() == pytest.approx(0, abs=0.012)
     assert set(torch.randint(-2, 3, (count,), device=device).tolist()) == {-2, -1, 0, 1, 2}
+
+
+def test_a_gpu_can_draw_the_stream_of_the_cpu(device):
+    if device == "cpu":
+        pytest.skip("the setting is about GPUs")
+    program = """
+import torch
+def draws(device):
+    torch.manual_seed(0)
+    own = torch.rand(3, device=device, generator=torch.Generator(device).manual_seed(1))
+    return own.tolist(), torch.randn(20, device=device).tolist(), torch.randperm(5, device=device).tolist()
+print(draws("cuda") == draws("cpu"))
+"""
+    result = run_python("-c", program, TORCHLESS="1", TORCHLESS_RANDOM="cpu")
+    assert result.stdout == "True\n", result.stderr

@@ -69,6 +69,14 @@ def _starts_overriding(rejected: tuple[Any, ...]) -> bool:
     return True
 
 
+def _blame_argument(name: str, given: tuple[Any, ...], error: Exception) -> None:
+    """Ops do not check that their operands are tensors: they just fail to find a tensor's attribute on one."""
+    if not isinstance(error, AttributeError) or isinstance(error.obj, Tensor) or not hasattr(Tensor, error.name or ""):
+        return
+    if any(argument is error.obj for argument in given):
+        raise TypeError(f"{name}(): an argument must be Tensor, not {type(error.obj).__name__}") from None
+
+
 def _intercept(
     public: Callable[..., Any], run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
@@ -126,8 +134,9 @@ def _publish(full_name: str, function: Callable[..., Any]) -> None:
             if _reasons_to_intercept:
                 return _intercept(public, run, args, kwargs)
             return run(*args, **kwargs) if kwargs else derived(*args)
-        except (TypeError, AttributeError):
-            if not _starts_overriding((*args, *kwargs.values())):
+        except (TypeError, AttributeError) as error:
+            if not _starts_overriding(given := (*args, *kwargs.values())):
+                _blame_argument(name, given, error)
                 raise
         return public(*args, **kwargs)
 

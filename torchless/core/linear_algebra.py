@@ -39,10 +39,15 @@ def require_factorable(name: str, A: Tensor, square: bool = False) -> None:
 def by_lapack(
     name: str, routine: Callable[..., Any], inputs: Sequence[Tensor], *results: tuple[Shape, dtypes.dtype]
 ) -> tuple[Tensor, ...]:
+    """Matrices among the results are stored by columns, as PyTorch's are."""
     try:
-        return on_host(name, routine, inputs, results)
+        found = on_host(name, routine, inputs, results)
     except np.linalg.LinAlgError as error:
         raise LinAlgError(f"{name}: The algorithm failed; the input may be ill-conditioned or not finite") from error
+    rank = max(inputs[0].ndim, 2)
+    return tuple(
+        part.mT.contiguous().mT.detach() if part.ndim >= rank and part.dtype._kind in "fc" else part for part in found
+    )
 
 
 def raise_on_failure(name: str, info: Tensor, problem: str) -> None:

@@ -18,6 +18,11 @@ class _State(threading.local):
 
 
 state = _State()
+_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "mod": "remainder"}
+_METHODS = {f"Tensor.__{name}__": name for name in "matmul neg abs ne lt le gt ge".split()}
+_METHODS |= {f"Tensor.__{name}__": method for name, method in _ARITHMETIC.items()}
+_METHODS |= {f"Tensor.__i{name}__": f"{method}_" for name, method in _ARITHMETIC.items()}
+_METHODS |= {"Tensor.__radd__": "add", "Tensor.__rmul__": "mul"}
 _PASSIVE = {Tensor, int, float, bool, str, slice, type(None)}
 
 
@@ -53,10 +58,16 @@ def overriders(arguments: Iterable[Any]) -> list[Any]:
     return found
 
 
+def as_shown(function: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch shows these operators to `__torch_function__` as the methods that they stand for."""
+    method = _METHODS.get(getattr(function, "op_name", ""))
+    return function if method is None else getattr(Tensor, method)
+
+
 def hand_over(function: Callable[..., Any], takers: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     types = tuple(map(type, takers))
     for taker in takers:
-        if (result := taker.__torch_function__(function, types, args, kwargs)) is not NotImplemented:
+        if (result := taker.__torch_function__(as_shown(function), types, args, kwargs)) is not NotImplemented:
             return result
     raise TypeError(f"no implementation found for '{function.__name__}' on types with __torch_function__: {types}")
 

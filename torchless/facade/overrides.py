@@ -63,7 +63,7 @@ class TorchFunctionMode:
             result = NotImplemented
             if overriding.state.modes:
                 types = tuple(map(type, overriding.overriders((*args, *kwargs.values()))))
-                result = self.__torch_function__(func, types, args, kwargs)
+                result = self.__torch_function__(overriding.as_shown(func), types, args, kwargs)
             return func(*args, **kwargs) if result is NotImplemented else result
 
         scope = contextlib.ExitStack()

@@ -226,7 +226,7 @@ class Saved:
 
 
 class _Rules(Node):
-    def __init__(self, name: str, result: Tensor, rules: Sequence[tuple[Any, ...]]) -> None:
+    def __init__(self, result: Tensor, rules: Sequence[tuple[Any, ...]]) -> None:
         edges = [edge_to(rule[0]) for rule in rules]
         once: dict[int, Saved] = {}  # rules often share a tensor, and hooks should pack it once
         for rule in rules:
@@ -237,7 +237,7 @@ class _Rules(Node):
         self._rules: list[tuple[Callable[..., Any], list[Any]]] | None = [
             (function, [once.get(id(item), item) for item in saved]) for _, function, *saved in rules
         ]
-        super().__init__(f"{name}Backward0", edges)
+        super().__init__(type(self).__name__, edges)
 
     def apply(self, gradients: list[Tensor | None]) -> Sequence[Any]:
         if self._rules is None:
@@ -261,6 +261,24 @@ class _Rules(Node):
             self._rules = None
 
 
+_PYTORCH_NAMES = {"TrueDivide": "Div", "Power": "Pow", "SmallPower": "Pow", "AddScaled": "Add", "Narrow": "Slice"}
+
+
+@functools.cache
+def _node_type(name: str) -> type[_Rules]:
+    """Programs tell steps apart by the name of `grad_fn`'s class."""
+    name = "".join(word[:1].upper() + word[1:] for word in name.split("_"))
+    return type(f"{_PYTORCH_NAMES.get(name, name)}Backward0", (_Rules,), {})
+
+
+def named(result: Tensor, name: str) -> Tensor:
+    """Name the last step of a composite op, which made `result`, after the whole op."""
+    if result._history is not None and isinstance(node := result._history.node, _Rules):
+        node.__class__ = _node_type(name)
+        node.label = type(node).__name__
+    return result
+
+
 def record(result: Tensor, name: str, *rules: tuple[Any, ...]) -> Tensor:
     """Give `result` a history, if any input needs one. A rule is `(input, function, *saved)`.
 
@@ -269,6 +287,5 @@ def record(result: Tensor, name: str, *rules: tuple[Any, ...]) -> Tensor:
     """
     needed = [rule for rule in rules if tracking(rule[0])]
     if needed and result._layout.dtype._kind in "fc":
-        node = _Rules(name, result, needed)
-        set_history(result, node)
+        set_history(result, _node_type(name)(result, needed))
     return result

@@ -1,34 +1,40 @@
 """Gradients through views and through writes. They follow from strides alone, so no view op has a rule of its own."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchless.core import fusion
 from torchless.core.autograd import graph
 from torchless.core.layout import Layout, packed, strided
 from torchless.core.pointwise import copied, filled, positions
-from torchless.core.tensor import Tensor, wrap
+from torchless.core.tensor import Tensor, uninitialised, wrap
 
 Window = tuple[Layout, int]  # a layout and an offset
 
 
-def view_of(parent: Tensor, layout: Layout, offset: int) -> Tensor:
-    """Every view op ends here."""
+def view_of(parent: Tensor, layout: Layout, offset: int, *call: Any) -> Tensor:
+    """Every view op ends here. `call` is the op and its other arguments, for where strides do not tell enough."""
     view = wrap(parent._storage, layout, offset)
     view._counts_writes = parent._counts_writes
     base = parent._base
     if parent._storage.tracked and graph.requires_grad(parent):
         if graph.mode.enabled and layout.dtype._kind in "fc":
             view._base = parent if base is None else base
-            record_view(view, parent)
+            record_view(view, parent, call)
     else:
         view._base = parent if base is None else base
     return view
 
 
-def record_view(view: Tensor, parent: Tensor) -> None:
+def record_view(view: Tensor, parent: Tensor, call: tuple[Any, ...] = ()) -> None:
+    inner, outer, own = view, parent, parent._layout
+    if call and not own.dense and own.may_overlap():
+        # Elements that share memory each have a gradient of their own, so take the view again where none share.
+        outer = uninitialised(packed(own.shape, own.dtype, own.device))
+        inner = call[0](outer, *call[1:])
+    windows = (inner._layout, inner._offset), (outer._layout, outer._offset)
     enabled, graph.mode.enabled = graph.mode.enabled, True
     try:
-        graph.record(view, "View", (parent, _from_view, (view._layout, view._offset), (parent._layout, parent._offset)))
+        graph.record(view, call[0].__name__ if call else "as_strided", (parent, _from_view, *windows))
     finally:
         graph.mode.enabled = enabled
     if view._history is not None and view._base is not None and view._base._history is not None:

@@ -60,6 +60,10 @@ _QUESTIONS: dict[str, Callable[..., Any]] = {
     "is_signed": lambda input: input._layout.dtype.is_signed,
     "is_same_size": lambda input, other: input.shape == other.shape,
     "get_device": lambda input: -1 if input.device.index is None else input.device.index,
+    "is_distributed": lambda input: False,
+    "Tensor.dense_dim": lambda input: input.ndim,
+    "Tensor.sparse_dim": lambda input: 0,
+    "Tensor.to_dense": lambda input, *, masked_grad=None: input,
     "torch.numel": lambda input: input.numel(),
     "Tensor.element_size": lambda input: input._layout.dtype.itemsize,
     "Tensor.dim_order": lambda input: tuple(range(input.ndim) if input._layout.contiguous else input._layout.order()),
@@ -72,7 +76,7 @@ for _name, _answer in _QUESTIONS.items():
     op(_name)(_answer)
 
 
-@op("Tensor.data_ptr")
+@op("Tensor.data_ptr", "Tensor.const_data_ptr")
 def data_ptr(input: Tensor) -> int:
     return storages.address(input._storage) + input._offset * input.dtype.itemsize if input.numel() else 0
 
@@ -91,6 +95,13 @@ def pin_memory(input: Tensor) -> Tensor:
     copy = input.clone()
     pinned.add(copy._storage)
     return copy
+
+
+@op("Tensor.record_stream")
+def record_stream(input: Tensor, stream: Any) -> None:
+    """All streams of a device share one queue, so memory is never reused while another stream still needs it."""
+    if input.device.type in ("cpu", "meta"):
+        raise NotImplementedError(f"record_stream needs a tensor on a GPU, not on {input.device}")
 
 
 @op("Tensor.share_memory_")
@@ -132,6 +143,16 @@ def resize_(input: Tensor, *sizes: Any, size: Any = None, memory_format: formats
         writing.resize(input, shape)
         input._layout = layout
     return input
+
+
+@op("Tensor.resize")
+def resize(input: Tensor, *sizes: Any) -> Tensor:
+    return input.reshape(*sizes)
+
+
+@op("Tensor.resize_as")
+def resize_as(input: Tensor, tensor: Tensor) -> Tensor:
+    return input.reshape(tensor.shape)
 
 
 @op("Tensor.resize_as_", "torch.resize_as_")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchless.core import devices, dtypes, formats, writing
+from torchless.core.autograd.graph import named
 from torchless.core.dispatch import op
 from torchless.core.layout import packed
 from torchless.core.limits import require_fill
@@ -17,7 +18,7 @@ Target = tuple[devices.device | None, dtypes.dtype | None, bool, bool, formats.m
 @op("clone")
 def clone(input: Tensor, *, memory_format: formats.memory_format | None = None) -> Tensor:
     own = input._layout
-    return copied(input, formats.like(own, own.dtype, own.device, memory_format))
+    return named(copied(input, formats.like(own, own.dtype, own.device, memory_format)), "Clone")
 
 
 @op("Tensor.is_contiguous")
@@ -109,7 +110,7 @@ def copy_(input: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
     )
 
 
-@op("Tensor.fill_")
+@op("Tensor.fill_", "torch.fill_")
 def fill_(input: Tensor, value: Any) -> Tensor:
     own = input._layout
     if isinstance(value, Tensor):
@@ -130,6 +131,11 @@ def fill_(input: Tensor, value: Any) -> Tensor:
     return writing.write(input, filled(value, own if own.dense else packed((), own.dtype, own.device)), True)
 
 
-@op("Tensor.zero_")
+@op("torch.fill")
+def fill(input: Tensor, value: Any) -> Tensor:
+    return fill_(clone(input), value)
+
+
+@op("Tensor.zero_", "torch.zero_")
 def zero_(input: Tensor) -> Tensor:
     return fill_(input, 0)

@@ -132,7 +132,10 @@ def _plain(data: Any, found: set[Any]) -> Any:
 def _from_data(data: Any, dtype: dtypes.dtype | None, device: devices.device) -> Tensor:
     if isinstance(data, np.ndarray):
         numpy_dtype(data)
-        return from_array(data, dtype, device)
+        if data.flags.c_contiguous:
+            return from_array(data, dtype, device)
+        order = sorted(range(data.ndim), key=lambda dim: -abs(data.strides[dim]))  # the copy keeps it
+        return from_array(data.transpose(order), dtype, device).movedim(tuple(range(data.ndim)), order).detach()
     found: set[Any] = set()
     data = _plain(data, found)
     kinds = [kind if isinstance(kind, dtypes.dtype) else dtypes.of_number(kind) for kind in found]

@@ -85,5 +85,6 @@ def gradient(input: Tensor, *, spacing: Any = 1, dim: Any = None, edge_order: in
     if edge_order not in (1, 2) or any(input.size(dim) <= edge_order for dim in dims):
         raise RuntimeError("torch.gradient expected an edge_order of 1 or 2, and more values than that in each dim")
     return tuple(
-        _derivative(input.transpose(dim, -1), step, edge_order).transpose(dim, -1) for dim, step in zip(dims, spacings)
+        _derivative(input.transpose(dim, -1), step, edge_order).transpose(dim, -1).contiguous()
+        for dim, step in zip(dims, spacings)
     )

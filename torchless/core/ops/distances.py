@@ -28,26 +28,26 @@ def _operand(name: str, input: Tensor, dtype: Any) -> Tensor:
 
 
 @op("torch.linalg.vector_norm")
-def vector_norm(x: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def vector_norm(input: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     if isinstance(ord, str | None):
         raise TypeError(f"linalg_vector_norm(): argument 'ord' must be Number, not {type(ord).__name__}")
     if isinstance(ord, complex):
         raise RuntimeError("linalg.vector_norm: Expected a non-complex scalar as the order of norm.")
-    source, dims, order = _operand("linalg.vector_norm", x, dtype), reduced_dims(x, dim), float(ord)
-    if (order < 0 or order == math.inf) and not count_over(x, dims):
+    source, dims, order = _operand("linalg.vector_norm", input, dtype), reduced_dims(input, dim), float(ord)
+    if (order < 0 or order == math.inf) and not count_over(input, dims):
         raise RuntimeError(
             f"linalg.vector_norm cannot compute the {ord} norm on an empty tensor because the operation does not "
             "have an identity"
         )
     precise = dtypes.computed(source.dtype)
     values, real = source.detach().to(precise), precise.to_real()
-    if order == 2 and count_over(x, dims) != 1:
+    if order == 2 and count_over(input, dims) != 1:
         result = total(elementwise(reductions.squared_distance)(values, 0), dims, real, keepdim).sqrt()
     elif order == 0:
         result = total(values != 0, dims, real, keepdim)
     elif math.isinf(order):
         result = reduced("max" if order > 0 else "min", values.abs(), dims, real, keepdim)
-    elif order == 1 or count_over(x, dims) == 1:
+    elif order == 1 or count_over(input, dims) == 1:
         result = total(values.abs(), dims, real, keepdim)
     else:
         result = total(values.abs() ** order, dims, real, keepdim) ** (1 / order)
@@ -116,6 +116,11 @@ def norm(input: Tensor, p: Any = "fro", dim: Any = None, keepdim: bool = False, 
     return vector_norm(input, 2 if p is None or p == "fro" else p, dim, keepdim, dtype=dtype)
 
 
+@op("torch.frobenius_norm")
+def frobenius_norm(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    return vector_norm(input, 2, dim, keepdim)
+
+
 @op("dist")
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     return vector_norm(input - other, p)
@@ -127,7 +132,7 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
         raise RuntimeError("renorm: needs a real p > 0, a real maxnorm >= 0 and an input of at least 2 dimensions")
     others = [other for other in range(input.ndim) if other != wrap_dim(dim, input.ndim)]
     norms = vector_norm(input, p, others, True, dtype=dtypes.computed(input.dtype))
-    return (input * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1)).to(input.dtype)
+    return (input * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1)).to(input.dtype).contiguous()
 
 
 _PRODUCT_FROM = {"use_mm_for_euclid_dist_if_necessary": 26, "use_mm_for_euclid_dist": 0}

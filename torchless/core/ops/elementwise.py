@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from torchless.core import dtypes
 from torchless.core.dispatch import op
 from torchless.core.pointwise import NotAnOperand, elementwise
@@ -98,14 +100,21 @@ def mul(input: Tensor, other: Any) -> Tensor:
     return _mul(input, other)
 
 
-@op("true_divide", "true_divide_", "Tensor.__truediv__", "Tensor.__itruediv__")
+@op("true_divide", "true_divide_", "Tensor.__truediv__", "Tensor.__itruediv__", "Tensor.__div__")
 def true_divide(input: Tensor, other: Any) -> Tensor:
     return _divide(input, other)
 
 
 # To round as PyTorch does, these keep the number on the right, and `number / tensor` goes through the reciprocal.
 op("Tensor.__rmul__")(lambda number, tensor: _mul(tensor, number))
-op("Tensor.__rtruediv__")(lambda number, tensor: _mul(_reciprocal(tensor), number))
+
+
+@op("Tensor.__rtruediv__")
+def _divided_into(number: Any, tensor: Tensor) -> Tensor:
+    return _reciprocal(tensor) * number if isinstance(number, np.ndarray) else _mul(_reciprocal(tensor), number)
+
+
+op("Tensor.__rdiv__")(lambda input, other: _divided_into(other, input))
 
 
 @op(*everywhere("neg", "negative"), "Tensor.__neg__")

@@ -59,7 +59,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
             require_fit(value.item(), input.dtype)
         value = value if value.device.type == "cpu" else value.to(input.device)
     require_fit(value, input._layout.dtype)
-    return _masked_fill(input, mask, value)
+    return _masked_fill(input, mask, value).contiguous()
 
 
 writing.READS_FIRST.add(masked_fill)

@@ -1,5 +1,6 @@
 """A tensor's autograd attributes."""
 
+import warnings
 import weakref
 from typing import Any
 
@@ -20,6 +21,8 @@ def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
         input._history = None
     elif input.dtype._kind not in "fc":
         raise RuntimeError("only Tensors of floating point and complex dtype can require gradients")
+    elif input._storage.inference and not graph.mode.inference:
+        raise RuntimeError("Setting requires_grad=True on inference tensor outside InferenceMode is not allowed.")
     elif input._history is None:
         input._base = None
         graph.set_history(input, None)
@@ -51,7 +54,14 @@ def _grad_fn(tensor: Tensor) -> graph.Node | None:
 
 
 def _grad(tensor: Tensor) -> Tensor | None:
-    return tensor._attached.grad if hasattr(tensor, "_attached") else None
+    grad = tensor._attached.grad if hasattr(tensor, "_attached") else None
+    if grad is None and _grad_fn(tensor) is not None and not graph.retains_grad(tensor):
+        warnings.warn(
+            "The .grad attribute of a Tensor that is not a leaf Tensor is being accessed. Backward fills it only after "
+            "a call of .retain_grad().",
+            stacklevel=2,
+        )
+    return grad
 
 
 def _set_grad(tensor: Tensor, grad: Tensor | None = None) -> None:

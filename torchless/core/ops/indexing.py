@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core import devices, dtypes, selection, strides, writing
+from torchless.core import devices, dtypes, formats, selection, strides, writing
 from torchless.core.autograd import graph
 from torchless.core.dispatch import op
 from torchless.core.layout import Layout, broadcast_shapes, packed, wrap_dim
@@ -15,12 +15,14 @@ from torchless.core.tensor import Tensor
 _INDEX_DTYPES = (dtypes.int64, dtypes.int32)
 
 
-def _with_copying_form(*names: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+def _with_copying_form(
+    name: str, memory_format: formats.memory_format = formats.contiguous_format
+) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     """Serve an op that writes a few elements in place, and derive the form that writes them into a copy."""
 
     def register(in_place: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        op(*names)(lambda input, *args, **kwargs: in_place(input.clone(), *args, **kwargs))
-        return op(*(f"{name}_" for name in names))(in_place)
+        op(name)(lambda input, *args, **kwargs: in_place(input.clone(memory_format=memory_format), *args, **kwargs))
+        return op(f"{name}_")(in_place)
 
     return register
 
@@ -117,7 +119,7 @@ def index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tenso
     return _write(input, _slices_for("index_copy", input, dim, index, source), index, source, "assign")
 
 
-@_with_copying_form("index_fill")
+@_with_copying_form("index_fill", formats.preserve_format)
 def index_fill_(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     if index.dtype is not dtypes.int64:
         raise IndexError("index_fill_(): Expected dtype int64 for index.")
@@ -239,7 +241,7 @@ def take(input: Tensor, index: Tensor) -> Tensor:
     return selection.read(input.reshape(-1), _flat("take", index), index)
 
 
-@_with_copying_form("put")
+@_with_copying_form("put", formats.preserve_format)
 def put_(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     _require_same_dtype("put_", input, source)
     if source.numel() != index.numel():

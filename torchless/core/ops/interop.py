@@ -2,6 +2,7 @@
 
 import struct
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,25 @@ def wrap_array(input: Tensor, array: np.ndarray, context: Any = None, return_sca
 def tolist(input: Tensor) -> Any:
     own = input._layout
     return (as_array(input) if own.device is devices.CPU and own.dtype._numpy else to_array(input)).tolist()
+
+
+def _overwrite_each(input: Tensor, function: Callable[..., Any], *others: Tensor) -> Tensor:
+    if input.device is not devices.CPU:
+        raise TypeError("apply_ and map_ are only implemented on CPU tensors")
+    if graph.requires_grad(input):
+        raise RuntimeError("Can't call apply_() or map_() on a tensor that requires grad. Detach it first.")
+    columns = [tolist(tensor.expand(input.shape).reshape(-1)) for tensor in (input, *others)]
+    return input.copy_(input.new_tensor(list(map(function, *columns))).view(input.shape))
+
+
+@op("Tensor.apply_")
+def apply_(input: Tensor, callable: Callable[..., Any]) -> Tensor:
+    return _overwrite_each(input, callable)
+
+
+@op("Tensor.map_")
+def map_(input: Tensor, tensor: Tensor, callable: Callable[..., Any]) -> Tensor:
+    return _overwrite_each(input, callable, tensor)
 
 
 @op("Tensor.item")

@@ -13,7 +13,7 @@ from torchless.core.tensor import Tensor
 def matrix_power(input: Tensor, n: int) -> Tensor:
     require_matrices("linalg.matrix_power", input, square=True)
     if not (n := operator.index(n)):
-        return input.clone().copy_(identity(input, *input.shape[-2:]))
+        return input.new_empty(input.shape).copy_(identity(input, *input.shape[-2:]))
     base = inv(input) if n < 0 else input
     result = base.clone()
     for bit in f"{abs(n):b}"[1:]:
@@ -27,7 +27,7 @@ def matrix_exp(input: Tensor) -> Tensor:
     A = input.to(dtypes.computed(input.dtype))
     require_factorable("linalg.matrix_exp", A, square=True)
     if not A.numel() or A.is_meta:
-        return input.clone()
+        return input.clone().contiguous()
     A = A.to(dtypes.promote_types(A.dtype, dtypes.float64)) if A.device is devices.CPU else A
     norms = A.detach().abs().sum(-2, True).amax(-1, True)
     halvings = norms.log2().ceil().nan_to_num(0, 0, 0).clamp(min=0)
@@ -37,7 +37,7 @@ def matrix_exp(input: Tensor) -> Tensor:
         result = unit + A @ result / degree
     for done in range(int(halvings.max().item())):
         result = result @ result.where(halvings > done, unit)
-    return result.to(input.dtype)
+    return result.to(input.dtype).contiguous()
 
 
 @op("torch.linalg.diagonal")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import dtypes, formats, host
+from torchless.core import dtypes, formats, host, writing
 from torchless.core.autograd import graph
 from torchless.core.dispatch import op
 from torchless.core.layout import broadcast_shapes
@@ -138,11 +138,14 @@ def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, g
     _require_distributions(weights)
     if replacement and num_samples > 1:
         rows = weights.reshape(-1, input.shape[-1])
-        return stream_for(input.device, generator).categories(rows, num_samples).view(shape)
+        return stream_for(input.device, generator).categories(rows, num_samples).to(input.device).view(shape)
     # The first to arrive, in a race of exponential waiting times, is a sample without replacement.
     waits = uninitialised(formats.like(input._layout, input.dtype, input.device))
     speeds = weights / sampling.exponential_(waits, generator=generator)
     return speeds.argmax(-1, keepdim=True) if num_samples == 1 else speeds.topk(num_samples)[1]
+
+
+writing.EXACT_OUT.add(multinomial)
 
 
 def _by_rejection(

@@ -9,22 +9,16 @@ import numpy as np
 from torchless.core import devices, dtypes, formats, fusion, selection
 from torchless.core.autograd import graph
 from torchless.core.dispatch import op
-from torchless.core.layout import Shape, packed, sizes_of, wrap_dim, wrap_dims
+from torchless.core.layout import packed, sizes_of, wrap_dim, wrap_dims
 from torchless.core.ops.joining import cat
+from torchless.core.ops.views import copied_as
 from torchless.core.ordering import insertion_points
-from torchless.core.pointwise import copied, elementwise, filled, positions
+from torchless.core.pointwise import elementwise, filled, positions
 from torchless.core.tensor import Tensor, uninitialised
 from torchless.core.transfer import from_array
 from torchless.mappings import indexing
 
 _kept = elementwise(indexing.kept)
-
-
-def _spread_copy(input: Tensor, spread: Shape, shape: Shape) -> Tensor:
-    """`input` broadcast to `spread`, as a new tensor of `shape`."""
-    result = copied(input, packed(spread, input.dtype, input.device)).view(shape)
-    result._base = None
-    return result
 
 
 @op("Tensor.repeat")
@@ -35,7 +29,7 @@ def repeat(input: Tensor, *counts: Any, repeats: Any = None) -> Tensor:
     shape = (1,) * (len(counts) - input.ndim) + input._layout.shape
     spaced = input.view([part for size in shape for part in (1, size)])
     spread = tuple(itertools.chain(*zip(counts, shape, strict=True)))
-    return _spread_copy(spaced, spread, tuple(map(operator.mul, counts, shape)))
+    return copied_as(spaced, spread, tuple(map(operator.mul, counts, shape)))
 
 
 @op("tile")
@@ -75,7 +69,7 @@ def repeat_interleave(
         raise RuntimeError("Repeats must be non-negative, and output_size must be the size that they give")
     before, after = shape[:dim], shape[dim + 1 :]
     spread = (*before, shape[dim], count, *after)
-    return _spread_copy(input.unsqueeze(dim + 1), spread, (*before, shape[dim] * count, *after))
+    return copied_as(input.unsqueeze(dim + 1), spread, (*before, shape[dim] * count, *after))
 
 
 @op("flip")

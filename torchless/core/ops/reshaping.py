@@ -72,7 +72,7 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
     rest = strides.dropped(strides.dropped(own, max(first, second)), min(first, second))
     layout = strides.replaced(rest, len(rest.shape), 0, (length, own.strides[first] + own.strides[second]))
     skipped = row * own.strides[first] + column * own.strides[second] if length else 0
-    return view_of(input, layout, input._offset + skipped)
+    return view_of(input, layout, input._offset + skipped, diagonal, offset, dim1, dim2)
 
 
 @op("torch.view_as_real")
@@ -81,7 +81,7 @@ def view_as_real(input: Tensor) -> Tensor:
     if not own.dtype.is_complex:
         raise RuntimeError("view_as_real is only supported for complex tensors")
     layout = strided((*own.shape, 2), (*(2 * step for step in own.strides), 1), own.dtype.to_real(), own.device)
-    return view_of(input, layout, 2 * input._offset)
+    return view_of(input, layout, 2 * input._offset, view_as_real)
 
 
 @op("torch.view_as_complex")
@@ -94,7 +94,8 @@ def view_as_complex(input: Tensor) -> Tensor:
     if input._offset % 2 or any(step % 2 for size, step in zip(own.shape, own.strides[:-1], strict=False) if size != 1):
         raise RuntimeError("Tensor must have a storage_offset, and strides but the last, divisible by 2")
     steps = tuple(step // 2 for step in own.strides[:-1])
-    return view_of(input, strided(own.shape[:-1], steps, own.dtype.to_complex(), own.device), input._offset // 2)
+    layout = strided(own.shape[:-1], steps, own.dtype.to_complex(), own.device)
+    return view_of(input, layout, input._offset // 2, view_as_complex)
 
 
 @op("torch.real")
@@ -185,11 +186,17 @@ def _sliced(input: Tensor, dim: int = 0, start: int | None = None, end: int | No
     return input[(slice(None),) * input._existing_dim(dim) + (slice(start, end, step),)]
 
 
+def _cuts(*spellings: Any) -> Any:
+    if len(given := [cuts for cuts in spellings if cuts is not None]) != 1:
+        raise TypeError("a split takes either the number of sections or the indices between them")
+    return given[0]
+
+
 @op("tensor_split")
 def tensor_split(
     input: Tensor, indices_or_sections: Any = None, dim: int = 0, *, sections: Any = None, indices: Any = None
 ) -> tuple[Tensor, ...]:
-    cuts = next(given for given in (indices_or_sections, sections, indices, ()) if given is not None)
+    cuts = _cuts(indices_or_sections, sections, indices)
     if isinstance(cuts, Tensor):
         if cuts.dtype is not dtypes.int64 or cuts.ndim > 1 or cuts.device.type != "cpu":
             raise RuntimeError("tensor_split expected a zero-dimensional or one-dimensional long tensor on the CPU")
@@ -205,17 +212,20 @@ def tensor_split(
 
 
 def _even_split(name: str, least_rank: int, dim: int) -> Callable[..., tuple[Tensor, ...]]:
-    def split(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+    def split(
+        input: Tensor, indices_or_sections: Any = None, *, sections: Any = None, indices: Any = None
+    ) -> tuple[Tensor, ...]:
+        cuts = _cuts(indices_or_sections, sections, indices)
         if input.ndim < least_rank:
             raise RuntimeError(
                 f"torch.{name} requires a tensor with at least {least_rank} dimensions, not {input.ndim}"
             )
         along = min(dim, input.ndim - 1)
-        if not isinstance(indices_or_sections, tuple | list):
-            count = operator.index(indices_or_sections)
+        if not isinstance(cuts, tuple | list):
+            count = operator.index(cuts)
             if not count or input.shape[along] % count:
                 raise RuntimeError(f"torch.{name}: the size {input.shape[along]} is not divisible by {count}")
-        return tensor_split(input, indices_or_sections, along)
+        return tensor_split(input, cuts, along)
 
     return split
 
@@ -290,10 +300,11 @@ for _name in ("squeeze", "unsqueeze", "t", "transpose", "swapdims", "swapaxes", 
     op(f"{_name}_")(_in_place_form(OPS[f"Tensor.{_name}"].implementation))  # type: ignore[attr-defined]
 for _view in (
     *(views.as_strided, views.expand, views.permute, views.select, views.split, views.split_with_sizes, views.squeeze),
-    *(views.t, views.transpose, views.unbind, views.unfold, views.unsqueeze, views.view, views.detach),
+    *(views.t, views.transpose, views.unbind, views.unfold, views.unsqueeze, views.detach),
     *(diagonal, view_as_real, view_as_complex),
 ):
     op(f"torch.{_view.__name__}_copy")(_copying_form(_view))
+op("torch.view_copy")(_copying_form(lambda input, *args, **kwargs: input.contiguous().view(*args, **kwargs)))
 op("narrow_copy")(_copying_form(_narrowed_for_copy))
 op("torch.slice_copy")(_copying_form(_sliced))
 op("torch.alias_copy")(_copying_form(lambda input: input))

@@ -9,7 +9,7 @@ from torchless.core import dtypes, formats, writing
 from torchless.core.dispatch import op
 from torchless.core.dtypes import dtype as DType
 from torchless.core.limits import finfo
-from torchless.core.random.generator import Generator, stream_for
+from torchless.core.random.generator import Generator, draws_on_cpu, stream_for
 from torchless.core.random.stream import WIDE_SPAN, Stream
 from torchless.core.tensor import Tensor, uninitialised, wrap
 
@@ -24,8 +24,8 @@ def fill(input: Tensor, generator: Generator | None, draw: Callable[[Stream, int
     if own.backend is None or not own.numel:
         return writing.write(input, uninitialised(layout), True)
     real = own.dtype.to_real()
-    values = draw(stream_for(own.device, generator), own.numel * (own.dtype.itemsize // real.itemsize), real).to(real)
-    return writing.write(input, wrap(values._storage, layout), True)
+    values = draw(stream_for(own.device, generator), own.numel * (own.dtype.itemsize // real.itemsize), real)
+    return writing.write(input, wrap(values.to(own.device, real)._storage, layout), True)
 
 
 def require_floats(name: str, dtype: DType) -> None:
@@ -76,7 +76,7 @@ def log_normal_(input: Tensor, mean: float = 1.0, std: float = 2.0, *, generator
     if not std > 0:
         raise RuntimeError(f"log_normal_ expects std > 0.0, but found std={std}")
     require_floats("log_normal_", input.dtype)
-    precise = dtypes.float64 if input.device.type == "cpu" else dtypes.computed(input.dtype)
+    precise = dtypes.float64 if draws_on_cpu(input.device) else dtypes.computed(input.dtype)
     return fill(input, generator, lambda stream, count, _: stream.normal(count, precise, mean, std, False).exp())
 
 
@@ -86,7 +86,7 @@ def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Any = None) ->
         raise RuntimeError(f"exponential_ expects lambda > 0.0, but found lambda={lambd}")
     require_floats("exponential_", input.dtype)
     # On a GPU, 0 stands for a value that rounded to 1, and `multinomial` must not divide by its logarithm.
-    least = 0.0 if input.device.type == "cpu" else 2.0**-24
+    least = 0.0 if draws_on_cpu(input.device) else 2.0**-24
     return _transformed(input, generator, lambda units: (-units.clamp(min=least)).log1p() / -lambd)
 
 

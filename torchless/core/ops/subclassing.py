@@ -6,6 +6,7 @@ from typing import Any
 from torchless.core import devices, dispatch, dtypes, overriding
 from torchless.core.autograd.views import view_of
 from torchless.core.ops.creation import construct
+from torchless.core.ops.views import view
 from torchless.core.tensor import Tensor, wrap
 
 _VIEW_PROPERTIES = ("T", "mT", "H", "mH", "real", "imag", "data")
@@ -28,7 +29,7 @@ def _overridable(plain: Any) -> property:
 
 def as_subclass(input: Tensor, cls: type[Tensor]) -> Tensor:
     admit(cls)
-    alias = view_of(input, input._layout, input._offset)
+    alias = view_of(input, input._layout, input._offset, view, input._layout.shape)
     alias.__class__ = cls
     return alias
 

@@ -11,7 +11,7 @@ from torchless.core import devices, dtypes, selection, strides, writing
 from torchless.core.autograd.views import view_of
 from torchless.core.dispatch import op
 from torchless.core.layout import Layout, Shape, broadcast_shapes, packed
-from torchless.core.ops.views import select_layout
+from torchless.core.ops.views import select, select_layout
 from torchless.core.pointwise import filled
 from torchless.core.selection import Selection
 from torchless.core.tensor import Tensor
@@ -114,7 +114,11 @@ def _apply_basic(input: Tensor, index: Any) -> tuple[Tensor, Indices]:
                 raise _too_many(input)
     if indices and layout is input._layout and offset == input._offset:
         return input, indices
-    return view_of(input, layout, offset), indices
+    return view_of(input, layout, offset, _slice, index), indices
+
+
+def _slice(input: Tensor, index: Any) -> Tensor:
+    return _apply_basic(input, index)[0]
 
 
 def _check_mask(input: Tensor, dim: int, mask: Tensor) -> None:
@@ -173,7 +177,7 @@ def _selection(layout: Layout, dims: Shape, *index_shapes: Shape) -> Selection:
 def getitem(input: Tensor, index: Any) -> Tensor:
     if type(index) is int and input._layout.shape:
         layout, skipped = select_layout(input._layout, 0, index)
-        return view_of(input, layout, input._offset + skipped)
+        return view_of(input, layout, input._offset + skipped, select, 0, index)
     view, indices = _apply_basic(input, index)
     if not indices:
         return view
@@ -226,6 +230,8 @@ def _put(input: Tensor, indices: Indices, value: Any, accumulate: bool) -> Tenso
             "Index put requires the source and destination dtypes match, got "
             f"{input.dtype._label} for the destination and {value.dtype._label} for the source."
         )
+    if input._layout.backend is None and any(index.dtype in _MASKS for index in indices.values()):
+        return input  # there is no count of true values to check against
     chosen, tensors = _resolve(input, indices)
     value = selection.number_like(value, input) if is_number else _without_leading_ones(value, len(chosen.shape))
     if value.ndim > len(chosen.shape) or any(

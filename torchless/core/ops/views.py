@@ -6,7 +6,7 @@ from typing import Any
 from torchless.core import dtypes, strides
 from torchless.core.autograd.views import view_of
 from torchless.core.dispatch import op
-from torchless.core.layout import Layout, expanded, packed, sizes_of, strided, wrap_dim, wrap_dims
+from torchless.core.layout import Layout, Shape, expanded, packed, sizes_of, strided, wrap_dim, wrap_dims
 from torchless.core.pointwise import copied
 from torchless.core.tensor import Tensor, wrap
 
@@ -20,7 +20,7 @@ def view(input: Tensor, *sizes: Any, size: Any = None, dtype: Any = None) -> Ten
             "view size is not compatible with input tensor's size and stride (at least one dimension spans across two "
             "contiguous subspaces). Use .reshape(...) instead."
         )
-    return view_of(input, layout, input._offset)
+    return view_of(input, layout, input._offset, view, layout.shape)
 
 
 def _reinterpreted(input: Tensor, dtype: dtypes.dtype) -> Tensor:
@@ -44,9 +44,16 @@ def _reinterpreted(input: Tensor, dtype: dtypes.dtype) -> Tensor:
 def reshape(input: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
     shape, own = sizes_of(sizes if shape is None else shape), input._layout
     if (layout := strides.reshaped(own, shape)) is None:
-        input = copied(input, packed(own.shape, own.dtype, own.device))
-        layout = packed(strides.inferred(shape, own.numel), own.dtype, own.device)
-    return view_of(input, layout, input._offset)
+        return copied_as(input, own.shape, strides.inferred(shape, own.numel))
+    return view_of(input, layout, input._offset, view, layout.shape)
+
+
+def copied_as(input: Tensor, spread: Shape, shape: Shape) -> Tensor:
+    """`input` broadcast to `spread`, as a new tensor of `shape`."""
+    dtype, device = input._layout.dtype, input._layout.device
+    result = view_of(copied(input, packed(spread, dtype, device)), packed(shape, dtype, device), 0, view, shape)
+    result._base = None
+    return result
 
 
 @op("flatten")
@@ -72,12 +79,13 @@ def unflatten(input: Tensor, dim: int, sizes: Any) -> Tensor:
 
 @op("permute")
 def permute(input: Tensor, *order: Any, dims: Any = None) -> Tensor:
-    return view_of(input, strides.permuted(input._layout, sizes_of(order if dims is None else dims)), input._offset)
+    dims = sizes_of(order if dims is None else dims)
+    return view_of(input, strides.permuted(input._layout, dims), input._offset, permute, dims)
 
 
 @op("transpose", "swapdims")
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
-    return view_of(input, strides.transposed(input._layout, dim0, dim1), input._offset)
+    return view_of(input, strides.transposed(input._layout, dim0, dim1), input._offset, transpose, dim0, dim1)
 
 
 @op("t")
@@ -100,24 +108,25 @@ def movedim(input: Tensor, source: Any, destination: Any) -> Tensor:
 
 @op("Tensor.expand", "broadcast_to")
 def expand(input: Tensor, *sizes: Any, size: Any = None) -> Tensor:
-    return view_of(input, expanded(input._layout, sizes_of(sizes if size is None else size)), input._offset)
+    shape = sizes_of(sizes if size is None else size)
+    return view_of(input, expanded(input._layout, shape), input._offset, expand, shape)
 
 
 @op("unsqueeze")
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
-    return view_of(input, strides.unsqueezed(input._layout, dim), input._offset)
+    return view_of(input, strides.unsqueezed(input._layout, dim), input._offset, unsqueeze, dim)
 
 
 @op("squeeze")
 def squeeze(input: Tensor, *dims: Any, dim: Any = None) -> Tensor:
     named = sizes_of(dims or (dim,)) if dims or dim is not None else None
-    return view_of(input, strides.squeezed(input._layout, named), input._offset)
+    layout = strides.squeezed(input._layout, named)
+    return view_of(input, layout, input._offset, view, layout.shape)
 
 
 def _narrowed(input: Tensor, dim: int, start: int, length: int) -> Tensor:
-    return view_of(
-        input, strides.resized(input._layout, dim, length), input._offset + start * input._layout.strides[dim]
-    )
+    offset = input._offset + start * input._layout.strides[dim]
+    return view_of(input, strides.resized(input._layout, dim, length), offset, narrow, dim, start, length)
 
 
 def _dim_to_cut(input: Tensor, dim: int, name: str) -> int:
@@ -152,14 +161,15 @@ def select_layout(layout: Layout, dim: int, index: int) -> tuple[Layout, int]:
 @op("select")
 def select(input: Tensor, dim: int, index: Any) -> Tensor:
     layout, skipped = select_layout(input._layout, input._existing_dim(dim), operator.index(index))
-    return view_of(input, layout, input._offset + skipped)
+    return view_of(input, layout, input._offset + skipped, select, dim, index)
 
 
 @op("unbind")
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     dim = input._existing_dim(dim)
     layout, stride = strides.dropped(input._layout, dim), input._layout.strides[dim]
-    return tuple(view_of(input, layout, input._offset + index * stride) for index in range(input._layout.shape[dim]))
+    indices = range(input._layout.shape[dim])
+    return tuple(view_of(input, layout, input._offset + index * stride, select, dim, index) for index in indices)
 
 
 @op("split_with_sizes", "unsafe_split_with_sizes")
@@ -207,7 +217,8 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
             f"maximum size for tensor at dimension {dim} is {length} but size is {size} and step is {step}"
         )
     windows = strides.resized(layout, dim, (length - size) // step + 1, step) if layout.shape else layout
-    return view_of(input, strides.replaced(windows, input.ndim, 0, (size, stride)), input._offset)
+    layout = strides.replaced(windows, input.ndim, 0, (size, stride))
+    return view_of(input, layout, input._offset, unfold, dim, size, step)
 
 
 @op("as_strided")

@@ -12,6 +12,14 @@ from torchless.core.random.twister import Twister
 from torchless.core.tensor import Tensor
 from torchless.core.transfer import from_array, to_array
 
+_SOURCE = os.environ.get("TORCHLESS_RANDOM") or "device"
+if _SOURCE not in ("device", "cpu"):
+    raise ValueError(f"TORCHLESS_RANDOM must be device or cpu, not {_SOURCE!r}")
+
+
+def draws_on_cpu(device: devices.device) -> bool:
+    return device.type == "cpu" or _SOURCE == "cpu"
+
 
 def _fresh_seed() -> int:
     return int.from_bytes(os.urandom(8), "little")
@@ -44,7 +52,7 @@ class Generator:
         return self._device
 
     def manual_seed(self, seed: int) -> "Generator":
-        self._stream = (Twister if self._device.type == "cpu" else Philox)(_checked_seed(seed))
+        self._stream = (Twister if draws_on_cpu(self._device) else Philox)(_checked_seed(seed))
         return self
 
     def seed(self) -> int:
@@ -80,7 +88,7 @@ class Generator:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        offset = None if self._device.type == "cpu" else self.get_offset()
+        offset = None if draws_on_cpu(self._device) else self.get_offset()
         return Generator, (self._device,), (self.initial_seed(), offset, self.get_state())
 
     def __setstate__(self, state: tuple[int, int | None, Tensor]) -> None:
@@ -111,7 +119,7 @@ def seed_gpus(seed: int | None = None) -> None:
 def stream_for(device: devices.device, generator: Generator | None) -> Stream:
     """The stream that draws values on `device`, which is not `meta`."""
     if generator is None:
-        generator = default_for(device)
+        generator = default_generator if draws_on_cpu(device) else default_for(device)
     elif not isinstance(generator, Generator):
         raise TypeError(f"argument 'generator' must be torch.Generator, not {type(generator).__name__}")
     elif generator.device.type != device.type:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from torchless.core.autograd.backward import _as_tuple
+from torchless.core.autograd.backward import _as_tuple, grad
 from torchless.core.dispatch import OPS
 from torchless.core.tensor import Tensor
 from torchless.errors import UnsupportedError
@@ -51,3 +51,19 @@ def gradcheck(
                 )
             return False
     return True
+
+
+def gradgradcheck(func: Callable[..., Any], inputs: Any, grad_outputs: Any = None, **options: Any) -> bool:
+    """`gradcheck` of the function that backward computes."""
+    inputs = _as_tuple(inputs)
+    if grad_outputs is None:
+        outputs = _as_tuple(func(*inputs))
+        grad_outputs = [y.detach().clone().uniform_(-1, 1).requires_grad_() for y in outputs if y.requires_grad]
+
+    def gradients(*arguments: Any) -> tuple[Tensor, ...]:
+        points, seeds = arguments[: len(inputs)], arguments[len(inputs) :]
+        outputs = [output for output in _as_tuple(func(*points)) if output.requires_grad]
+        variables = [point for point in points if isinstance(point, Tensor) and point.requires_grad]
+        return grad(outputs, variables, seeds, create_graph=True, materialize_grads=True)
+
+    return gradcheck(gradients, (*inputs, *_as_tuple(grad_outputs)), **options)

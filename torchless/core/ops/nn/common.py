@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchless.core import dtypes, pointwise
+from torchless.core import dtypes, formats, pointwise
 from torchless.core.dispatch import OPS, Function, op
 from torchless.core.tensor import Tensor
 
@@ -55,6 +55,11 @@ def require_floating(input: Tensor, name: str) -> None:
 def widened(input: Tensor) -> Tensor:
     """Half-precision values as float32, so that a chain of operations rounds once, at its end."""
     return input.float() if input.dtype in (dtypes.float16, dtypes.bfloat16) else input
+
+
+def in_format_of(input: Tensor, result: Tensor) -> Tensor:
+    """Ops on images keep `channels_last`, and make anything else contiguous."""
+    return result.contiguous(formats.suggested(input._layout))
 
 
 def along(values: Tensor, dim: int) -> Tensor:

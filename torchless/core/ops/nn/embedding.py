@@ -127,11 +127,11 @@ def _first_maxima(rows: Tensor, bags: Tensor, count: int) -> Tensor:
 
 
 @functional
-def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    if tensor.dtype != dtypes.int64:
+def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    if input.dtype != dtypes.int64:
         raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
-    if num_classes <= 0 and tensor.numel() == 0:
+    if num_classes <= 0 and input.numel() == 0:
         raise RuntimeError("Can not infer total number of classes from empty tensor.")
     if num_classes == -1:
-        num_classes = int(tensor.max()) + 1
-    return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor[..., None], 1)
+        num_classes = int(input.max()) + 1
+    return input.new_zeros((*input.shape, num_classes)).scatter_(-1, input[..., None], 1)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 
 from torchless.core import dtypes
-from torchless.core.autograd.graph import tracking
+from torchless.core.autograd.graph import named, tracking
 from torchless.core.ops.nn.common import F, along, functional, ops, positions, widened
 from torchless.core.ops.nn.normalization import pairwise_distance
 from torchless.core.ops.nn.reduction import check, resolve
@@ -73,9 +73,8 @@ def mse_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
-    return _weighted(
-        _difference(input, target).square(), weight, resolve(size_average, reduce, reduction), input, target
-    )
+    squares = _difference(input, target).square()
+    return named(_weighted(squares, weight, resolve(size_average, reduce, reduction), input, target), "MseLoss")
 
 
 def _smoothed_distance(input: Tensor, target: Tensor, width: float) -> Tensor:
@@ -151,9 +150,10 @@ def _class_loss(
         everything = weighted if weight is None else weighted * along(weight, dim - log_probs.dim())
         loss = (1 - smoothing) * loss - everything.sum(dim) * (smoothing / classes)
     loss = loss.where(counted, 0)
-    return (
+    loss = (
         (loss.sum() / share.sum()).to(log_probs.dtype) if reduction == "mean" else reduced(loss, reduction, log_probs)
     )
+    return named(loss.contiguous(), "NllLoss")
 
 
 @functional

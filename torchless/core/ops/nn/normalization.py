@@ -5,7 +5,7 @@ from typing import Any
 
 from torchless.core import dtypes
 from torchless.core.dispatch import op
-from torchless.core.ops.nn.common import along, functional, ops, require_floating, widened
+from torchless.core.ops.nn.common import along, functional, in_format_of, ops, require_floating, widened
 from torchless.core.tensor import Tensor
 
 
@@ -51,7 +51,8 @@ def _standardize(
         mean, variance = by_channel(running_mean.detach()), by_channel(running_var.detach())
     inverse = (variance + eps).rsqrt()
     result = (wide - mean) * (inverse if weight is None else inverse * by_channel(weight))
-    return (result if bias is None else result + by_channel(bias)).to(input.dtype), mean, inverse
+    result = result if bias is None else result + by_channel(bias)
+    return in_format_of(input, result.to(input.dtype)), mean, inverse
 
 
 def _all_but_channels(input: Tensor) -> list[int]:
@@ -108,7 +109,17 @@ def instance_norm(
     if use_input_stats and math.prod(input.shape[2:]) == 1:
         raise ValueError(f"Expected more than 1 spatial element when training, got input size {input.shape}")
     dims = _all_but_channels(input)[1:] if use_input_stats else None
-    return _standardize(input, dims, (running_mean, running_var), weight, bias, momentum, eps)[0]
+    return _standardize(input.contiguous(), dims, (running_mean, running_var), weight, bias, momentum, eps)[0]
+
+
+@op("torch.native_group_norm")
+def native_group_norm(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, N: int, C: int, HxW: int, group: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    result = ops.group_norm(input, group, weight, bias, eps)
+    groups = widened(input.detach()).reshape(N, group, C // group * HxW)
+    mean, dtype = groups.mean(2), (input if weight is None else weight).dtype
+    return result, mean.to(dtype), ((groups - mean[..., None]).square().mean(2) + eps).rsqrt().to(dtype)
 
 
 @functional

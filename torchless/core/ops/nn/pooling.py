@@ -10,7 +10,7 @@ import numpy as np
 from torchless.core import dtypes
 from torchless.core.autograd.graph import tracking
 from torchless.core.dispatch import op
-from torchless.core.ops.nn.common import Size, along, ops, per_dim, positions, spatial_shape, widened
+from torchless.core.ops.nn.common import Size, along, in_format_of, ops, per_dim, positions, spatial_shape, widened
 from torchless.core.tensor import Tensor
 
 # Up to this width a window is reduced by combining strided slices, which fuse into one elementwise kernel.
@@ -98,7 +98,8 @@ def _maxima(input: Tensor, tables: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     planes = input.flatten(-rank)
     candidates = planes.detach().gather(-1, flat.flatten(-rank - 1)).reshape(flat.shape)
     indices = flat.gather(-1, candidates.argmax(-1, keepdim=True)).squeeze(-1)
-    return planes.gather(-1, indices.flatten(-rank)).reshape(indices.shape), indices
+    values = planes.gather(-1, indices.flatten(-rank)).reshape(indices.shape)
+    return in_format_of(input, values), in_format_of(input, indices)
 
 
 def _tap_table(window: Window, like: Tensor) -> Tensor:
@@ -123,7 +124,7 @@ def max_pool(
         values, indices = _maxima(input, [_tap_table(window, input) for window in windows])
         return (values, indices) if return_indices else values
     lowest = -math.inf if input.is_floating_point() else np.iinfo(input.dtype._numpy).min
-    return _reduce_windows(input, windows, lowest, ops.maximum, ops.amax)
+    return in_format_of(input, _reduce_windows(input, windows, lowest, ops.maximum, ops.amax))
 
 
 def avg_pool(
@@ -151,7 +152,8 @@ def avg_pool(
         else:
             divisor = divisor * window.width
     total = _reduce_windows(widened(input), windows, 0, ops.add, ops.sum)
-    return total.div(divisor, rounding_mode=None if input.is_floating_point() else "trunc").to(input.dtype)
+    mean = total.div(divisor, rounding_mode=None if input.is_floating_point() else "trunc")
+    return in_format_of(input, mean.to(input.dtype))
 
 
 def lp_pool(
@@ -199,7 +201,7 @@ def adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
         table, ends = _adaptive_table(length, steps, input)
         taps = result.index_select(dim, table.minimum(ends - 1).flatten()).unflatten(dim, table.shape)
         result = taps.masked_fill(along(table >= ends, dim), 0).sum(dim) / along(ends[:, 0] - table[:, 0], dim)
-    return result.to(input.dtype)
+    return in_format_of(input, result.to(input.dtype))
 
 
 def adaptive_max_pool(rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
@@ -266,7 +268,7 @@ def max_unpool(
             f"Expected int64 indices of shape {list(input.shape)}, but got {indices.dtype} {list(indices.shape)}"
         )
     blank = input.new_zeros((*input.shape[:-rank], math.prod(sizes)))
-    return blank.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, sizes)
+    return in_format_of(input, blank.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, sizes))
 
 
 def _with_indices(pool: Callable[..., Any], options: int) -> Callable[..., Any]:

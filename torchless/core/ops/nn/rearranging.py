@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torchless.core import formats
 from torchless.core.dispatch import op
-from torchless.core.ops.nn.common import Size, functional, ops, per_dim, positions, spatial_shape
+from torchless.core.ops.nn.common import Size, functional, in_format_of, ops, per_dim, positions, spatial_shape
 from torchless.core.ops.nn.pooling import Window
 from torchless.core.tensor import Tensor
 
@@ -42,7 +42,8 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         before, after = map(int, pad[2 * axis : 2 * axis + 2])
         if before or after:
             result = result.index_select(-1 - axis, _padded_coordinates(length, before, after, mode, input))
-    return result.clone() if result is input else result
+    result = result.clone() if result is input else result
+    return result.contiguous() if mode == "circular" else in_format_of(input, result)
 
 
 def _blocks(lengths: Sequence[int], kernel_size: Size, dilation: Size, padding: Size, stride: Size) -> list[Window]:
@@ -95,7 +96,7 @@ def _regrouped(input: Tensor, split: Sequence[int], order: Sequence[int], merged
     """A copy with the last three dimensions split, reordered and merged again."""
     batch = input.shape[:-3]
     moved = input.reshape(math.prod(batch), *split).permute(0, *order)
-    return moved.clone(memory_format=formats.contiguous_format).reshape(*batch, *merged)
+    return in_format_of(input, moved.clone(memory_format=formats.contiguous_format).reshape(*batch, *merged))
 
 
 @op("torch.pixel_shuffle")
@@ -130,4 +131,4 @@ def channel_shuffle(input: Tensor, groups: int) -> Tensor:
             f"channel_shuffle expects over 2 dims and channels divisible by {groups}, but got size {list(input.shape)}"
         )
     moved = input.unflatten(1, (groups, input.shape[1] // groups)).transpose(1, 2)
-    return moved.clone(memory_format=formats.contiguous_format).flatten(1, 2)
+    return in_format_of(input, moved.clone(memory_format=formats.contiguous_format).flatten(1, 2))

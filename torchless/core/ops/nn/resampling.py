@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from torchless.core import dtypes
-from torchless.core.ops.nn.common import along, functional, ops, require_floating, widened
+from torchless.core.ops.nn.common import along, functional, in_format_of, ops, require_floating, widened
 from torchless.core.ops.nn.pooling import adaptive_avg_pool
 from torchless.core.tensor import Tensor
 from torchless.core.transfer import from_array
@@ -167,7 +167,7 @@ def interpolate(
     if input.dtype != dtypes.uint8:
         require_floating(input, f"upsample_{mode}")
     if mode not in _SMOOTH_RANKS:
-        return _nearest(input, sizes, scales, exact=mode == "nearest-exact")
+        return in_format_of(input, _nearest(input, sizes, scales, exact=mode == "nearest-exact"))
     result = widened(input)
     real, combine = (
         np.float32 if result.dtype == dtypes.float32 else np.float64,
@@ -183,7 +183,7 @@ def interpolate(
             else _point_taps(length, count, step, mode == "bicubic", bool(align_corners))
         )
         result = combine(result, dim, taps)
-    return result.to(input.dtype, copy=result is input)
+    return in_format_of(input, result.to(input.dtype, copy=result is input))
 
 
 @functional

@@ -3,6 +3,7 @@
 from torchless.core import dtypes
 from torchless.core.dispatch import op
 from torchless.core.ops.nn.common import functional, ops, require_floating
+from torchless.core.random.generator import draws_on_cpu
 from torchless.core.tensor import Tensor
 
 _SELU_SATURATION = 1.7580993408473766
@@ -80,7 +81,7 @@ def rrelu(
     if not training:
         result = input.where(~negative, input * ((lower + upper) / 2))
         return input.copy_(result) if inplace else result
-    if input.device.type == "cpu":  # there PyTorch draws only the slopes that it needs, in double precision
+    if draws_on_cpu(input.device):  # there PyTorch draws only the slopes that it needs, in double precision
         draws = input.new_empty(int(negative.sum()), dtype=dtypes.float64).uniform_(lower, upper)
         slopes = ops.ones_like(input).masked_scatter(negative, draws.to(input.dtype))
     else:

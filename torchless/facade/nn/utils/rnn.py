@@ -117,9 +117,10 @@ def pad_packed_sequence(
     lengths = _running(sizes, batch).sum(1)
     blank = data.new_full((steps, batch, *data.shape[1:]), padding_value)
     padded = blank.index_put((_running(lengths, steps).to(data.device),), data)
-    if order is not None:
-        padded, lengths = padded.index_select(1, order), lengths[order.cpu()]
-    return padded.transpose(0, 1) if batch_first else padded, lengths
+    padded = padded.transpose(0, 1) if batch_first else padded
+    if order is None:
+        return padded, lengths
+    return padded.index_select(0 if batch_first else 1, order), lengths[order.cpu()]
 
 
 def pad_sequence(
