@@ -43,7 +43,7 @@ from torchless.errors import OutOfMemoryError
 newaxis = None
 legacy_contiguous_format = contiguous_format
 Storage = storage.NAMED_TYPES[_dtypes.float32]
-_HOMES = {"save": "serialization", "load": "serialization", "vmap": "func"}
+_HOMES = {"save": "serialization", "load": "serialization", "vmap": "func", "ScriptModule": "jit"}
 _HOMES |= dict.fromkeys(
     (
         "GradScaler",

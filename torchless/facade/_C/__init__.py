@@ -19,3 +19,7 @@ DisableTorchFunction = functools.partial(_overriding.suspended, modes=True)
 
 def _is_torch_function_enabled() -> bool:
     return _overriding.state.subclasses
+
+
+def _log_api_usage_once(event: str) -> None:
+    """PyTorch reports to a logger that an embedding program may set. There is none here."""

@@ -26,6 +26,7 @@ class ReduceOp(enum.Enum):
     SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR, BXOR = range(8)
 
 
+ReduceOp.RedOpType = ReduceOp  # type: ignore[attr-defined]
 _MPI_OPERATIONS = {ReduceOp.AVG: "SUM", ReduceOp.PRODUCT: "PROD"}
 _SUMMED_AS = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.bool: torch.int32}
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from torch.distributed._launch import mpi_world_size, mpiexec_line
 from torch.distributed._transport import OverMpi, Solo
+from torch.distributed.constants import default_pg_timeout
 from torchless.errors import UnsupportedError
 
-default_pg_timeout = timedelta(minutes=30)
 _group_numbers = itertools.count()
 
 

@@ -4,6 +4,7 @@ from torch.profiler._recorder import record_function
 from torch.profiler.profiler import (
     ProfilerAction,
     ProfilerActivity,
+    kineto_available,
     profile,
     schedule,
     supported_activities,
@@ -13,6 +14,7 @@ from torch.profiler.profiler import (
 __all__ = [
     "ProfilerAction",
     "ProfilerActivity",
+    "kineto_available",
     "profile",
     "record_function",
     "schedule",

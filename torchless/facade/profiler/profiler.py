@@ -23,6 +23,11 @@ def supported_activities() -> set[ProfilerActivity]:
     return {ProfilerActivity.CPU, ProfilerActivity.CUDA} if discovery.gpus() else {ProfilerActivity.CPU}
 
 
+def kineto_available() -> bool:
+    """Kineto is the tracing library under PyTorch's profiler."""
+    return False
+
+
 def schedule(
     *, wait: int, warmup: int, active: int, repeat: int = 0, skip_first: int = 0, skip_first_wait: int = 0
 ) -> Callable[[int], ProfilerAction]:

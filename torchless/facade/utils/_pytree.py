@@ -86,7 +86,7 @@ register_pytree_node(
 register_pytree_node(NamedTuple, lambda items: (list(items), type(items)), lambda items, cls: cls(*items))
 
 
-def _node_type(tree: PyTree) -> Any:
+def _get_node_type(tree: PyTree) -> Any:
     cls = type(tree)
     return NamedTuple if cls not in SUPPORTED_NODES and issubclass(cls, tuple) and hasattr(cls, "_fields") else cls
 
@@ -129,7 +129,7 @@ class TreeSpec:
         """The subtrees of `tree` that stand where this structure has leaves."""
         if self.is_leaf():
             return [tree]
-        if _node_type(tree) is not self.type:
+        if _get_node_type(tree) is not self.type:
             raise ValueError(f"Node type mismatch; expected {self.type!r}, but got {type(tree)!r}.")
         children, context = SUPPORTED_NODES[self.type].flatten_fn(tree)
         if self.type is dict and set(context) == set(self.context):
@@ -143,11 +143,15 @@ class TreeSpec:
         ]
 
 
+def LeafSpec() -> TreeSpec:
+    return TreeSpec(None, None, [])
+
+
 def _collect(tree: PyTree, leaves: list[Any], is_leaf: IsLeaf) -> TreeSpec:
-    node = SUPPORTED_NODES.get(_node_type(tree))
+    node = SUPPORTED_NODES.get(_get_node_type(tree))
     if node is None or (is_leaf is not None and is_leaf(tree)):
         leaves.append(tree)
-        return TreeSpec(None, None, [])
+        return LeafSpec()
     children, context = node.flatten_fn(tree)
     return TreeSpec(node.type, context, [_collect(child, leaves, is_leaf) for child in children])
 

@@ -21,6 +21,21 @@ class CheckpointError(RuntimeError):
     """The function did something else when it ran again."""
 
 
+def _gpus_of(arguments: Any) -> list[int]:
+    return sorted({leaf.device.index for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor) and leaf.is_cuda})
+
+
+def get_device_states(*args: Any) -> tuple[list[int], list[Tensor]]:
+    """The GPUs that some tensors are on, and their random states."""
+    gpus = _gpus_of(args)
+    return gpus, [torch.cuda.get_rng_state(gpu) for gpu in gpus]
+
+
+def set_device_states(devices: Sequence[int], states: Sequence[Tensor], *, device_type: str | None = None) -> None:
+    for gpu, state in zip(devices, states):
+        torch.cuda.set_rng_state(state, gpu)
+
+
 class _Circumstances:
     """The random and autocast state of a first run."""
 
@@ -28,7 +43,7 @@ class _Circumstances:
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in ("cpu", "cuda")
         ]
-        gpus = {leaf.device.index for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor) and leaf.is_cuda}
+        gpus = _gpus_of(arguments)
         generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
         self._random = [(generator, generator.get_state()) for generator in generators if preserve_rng_state]
 
