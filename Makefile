@@ -1,4 +1,4 @@
-# Every target sets up what it needs. Only `record` installs PyTorch, in an environment of its own.
+# Every target sets up what it needs. Only `record` and `sweep` install PyTorch, in an environment of its own.
 PYTHON ?= python3
 VENV ?= .venv
 REFERENCE ?= .venv-reference
@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
-.PHONY: demo test test-opencl lint record coverage check-installs clean
+.PHONY: demo test test-opencl lint record coverage sweep check-installs clean
 
 demo: $(VENV)/.libraries
 	$(BIN)/python examples/ddim_cifar10.py
@@ -33,6 +33,11 @@ record: $(REFERENCE)/.ready
 
 coverage: $(VENV)/.libraries
 	$(BIN)/python -m torchless.porting.coverage >docs/coverage.md
+
+# Compares hundreds of tiny models with PyTorch, which takes several minutes.
+sweep: $(VENV)/.libraries $(REFERENCE)/.ready
+	TORCHLESS=0 $(REFERENCE)/bin/python conformance/sweep.py record $(REFERENCE)/sweep
+	$(BIN)/python conformance/sweep.py compare $(REFERENCE)/sweep >docs/libraries.md
 
 check-installs:
 	PYTHON=$(PYTHON) .ci/check-installs

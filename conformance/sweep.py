@@ -9,13 +9,13 @@ What works under PyTorch is what counts. Patterns such as 'transformers/llama*' 
 import argparse
 import contextlib
 import fnmatch
-import functools
 import importlib
+import math
 import sys
-import textwrap
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +27,23 @@ import transformers_models
 
 import torch
 
-MOST_WEIGHTS = 6_000_000
+MOST_WEIGHTS = 12_000_000
 TOLERANCE = 1e-3  # of an output's largest value
-Case = Callable[[], list[np.ndarray]]
+TITLES = {
+    "pipelines": "Imports of diffusers' pipeline classes",
+    "modules": "Imports of transformers' modeling modules",
+    "diffusers": "diffusers' model classes",
+    "transformers": "transformers' model types",
+}
+INTRODUCTION = f"""# Models of diffusers {diffusers.__version__} and transformers {transformers.__version__}
+
+`make sweep` writes this page, on the CPU. Each model is built from a seed and a shrunken configuration, and runs one
+forward pass in float32. It counts if that works under PyTorch. Its error is the largest difference from PyTorch's
+outputs, as a share of the output's largest value, and it works here if that is at most {TOLERANCE}.
+
+[Ecosystem](ecosystem.md) covers pipelines, loading and other packages."""
+Case = list[Callable[[], list[np.ndarray]]]
+"""Ways to run one model or import. The first that works under PyTorch is the one compared."""
 
 
 def arrays_in(output: Any) -> list[np.ndarray]:
@@ -49,8 +63,8 @@ def forward(build: Callable[[], Any], inputs_for: Callable[[Any], dict[str, Any]
         # Small or zero initial weights would hide errors in what comes before them.
         for name, weight in model.named_parameters():
             spread = 0.5 / np.sqrt(np.prod(weight.shape[1:])) if weight.ndim > 1 else 0.1
-            values = np.random.default_rng(zlib.crc32(name.encode())).normal(0, spread, weight.shape)
-            weight.add_(torch.from_numpy(values).to(weight.dtype))
+            values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(weight.shape, np.float32)
+            weight.add_(torch.as_tensor(values * np.float32(spread)).to(weight.dtype))
         outputs = arrays_in(model(**inputs_for(model)))
     if not outputs:
         raise ValueError("it returns no tensor")
@@ -68,66 +82,95 @@ def import_pipeline(name: str) -> list[np.ndarray]:
     return []
 
 
+def run_diffusers(name: str, config: dict[str, Any], inputs: dict[str, Any]) -> list[np.ndarray]:
+    return forward(lambda: getattr(diffusers, name)(**config), lambda model: inputs)
+
+
+def run_transformers(name: str, limits: dict[str, int]) -> list[np.ndarray]:
+    return forward(lambda: transformers_models.build(name, limits), transformers_models.inputs_for)
+
+
 def all_cases() -> dict[str, Case]:
-    def diffusers_case(name: str, config: dict[str, Any], inputs: dict[str, Any]) -> Case:
-        return lambda: forward(lambda: getattr(diffusers, name)(**config), lambda model: inputs)
-
-    def transformers_case(name: str) -> Case:
-        return lambda: forward(lambda: transformers_models.build(name), transformers_models.inputs_for)
-
-    cases = {f"diffusers/{name}": diffusers_case(name, *case) for name, case in diffusers_models.cases().items()}
-    cases |= {f"transformers/{name}": transformers_case(name) for name in transformers_models.model_types()}
+    cases: dict[str, Case] = {}
+    for name, (config, inputs) in sorted(diffusers_models.cases().items()):
+        cases[f"diffusers/{name}"] = [partial(run_diffusers, name, config, inputs)]
+    for name in transformers_models.model_types():
+        cases[f"transformers/{name}"] = [partial(run_transformers, name, each) for each in transformers_models.VARIANTS]
     for name in dir(diffusers):
         if name.endswith("Pipeline"):
-            cases[f"pipelines/{name}"] = functools.partial(import_pipeline, name)
+            cases[f"pipelines/{name}"] = [partial(import_pipeline, name)]
     for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
-        module = f"transformers.models.{path.parent.name}.{path.stem}"
-        cases[f"modules/{path.stem}"] = functools.partial(import_module, module)
+        cases[f"modules/{path.stem}"] = [partial(import_module, f"transformers.models.{path.parent.name}.{path.stem}")]
     return cases
 
 
-def record(name: str, case: Case, path: Path) -> None:
+def summary(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:160]
+
+
+def record(case: Case, path: Path) -> str:
+    """Why the case is left out, if it is."""
+    path.unlink(missing_ok=True)
+    for variant, run in enumerate(case):
+        try:
+            outputs = run()
+            if not all(np.isfinite(output).all() for output in outputs):
+                raise ValueError("its outputs are not finite")
+        except Exception as error:
+            reason = summary(error)
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            np.savez(path, *outputs, variant=variant)
+            return ""
+    return reason
+
+
+def compare(case: Case, path: Path) -> float | str:
+    """The largest error, as a share of its output's largest value, or why there is none."""
+    expected = dict(np.load(path))
     try:
-        outputs = case()
+        outputs = case[int(expected.pop("variant"))]()
     except Exception as error:
-        print(f"{name} is left out: {type(error).__name__}: {error}"[:200], file=sys.stderr)
-        return
-    if all(np.isfinite(output).all() for output in outputs):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(path, *outputs)
+        return summary(error)
+    if [output.shape for output in outputs] != [output.shape for output in expected.values()]:
+        return math.inf
+    pairs = zip(outputs, expected.values())
+    return float(
+        np.max([0, *(abs(ours - theirs).max(initial=0) / abs(theirs).max(initial=1e-6) for ours, theirs in pairs)])
+    )
 
 
-def compare(case: Case, path: Path) -> str:
-    """What went wrong, if anything did."""
-    try:
-        outputs = case()
-    except Exception as error:
-        return f"{type(error).__name__}: {error}".splitlines()[0][:160]
-    expected = list(np.load(path).values())
-    if [output.shape for output in outputs] != [output.shape for output in expected]:
-        return "WRONG shapes"
-    errors = [abs(ours - theirs).max(initial=0) / abs(theirs).max(initial=1e-6) for ours, theirs in zip(outputs, expected)]
-    return "" if all(error <= TOLERANCE for error in errors) else f"WRONG by {np.max(errors):.1e} of the largest value"
+def passes(result: float | str) -> bool:
+    return isinstance(result, float) and result <= TOLERANCE
 
 
-def report(faults: dict[str, str]) -> None:
-    titles = {
-        "pipelines": "diffusers pipeline classes import",
-        "modules": "transformers modeling modules import",
-        "diffusers": "diffusers model classes match",
-        "transformers": "transformers model types match",
-    }
-    print(f"# Models of diffusers {diffusers.__version__} and transformers {transformers.__version__}\n")
-    print("Written by `conformance/sweep.py`, on the CPU. It counts only what works under PyTorch. A model is built from a")
-    print(f"tiny configuration and a seed, and matches if one forward pass is within {TOLERANCE} of each output's largest value.")
-    for group, title in titles.items():
-        own = {name.partition("/")[2]: fault for name, fault in faults.items() if name.startswith(f"{group}/")}
-        passed = [name for name, fault in own.items() if not fault]
-        print(f"\n## {len(passed)} of {len(own)} {title}")
-        if passed and title.endswith("match"):
-            print("\n" + textwrap.fill(", ".join(passed), 120, break_on_hyphens=False))
-        if len(passed) < len(own):
-            print("\n| Fails | Why |\n|---|---|", *(f"| {name} | {why} |" for name, why in own.items() if why), sep="\n")
+def verdict(result: float | str) -> str:
+    return result if isinstance(result, str) else f"{result:.0e}" if passes(result) else f"**wrong** by {result:.0e}"
+
+
+def print_table(heading: list[str], cells: list[str]) -> None:
+    width = len(heading)
+    rows = [heading, ["---"] * width, *(cells[at : at + width] for at in range(0, len(cells), width))]
+    print("", *(f"| {' | '.join(row + [''] * (width - len(row)))} |" for row in rows), sep="\n")
+
+
+def report(results: dict[str, float | str]) -> None:
+    groups: dict[str, dict[str, float | str]] = {group: {} for group in TITLES}
+    for name, result in results.items():
+        group, _, member = name.partition("/")
+        groups[group][member] = result
+    print(INTRODUCTION)
+    totals = []
+    for group, own in groups.items():
+        passed, raised = sum(map(passes, own.values())), sum(isinstance(result, str) for result in own.values())
+        totals += [TITLES[group], *map(str, (len(own), passed, raised, len(own) - passed - raised))]
+    print_table(["Checked", "Work under PyTorch", "Work here", "Raise an error", "Silently wrong"], totals)
+    for group, own in groups.items():
+        is_model = group in ("diffusers", "transformers")
+        shown = {name: result for name, result in own.items() if is_model or not passes(result)}
+        if shown:
+            print(f"\n## {TITLES[group]}")
+            print_table(["Name", "Error"] * 3, [cell for name in shown for cell in (name, verdict(shown[name]))])
 
 
 def main() -> int:
@@ -138,20 +181,20 @@ def main() -> int:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    faults = {}
-    for name, case in all_cases().items():
-        path = arguments.folder / f"{name}.npz"
-        if not any(fnmatch.fnmatch(name, pattern) for pattern in arguments.patterns):
-            continue
-        if arguments.action == "record":
-            record(name, case, path)
-        elif path.exists():
-            with contextlib.redirect_stdout(sys.stderr):
-                faults[name] = compare(case, path)
-                print(name, faults[name] or "ok")
-    if faults:
-        report(faults)
-    return int(any(faults.values()))
+    results = {}
+    with contextlib.redirect_stdout(sys.stderr):
+        for name, case in all_cases().items():
+            path = arguments.folder / f"{name}.npz"
+            if not any(fnmatch.fnmatch(name, pattern) for pattern in arguments.patterns):
+                continue
+            if arguments.action == "record":
+                print(name, record(case, path) or "recorded")
+            elif path.exists():
+                results[name] = compare(case, path)
+                print(name, verdict(results[name]))
+    if results:
+        report(results)
+    return int(not all(map(passes, results.values())))
 
 
 if __name__ == "__main__":
