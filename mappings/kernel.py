@@ -20,6 +20,8 @@ Fold = Literal["sum", "product", "max"]
 class Memory(Protocol):
     """Flat memory of one tinygrad dtype. Loads and stores happen in the order written."""
 
+    dtype: Any
+
     def __getitem__(self, position: Index) -> UOp: ...
     def __setitem__(self, position: Index, value: UOp | float) -> None: ...
 

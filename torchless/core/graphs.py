@@ -9,7 +9,7 @@ from torchless.core.autograd.graph import record, tracking
 from torchless.core.layout import CACHE_ENTRIES, Layout, packed
 from torchless.core.pointwise import copied
 from torchless.core.tensor import Tensor, uninitialised
-from torchless.engine import graphs
+from torchless.engine import compiled, graphs
 from torchless.engine.environment import using_tinygrad
 from torchless.errors import UnsupportedError
 from torchless.mappings.formats import TENSOR_DTYPES
@@ -33,7 +33,10 @@ class Graph:
 
     def __call__(self, *tensors: Tensor) -> Tensor:
         operands = [_from_the_start(tensor) for tensor in tensors]
-        layout, plan = self._prepare(*(operand._layout for operand in operands))
+        backend = tensors[0]._layout.backend
+        # A search is worth its time only where its result is kept, which takes a key.
+        searches = bool(compiled.thread.mode.searches and self._key and backend and graphs.may_search(backend))
+        layout, plan = self._prepare(searches, *(operand._layout for operand in operands))
         result = uninitialised(layout)
         if plan is not None:
             plan(*(fusion.readable(tensor._storage) for tensor in (result, *operands)))
@@ -41,7 +44,7 @@ class Graph:
             record(result, "Graph", *((tensor, self._gradient(at), *tensors) for at, tensor in enumerate(tensors)))
         return result
 
-    def _plan(self, *layouts: Layout) -> tuple[Layout, graphs.GraphPlan | None]:
+    def _plan(self, searches: bool, *layouts: Layout) -> tuple[Layout, graphs.GraphPlan | None]:
         for layout in layouts:
             if layout.device is not layouts[0].device:
                 raise devices.mismatch(layouts[0].device, layout.device)
@@ -50,7 +53,7 @@ class Graph:
             traced = graphs.trace(self._function, operands)[1]
         result = packed(traced.shape, _FROM_TINYGRAD[traced.dtype], layouts[0].device)
         runs = result.backend is not None and result.numel
-        return result, graphs.GraphPlan(result.backend, self._key, self._function, operands) if runs else None  # type: ignore[arg-type]
+        return result, graphs.GraphPlan(result.backend, self._key, self._function, operands, searches) if runs else None  # type: ignore[arg-type]
 
     def _gradient(self, wanted: int) -> "Graph":
         def pull_back(seed: Any, *operands: Any) -> Any:

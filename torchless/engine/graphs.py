@@ -1,12 +1,16 @@
 """Plans for functions over whole tinygrad tensors, which tinygrad schedules and optimises for fixed sizes."""
 
+import contextlib
 import copy
 import json
+import signal
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tinygrad import Device as Devices
 from tinygrad import Tensor, UOp
 from tinygrad.codegen import do_to_program
 from tinygrad.device import Compiler
@@ -22,6 +26,7 @@ from torchless.engine.statistics import totals
 Operand = tuple[tuple[int, ...], tuple[int, ...], DType]
 """A shape, the order of its dimensions in memory, and a dtype. Its values fill a block from the start, without gaps."""
 
+_BEAM_WIDTH = 1  # a wider search takes minutes more for each shape
 _NOWHERE = "NULL"  # scheduling needs a device's name, but never opens the device
 
 
@@ -37,7 +42,25 @@ def trace(function: Callable[..., Tensor], operands: Sequence[Operand]) -> tuple
     return stored, result.cast(strong_dtype(result.dtype))
 
 
-def _schedule(device: Device, function: Callable[..., Tensor], operands: Sequence[Operand]) -> bytes:
+def may_search(device: Device) -> bool:
+    """The CPU's kernels are plain loops, with nothing to choose. tinygrad's search needs the main thread's signals."""
+    return not device.is_host and threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
+def _searching(device: Device) -> Iterator[None]:
+    """The search takes over the alarm signal, and leaves its buffers in tinygrad's cache."""
+    device.synchronize()
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(Devices[device.backend].allocator.free_cache)  # type: ignore[attr-defined]
+        if hasattr(signal, "SIGALRM"):
+            cleanup.callback(signal.setitimer, signal.ITIMER_REAL, *signal.setitimer(signal.ITIMER_REAL, 0))
+            cleanup.callback(signal.signal, signal.SIGALRM, signal.getsignal(signal.SIGALRM) or signal.SIG_DFL)
+        yield
+    totals.searches += 1
+
+
+def _schedule(device: Device, function: Callable[..., Tensor], operands: Sequence[Operand], searches: bool) -> bytes:
     stored, result = trace(function, operands)
     out = Tensor.empty(result.shape, dtype=result.dtype, device=_NOWHERE)
     slots: dict[UOp, int] = {tensor.uop.base: slot for slot, tensor in enumerate([out, *stored])}
@@ -53,7 +76,11 @@ def _schedule(device: Device, function: Callable[..., Tensor], operands: Sequenc
             )
         if device.is_host:  # LLVM vectorises plain loops better than tinygrad's unrolled ones
             body = body.replace(arg=replace(body.arg, opts_to_apply=()))
-        program = do_to_program(body, renderer)
+        if searches:
+            with _searching(device):
+                program = do_to_program(body.replace(arg=replace(body.arg, beam=_BEAM_WIDTH)), device.renderer)
+        else:
+            program = do_to_program(body, renderer)
         info = program.arg
         used = [slots.setdefault(buffers[position], len(slots)) for position in info.globals]
         kernels.append([info.function_name, program.src[2].arg, used, *info.launch_dims({})])
@@ -64,16 +91,21 @@ class GraphPlan:
     """`key` stands for the function in the cache on disk. Without one, only its compiled kernels are kept there."""
 
     def __init__(
-        self, device: Device, key: str | None, function: Callable[..., Tensor], operands: Sequence[Operand]
+        self,
+        device: Device,
+        key: str | None,
+        function: Callable[..., Tensor],
+        operands: Sequence[Operand],
+        searches: bool,
     ) -> None:
         began = time.perf_counter()
         with using_tinygrad(NO_MEMORY_PLANNER=1, CAPTURING=0):
 
             def schedule() -> bytes:
-                return _schedule(device, function, operands)
+                return _schedule(device, function, operands, searches)
 
             stored = (
-                cache.cached(f"{device.identity} {cache.code_version()} {key} {operands}", schedule)
+                cache.cached(f"{device.identity} {cache.code_version()} {key} {operands} {searches}", schedule)
                 if key
                 else schedule()
             )

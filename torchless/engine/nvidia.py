@@ -95,6 +95,9 @@ class NvidiaBuilder(GpuBuilder):
     def exchange(self, value: UOp, distance: int) -> UOp:
         return self._text(f"__shfl_xor_sync(0xffffffffu, {{}}, {distance})", self.settle(value), dtype=value.dtype)
 
+    def from_lane(self, value: UOp, lane: UOp) -> UOp:
+        return self._text("__shfl_sync(0xffffffffu, {}, {})", self.settle(value), self.settle(lane), dtype=value.dtype)
+
     def start_copy(self, to: Place, source: Place, wanted: UOp) -> None:
         self._call("start_copy", [to, source], wanted)
 
@@ -107,6 +110,8 @@ class NvidiaBuilder(GpuBuilder):
     def finish(self, name: str) -> Blueprint:
         blueprint = super().finish(name)
         source = blueprint.source.replace("#include <cuda_fp16.h>", _HALF)
+        if blueprint.lanes == 256:  # few enough registers for two groups, one of which computes while the other waits
+            source = source.replace("__launch_bounds__(256)", "__launch_bounds__(256, 2)")
         called = [f"{_INLINE} {text}\n" for function, text in _FUNCTIONS.items() if f"{function}(" in source]
         blueprint.source = "".join([_EXACT, *called, source])
         return blueprint
