@@ -198,8 +198,8 @@ def tensor_split(
 ) -> tuple[Tensor, ...]:
     cuts = _cuts(indices_or_sections, sections, indices)
     if isinstance(cuts, Tensor):
-        if cuts.dtype is not dtypes.int64 or cuts.ndim > 1 or cuts.device.type != "cpu":
-            raise RuntimeError("tensor_split expected a zero-dimensional or one-dimensional long tensor on the CPU")
+        if cuts.dtype is not dtypes.int64 or cuts.ndim > 1:
+            raise RuntimeError("tensor_split expected a zero-dimensional or one-dimensional long tensor")
         cuts = cuts.tolist()
     if not input.ndim:
         raise RuntimeError("tensor_split expected at least a 1-dimensional tensor, but got a tensor with 0 dims")
