@@ -81,6 +81,8 @@ def compare(options: argparse.Namespace) -> int:
         if not options.recording:
             runs.record_reference(options.reference, command, theirs, options.seed or 0, options.ops)
         header = recording.read_header(theirs)
+        for _ in recording.read_calls(theirs):  # damage is found before a long run, not after it
+            pass
         if options.ops > header.ops or options.seed not in (None, header.seed):
             raise CommandError(f"{theirs} was recorded with seed {header.seed}, with{'out' * (not header.ops)} --ops")
         if header.command[1:] != command[1:]:

@@ -45,11 +45,14 @@ def _member(owner: ModuleType | type, name: str) -> object:
 
 def _may_leave_gpu(op: object) -> bool:
     """Whether the op's code leads to the one function that takes values off a GPU, so that no list can go stale."""
+    from torchless.core.dispatch import OPS
     from torchless.core.host import note_departure
 
-    reached = newest = _own_functions([op])
+    # `norm` leaves only for p="nuc". Following it would blame every op that takes the length of a vector.
+    ignored = _own_functions([OPS["torch.norm"], OPS["Tensor.norm"]])
+    reached = newest = _own_functions([op]) - ignored
     while newest:
-        newest = {callee for function in newest for callee in _callees(function)} - reached
+        newest = {callee for function in newest for callee in _callees(function)} - reached - ignored
         reached = reached | newest
     return note_departure in reached
 

@@ -39,8 +39,8 @@ class Fingerprint:
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Fingerprint":
         dtype, shape, sums, non_finite = fields
-        values = np.frombuffer(base64.b64decode(sums), _stored_type(dtype)).astype(np.float64)
-        return cls(dtype, tuple(map(int, shape)), values, non_finite)
+        values = np.frombuffer(base64.b64decode(sums, validate=True), _stored_type(dtype)).astype(np.float64)
+        return cls(str(dtype), tuple(map(int, shape)), values, int(non_finite))
 
 
 def _stored_type(dtype: str) -> str:

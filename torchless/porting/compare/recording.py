@@ -1,15 +1,21 @@
-"""The file of one run, as JSON lines: a header, the calls in the order in which they returned, and an end mark."""
+"""The file of one run, as JSON lines: a header, the calls in the order in which they returned, and an end mark.
+
+Users keep these files. A change to a field, or to how a fingerprint is computed, needs a new `VERSION`.
+"""
 
 import json
+import typing
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from torchless.errors import CommandError
 from torchless.porting.compare.fingerprint import Fingerprint
 
 FORMAT, VERSION = "torchless-recording", 1
 END = '"end"\n'
+_LONGEST_HEADER = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -40,31 +46,49 @@ class Call:
 
 
 def read_header(path: Path) -> Header:
-    with path.open("rb") as file:
-        line = file.readline(1 << 20)
+    with _open(path) as file:
+        line = next((line for line in iter(lambda: file.readline(_LONGEST_HEADER), "") if line.strip()), "")
     try:
-        fields = json.loads(line)
-        if fields.pop("format") == FORMAT:
-            if (version := fields.pop("version")) != VERSION:
-                raise CommandError(f"{path} has version {version} and this torchless reads {VERSION}: record it again")
-            return Header(**fields)
+        values = json.loads(line)
+        if values.pop("format") == FORMAT:
+            if (version := values.pop("version")) != VERSION:
+                raise CommandError(
+                    f"{path} has version {version!r} and this torchless reads {VERSION}: record it again"
+                )
+            return _checked(Header(**values))
     except (ValueError, KeyError, TypeError, AttributeError):
         pass
-    raise CommandError(f"{path} was not written by `torchless record`")
+    raise CommandError(f"{path} was not written by `torchless record`, or was changed since")
 
 
 def read_calls(path: Path, may_be_cut: bool = False) -> Iterator[Call]:
-    with path.open(encoding="ascii", errors="replace") as file:
-        file.readline()
-        for number, line in enumerate(file, 2):
-            if line == END:
+    with _open(path) as file:
+        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+        next(lines, None)
+        for number, line in lines:
+            if line.strip() == END.strip():
+                if extra := next(lines, None):
+                    raise CommandError(f"{path} goes on after its end, at line {extra[0]}: record it again")
                 return
             if not line.endswith("\n"):
                 break
             try:
-                fields = json.loads(line)
-                yield Call(**fields | {"outputs": [Fingerprint.from_json(output) for output in fields["outputs"]]})
+                values = json.loads(line)
+                yield _checked(Call(**values | {"outputs": list(map(Fingerprint.from_json, values["outputs"]))}))
             except (ValueError, KeyError, TypeError) as error:
                 raise CommandError(f"{path} is damaged at line {number}: record it again") from error
     if not may_be_cut:
         raise CommandError(f"{path} is cut short: record it again")
+
+
+def _open(path: Path) -> typing.TextIO:
+    """Version control and editors may have changed the line ends, or added a byte order mark."""
+    return path.open(encoding="utf-8-sig", errors="replace")
+
+
+def _checked(record: Any) -> Any:
+    for field in fields(record):
+        kind: Any = list if typing.get_origin(field.type) is list else field.type
+        if not isinstance(getattr(record, field.name), kind):
+            raise TypeError(f"{field.name} is not a {kind}")
+    return record

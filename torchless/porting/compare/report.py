@@ -26,9 +26,14 @@ def headline(verdict: Verdict, status: int) -> str:
 
 
 def details(verdict: Verdict) -> list[tuple[str, str]]:
-    unmatched = [("not compared", f"{verdict.unmatched} calls that only one side made")] if verdict.unmatched else []
+    notes = [("not compared", f"{verdict.unmatched} calls that only one side made")] if verdict.unmatched else []
+    if rise := verdict.sharpest_rise:
+        notes += [
+            ("sharpest rise", f"{rise.factor:.0f} times, to {rise.error:.2g}, at call {rise.index}: {rise.label}")
+        ]
     if not (first := verdict.divergence):
-        return [("largest error", f"{verdict.largest_error:.2g} (tolerance {verdict.tolerance:g})"), *unmatched]
+        largest = [("largest error", f"{verdict.largest_error:.2g} (tolerance {verdict.tolerance:g})")]
+        return largest + notes if verdict.tolerance else notes
     error = (
         first.error and f"{first.error:.2g} (tolerance {first.tolerance:g}; at most {first.earlier_error:.2g} before)"
     )
@@ -43,7 +48,7 @@ def details(verdict: Verdict) -> list[tuple[str, str]]:
         "relative error": error,
         "reading": EXPLANATIONS[first.kind],
     }
-    return [(label, text) for label, text in rows.items() if text] + unmatched
+    return [(label, text) for label, text in rows.items() if text] + notes
 
 
 def page(verdict: Verdict, status: int, command: list[str]) -> str:

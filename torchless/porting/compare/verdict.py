@@ -15,6 +15,7 @@ from torchless.porting.compare.recording import Call
 # The error that may build up over a whole model, relative to the values' size. Other dtypes must be equal.
 LIMITS = {"float64": 1e-7, "complex128": 1e-7, "float32": 1e-3, "complex64": 1e-3, "float16": 3e-2, "bfloat16": 1e-1}
 _JUMP = 10  # an error this many times all earlier ones did not build up
+_NOISE = 1e-3  # of the tolerance: a rise that starts below this is measured from here
 _LOOKAHEAD = 4096
 _MAX_POINTS = 1024
 
@@ -54,12 +55,23 @@ class Point:
 
 
 @dataclass
+class Rise:
+    """A call whose error is within the tolerance, but many times all earlier ones. A slightly wrong op looks so."""
+
+    index: int
+    label: str
+    error: float
+    factor: float
+
+
+@dataclass
 class Verdict:
     compared: int = 0
     unmatched: int = 0  # calls that only one side made
     largest_error: float = 0.0
     tolerance: float = 0.0
     divergence: Divergence | None = None
+    sharpest_rise: Rise | None = None  # before the divergence
     curve: list[Point] = field(default_factory=list)  # the worst call in each of a bounded number of stretches
 
 
@@ -81,8 +93,10 @@ def judge(
         if kind:
             _diverge(verdict, kind, ours, theirs, error)
         if error is not None:
+            point = Point(verdict.compared, error, f"{ours.module} {ours.op or ''}".strip())
+            _note_rise(verdict, point)
             verdict.largest_error = max(verdict.largest_error, error)
-            _plot(verdict.curve, Point(verdict.compared, error, f"{ours.module} {ours.op or ''}".strip()), stretch)
+            _plot(verdict.curve, point, stretch)
         if len(verdict.curve) > _MAX_POINTS:
             points, verdict.curve, stretch = verdict.curve, [], stretch * 2
             for point in points:
@@ -153,6 +167,13 @@ def _diverge(verdict: Verdict, kind: str, ours: Call | None, theirs: Call | None
             earlier_error=verdict.largest_error,
             tolerance=verdict.tolerance,
         )
+
+
+def _note_rise(verdict: Verdict, point: Point) -> None:
+    if point.error and not verdict.divergence:
+        factor = point.error / max(verdict.largest_error, _NOISE * verdict.tolerance)
+        if factor > (verdict.sharpest_rise.factor if verdict.sharpest_rise else _JUMP):
+            verdict.sharpest_rise = Rise(point.index, point.label, point.error, factor)
 
 
 def _plot(curve: list[Point], point: Point, stretch: int) -> None:
