@@ -10,6 +10,8 @@ _HOMES = {
     "activate": "torchless.hook",
     "is_active": "torchless.hook",
     "register_op": "torchless.porting.custom_ops",
+    "to_tinygrad": "torchless.porting.exchange",
+    "from_tinygrad": "torchless.porting.exchange",
     "DeviceError": "torchless.errors",
     "UnsupportedError": "torchless.errors",
 }

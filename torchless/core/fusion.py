@@ -16,12 +16,10 @@ from torchless.core.layout import CACHE_ENTRIES, Layout, merge_dims, packed, str
 from torchless.core.plans import Positions, Step, make_plan
 from torchless.core.storage import Storage
 from torchless.core.tensor import Tensor, uninitialised, wrap
+from torchless.engine import compiled
 from torchless.engine.device import Launch
 from torchless.engine.memory import Block
 from torchless.mappings.copying import store
-
-_MOST_STEPS = 12  # in one deferred expression
-_WINDOW = 32  # deferred work is computed after this many later deferred ops, which bounds the memory that it holds
 
 
 class Number(NamedTuple):
@@ -55,7 +53,9 @@ _plan = functools.lru_cache(CACHE_ENTRIES)(make_plan)
 def defer(storage: Storage, pending: Pending) -> None:
     for operand in pending.operands:
         if type(operand) is tuple and (source := operand[0]) is not None:
-            if (earlier := source.pending) is not None and pending.steps + earlier.steps > _MOST_STEPS:
+            if (
+                earlier := source.pending
+            ) is not None and pending.steps + earlier.steps > compiled.thread.mode.most_steps:
                 readable(source)
             elif earlier is not None:
                 pending.steps += earlier.steps
@@ -69,7 +69,7 @@ def defer(storage: Storage, pending: Pending) -> None:
 
 def _close_window() -> None:
     with _lock:
-        while len(_recent) > _WINDOW:
+        while len(_recent) > compiled.thread.mode.window:
             if (oldest := _recent[0]()) is not None and oldest.pending is not None:
                 readable(oldest)
             _recent.popleft()

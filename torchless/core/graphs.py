@@ -14,7 +14,7 @@ from torchless.engine.environment import using_tinygrad
 from torchless.errors import UnsupportedError
 from torchless.mappings.formats import TENSOR_DTYPES
 
-_FROM_TINYGRAD = {kind: dtypes.BY_NAME[name] for name, kind in TENSOR_DTYPES.items()}
+FROM_TINYGRAD = {kind: dtypes.BY_NAME[name] for name, kind in TENSOR_DTYPES.items()}
 
 
 def tinygrad_dtype(dtype: dtypes.dtype) -> Any:
@@ -51,7 +51,7 @@ class Graph:
         operands = [(layout.shape, tuple(layout.order()), tinygrad_dtype(layout.dtype)) for layout in layouts]
         with using_tinygrad():
             traced = graphs.trace(self._function, operands)[1]
-        result = packed(traced.shape, _FROM_TINYGRAD[traced.dtype], layouts[0].device)
+        result = packed(traced.shape, FROM_TINYGRAD[traced.dtype], layouts[0].device)
         runs = result.backend is not None and result.numel
         return result, graphs.GraphPlan(result.backend, self._key, self._function, operands, searches) if runs else None  # type: ignore[arg-type]
 

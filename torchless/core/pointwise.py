@@ -21,8 +21,8 @@ from torchless.mappings.declare import COMPLEX_FORMS, DECLARATIONS, OWN_GRADIENT
 from torchless.mappings.formats import placeholder
 from torchless.mappings.pairs import Value, from_parts, parts
 
-DEFER_FROM = int(os.environ.get("TORCHLESS_FUSE_FROM", 8192))
-"""Smaller results are computed at once: each op then has one kernel, where every fused expression needs its own."""
+DEFER_FROM = os.environ.get("TORCHLESS_FUSE_FROM")
+"""Takes the place of each device's `fuses_from`."""
 
 
 def _integer(number: Any) -> int:
@@ -88,7 +88,7 @@ class Call:
         self.formula, self.name, self.result = formula, name, result
         self.views = [layout and expanded(layout, result.shape) for layout in layouts]
         self.number_types = [_NUMBER_TYPES[dtype._kind] for dtype in formula.operand_dtypes]
-        self.immediate = result.numel < DEFER_FROM
+        self.immediate = result.backend is not None and result.numel < int(DEFER_FROM or result.backend.fuses_from)
         self.direct: Launch | None = None
         if result.backend is None or not result.numel:
             self.run = lambda operands: uninitialised(result)  # type: ignore[method-assign]

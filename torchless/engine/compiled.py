@@ -1,17 +1,18 @@
-"""What the compiled call that a thread is in asks of the engine."""
+"""What the compiled call that a thread is in asks of the layers below."""
 
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Mode(NamedTuple):
-    fuses_widely: bool = False
+    most_steps: int = 12  # in one deferred expression
+    window: int = 32  # deferred work is computed after this many later deferred ops, which bounds the memory it holds
     replays: bool = False  # launches wait in a queue, and go to the device together
     searches: bool = False  # tinygrad times variants of the kernels that it schedules
 
 
-EAGER = Mode()
+EAGER, COMPILED = Mode(), Mode(most_steps=24, window=64)
 
 
 class _Thread(threading.local):
@@ -21,3 +22,15 @@ class _Thread(threading.local):
 thread = _Thread()
 queues: list[Callable[[], None]] = []
 """For each device that queues launches, the function that submits them."""
+
+
+def call(mode: Mode, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    outer = thread.mode
+    try:
+        thread.mode = mode
+        return function(*args, **kwargs)
+    finally:
+        thread.mode = outer
+        if mode.replays and not outer.replays:
+            for submit in queues:
+                submit()

@@ -123,6 +123,7 @@ class _Graph:
 class CudaDevice(QueueingDevice, nvidia.NvidiaDevice):
     _SUBMIT = _SUBMIT
     _check = staticmethod(check)
+    fuses_from = 1 << 21  # below this a kernel takes less time than Python does to defer it
 
     def __init__(self, runtime: Any) -> None:
         super().__init__(runtime)

@@ -29,6 +29,7 @@ class Device(ABC):
     is_host: bool
     has_blas: bool
     has_fragments = False  # its kernels are `mappings.kernel.TensorCoreKernel`s
+    fuses_from = 8192  # smaller results are computed at once, since deferring costs more than a launch
     units = 64  # multiprocessors of a GPU: a guess, where the driver is not asked
     tinygrad_name: str  # the same device, to tinygrad's own tensors
     renderer: Renderer

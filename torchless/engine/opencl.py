@@ -14,6 +14,7 @@ from torchless.engine.gpu import Dispatch
 from torchless.engine.queueing import QueueingDevice, address
 
 _STAGED_LIMIT = 256 << 20
+_NO_WARNINGS = '#ifdef __clang__\n#pragma clang diagnostic ignored "-Weverything"\n#endif\n'  # PoCL prints them
 
 # The state: clSetKernelArg, clEnqueueNDRangeKernel, the queue.
 # A record: the kernel, its parameters' widths (bytes, ending in 0), the record's length, 3 global and 3 local sizes.
@@ -80,7 +81,7 @@ class _CachedBuild(Compiler):
         self._device, self._compiler = device, compiler
 
     def compile(self, src: str) -> bytes:
-        return self._device.compile(src, self._compiler.compile)
+        return self._device.compile(src, lambda source: self._compiler.compile(_NO_WARNINGS + source))
 
 
 class OpenClDevice(QueueingDevice):

@@ -1,9 +1,18 @@
-"""`torch.compile` and its controls. Nothing is traced, so hints meant for a tracer change nothing."""
+"""`torch.compile` and its controls. Python is never traced, so hints meant for a tracer change nothing."""
 
+import contextlib
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torchless.engine import compiled as _compiled
+
 Function = TypeVar("Function")
+
+_OWN_BACKENDS = ("cudagraphs", "inductor")
+_EAGER_BACKENDS = ("aot_eager", "aot_eager_decomp_partition", "eager")
+_STANCES = ("default", "force_eager", "eager_on_recompile", "fail_on_recompile", "eager_then_compile")
 
 
 def compile(
@@ -11,18 +20,19 @@ def compile(
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    backend: Any = "inductor",
+    backend: Any = None,
     mode: str | None = None,
     options: dict[str, Any] | None = None,
     name: str | None = None,
     disable: bool = False,
     recompile_limit: int | None = None,
     isolate_recompiles: bool = False,
+    shapes_spec: Any = None,
 ) -> Any:
-    """Wrap a function or a module. Its Python runs on every call, so there is no graph to break."""
+    """Wrap a function or a module. Its Python runs on every call, so there is no graph to break or to recompile."""
     from torch._dynamo.eval_frame import CompileContext
 
-    context = CompileContext(backend, mode, options)
+    context = CompileContext("inductor" if backend is None else backend, mode, options)
     wrap = allow_in_graph if disable else context
     return wrap if model is None else wrap(model)
 
@@ -34,8 +44,22 @@ def allow_in_graph(fn: Function) -> Function:
 assume_constant_result = allow_in_graph
 
 
-def disable(fn: Any = None, recursive: bool = True, *, reason: str | None = None) -> Any:
+def nested_compile_region(fn: Any = None, **options: Any) -> Any:
     return allow_in_graph if fn is None else fn
+
+
+def disable(fn: Any = None, recursive: bool = True, *, reason: str | None = None) -> Any:
+    """The function runs as it would outside a compiled call."""
+    if fn is None:
+        return functools.partial(disable, recursive=recursive)
+    if not recursive or not inspect.isroutine(fn) or isinstance(fn, staticmethod | classmethod):
+        return fn
+
+    @functools.wraps(fn)
+    def eager(*args: Any, **kwargs: Any) -> Any:
+        return _compiled.call(_compiled.EAGER, fn, args, kwargs)
+
+    return eager
 
 
 def is_compiling() -> bool:
@@ -47,7 +71,7 @@ is_dynamo_compiling = is_exporting = is_compiling
 
 
 def reset() -> None:
-    """Kernels are keyed by all that they depend on, so none can go stale."""
+    """Kernels and graphs are keyed by all that they depend on, so none can go stale."""
 
 
 def cudagraph_mark_step_begin() -> None:
@@ -55,19 +79,28 @@ def cudagraph_mark_step_begin() -> None:
 
 
 def list_backends(exclude_tags: Any = ("debug", "experimental")) -> list[str]:
-    return ["cudagraphs", "inductor", *(() if exclude_tags else ("aot_eager", "eager"))]
+    return sorted(_OWN_BACKENDS + (() if "debug" in (exclude_tags or ()) else _EAGER_BACKENDS))
 
 
-class set_stance:
-    """A call, a context manager or a decorator. Every stance gives the same results here."""
+class set_stance(contextlib.ContextDecorator):
+    """A call, a context manager or a decorator. Nothing is recompiled, so only `force_eager` differs from the rest."""
+
+    current = "default"
 
     def __init__(
         self, stance: str = "default", *, skip_guard_eval_unsafe: bool = False, force_backend: Any = None
     ) -> None:
-        self.stance = stance
+        if stance not in (*_STANCES, "aot_eager_then_compile"):
+            raise RuntimeError(f"invalid torch.compile stance '{stance}'")
+        self._stance = "force_eager" if force_backend in _EAGER_BACKENDS else stance
+        self._outer, set_stance.current = set_stance.current, self._stance
 
-    def __enter__(self) -> None: ...
+    def __enter__(self) -> None:
+        set_stance.current = self._stance
 
-    def __exit__(self, *exception: object) -> None: ...
+    def __exit__(self, *exception: object) -> None:
+        set_stance.current = self._outer
 
-    __call__ = staticmethod(allow_in_graph)
+    def __call__(self, function: Any) -> Any:
+        self.__exit__()  # a decorator takes effect only in its function
+        return super().__call__(function)

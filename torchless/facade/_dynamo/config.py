@@ -1,7 +1,10 @@
-"""Settings of PyTorch's tracer. They keep their values and change nothing."""
+"""Settings of PyTorch's tracer. There is none here, so all but `disable` keep their values and change nothing."""
+
+import os
 
 from torch._switches import patcher
 
+disable = "1" in (os.environ.get("TORCH_COMPILE_DISABLE"), os.environ.get("TORCHDYNAMO_DISABLE"))
 cache_size_limit = recompile_limit = 8
 accumulated_cache_size_limit = accumulated_recompile_limit = 256
 automatic_dynamic_shapes = assume_static_by_default = inline_inbuilt_nn_modules = True

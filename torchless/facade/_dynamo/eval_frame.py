@@ -7,10 +7,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch import _inductor, compiler
+from torch._dynamo import config
 from torch.nn import Module
+from torchless.engine import compiled as engine
 from torchless.errors import UnsupportedError
-
-MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 class CompileContext:
@@ -19,11 +20,18 @@ class CompileContext:
     def __init__(self, backend: Any, mode: str | None, options: dict[str, Any] | None) -> None:
         if mode is not None and options is not None:
             raise RuntimeError("Either mode or options can be specified, but both can't be specified at the same time.")
-        if mode is not None and mode not in MODES:
-            raise RuntimeError(f"Unrecognized mode={mode}, should be one of: {', '.join(MODES)}")
         if callable(backend):
             raise UnsupportedError("torch.compile makes no FX graph to give to a custom backend. Leave `backend` out")
-        self.mode = mode or "default"
+        if backend not in (known := compiler.list_backends(())):
+            raise RuntimeError(f"Invalid backend: {backend!r}. torchless has {', '.join(known)}")
+        self.mode = engine.EAGER
+        if backend in compiler.list_backends():
+            chosen = {name.replace("-", "_"): value for name, value in (options or {}).items()}
+            chosen |= _inductor.list_mode_options(mode or "default")
+            self.mode = engine.COMPILED._replace(
+                replays=backend == "cudagraphs" or chosen.get("triton.cudagraphs", _inductor.config.triton.cudagraphs),
+                searches=chosen.get("max_autotune", _inductor.config.max_autotune),
+            )
 
     def __call__(self, target: Callable[..., Any]) -> Any:
         if not callable(target):
@@ -33,7 +41,9 @@ class CompileContext:
     def function(self, target: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(target)
         def compiled(*args: Any, **kwargs: Any) -> Any:
-            return target(*args, **kwargs)
+            if config.disable or compiler.set_stance.current == "force_eager":
+                return target(*args, **kwargs)
+            return engine.call(self.mode, target, args, kwargs)
 
         compiled._torchdynamo_orig_callable = target  # type: ignore[attr-defined]
         return compiled

@@ -1,4 +1,4 @@
-"""Settings of PyTorch's compiler that guides to speed set. They keep their values and change nothing."""
+"""Settings of PyTorch's compiler that guides set. Only `max_autotune` and `triton.cudagraphs` have an effect."""
 
 from types import SimpleNamespace
 

@@ -58,6 +58,22 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
     return is_available() and (including_emulation or get_device_capability() >= (8, 0))
 
 
+def is_tf32_supported() -> bool:
+    """Products of float32 are always computed in full precision."""
+    return False
+
+
+def get_arch_list() -> list[str]:
+    """Kernels are compiled here, for the GPUs that are present."""
+    return sorted({gpu.renderer.target.arch for gpu in discovery.gpus() if hardware.capability(gpu) > (0, 0)})
+
+
+def can_device_access_peer(device: Any, peer_device: Any) -> bool:
+    """Copies between GPUs pass through the host."""
+    _gpus.resolve(device), _gpus.resolve(peer_device)
+    return False
+
+
 def is_current_stream_capturing() -> bool:
     return False
 

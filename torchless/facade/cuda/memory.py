@@ -10,13 +10,16 @@ from torchless.engine.memory import MemoryPool
 __all__ = [
     "empty_cache",
     "max_memory_allocated",
+    "max_memory_cached",
     "max_memory_reserved",
     "mem_get_info",
     "memory_allocated",
+    "memory_cached",
     "memory_reserved",
     "memory_stats",
     "memory_summary",
     "reset_max_memory_allocated",
+    "reset_max_memory_cached",
     "reset_peak_memory_stats",
     "set_per_process_memory_fraction",
 ]
@@ -73,7 +76,8 @@ def reset_peak_memory_stats(device: Any = None) -> None:
     pool.peak_allocated, pool.peak_reserved = pool.allocated, pool.reserved
 
 
-reset_max_memory_allocated = reset_peak_memory_stats
+reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
+memory_cached, max_memory_cached = memory_reserved, max_memory_reserved
 
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:

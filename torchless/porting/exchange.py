@@ -1,0 +1,64 @@
+"""`torchless.to_tinygrad` and `from_tinygrad`, with which a model moves to native tinygrad a layer at a time.
+
+Each makes one copy on the device. Sharing memory instead would let a later write change a lazy result.
+"""
+
+from typing import Any
+
+from torchless.core import devices, fusion
+from torchless.core.graphs import FROM_TINYGRAD, tinygrad_dtype
+from torchless.core.layout import Layout, packed
+from torchless.core.storage import Storage
+from torchless.core.tensor import Tensor, uninitialised, wrap
+from torchless.engine import discovery, exchange
+from torchless.engine.cpu import host
+from torchless.engine.memory import Block
+from torchless.errors import DeviceError, UnsupportedError
+from torchless.mappings.copying import store
+
+
+def to_tinygrad(tensor: Tensor) -> Any:
+    """The values as a contiguous tinygrad tensor on the same device. Gradients do not flow back through it."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"to_tinygrad() needs a tensor that torchless made, not {type(tensor).__name__}")
+    layout = packed(tensor._layout.shape, tensor.dtype, tensor.device)
+    if layout.backend is None:
+        raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+    result, block = exchange.empty(layout.backend, layout.shape, tinygrad_dtype(layout.dtype))
+    if block is not None:
+        _copy(_on(block, layout), tensor)
+    return result
+
+
+def from_tinygrad(tensor: Any) -> Tensor:
+    """The values of a tinygrad tensor, which is computed if it is lazy, as a contiguous tensor on the same device."""
+    device = _device_called(exchange.place_of(tensor))
+    source, block = exchange.computed(devices.backend(device), tensor)  # type: ignore[arg-type]
+    if source.dtype not in FROM_TINYGRAD:
+        raise UnsupportedError(f"from_tinygrad() has no counterpart for {source.dtype}; cast the tensor first")
+    result = uninitialised(packed(tuple(map(int, source.shape)), FROM_TINYGRAD[source.dtype], device))
+    if block is not None:
+        _copy(result, _on(block, result._layout))
+    return result
+
+
+def _device_called(name: str) -> devices.device:
+    if name == host.tinygrad_name:
+        return devices.CPU
+    names = [gpu.tinygrad_name for gpu in discovery.gpus()]
+    if name not in names:
+        known = " or ".join([host.tinygrad_name, *names])
+        raise DeviceError(f"the tensor is on tinygrad's {name}, which torchless is not using; move it to {known}")
+    return devices.device("cuda", names.index(name))
+
+
+def _on(block: Block, layout: Layout) -> Tensor:
+    storage = Storage(layout.backend, layout.nbytes)
+    storage.block = block
+    return wrap(storage, layout)
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    """tinygrad's later launches go to the same queue of the driver, so they come after this one."""
+    fusion.launch(store, [target], source, batch=target.ndim)
+    target._layout.backend.flush()  # type: ignore[union-attr]
