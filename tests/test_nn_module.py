@@ -163,3 +163,9 @@ def test_subclass_may_use_any_private_name_that_pytorch_leaves_free():
         _dispatch = _registry = _member = _rank = None
 
     assert Router(1, 1, 1).float()(torch.ones(1, 2)).shape == (1, 2)
+
+
+def test_skipping_modules_own_setattr_registers_nothing(expect):
+    owner = nn.Sequential()
+    super(nn.Module, owner).__setattr__("helper", nn.ReLU())
+    expect([len(list(owner.children())), repr(owner.helper), [base.__name__ for base in nn.Module.__bases__]])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,7 +13,20 @@ from torch.nn.parameter import Buffer, Parameter
 if TYPE_CHECKING:
     from torch.nn.modules.module import Module
 
+Class = TypeVar("Class", bound=type)
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+
+def with_tree(module_class: Class) -> Class:
+    """Give `Module` the methods below.
+
+    It cannot inherit them: code skips registration with `super(Module, self).__setattr__`, which must reach `object`.
+    """
+    globals()["Module"] = module_class
+    for name, member in vars(ModuleTree).items():
+        if callable(member):
+            setattr(module_class, name, member)
+    return module_class
 
 
 class ModuleTree:
@@ -42,7 +55,7 @@ class ModuleTree:
         elif name in state.get("_parameters", ()):
             _require_none(value, "parameter", name, "torch.nn.Parameter")
             self.register_parameter(name, None)
-        elif isinstance(value, ModuleTree):
+        elif isinstance(value, Module):
             self.__make_room(name, "_modules")
             self.__store_module(name, value)
         elif name in state.get("_modules", ()):
@@ -58,7 +71,7 @@ class ModuleTree:
             else:
                 self.register_buffer(name, value)
         else:
-            super().__setattr__(name, value)
+            super(Module, self).__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
         for registry in _REGISTRIES:
@@ -66,7 +79,7 @@ class ModuleTree:
                 del members[name]
                 self._non_persistent_buffers_set.discard(name)
                 return
-        super().__delattr__(name)
+        super(Module, self).__delattr__(name)
 
     def __dir__(self) -> list[str]:
         names = {*dir(type(self)), *self.__dict__, *self._parameters, *self._buffers, *self._modules}
@@ -96,7 +109,7 @@ class ModuleTree:
         if name not in members and hasattr(self, name):
             raise KeyError(f"attribute '{name}' already exists")
 
-    def __store_module(self: Any, name: str, module: ModuleTree | None) -> None:
+    def __store_module(self: Any, name: str, module: Module | None) -> None:
         self._modules[name] = _hooks.run_registration_hooks(
             _hooks._global_module_registration_hooks, self, name, module
         )
@@ -126,7 +139,7 @@ class ModuleTree:
             self._non_persistent_buffers_set.add(name)
 
     def add_module(self, name: str, module: Module | None) -> None:
-        if module is not None and not isinstance(module, ModuleTree):
+        if module is not None and not isinstance(module, Module):
             raise TypeError(f"{torch.typename(module)} is not a Module subclass")
         self.__check_name(name, "module")
         self.__store_module(name, module)
@@ -143,14 +156,14 @@ class ModuleTree:
         module: Any = self
         for name in target.split(".") if target else ():
             module = module.__member(name)
-            if not isinstance(module, ModuleTree):
+            if not isinstance(module, Module):
                 raise AttributeError(f"`{name}` is not an nn.Module")
         return module
 
     def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
         if not target:
             raise ValueError("Cannot set the submodule without a target name!")
-        if not isinstance(module, ModuleTree):
+        if not isinstance(module, Module):
             raise ValueError(f"`module` is not an nn.Module, found {type(module)}")
         path, _, name = target.rpartition(".")
         parent = self.get_submodule(path)

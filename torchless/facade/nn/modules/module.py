@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -29,9 +29,14 @@ from torch.nn.modules._hooks import (
     register_module_parameter_registration_hook,
 )
 from torch.nn.modules._state import _EXTRA_STATE_KEY_SUFFIX, _IncompatibleKeys
-from torch.nn.modules._tree import ModuleTree
+from torch.nn.modules._tree import with_tree
 from torch.nn.parameter import Parameter
 from torch.utils.hooks import RemovableHandle
+
+if TYPE_CHECKING:
+    from torch.nn.modules._tree import ModuleTree as _Base
+else:
+    _Base = object
 
 __all__ = [
     "Module",
@@ -94,7 +99,8 @@ class _WrappedHook:
             self.module = weakref.ref(state["module"])
 
 
-class Module(ModuleTree):
+@with_tree
+class Module(_Base):
     """Holds parameters, buffers and child modules, and runs `forward`, with its hooks, when called."""
 
     training: bool
