@@ -29,6 +29,7 @@ _INTERNAL = tuple(os.path.dirname(package.__file__ or "") + os.sep for package i
 _LAYERS = os.path.join(_INTERNAL[0], "nn", "modules")
 _INSTALLED = ("site-packages", "dist-packages", os.path.dirname(os.__file__), "<frozen")
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_SORTS = {"sort", "argsort"}
 _OP_NAMESPACES = ("torch", "torch.Tensor", "torch.nn.functional", "torch.linalg", "torch.fft", "torch.special")
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift")
 _OPERATORS = [
@@ -112,6 +113,8 @@ class Tracer:
 
         @functools.wraps(function, updated=())
         def watched(*args: Any, **kwargs: Any) -> Any:
+            if name in _SORTS:  # ties may come in any order, so both runs take the same one
+                args, kwargs = args[:1], dict(zip(("dim", "descending"), args[1:])) | kwargs | {"stable": True}
             result = function(*args, **kwargs)
             caller = sys._getframe(1)
             file = caller.f_code.co_filename

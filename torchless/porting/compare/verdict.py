@@ -22,7 +22,7 @@ _MAX_POINTS = 1024
 EXPLANATIONS = {
     "wrong_op": "The error appears here at once, which points to a wrong op.",
     "drift": "The error built up over earlier calls, which points to slow drift from rounding, not to one wrong op.",
-    "discrete": "Integers or booleans differ: a wrong op, or a near tie that rounding decided the other way.",
+    "discrete": "Integers or booleans differ: a wrong op, or a tie or near tie that was decided the other way.",
     "non_finite": "NaNs or infinities are in different places.",
     "structure": "The outputs differ in number, shape or dtype.",
     "missing_call": "PyTorch made this call and torchless did not: the program took another path.",
