@@ -157,3 +157,83 @@ def train_step(device: str) -> Step:
         return np.append(host(loss), host(unet.conv_in.weight).ravel())
 
     return step
+
+
+def _classify(name: str, device: str, images: int) -> Step:
+    from transformers import AutoModelForImageClassification
+
+    model = AutoModelForImageClassification.from_pretrained(name).to(device)
+    return torch.no_grad()(lambda i: host(model(noise(i, images, 3, 224, 224).to(device)).logits))
+
+
+def vit(device: str) -> Step:
+    """ViT-base on two images."""
+    return _classify("google/vit-base-patch16-224", device, 2)
+
+
+def resnet(device: str) -> Step:
+    """ResNet-50 on four images."""
+    return _classify("microsoft/resnet-50", device, 4)
+
+
+def mobilenet(device: str) -> Step:
+    """MobileNetV2 (random parameters) on four images, which is mostly depthwise convolutions."""
+    from transformers import MobileNetV2Config, MobileNetV2Model
+
+    model = MobileNetV2Model(MobileNetV2Config(initializer_range=0.15)).eval().to(device)
+    return torch.no_grad()(lambda i: host(model(noise(i, 4, 3, 224, 224).to(device)).pooler_output))
+
+
+def convnext(device: str) -> Step:
+    """ConvNeXt-tiny (random parameters) on two images."""
+    from transformers import ConvNextConfig, ConvNextModel
+
+    model = ConvNextModel(ConvNextConfig(layer_scale_init_value=0.5)).eval().to(device)
+    return torch.no_grad()(lambda i: host(model(noise(i, 2, 3, 224, 224).to(device)).pooler_output))
+
+
+def t5(device: str) -> Step:
+    """Translation by T5-small with four beams."""
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    model = AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small").to(device)
+
+    def step(i: int) -> np.ndarray:
+        text = f"translate English to German: The {i + 2} old houses on the hill have been empty for a long time."
+        inputs = tokenizer(text, return_tensors="pt").to(device)
+        return host(model.generate(**inputs, num_beams=4, min_length=24, max_length=24))
+
+    return step
+
+
+def whisper(device: str) -> Step:
+    """Whisper-tiny's encoder on 30 seconds of sound."""
+    from transformers import WhisperModel
+
+    encoder = WhisperModel.from_pretrained("openai/whisper-tiny").encoder.to(device)
+    return torch.no_grad()(lambda i: host(encoder(noise(i, 1, 80, 3000).to(device)).last_hidden_state))
+
+
+def odd_sizes(device: str) -> Step:
+    """The VAE decoder at a new odd size on every call."""
+    vae = _vae(device)
+    return torch.no_grad()(lambda i: host(vae.decode(noise(i, 1, 4, 13 + i % 3 * 2, 23 - i).to(device)).sample))
+
+
+def train_gpt2(device: str) -> Step:
+    """Forward, backward and AdamW on DistilGPT2, four rows of 96 tokens."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+    def step(i: int) -> np.ndarray:
+        ids = torch.from_numpy(np.random.RandomState(i).randint(0, 20000, (4, 96))).to(device)
+        loss = model(ids, labels=ids).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return host(loss)
+
+    return step
