@@ -97,15 +97,17 @@ def interrupts(device, count=150):
 
 
 def flat_memory(device):
-    weight, sample = torch.randn(64, 64, device=device) / 8, torch.randn(256, 64, device=device)
+    if child := os.fork():  # only a forked process starts with a peak of its own
+        sys.exit(os.waitpid(child, 0)[1] != 0)
+    weight, sample = torch.randn(8, 8).to(device), torch.randn(1024, 8).to(device)
     schedule, resident = torch.linspace(0.9, 0.99, 10_000), []
     for step in range(10_000):
         sample = sample * schedule[step] + (sample @ weight).tanh() * (0.1 + step * 1e-6)
-        if step in (999, 9999):
-            assert sample.isfinite().all()
+        if step % 1000 == 999:
+            assert sample.cpu().isfinite().all()
             gc.collect()
             resident.append((sys.getallocatedblocks(), peak_megabytes(), totals.loaded))
-    (objects, peak, kernels), (later_objects, later_peak, later_kernels) = resident
+    (objects, peak, kernels), (later_objects, later_peak, later_kernels) = resident[4], resident[-1]
     assert later_objects - objects < 1000 and later_peak - peak < 8 and later_kernels == kernels, resident
 
 

@@ -27,7 +27,7 @@ def test_process_survives(program, device):
 
 @pytest.mark.parametrize("count", [1 << 46, 1 << 60])
 def test_impossible_allocation_raises_and_the_program_goes_on(count, device):
-    error = RuntimeError if device == "cpu" or count == 1 << 60 else torch.OutOfMemoryError
+    error = RuntimeError if device == "cpu" else torch.OutOfMemoryError
     kept = torch.ones(1 << 14, device=device) * 2
     for make in (torch.empty, torch.zeros, lambda size, device: kept[:1].expand(size) + 1):
         with pytest.raises(error):
@@ -47,6 +47,22 @@ def filled_cache(tmp_path_factory):
 
 def test_later_process_compiles_nothing(filled_cache):
     assert run("compile_count", TORCHLESS_CACHE=filled_cache, PYTHONHASHSEED="1") == "0"
+
+
+@pytest.mark.parametrize(
+    "change", ["llvm.target_identity = lambda: 'another'", "cache.code_version = lambda: 'another'"]
+)
+def test_other_processors_and_versions_get_entries_of_their_own(change, filled_cache, tmp_path):
+    folder = shutil.copytree(filled_cache, tmp_path / "cache")
+    program = f"""
+from torchless.engine import cache, llvm
+{change}
+import resilience
+resilience.checked_step("cpu", 3)
+"""
+    result = run_python("-c", program, cwd=Path(__file__).parent, TORCHLESS="1", TORCHLESS_CACHE=str(folder))
+    assert result.returncode == 0, result.stderr
+    assert len(os.listdir(folder)) > len(os.listdir(filled_cache))
 
 
 def test_damaged_cache_is_repaired(filled_cache, tmp_path):

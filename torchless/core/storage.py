@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from torchless.core.autograd.modes import mode
+from torchless.engine import hardware
 from torchless.engine.cpu import host, host_block
 from torchless.engine.device import Device
 from torchless.engine.memory import Block
@@ -56,14 +57,24 @@ class Storage:
         try:
             return self.backend.memory.allocate(self.nbytes)
         except MemoryError:
-            if self.backend is host:
-                raise RuntimeError(
-                    f"DefaultCPUAllocator: can't allocate memory: you tried to allocate {self.nbytes} bytes."
-                ) from None
-            raise OutOfMemoryError(
-                f"CUDA out of memory. Tried to allocate {self.nbytes / 2**20:.2f} MiB, with "
-                f"{self.backend.memory.allocated / 2**20:.2f} MiB already allocated on {self.backend.name}."
-            ) from None
+            raise self._no_room(self.backend) from None
+
+    def require_possible(self) -> None:
+        """Memory is taken on first use, but a size that could never be had is an error at once."""
+        if self.backend is host:
+            self.allocate().give_back()  # untouched pages cost nothing
+        elif self.backend is not None and 0 < hardware.report(self.backend).total_memory < self.nbytes:
+            raise self._no_room(self.backend)
+
+    def _no_room(self, backend: Device) -> RuntimeError:
+        if backend is host:
+            return RuntimeError(
+                f"DefaultCPUAllocator: can't allocate memory: you tried to allocate {self.nbytes} bytes."
+            )
+        return OutOfMemoryError(
+            f"CUDA out of memory. Tried to allocate {self.nbytes / 2**20:.2f} MiB, with "
+            f"{backend.memory.allocated / 2**20:.2f} MiB already allocated on {backend.name}."
+        )
 
 
 pinned: weakref.WeakSet[Storage] = weakref.WeakSet()

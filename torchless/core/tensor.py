@@ -105,6 +105,7 @@ class Tensor(_Base):
 
 
 _new = object.__new__
+_SURELY_POSSIBLE = 1 << 31  # bytes
 
 
 def wrap(storage: Storage, layout: Layout, offset: int = 0, cls: type[Tensor] = Tensor) -> Tensor:
@@ -120,7 +121,10 @@ def wrap(storage: Storage, layout: Layout, offset: int = 0, cls: type[Tensor] = 
 
 def uninitialised(layout: Layout) -> Tensor:
     """It takes no memory until it is used."""
-    return wrap(Storage(layout.backend, layout.nbytes), layout)
+    storage = Storage(layout.backend, layout.nbytes)
+    if layout.nbytes > _SURELY_POSSIBLE:
+        storage.require_possible()
+    return wrap(storage, layout)
 
 
 def empty(shape: Shape, dtype: dtypes.dtype, device: devices.device) -> Tensor:

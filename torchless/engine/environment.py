@@ -20,7 +20,8 @@ _lock = threading.RLock()
 def _means_something_else(name: str, value: str) -> bool:
     if name == "DEV":
         return not all(target.split("+")[-1].split(":")[0].upper() in _BACKENDS for target in value.split(";"))
-    return not value.removeprefix("-").isdecimal()
+    # With these two, tinygrad would trace every compilation and start its viewer when the program ends.
+    return name in ("PROFILE", "VIZ") or not value.removeprefix("-").isdecimal()
 
 
 def import_tinygrad() -> None:

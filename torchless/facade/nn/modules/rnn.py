@@ -131,6 +131,12 @@ class RNNBase(_Recurrent):
     def all_weights(self) -> list[list[Tensor]]:
         return [[getattr(self, name) for name in names] for names in self._all_weights]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """With the flat lists that PyTorch expects when it unpickles the layer."""
+        names = [name for names in self._all_weights for name in names]
+        flat = {"_flat_weights_names": names, "_flat_weights": [self._parameters.get(name) for name in names]}
+        return super().__getstate__() | flat
+
     def flatten_parameters(self) -> None:
         """Nothing to do: only cuDNN wants the weights in one block."""
 

@@ -67,6 +67,9 @@ class _TransformerLayer(Module):
             self.add_module(f"dropout{block}", Dropout(dropout))
         self.norm_first = norm_first
         self.activation = _get_activation_fn(activation) if isinstance(activation, str) else activation
+        kinds = ((F.relu, ReLU), (F.gelu, GELU))
+        matches = [self.activation is function or isinstance(self.activation, layer) for function, layer in kinds]
+        self.activation_relu_or_gelu = matches[0] + 2 * matches[1]
 
     def _residual_block(self, x: Tensor, norm: Module, block: Callable[..., Tensor], *args: Any) -> Tensor:
         return x + block(norm(x), *args) if self.norm_first else norm(x + block(x, *args))
@@ -171,7 +174,7 @@ def _suits_nested_tensors(layer: Module) -> bool:
     if not isinstance(layer, TransformerEncoderLayer) or layer.norm_first or layer.norm1.eps != layer.norm2.eps:
         return False
     attention = layer.self_attn
-    common = layer.activation in (F.relu, F.gelu) or isinstance(layer.activation, ReLU | GELU)
+    common = layer.activation_relu_or_gelu > 0
     return common and attention.batch_first and attention.in_proj_bias is not None and attention.num_heads % 2 == 0
 
 
