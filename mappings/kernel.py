@@ -54,6 +54,7 @@ class Kernel(Protocol):
 
     on_gpu: bool
     index_dtype: Any
+    native_half: bool  # whether float16 is converted by an instruction
     lanes: int  # float32 values in a vector. Only the CPU has vectors, which can be added, multiplied and stored
 
     def parallel(self, shape: Sequence[Index]) -> AbstractContextManager[tuple[UOp, ...]]:
@@ -91,9 +92,13 @@ class Kernel(Protocol):
     def settle(self, value: UOp | float, dtype: Any = None) -> UOp:
         """Compute a value here, once."""
 
+    def prefetch(self, memory: Memory, position: Index) -> None:
+        """A hint for the CPU's cache. The position may lie outside the memory."""
+
     def vector(self, memory: Memory, position: Index) -> UOp: ...
     def join(self, values: Sequence[UOp | float]) -> UOp: ...
     def split(self, vector: UOp) -> list[UOp]: ...
+    def total(self, vector: UOp) -> UOp: ...
     def gemm(self, out: Matrix, left: Matrix, right: Matrix, sizes: Sequence[Index], keep: UOp | float = 0.0) -> None:
         """`out = left @ right + keep * out` by BLAS, for sizes (rows, columns, depth). Only on a CPU that has it.
 

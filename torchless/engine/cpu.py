@@ -56,6 +56,10 @@ class CpuBuilder(Builder):
         with self.loop(self._end - self._first) as step:
             yield self.settle(self._first + step)
 
+    def prefetch(self, memory: Memory, position: Index) -> None:
+        text = "  call void @llvm.prefetch.p0(ptr {0}, i32 0, i32 3, i32 1)"
+        self._code.emit(Ops.CUSTOM, memory.address(position), arg=text, dtype=dtypes.void)
+
     def vector(self, memory: Memory, position: Index) -> UOp:
         return self._code.load(memory.address(position), self.lanes)
 
@@ -64,6 +68,9 @@ class CpuBuilder(Builder):
 
     def split(self, vector: UOp) -> list[UOp]:
         return self._code.split(self.settle(vector))
+
+    def total(self, vector: UOp) -> UOp:
+        return self._code.total(self.settle(vector))
 
     def gemm(self, out: Matrix, left: Matrix, right: Matrix, sizes: Sequence[Index], keep: UOp | float = 0.0) -> None:
         library, dtype = blas.find(), out[0].dtype
