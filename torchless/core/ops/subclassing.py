@@ -8,6 +8,7 @@ from torchless.core.autograd.views import view_of
 from torchless.core.ops.creation import construct
 from torchless.core.ops.views import view
 from torchless.core.tensor import Tensor, wrap
+from torchless.errors import UnsupportedError
 
 _VIEW_PROPERTIES = ("T", "mT", "H", "mH", "real", "imag", "data")
 _admitted: set[type] = set()
@@ -15,6 +16,10 @@ _admitted: set[type] = set()
 
 def admit(cls: type) -> None:
     """Call before making a tensor of a subclass."""
+    if hasattr(cls, "__torch_dispatch__"):
+        raise UnsupportedError(
+            f"{cls.__name__} defines __torch_dispatch__, which needs PyTorch's dispatcher. Use __torch_function__."
+        )
     if cls not in _admitted and overriding.overrides(cls):
         dispatch.intercept_always(overriding.intercept)
         for name in () if _admitted else _VIEW_PROPERTIES:

@@ -20,6 +20,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ZIP_MAGIC = b"PK\x03\x04"
 _BEST_COMPRESSION = 1032  # that deflate can reach
 _CHUNK = 1 << 24
+_OTHER_KINDS = {"_rebuild_sparse_tensor": "sparse", "_rebuild_nested_tensor": "nested", "_rebuild_qtensor": "quantised"}
 _SYMPTOMS = (
     *(ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError),
     *(NotImplementedError, AssertionError, struct.error, zipfile.BadZipFile, zlib.error),
@@ -82,7 +83,16 @@ class _Reader:
 
     def _unpickle(self, stream: Any) -> Any:
         base = WeightsUnpickler if self._trusted is None else self._trusted.Unpickler
-        unpickler = type("Unpickler", (base,), {"persistent_load": staticmethod(self._persistent_load)})
+
+        def find_class(unpickler: Any, module: str, name: str) -> Any:
+            if module == "torch._utils" and name in _OTHER_KINDS:
+                raise UnsupportedError(
+                    f"This file holds {_OTHER_KINDS[name]} tensors. With PyTorch, make them dense and save it again."
+                )
+            return base.find_class(unpickler, module, name)
+
+        methods = {"find_class": find_class, "persistent_load": staticmethod(self._persistent_load)}
+        unpickler = type("Unpickler", (base,), methods)
         if self._trusted is not None:  # errors may come from the user's own classes, so they pass unchanged
             return unpickler(stream, **self._options).load()
         with _blaming_the_file():
