@@ -20,6 +20,7 @@ OPS: dict[str, Callable[..., Any]] = {}
 """Every public form by its full name, such as `torch.add` or `Tensor.add_`. Each has that name as `op_name`."""
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
+_SPECIAL_KEYWORDS = frozenset(("out", *_NUMPY_KEYWORDS))
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
 _REFLECTED = {f"__r{name}__" for name in _OPERATORS}
 AUGMENTED = {f"__i{name}__" for name in _OPERATORS}
@@ -133,7 +134,9 @@ def _publish(full_name: str, function: Callable[..., Any]) -> None:
         try:
             if _reasons_to_intercept:
                 return _intercept(public, run, args, kwargs)
-            return run(*args, **kwargs) if kwargs else derived(*args)
+            if not kwargs:
+                return derived(*args)
+            return (derived if _SPECIAL_KEYWORDS.isdisjoint(kwargs) else run)(*args, **kwargs)
         except (TypeError, AttributeError) as error:
             if not _starts_overriding(given := (*args, *kwargs.values())):
                 _blame_argument(name, given, error)

@@ -11,6 +11,7 @@ from torchless.core.dtypes import dtype as DType
 
 Shape = tuple[int, ...]
 CACHE_ENTRIES = 1 << 15
+SEQUENCES = tuple | list  # made once, for hot paths
 
 
 class Size(tuple[int, ...]):
@@ -57,6 +58,7 @@ class Layout:
         "nbytes",
         "numel",
         "shape",
+        "shelf",
         "size",
         "span",
         "strides",
@@ -79,6 +81,7 @@ class Layout:
             else 0
         )
         self.nbytes = self.span * dtype.itemsize
+        self.shelf = self.backend.memory.shelf(self.nbytes) if self.backend else []
         self.contiguous = self.is_packed(range(len(shape)))
         self.dense = self.contiguous or self.is_packed(self.order())
 
@@ -232,6 +235,6 @@ def wrap_dims(dims: Any, rank: int) -> Shape:
 
 def sizes_of(arguments: Sequence[Any]) -> Shape:
     """Sizes given as `f(2, 3)` or as `f((2, 3))`."""
-    if len(arguments) == 1 and isinstance(arguments[0], tuple | list):
+    if len(arguments) == 1 and isinstance(arguments[0], SEQUENCES):
         arguments = arguments[0]
     return tuple(map(operator.index, arguments))

@@ -6,16 +6,14 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchless.core import devices, dtypes, fusion
+from torchless.core import devices, direct, dtypes, fusion
 from torchless.core.autograd import graph
 from torchless.core.fusion import Number, Pending
 from torchless.core.layout import CACHE_ENTRIES, Layout, broadcast_shapes, expanded, packed, result_order
 from torchless.core.plans import Step, make_plan
-from torchless.core.storage import Storage
-from torchless.core.tensor import Tensor, uninitialised, wrap
+from torchless.core.tensor import Tensor, uninitialised
 from torchless.engine import gradient
 from torchless.engine.builder import Builder
-from torchless.engine.device import Launch
 from torchless.mappings.copying import store
 from torchless.mappings.declare import COMPLEX_FORMS, DECLARATIONS, OWN_GRADIENTS, Declaration
 from torchless.mappings.formats import placeholder
@@ -78,61 +76,49 @@ class Formula:
         return Formula(step, [all_dtypes[position] for position in used]), used
 
     def __call__(self, *operands: Any) -> Tensor:
-        return _formula_call(self, *map(_signature, operands))(operands)
+        return _formula_call(self, *map(_signature, operands)).run(*operands)
 
 
 class Call:
-    """A formula on operands of given layouts; a number's place has None."""
+    """A formula on operands of given layouts; a number's place has None. `run` takes the operands."""
 
-    def __init__(self, formula: Formula, name: str, layouts: Sequence[Layout | None], result: Layout) -> None:
+    def __init__(self, formula: Formula, name: str | None, layouts: Sequence[Layout | None], result: Layout) -> None:
+        """Without a `name`, autograd is not told."""
         self.formula, self.name, self.result = formula, name, result
         self.views = [layout and expanded(layout, result.shape) for layout in layouts]
         self.number_types = [_NUMBER_TYPES[dtype._kind] for dtype in formula.operand_dtypes]
         self.immediate = result.backend is not None and result.numel < int(DEFER_FROM or result.backend.fuses_from)
-        self.direct: Launch | None = None
-        if result.backend is None or not result.numel:
-            self.run = lambda operands: uninitialised(result)  # type: ignore[method-assign]
-        elif not self.immediate or any(dtype.is_complex for dtype in formula.operand_dtypes):
-            self.run = self.run_deferred  # type: ignore[method-assign]
+        is_direct = self.immediate and result.numel and not any(dtype.is_complex for dtype in formula.operand_dtypes)
+        self.run: Callable[..., Tensor] = self.direct() if is_direct else self._run_later
 
-    def __call__(self, operands: Sequence[Any]) -> Tensor:
-        result = self.run(operands)
+    def direct(self) -> Callable[..., Tensor]:
+        """The short way for small tensors: one plan, with nothing folded in."""
+        entries = [view or dtype for view, dtype in zip(self.views, self.formula.operand_dtypes, strict=True)]
+        recipe = (self.result, *entries, (self.formula.step, *range(1, len(entries) + 1)))
+        arguments = ((0, None), (len(recipe) - 1, self.result.shape))
+        plan = make_plan(store, recipe, arguments, len(self.result.shape), None, ())
+        numbers = [None if view else convert for view, convert in zip(self.views, self.number_types, strict=True)]
+        return direct.function(plan, self.result, numbers, self.record)
+
+    def _run_later(self, *operands: Any) -> Tensor:
+        result = uninitialised(self.result)
+        if self.result.backend is not None and self.result.numel:
+            self._defer(result, operands)
         for operand in operands:
             if isinstance(operand, Tensor) and operand._storage.tracked:
                 self.record(result, operands)
                 break
         return result
 
-    def run(self, operands: Sequence[Any]) -> Tensor:
-        """The short way for small tensors: one cached plan, with nothing folded in."""
-        layout = self.result
-        storage = Storage(layout.backend, layout.nbytes)
-        storage.block = block = storage.allocate()
-        values = [block.handle, 0]
-        for operand, view, number_type in zip(operands, self.views, self.number_types):
-            if view is None:
-                values.append(number_type(operand))
-            else:
-                values += ((operand._storage.block or fusion.readable(operand._storage)).handle, operand._offset)
-        (self.direct or self._plan_direct())(*values)
-        return wrap(storage, layout)
-
-    def _plan_direct(self) -> Launch:
-        entries = [view or dtype for view, dtype in zip(self.views, self.formula.operand_dtypes, strict=True)]
-        recipe = (self.result, *entries, (self.formula.step, *range(1, len(entries) + 1)))
-        arguments = ((0, None), (len(recipe) - 1, self.result.shape))
-        self.direct = make_plan(store, recipe, arguments, len(self.result.shape), None, ())
-        return self.direct
-
-    def run_deferred(self, operands: Sequence[Any]) -> Tensor:
-        result, now = uninitialised(self.result), self.immediate
+    def _defer(self, result: Tensor, operands: Sequence[Any]) -> None:
+        now = self.immediate
         sources: list[Any] = []
         for position, (operand, view) in enumerate(zip(operands, self.views, strict=True)):
             if view is None:
                 sources.append(Number(self.number_types[position](operand), self.formula.operand_dtypes[position]))
                 continue
             if operand._storage.exposed and operand._layout.numel * 16 <= view.numel:
-                operand = _copy_now(operand)
+                operand = _snapshot(operand._layout)(operand)
                 view = expanded(operand._layout, view.shape)
             # A small view must not keep a large storage alive.
             now = now or operand._storage.exposed or operand._storage.nbytes > 8 * max(self.result.nbytes, 1 << 20)
@@ -140,10 +126,9 @@ class Call:
         fusion.defer(result._storage, Pending(self.formula.step, self.result, sources))
         if now:
             fusion.readable(result._storage)
-        return result
 
     def record(self, result: Tensor, operands: Sequence[Any]) -> None:
-        if self.result.dtype._kind not in "fc" or not graph.mode.enabled:
+        if not graph.mode.enabled or self.name is None or self.result.dtype._kind not in "fc":
             return
         rules = []
         for position, operand in enumerate(operands):
@@ -188,21 +173,30 @@ class Pointwise:
         code = inspect.unwrap(declaration.function).__code__
         self.parameters = code.co_varnames[: code.co_argcount]
         self.name = declaration.function.__name__
-        self._calls: dict[tuple[Any, ...], Callable[[Sequence[Any]], Tensor]] = {}
+        self._calls: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
         self._formulas: dict[tuple[Any, ...], Formula] = {}
 
     def __call__(self, *operands: Any) -> Tensor:
-        key = (
-            dtypes.default,
-            *[operand._layout if isinstance(operand, Tensor) else type(operand) for operand in operands],
-        )
-        if (call := self._calls.get(key)) is None:
-            if len(self._calls) > CACHE_ENTRIES // 8:
-                self._calls.clear()
-            call = self._calls[key] = self._prepare(key[1:])
-        return call(operands)
+        key = (dtypes.default, *map(_signature, operands))
+        return (self._calls.get(key) or self._remember(key))(*operands)
 
-    def _prepare(self, signatures: Sequence[Any]) -> Callable[[Sequence[Any]], Tensor]:
+    def of_one(self, input: Any) -> Tensor:
+        """The same as a call, and quicker."""
+        key = dtypes.default, input._layout if isinstance(input, Tensor) else type(input)
+        return (self._calls.get(key) or self._remember(key))(input)
+
+    def of_two(self, input: Any, other: Any) -> Tensor:
+        first = input._layout if isinstance(input, Tensor) else type(input)
+        key = dtypes.default, first, other._layout if isinstance(other, Tensor) else type(other)
+        return (self._calls.get(key) or self._remember(key))(input, other)
+
+    def _remember(self, key: tuple[Any, ...]) -> Callable[..., Tensor]:
+        if len(self._calls) > CACHE_ENTRIES // 8:
+            self._calls.clear()
+        call = self._calls[key] = self._prepare(key[1:])
+        return call
+
+    def _prepare(self, signatures: Sequence[Any]) -> Callable[..., Tensor]:
         names = [
             name for name, signature in zip(self.parameters, signatures, strict=True) if signature is not type(None)
         ]
@@ -210,9 +204,8 @@ class Pointwise:
             if signatures[0] is type(None) or not self._may_omit(set(self.parameters) - set(names)):
                 raise NotAnOperand(f"{self.name}(): an operand must be a Tensor or a number, not NoneType")
             call = self._prepare_given(names, [signature for signature in signatures if signature is not type(None)])
-            return lambda operands: call([operand for operand in operands if operand is not None])
-        call = self._prepare_given(names, signatures)
-        return call.__call__ if self.declaration.differentiable else call.run
+            return lambda *operands: call.run(*[operand for operand in operands if operand is not None])
+        return self._prepare_given(names, signatures).run
 
     def _may_omit(self, names: set[str]) -> bool:
         annotations = inspect.get_annotations(inspect.unwrap(self.declaration.function))
@@ -235,9 +228,8 @@ class Pointwise:
         if key not in self._formulas:
             self._formulas[key] = self._formula(*key)
         formula = self._formulas[key]
-        return Call(
-            formula, self.name.title().replace("_", ""), layouts, _result_layout(layouts, formula.step.dtype, device)
-        )
+        name = self.name.title().replace("_", "") if self.declaration.differentiable else None
+        return Call(formula, name, layouts, _result_layout(layouts, formula.step.dtype, device))
 
     def _require_tensors(self, names: list[str], signatures: Sequence[Any]) -> None:
         numbers = [at for at, signature in enumerate(signatures) if not isinstance(signature, Layout)]
@@ -314,12 +306,13 @@ def _copy_call(source: Layout, result: Layout) -> Call:
 
 def copied(source: Tensor, layout: Layout) -> Tensor:
     """The values of `source`, broadcast and converted, in a new dense tensor on the same device."""
-    return _copy_call(source._layout, layout)((source,))
+    return _copy_call(source._layout, layout).run(source)
 
 
-def _copy_now(source: Tensor) -> Tensor:
-    layout = source._layout
-    return _copy_call(layout, packed(layout.shape, layout.dtype, layout.device)).run((source,))
+@functools.lru_cache(CACHE_ENTRIES)
+def _snapshot(layout: Layout) -> Callable[..., Tensor]:
+    copy = packed(layout.shape, layout.dtype, layout.device)
+    return Call(_conversion(layout.dtype, layout.dtype), None, [layout], copy).direct()
 
 
 def filled(value: Any, layout: Layout) -> Tensor:

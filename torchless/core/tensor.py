@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, cast
 
 from torchless.core import devices, dtypes
 from torchless.core.layout import Layout, Shape, Size, packed, wrap_dim
@@ -51,17 +52,10 @@ class Tensor(_Base):
     _attached: Attached  # unset until it has a `.grad` or hooks
     _counts_writes: bool  # False for `.data`, whose writes autograd does not notice
 
-    @property
-    def shape(self) -> Size:
-        return self._layout.size
-
-    @property
-    def dtype(self) -> dtypes.dtype:
-        return self._layout.dtype
-
-    @property
-    def device(self) -> devices.device:
-        return self._layout.device
+    # Getters that run no Python code.
+    shape = cast("Size", property(attrgetter("_layout.size")))
+    dtype = cast("dtypes.dtype", property(attrgetter("_layout.dtype")))
+    device = cast("devices.device", property(attrgetter("_layout.device")))
 
     @property
     def ndim(self) -> int:
@@ -125,6 +119,21 @@ def uninitialised(layout: Layout) -> Tensor:
     if layout.nbytes > _SURELY_POSSIBLE:
         storage.require_possible()
     return wrap(storage, layout)
+
+
+def allocated(layout: Layout) -> Tensor:
+    """Uninitialised, and with its block. Every small op comes here, so `wrap` is spelled out."""
+    tensor = _new(Tensor)
+    tensor._storage = storage = Storage(layout.backend, layout.nbytes)
+    try:
+        storage.block = layout.shelf.pop() if layout.shelf else storage.allocate()
+    except IndexError:  # another thread took the last one
+        storage.block = storage.allocate()
+    tensor._layout = layout
+    tensor._offset = 0
+    tensor._base = tensor._history = None
+    tensor._counts_writes = True
+    return tensor
 
 
 def empty(shape: Shape, dtype: dtypes.dtype, device: devices.device) -> Tensor:

@@ -12,7 +12,7 @@ from tinygrad.dtype import DType
 from tinygrad.renderer.llvmir import ldt
 from tinygrad.uop.ops import Ops
 
-from torchless.engine import blas, llvm
+from torchless.engine import blas, llvm, native_call
 from torchless.engine.builder import Blueprint, Builder, Index, Memory, evaluate
 from torchless.engine.device import Device, Launch
 from torchless.engine.environment import using_tinygrad
@@ -118,7 +118,8 @@ class CpuDevice(Device):
         super().__init__()
         self.tinygrad_name = tinygrad_name
         self.renderer = llvm.CpuRenderer()
-        self.memory = MemoryPool(_create_block, lambda block: None, _IDLE_BYTES)
+        # A stand-in for a GPU reports its memory, and so counts every block.
+        self.memory = MemoryPool(_create_block, lambda block: None, _IDLE_BYTES, shelves=tinygrad_name == "CPU")
 
     @property
     def identity(self) -> str:  # type: ignore[override]
@@ -145,20 +146,10 @@ class CpuDevice(Device):
         library = blas.find() if blueprint.sizes and blueprint.sizes[0] < 0 else None
         known = [*sizes, *library.routines] if library else sizes
         fixed = struct.pack(f"{len(blueprint.sizes)}q", *(known[position] for position in blueprint.sizes))
-        pack = struct.Struct(blueprint.arguments.replace("f", "d")).pack
-        entry = llvm.Entry(program)
-        chunks_per_thread = min(max(work // (_WORK_PER_THREAD * 16), 1), 16)
-
-        def alone(*arguments: Any) -> None:
-            entry(pack(*arguments) + fixed, 0, items)
-
-        def together(*arguments: Any) -> None:
-            if pool.count == 1:
-                entry(pack(*arguments) + fixed, 0, items)
-            else:
-                pool.run(program, pack(*arguments) + fixed, items, chunks_per_thread)
-
-        launch = together if items > 1 and work >= 2 * _WORK_PER_THREAD else alone
+        if work < 2 * _WORK_PER_THREAD and len(blueprint.arguments) + len(blueprint.sizes) <= native_call.MOST_CELLS:
+            launch = native_call.builtin(host.load_source, program, items, blueprint.arguments, fixed)
+        else:
+            launch = _on_the_pool(program, items, blueprint.arguments, fixed, work)
         return _holding(library, launch) if library else launch
 
     def load_fixed(
@@ -178,6 +169,19 @@ class CpuDevice(Device):
 
     def synchronize(self) -> None:
         """Launches on the CPU return when they are done."""
+
+
+def _on_the_pool(program: int, items: int, letters: str, fixed: bytes, work: int) -> Launch:
+    entry, pack = llvm.Entry(program), struct.Struct(letters.replace("f", "d")).pack
+    chunks_per_thread = min(max(work // (_WORK_PER_THREAD * 16), 1), 16)
+
+    def launch(*arguments: Any) -> None:
+        if items < 2 or pool.count == 1:
+            entry(pack(*arguments) + fixed, 0, items)
+        else:
+            pool.run(program, pack(*arguments) + fixed, items, chunks_per_thread)
+
+    return launch
 
 
 def _holding(library: blas.Blas, launch: Callable[..., None]) -> Launch:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 _NOTHING_TO_DO = tuple  # a function that runs no Python code
+_LARGEST_SHELVED, _MOST_ON_A_SHELF = 1 << 15, 128
 
 
 class Block:
@@ -19,6 +20,7 @@ class Block:
         self.give_back: Callable[[], object] = _NOTHING_TO_DO
 
 
+@functools.lru_cache(4096)
 def _size_class(nbytes: int) -> int:
     """Round up by at most a sixteenth, so that sizes that keep changing still find blocks to reuse."""
     step = max(256, 1 << max(nbytes.bit_length() - 5, 0))
@@ -30,9 +32,15 @@ class MemoryPool:
 
     A block's `give_back` runs no Python code, because a Ctrl-C that arrives inside a finalizer is lost. It only puts
     the block on a list, which the pool works through when it is next used.
+
+    With `shelves`, small blocks are not counted, and go back to a list from which a caller can take them by itself.
     """
 
-    def __init__(self, create: Callable[[int], Block], destroy: Callable[[Block], None], idle_limit: float) -> None:
+    def __init__(
+        self, create: Callable[[int], Block], destroy: Callable[[Block], None], idle_limit: float, shelves: bool = False
+    ) -> None:
+        self._shelves: dict[int, list[Block]] = {}
+        self._largest_shelved = _LARGEST_SHELVED if shelves else 0
         self._create, self._destroy, self._idle_limit = create, destroy, idle_limit
         self._idle: OrderedDict[int, list[Block]] = OrderedDict()
         self._returned: list[Block] = []
@@ -44,11 +52,17 @@ class MemoryPool:
         self._collect()
         return self._allocated
 
+    def shelf(self, nbytes: int) -> list[Block]:
+        """Idle blocks that are large enough. It may always be empty."""
+        size = _size_class(nbytes)
+        return self._shelves.setdefault(size, []) if size <= self._largest_shelved else []
+
     def allocate(self, nbytes: int) -> Block:
         """Raises MemoryError when the device has no room even without the idle blocks."""
         if self._returned:
             self._collect()
-        size = 256 if nbytes <= 256 else _size_class(nbytes)
+        if (size := _size_class(nbytes)) <= self._largest_shelved:
+            return self._small_block(size)
         try:
             block = self._idle[size].pop()
         except (KeyError, IndexError):
@@ -57,6 +71,25 @@ class MemoryPool:
         if allocated > self.peak_allocated:
             self.peak_allocated = allocated
         return block
+
+    def _small_block(self, size: int) -> Block:
+        shelf = self._shelves.setdefault(size, [])
+        try:
+            return shelf.pop()
+        except IndexError:
+            self._thin_shelves()
+        block = self._create(size)
+        block.give_back = functools.partial(shelf.append, block)
+        return block
+
+    def _thin_shelves(self) -> None:
+        """Done before taking more memory, so that idle small blocks do not raise the peak."""
+        for shelf in list(self._shelves.values()):
+            while len(shelf) > _MOST_ON_A_SHELF:
+                try:
+                    shelf.pop().give_back = _NOTHING_TO_DO
+                except IndexError:  # other threads emptied it
+                    break
 
     def _collect(self) -> None:
         while self._returned:
@@ -71,8 +104,9 @@ class MemoryPool:
 
     def disown(self, block: Block) -> None:
         """Stop accounting for a block that others may go on using; it is freed with its last reference."""
-        if block.give_back is not _NOTHING_TO_DO:
-            block.give_back = _NOTHING_TO_DO
+        is_counted = block.give_back is not _NOTHING_TO_DO and block.size > self._largest_shelved
+        block.give_back = _NOTHING_TO_DO
+        if is_counted:
             self._allocated -= block.size
             self.reserved -= block.size
 
@@ -93,6 +127,7 @@ class MemoryPool:
                 self._destroy(block)
 
     def _grow(self, size: int) -> Block:
+        self._thin_shelves()
         self._idle.setdefault(size, [])
         self._idle.move_to_end(size)
         if self.reserved + size > self.limit:

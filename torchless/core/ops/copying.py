@@ -59,8 +59,11 @@ def parse_to(
 @op("Tensor.to")
 def to(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     own = input._layout
-    if len(args) == 1 and not kwargs and (args[0] is own.dtype or args[0] is own.device):
-        return input
+    if len(args) == 1 and not kwargs:
+        if args[0] is own.dtype or args[0] is own.device:
+            return input
+        if type(args[0]) is dtypes.dtype:
+            return moved(input, formats.like(own, args[0], own.device))
     device, dtype, _, copy, memory_format = parse_to(*args, **kwargs)
     device, dtype = own.device if device is None else devices.resolve(device), dtype or own.dtype
     keeps_format = memory_format in (None, formats.preserve_format) or memory_format is formats.suggested(own)

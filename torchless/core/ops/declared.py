@@ -17,7 +17,10 @@ from torchless.mappings.declare import DECLARATIONS, Declaration
 def _front(declaration: Declaration) -> Callable[..., Tensor]:
     mapping = declaration.function
     code = inspect.unwrap(mapping).__code__
-    plain = elementwise(mapping).__call__
+    function = elementwise(mapping)
+    plain: Callable[..., Tensor] = (
+        function.of_one if code.co_argcount == 1 else function.of_two if code.co_argcount == 2 else function
+    )
 
     def front(*args: Any, **kwargs: Any) -> Tensor:
         if not kwargs and len(args) == code.co_argcount:

@@ -15,11 +15,10 @@ from torchless.mappings.declare import everywhere, operators
 Binary = Callable[[Any, Any], Tensor]
 
 _add, _sub, _mul, _divide = (
-    elementwise(mapping).__call__
-    for mapping in (arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.true_divide)
+    elementwise(mapping).of_two for mapping in (arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.true_divide)
 )
 _add_scaled, _reciprocal = elementwise(arithmetic.add_scaled), elementwise(arithmetic.reciprocal)
-_neg, _power = elementwise(arithmetic.neg), elementwise(powers.power)
+_neg, _power = elementwise(arithmetic.neg).of_one, elementwise(powers.power)
 _SMALL_POWERS = {exponent: elementwise(powers.small_power, exponent=exponent) for exponent in (2, 3, -2)}
 _SIMPLE_POWERS = _SMALL_POWERS | {0.5: elementwise(powers.sqrt), -0.5: elementwise(powers.rsqrt), -1: _reciprocal}
 
@@ -188,7 +187,7 @@ def pow(input: Any, exponent: Any) -> Tensor:
         if exponent in (3, -2) and base.dtype is dtypes.bfloat16:  # PyTorch rounds the square
             return _mul(square(base), base) if exponent == 3 else _reciprocal(square(base))
         if exponent in _SIMPLE_POWERS:
-            return _SIMPLE_POWERS[exponent](base)
+            return _SIMPLE_POWERS[exponent].of_one(base)
         if exponent == 1:
             return base.clone()
     return _power(input, exponent)

@@ -7,15 +7,16 @@ from typing import Any
 from torchless.core import devices, dtypes, formats, fusion, strides
 from torchless.core.autograd import graph
 from torchless.core.dispatch import op
-from torchless.core.layout import Layout, packed, wrap_dim
+from torchless.core.layout import SEQUENCES, Layout, packed, wrap_dim
 from torchless.core.ops.reshaping import at_least, meshgrid
 from torchless.core.pointwise import filled
-from torchless.core.tensor import Tensor, uninitialised, wrap
+from torchless.core.tensor import Tensor, allocated, uninitialised, wrap
+from torchless.engine.device import Launch
 from torchless.mappings.copying import store
 
 
 def _checked(name: str, tensors: Any) -> Sequence[Tensor]:
-    if not isinstance(tensors, tuple | list):
+    if not isinstance(tensors, SEQUENCES):
         raise TypeError(f"{name}(): argument 'tensors' must be tuple of Tensors, not {type(tensors).__name__}")
     for position, tensor in enumerate(tensors):
         if not isinstance(tensor, Tensor):
@@ -60,6 +61,11 @@ def _joined(dim: int, *parts: Layout) -> tuple[Layout, int, list[tuple[Layout, i
     return result, dim, windows
 
 
+@strides.cached
+def _copy_plan(window: Layout, part: Layout) -> Launch | None:
+    return fusion.stored_plan(store, window, part, batch=len(window.shape), work=None)
+
+
 def _part_of(gradient: Tensor, dim: int, window: tuple[Layout, int] | None) -> Tensor:
     return gradient.narrow(dim, window[1], window[0].shape[dim]) if window else gradient.new_zeros(0)
 
@@ -67,10 +73,13 @@ def _part_of(gradient: Tensor, dim: int, window: tuple[Layout, int] | None) -> T
 @op("torch.cat", "torch.concat", "torch.concatenate")
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     layout, dim, windows = _joined(dim, *[tensor._layout for tensor in _checked("cat", tensors)])
-    result, step, rank = uninitialised(layout), layout.strides[dim], len(layout.shape)
-    for tensor, window in zip(tensors, windows, strict=True):
-        if window:
-            fusion.launch(store, [wrap(result._storage, window[0], window[1] * step)], tensor, batch=rank)
+    result, step = allocated(layout) if layout.backend else uninitialised(layout), layout.strides[dim]
+    target = result._storage
+    for tensor, window in zip(tensors, windows):
+        if window and (block := tensor._storage.block) and (plan := _copy_plan(window[0], tensor._layout)):
+            plan(target.block.handle, window[1] * step, block.handle, tensor._offset)  # type: ignore[union-attr]
+        elif window:
+            fusion.launch(store, [wrap(target, window[0], window[1] * step)], tensor, batch=len(layout.shape))
     if graph.tracking(*tensors):
         graph.record(result, "Cat", *[(tensor, _part_of, dim, at) for tensor, at in zip(tensors, windows, strict=True)])
     return result
