@@ -124,3 +124,16 @@ def test_conflicting_options(expect):
     expect.raises(lambda: DataLoader(range(4), prefetch_factor=2))
     expect.raises(lambda: setattr(DataLoader(range(4)), "batch_size", 2))
     expect.raises(lambda: len(DataLoader(Stream())))
+
+
+def test_a_dataset_that_is_its_own_iterator_is_started_once_an_epoch():
+    class Rewinding(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            self.numbers = iter(range(3))
+            return self
+
+        def __next__(self):
+            return next(self.numbers)
+
+    batches = zip(range(4), torch.utils.data.DataLoader(Rewinding(), batch_size=2, collate_fn=list))
+    assert [batch for _, batch in batches] == [[0, 1], [2]]

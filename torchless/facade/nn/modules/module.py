@@ -358,10 +358,11 @@ def _convert_parameter(param: Parameter, convert: Callable[[Tensor], Tensor]) ->
     with torch.no_grad():
         data, old_grad = convert(param), param.grad
         grad = None if old_grad is None else convert(old_grad)
-    if data is param:
+    overwrites = torch.__future__.get_overwrite_module_params_on_conversion()
+    if data is param and not overwrites:
         return param
-    if data.is_meta != param.is_meta:  # as in PyTorch, a move to or from `meta` makes a new object
-        param = Parameter(data, param.requires_grad)
+    if overwrites or data.is_meta != param.is_meta:  # as in PyTorch, a move to or from `meta` makes a new object
+        param = Parameter(data.detach(), param.requires_grad)
     else:
         param.data = data
         if old_grad is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import repeat
 from typing import Any
 
 from torch.utils.data.dataset import IterableDataset, _fetch_many
@@ -42,7 +42,8 @@ class Fetcher:
             return self.collate(_fetch_many(self.dataset, index) if self.batched else self.dataset[index])
         if not self.batched:
             return self.collate(next(self.stream))
-        samples = list(islice(self.stream, len(index)))
+        # Not islice, which calls `iter` again: a dataset that is its own iterator may rewind then.
+        samples = list(map(next, repeat(self.stream, len(index))))
         if len(samples) < len(index):
             self.stream = iter(())  # some iterators start again after they end
             if self.drop_last or not samples:
