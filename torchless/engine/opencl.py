@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ from tinygrad.device import Compiler
 from tinygrad.runtime.ops_cl import check, cl
 
 from torchless.engine import hardware, llvm
-from torchless.engine.device import Device
-from torchless.engine.gpu import Dispatch
+from torchless.engine.device import Device, Launch
+from torchless.engine.gpu import Dispatch, GpuDevice
 from torchless.engine.queueing import QueueingDevice, address
 
 _STAGED_LIMIT = 256 << 20
@@ -112,6 +113,26 @@ class OpenClDevice(QueueingDevice):
 
     def _binary(self, source: str) -> bytes:
         return source.encode()
+
+    def _launcher(self, dispatch: Dispatch) -> Launch:
+        """A plan's first launch is tinygrad's own. A driver may compile for its sizes then, so it frees the GIL, and
+        tools that watch tinygrad's programs see each of them run.
+        """
+        native, buffers, is_new = super()._launcher(dispatch), dispatch.letters.count("P"), True
+
+        def with_objects(arguments: Sequence[Any]) -> list[Any]:
+            parameters = dispatch.arrange(arguments)
+            return [*(ctypes.cast(handle, cl.cl_mem) for handle in parameters[:buffers]), *parameters[buffers:]]
+
+        def launch(*arguments: Any) -> None:
+            nonlocal is_new
+            if not is_new:
+                return native(*arguments)
+            self.flush()
+            GpuDevice._launcher(self, dispatch._replace(arrange=with_objects))(*arguments)
+            is_new = False
+
+        return launch
 
     def _header(self, dispatch: Dispatch, nbytes: int) -> bytes:
         widths = ctypes.create_string_buffer(bytes(map(struct.calcsize, dispatch.letters)))
