@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from itertools import islice
+from itertools import repeat
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -125,7 +125,7 @@ class BatchSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         indices = iter(self.sampler)
-        while batch := list(islice(indices, self.batch_size)):
+        while batch := list(map(next, repeat(indices, self.batch_size))):
             if len(batch) == self.batch_size or not self.drop_last:
                 yield batch
 
