@@ -3,6 +3,7 @@
 import json
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,11 +11,14 @@ from environments import run_python
 
 import torch
 from torchless.cli import main
+from torchless.errors import CommandError
 from torchless.porting.compare.fingerprint import fingerprint
-from torchless.porting.compare.recording import Call
+from torchless.porting.compare.recording import Call, read_calls
 from torchless.porting.compare.report import page
 from torchless.porting.compare.verdict import judge
 
+# Real PyTorch made the recording of this script. Users keep such files, so it is never made again.
+SAMPLE = Path(__file__).parent / "samples/version_1"
 MODEL = """import sys, torch
 from transformers import LlamaConfig, LlamaModel
 sizes = dict(hidden_size=16, intermediate_size=24, num_attention_heads=2, num_hidden_layers=3, vocab_size=32)
@@ -65,6 +69,24 @@ def test_a_wrong_op_deep_in_a_model_is_named(reference, tmp_path):
     assert "the script's own output ['--ops']" in result.stderr
 
 
+def test_a_kept_recording_of_pytorch_still_agrees():
+    result = torchless("compare", "--json", "--recording", SAMPLE.with_suffix(".recording"), SAMPLE.with_suffix(".py"))
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["compared"], report["unmatched"]) == (0, 10, 0)
+
+
+def test_a_recording_survives_an_editor_but_not_damage(tmp_path):
+    def keys(content):
+        (tmp_path / "copy").write_bytes(content)
+        return [call.key for call in read_calls(tmp_path / "copy")]
+
+    saved = SAMPLE.with_suffix(".recording").read_bytes()
+    assert keys(b"\xef\xbb\xbf" + saved.replace(b"\n", b"\r\n\r\n").rstrip()) == keys(saved)
+    for damaged in (saved[:-200], saved * 2, saved.replace(b'"module":""', b'"module":3')):
+        with pytest.raises(CommandError, match="record it again"):
+            keys(damaged)
+
+
 def test_equal_runs_agree(compare):
     result = compare("torch.nn.Sequential(torch.nn.Linear(3, 2))(torch.randn(3))\ntorch.empty(9).abs()", "--ops")
     assert (result.returncode, result.stdout.splitlines()[0]) == (0, "torchless agrees with PyTorch on all 5 calls.")
@@ -75,6 +97,7 @@ def test_a_failure_under_torchless_alone_is_a_finding(compare):
     assert result.returncode == 1
     assert "status 1 under torchless, after 1 calls that agree" in result.stdout
     assert "no attribute 'gone'" in result.stderr
+    assert "app.py" in result.stderr.splitlines()[1]  # the traceback starts in the script
 
 
 @pytest.mark.parametrize(("source", "message"), [("1 / ours", "under PyTorch"), ("torch.ones(1)", "use --ops")])
@@ -140,6 +163,12 @@ def test_drift_is_told_from_a_wrong_op_and_the_curve_is_bounded():
     verdict = judge(drifting, (call(str(n), values) for n in range(3000)))
     assert verdict.divergence.kind == "drift"
     assert 500 < len(verdict.curve) <= 1024
+
+
+def test_a_sharp_rise_within_the_tolerance_is_pointed_out():
+    actual = [call(name, VALUES[:8] * np.float32(scale)) for name, scale in zip("abc", (1, 1.0004, 1.0005))]
+    verdict = judge(actual, [call(name, VALUES[:8]) for name in "abc"])
+    assert (verdict.divergence, verdict.sharpest_rise.label) == (None, "b")
 
 
 def test_only_the_programs_own_calls_must_match():

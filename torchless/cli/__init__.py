@@ -1,6 +1,7 @@
 """The `torchless` command. Exit codes: 0 for success, 1 for a finding, 2 when the command could not do its job."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for module in (activation, scan, compare, profile, doctor):
         module.add_commands(commands)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack letters that users' paths and names have
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
         # Everything after `run` is Python's to parse.
@@ -28,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 2
     except (CommandError, DeviceError, OSError) as error:
-        print(f"torchless: {error}", file=sys.stderr)
+        reason = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+        print(f"torchless: {reason}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 
 Command = Callable[[argparse.Namespace], int]
+_WIDEST_PADDING = 48  # a longer cell pushes its own row aside, not the whole table
 
 
 def add_command(commands: argparse._SubParsersAction, name: str, command: Command) -> argparse.ArgumentParser:
@@ -37,7 +38,7 @@ def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) ->
     values = list(rows)
     cells = [[f"{cell:.2f}" if isinstance(cell, float) else printable(cell) for cell in row] for row in values]
     lines = [header, *cells] if header else cells
-    widths = [max(map(len, column)) for column in zip(*lines)]
+    widths = [min(_WIDEST_PADDING, max(map(len, column))) for column in zip(*lines)]
     sides = [">" if isinstance(cell, int | float) else "<" for cell in (values[0] if values else header)]
     for line in lines:
         text = "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, sides, widths)).rstrip()

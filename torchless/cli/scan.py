@@ -1,10 +1,12 @@
 """`torchless scan`."""
 
 import argparse
+import os
+import sys
 import textwrap
 from dataclasses import asdict
 
-from torchless.cli.output import add_command, print_heading, print_json, print_table
+from torchless.cli.output import add_command, print_heading, print_json, print_table, printable
 from torchless.errors import CommandError
 
 _HEADINGS = {
@@ -37,12 +39,17 @@ def scan(options: argparse.Namespace) -> int:
         print_json(asdict(result) | {"blind_spots": scanner.BLIND_SPOTS})
         return int(unsupported > 0)
 
+    # A pipe gets whole paths. In a terminal they would wrap, so the folder that they share is said once.
+    shared = os.path.commonprefix([place.file for finding in result.findings for place in finding.places])
+    if folder := shared[: shared.rfind(os.sep) + 1] if sys.stdout.isatty() else "":
+        print(f"In {printable(folder)}\n")
     for status, heading in _HEADINGS.items():
         rows: list[tuple[object, ...]] = []
         for finding in result.findings:
             if finding.status == status:
-                rows.append((len(finding.places), finding.name, finding.places[0]))
-                rows += [("", "", place) for place in finding.places[1:] if options.all]
+                first, *others = (str(place).removeprefix(folder) for place in finding.places)
+                rows.append((len(finding.places), finding.name, first))
+                rows += [("", "", place) for place in others if options.all]
         if rows:
             print_heading(heading)
             print_table(rows, ("uses", "name", "where" if options.all else "first use"))

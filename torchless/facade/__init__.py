@@ -43,7 +43,13 @@ from torchless.errors import OutOfMemoryError
 newaxis = None
 legacy_contiguous_format = contiguous_format
 Storage = storage.NAMED_TYPES[_dtypes.float32]
-_HOMES = {"save": "serialization", "load": "serialization", "vmap": "func", "ScriptModule": "jit"}
+_HOMES = {
+    "save": "serialization",
+    "load": "serialization",
+    "vmap": "func",
+    "ScriptModule": "jit",
+    "PyTorchFileReader": "serialization",
+}
 _HOMES |= dict.fromkeys(
     (
         "GradScaler",

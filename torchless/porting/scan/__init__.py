@@ -1,5 +1,6 @@
 """Will it run? Finds the `torch` names in source code that torchless lacks, without running that code."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -55,9 +56,13 @@ def scan(paths: Iterable[Path]) -> Scan:
     result = Scan()
     uses: dict[tuple[str, bool], list[Place]] = defaultdict(list)
     not_tensor_methods = set(_COMMON_METHODS)
-    for path in paths:
-        result.files += 1
-        not_tensor_methods |= _read_file(path, uses, result.unreadable)
+    gc.disable()  # syntax trees have no cycles, and looking for some takes a third of the parser's time
+    try:
+        for path in paths:
+            result.files += 1
+            not_tensor_methods |= _read_file(path, uses, result.unreadable)
+    finally:
+        gc.enable()
 
     places_of: dict[tuple[str, str], list[Place]] = defaultdict(list)
     for (name, guarded), places in uses.items():

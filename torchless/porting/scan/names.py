@@ -24,6 +24,7 @@ class NameReader(ast.NodeVisitor):
         self.defined: set[str] = set()  # the names of the file's own functions
         self._uses: list[Use] = []
         self._aliases: ChainMap[str, str | None] = ChainMap()  # None for a name that is not torch's
+        self._ever_bound: set[str] = set()  # most names are in no scope, and a ChainMap is slow to say so
         self._guards: tuple[str, ...] = ()  # prefixes of the names that may be missing here
         self._bodies: list[tuple[Function, ChainMap[str, str | None], tuple[str, ...]]] = []
 
@@ -40,6 +41,17 @@ class NameReader(ast.NodeVisitor):
         self._aliases, self._guards = outermost, ()
         return self._uses
 
+    # The inherited two look up a method by its name for every node, which is a third of a scan's time.
+    def visit(self, node: ast.AST) -> None:
+        _VISITORS.get(type(node), NameReader.generic_visit)(self, node)
+
+    def generic_visit(self, node: ast.AST) -> None:
+        for field in node._fields:
+            value = getattr(node, field)
+            for child in value if type(value) is list else (value,):
+                if visitor := _VISITORS.get(type(child)):
+                    visitor(self, child)
+
     def _visit_all(self, nodes: Iterable[ast.AST | None], guards: Iterable[str] = ()) -> None:
         outer, self._guards = self._guards, (*self._guards, *guards)
         for node in nodes:
@@ -50,15 +62,19 @@ class NameReader(ast.NodeVisitor):
     def _use(self, name: str, line: int) -> None:
         self._uses.append(Use(name, line, any(f"{name}.".startswith(f"{guard}.") for guard in self._guards)))
 
+    def _alias(self, name: str) -> str | None:
+        return self._aliases.get(name) if name in self._ever_bound else None
+
     def _dotted(self, node: ast.AST) -> str | None:
         match node:
             case ast.Name(name):
-                return self._aliases.get(name)
+                return self._alias(name)
             case ast.Attribute(owner, name) | ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name))]):
                 return (base := self._dotted(owner)) and f"{base}.{name}"
         return None
 
     def _bind(self, alias: str, name: str) -> None:
+        self._ever_bound.add(alias)
         self._aliases[alias] = name if _is_torch(name) else None
 
     def visit_Import(self, node: ast.Import) -> None:
@@ -88,7 +104,7 @@ class NameReader(ast.NodeVisitor):
         if isinstance(node.ctx, ast.Store):
             # This shadows an outer alias but keeps one of this scope, for `except ImportError: torch = None`.
             self._aliases.maps[0].setdefault(node.id, None)
-        elif name := self._aliases.get(node.id):
+        elif name := self._alias(node.id):
             self._use(name, node.lineno)
 
     def visit_Attribute(self, node: ast.Attribute) -> None:
@@ -103,9 +119,6 @@ class NameReader(ast.NodeVisitor):
         elif isinstance(node.func, ast.Attribute) and not self._dotted(node.func):
             self._use(f".{node.func.attr}", node.func.end_lineno or node.lineno)
         self.generic_visit(node)
-
-    def visit_Constant(self, node: ast.Constant) -> None:
-        """The inherited method is slow, and there is nothing to read."""
 
     def visit_Lambda(self, node: Function) -> None:
         self.visit(node.args)
@@ -144,6 +157,13 @@ class NameReader(ast.NodeVisitor):
             case ast.BoolOp(ast.And(), conditions):
                 return [name for condition in conditions for name in self._probed(condition)]
         return []
+
+
+_VISITORS = {
+    kind: vars(NameReader).get(f"visit_{name}", NameReader.generic_visit)
+    for name, kind in vars(ast).items()
+    if isinstance(kind, type) and issubclass(kind, ast.AST) and kind._fields and kind is not ast.Constant
+}
 
 
 def _is_torch(name: str) -> bool:
