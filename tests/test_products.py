@@ -35,10 +35,10 @@ def test_matmul(first, second, device, expect):
     check_with_gradients(expect, left @ right, left, right)
 
 
-@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("rows", [1, 3, 7, 70])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_linear(rows, dtype, device, expect):
-    operands = [torch.randint(-8, 9, shape).to(device, dtype) / 8 for shape in ((rows, 200), (24, 200), (24,))]
+    operands = [torch.randint(-8, 9, shape).to(device, dtype) / 8 for shape in ((rows, 203), (25, 203), (25,))]
     expect(digest(F.linear(*operands)))
 
 
@@ -55,6 +55,8 @@ CONVOLUTIONS = {
     "unfolded": ((2, 3, 9, 8), (4, 3, 3, 2), {"stride": 2, "padding": 1, "dilation": (1, 2)}),
     "grouped": ((2, 4, 11), (6, 2, 4), {"groups": 2, "padding": "same"}),
     "depthwise": ((1, 5, 8, 8), (10, 1, 3, 3), {"groups": 5, "padding": 1}),
+    "depthwise_strided": ((2, 3, 17), (3, 1, 4), {"groups": 3, "stride": 2, "dilation": 2}),
+    "depthwise_wide": ((2, 2, 10, 9), (2, 1, 9, 8), {"groups": 2}),
     "pointwise": ((2, 6, 12, 12), (5, 6, 1, 1), {}),
     "volume": ((1, 2, 4, 5, 6), (3, 2, 2, 3, 3), {"padding": (0, 1, 1)}),
     "winograd": ((3, 21, 19, 22), (35, 21, 3, 3), {"padding": 1}),

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
 from torchless.core import devices
@@ -215,6 +215,20 @@ def merge_dims(shape: Shape, strides: Sequence[Shape], order: Sequence[int]) -> 
         for so_far, own in zip(merged, strides, strict=True):
             so_far.append(own[dim])
     return sizes, merged
+
+
+def image_pieces(images: int, rows: int, per_row: int, limit: int) -> Iterator[tuple[slice, slice]]:
+    """Whole images, or rows of one image, that take about `limit` values at `per_row` each."""
+    fitting = max(limit // max(per_row, 1), 1)
+    if fitting >= rows:
+        step = -(-images // -(-images // (fitting // rows)))
+        return ((slice(start, start + step), slice(0, rows)) for start in range(0, images, step))
+    step = -(-rows // -(-rows // fitting))
+    return (
+        (slice(image, image + 1), slice(start, min(start + step, rows)))
+        for image in range(images)
+        for start in range(0, rows, step)
+    )
 
 
 def wrap_dim(dim: Any, rank: int) -> int:

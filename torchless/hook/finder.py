@@ -1,5 +1,6 @@
 """The `sys.meta_path` entry that serves the facade as `torch`."""
 
+import gc
 import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -9,8 +10,21 @@ from torchless.hook.extensions import EXTENSIONS, look_for
 TYPE_CHECKING = False  # importing typing would slow every start of Python
 if TYPE_CHECKING:
     from importlib.metadata import Distribution, DistributionFinder
+    from types import ModuleType
 
 FACADE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "facade")
+
+
+class _FacadeLoader(SourceFileLoader):
+    def exec_module(self, module: "ModuleType") -> None:
+        """Loading makes many objects and no garbage, so the collector's passes would only slow it."""
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            super().exec_module(module)
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 class TorchFinder:
@@ -27,7 +41,7 @@ class TorchFinder:
         if name != "torch":
             return None
         origin = os.path.join(FACADE, "__init__.py")
-        spec = ModuleSpec(name, SourceFileLoader(name, origin), origin=origin)
+        spec = ModuleSpec(name, _FacadeLoader(name, origin), origin=origin)
         spec.submodule_search_locations = [FACADE]
         spec.has_location = True
         return spec
