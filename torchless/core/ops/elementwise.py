@@ -153,7 +153,11 @@ _whole_part = _refusing_zero(rounding.trunc_divide)
 
 
 def _trunc_divide(input: Any, other: Any) -> Tensor:
-    if isinstance(other, Tensor) and other.numel() > 1 and common_dtype(input, other).is_floating_point:
+    if (
+        isinstance(other, Tensor)
+        and other.numel() > 1
+        and common_dtype(input, other) in (dtypes.float16, dtypes.bfloat16)
+    ):
         return _divide(input, other).trunc()  # in half precision, the quotient is rounded first
     return _whole_part(input, other)
 

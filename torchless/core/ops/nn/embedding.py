@@ -27,7 +27,7 @@ def embedding_renorm_(weight: Tensor, indices: Tensor, max_norm: float, norm_typ
     table, indices = weight.detach(), indices.flatten().long()
     rows = table.index_select(0, indices)
     norms = rows.norm(norm_type, 1, keepdim=True)
-    table.index_copy_(0, indices, rows.where(norms <= max_norm, rows * (max_norm / (norms + 1e-7))))
+    table.index_copy_(0, indices, (rows * (max_norm / (norms + 1e-7))).where(norms > max_norm, rows))
     return weight
 
 

@@ -117,7 +117,7 @@ def native_group_norm(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, N: int, C: int, HxW: int, group: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     result = ops.group_norm(input, group, weight, bias, eps)
-    groups = widened(input.detach()).reshape(N, group, C // group * HxW)
+    groups = widened(input).reshape(N, group, C // group * HxW)
     mean, dtype = groups.mean(2), (input if weight is None else weight).dtype
     return result, mean.to(dtype), ((groups - mean[..., None]).square().mean(2) + eps).rsqrt().to(dtype)
 
