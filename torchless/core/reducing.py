@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torchless.core import devices, dtypes, fusion
 from torchless.core.layout import CACHE_ENTRIES, Layout, Shape, packed, strided, wrap_dims
 from torchless.core.pointwise import filled, positions
-from torchless.core.tensor import Tensor, empty, uninitialised, wrap
+from torchless.core.tensor import Tensor, allocated, empty, uninitialised, wrap
+from torchless.engine.device import Launch
 from torchless.mappings import reductions
 
 _ENOUGH_RESULTS = 1 << 14  # to keep a GPU busy with one thread or team for each
@@ -16,12 +17,14 @@ _ENOUGH_RESULTS = 1 << 14  # to keep a GPU busy with one thread or team for each
 def reduced_dims(input: Tensor, dim: Any) -> Shape:
     """A `dim` argument, wrapped. No dimensions mean all of them."""
     rank = len(input._layout.shape)
+    if type(dim) is int and -rank <= dim < rank:
+        return (dim % rank,)
     named = () if dim is None else wrap_dims(dim, rank)
     return named if named and rank else tuple(range(rank))
 
 
 def count_over(input: Tensor, dims: Shape) -> int:
-    return math.prod(input._layout.shape[dim] for dim in dims)
+    return math.prod(map(input._layout.shape.__getitem__, dims))
 
 
 def kept_shape(shape: Shape, dims: Shape) -> Shape:
@@ -73,17 +76,25 @@ def reduced(
         return filled(int(kind == "product") if divisor is None else math.nan, layout)
     if part:
         return reduced(kind, _partial_results(kind, input.detach(), dims, dtype, part), dims, dtype, keepdim, divisor)
+    if (block := input._storage.block) and (plan := _plan(kind, spread, input._layout, count, divisor is not None)):
+        out, numbers = allocated(layout), () if divisor is None else (float(divisor),)
+        plan(out._storage.block.handle, 0, block.handle, input._offset, *numbers)  # type: ignore[union-attr]
+        return out
     out = uninitialised(layout)
-    fusion.launch(
-        reductions.reduce,
-        [wrap(out._storage, spread)],
-        input,
-        *(() if divisor is None else (fusion.Number(float(divisor), dtypes.computed(dtype).to_real()),)),
-        batch=len(spread.shape),
-        kind=kind,
-        long_rows=count >= 128 and layout.device is not devices.CPU,
-    )
+    given = () if divisor is None else (fusion.Number(float(divisor), dtypes.computed(dtype).to_real()),)
+    fusion.launch(reductions.reduce, [wrap(out._storage, spread)], input, *given, **_settings(kind, spread, count))
     return out
+
+
+def _settings(kind: str, spread: Layout, count: int) -> dict[str, Any]:
+    return {"batch": len(spread.shape), "kind": kind, "long_rows": count >= 128 and spread.device is not devices.CPU}
+
+
+@functools.lru_cache(CACHE_ENTRIES)
+def _plan(kind: str, spread: Layout, source: Layout, count: int, divides: bool) -> Launch | None:
+    """The short way, for a source that is stored."""
+    numbers = [dtypes.computed(spread.dtype).to_real()] * divides
+    return fusion.stored_plan(reductions.reduce, spread, source, *numbers, work=None, **_settings(kind, spread, count))
 
 
 def _partial_results(kind: str, input: Tensor, dims: Shape, dtype: dtypes.dtype, part: int) -> Tensor:

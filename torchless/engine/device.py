@@ -12,7 +12,7 @@ from tinygrad.device import Buffer
 from tinygrad.dtype import DType, dtypes
 from tinygrad.renderer import Renderer
 
-from torchless.engine import cache
+from torchless.engine import cache, progress
 from torchless.engine.builder import Blueprint, Builder
 from torchless.engine.environment import using_tinygrad
 from torchless.engine.memory import Block, MemoryPool
@@ -74,8 +74,8 @@ class Device(ABC):
 
     def compile(self, source: str, compiler: Callable[[str], bytes] | None = None) -> bytes:
         def run_compiler() -> bytes:
-            totals.compiled += 1
-            return (compiler or self.renderer.compiler.compile)(source)
+            with progress.compiling():
+                return (compiler or self.renderer.compiler.compile)(source)
 
         return cache.cached(f"{self.identity} {source}", run_compiler)
 
