@@ -94,13 +94,25 @@ def _by_rows(array: Array, reading: Reading) -> Operand:
     return Operand(array, reading, array.shape[-2], locate)
 
 
+def _biased(total: UOp, leading: Sequence[UOp], bias: Sequence[Array], *index: UOp) -> UOp:
+    *batch, part = leading
+    return total + part.eq(0).where(bias[0][*batch, *index], 0) if bias else total
+
+
 def tiled_product(
-    k: GpuKernel, out: Array, left: Array, right: Array, span: UOp, *, tiling: Tiling, readings: tuple[Reading, ...]
+    k: GpuKernel,
+    out: Array,
+    left: Array,
+    right: Array,
+    span: UOp,
+    *bias: Array,
+    tiling: Tiling,
+    readings: tuple[Reading, ...],
 ) -> None:
-    """`left` times the transpose of `right`."""
+    """`left` times the transpose of `right`, plus a bias of the result's shape."""
 
     def write(leading: Sequence[UOp], row: UOp, column: UOp, total: UOp) -> None:
-        out[*leading, row, column] = total
+        out[*leading, row, column] = _biased(total, leading, bias, row, column)
 
     operands = _by_rows(left, readings[0]), _by_rows(right, readings[1])
     _multiply(k, tiling, out.shape[:-2], operands, left.shape[-1], span, write)
@@ -119,15 +131,15 @@ def tiled_convolution(
     weight: Array,
     input: Array,
     span: UOp,
-    *,
+    *bias: Array,
     tiling: Tiling,
     readings: tuple[Reading, ...],
     window: Window,
 ) -> None:
     """A product whose right operand is gathered from the input, which is neither padded nor unfolded in memory.
 
-    `out` is (groups, parts, filters, images, *sizes), `weight` (groups, filters, channels * taps), and `input`
-    (groups, images, channels, *sizes).
+    `out` is (groups, parts, filters, images, *sizes), `weight` (groups, filters, channels * taps), `input`
+    (groups, images, channels, *sizes) and a bias (groups, filters).
     """
     places = out.shape[3:]
     # Along each dimension every tap has a bit, so one test tells whether a tap of a window is in the padding.
@@ -157,7 +169,7 @@ def tiled_convolution(
         return corner + step, (outside & bits).eq(0)
 
     def write(leading: Sequence[UOp], row: UOp, place: UOp, total: UOp) -> None:
-        out[*leading, row, *k.unravel(place, places)] = total
+        out[*leading, row, *k.unravel(place, places)] = _biased(total, leading, bias, row)
 
     operands = _by_rows(weight, readings[0]), Operand(input, readings[1], math.prod(places), locate)
     _multiply(k, tiling, out.shape[:2], operands, weight.shape[-1], span, write)

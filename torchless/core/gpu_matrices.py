@@ -29,10 +29,18 @@ def streams(left: Layout, right: Layout) -> bool:
     return min(rows, columns) <= _FEW and depth >= 128 and in_order
 
 
+def _is_for_teams(left: Layout, right: Layout) -> bool:
+    return streams(left, right) and not (min(left.shape[-2], right.shape[-1]) > 1 and tiling.has_cores(left))
+
+
+def with_bias(out: Layout, left: Layout, right: Layout, bias: Layout) -> Route | None:
+    return None if _is_for_teams(left, right) else tiling.product(out, left, right, bias)
+
+
 def route(out: Layout, left: Layout, right: Layout) -> Route | None:
     """None where one sum for each result is best."""
     (rows, depth), columns = left.shape[-2:], right.shape[-1]
-    if streams(left, right) and not (min(rows, columns) > 1 and tiling.has_cores(left)):
+    if _is_for_teams(left, right):
         return None
     tiled = tiling.product(out, left, right)
     if min(rows, columns, depth) <= _FEW:

@@ -3,11 +3,11 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchless.core import dtypes, fusion, strides
 from torchless.core.graphs import tinygrad_dtype
-from torchless.core.layout import CACHE_ENTRIES, Layout, Shape, packed
+from torchless.core.layout import CACHE_ENTRIES, Layout, expanded, packed
 from torchless.core.reducing import reduced
 from torchless.core.storage import Storage
 from torchless.core.tensor import Tensor, wrap
@@ -17,7 +17,11 @@ from torchless.mappings.gpu_attention import Heads
 from torchless.mappings.gpu_products import Tiling, Window
 from torchless.mappings.warps import CHUNK_BYTES, Reading, tile_values
 
-Route = Callable[[Tensor, Tensor], Tensor]
+if TYPE_CHECKING:
+    from torchless.core.convolving import Geometry
+
+Route = Callable[..., Tensor]
+"""Takes two operands, and a bias if it was made for one. Of these it uses only the storages and offsets."""
 
 LARGE = 1 << 22  # multiplications, from which tiles are faster than a thread for each result
 _MANY_SCORES = 1 << 20
@@ -77,6 +81,7 @@ def _routed(
     kernel: Callable[..., None],
     out: Layout,
     operands: tuple[Layout, Layout],
+    bias: Layout | None,
     sizes: tuple[int, int, int, int],
     arranged: Callable[[Layout], Layout],
     readings: tuple[Reading, Reading],
@@ -86,25 +91,26 @@ def _routed(
     tiling, span = _tiling(operands[0], *sizes)
     parts = -(-sizes[-1] // span)
     whole = packed((parts, *out.shape), dtypes.computed(out.dtype) if parts > 1 else out.dtype, out.device)
-    entries, batch = (arranged(whole), *operands, span), len(operands[0].shape) - 2
+    entries, batch = (arranged(whole), *operands, span, *[bias] * bool(bias)), len(operands[0].shape) - 2
 
     @functools.cache
     def plan(*is_aligned: bool) -> Launch:
         own = tuple(Reading(along, chunks and aligned) for (along, chunks), aligned in zip(readings, is_aligned))
         return fusion.stored_plan(kernel, *entries, batch=batch, work=None, tiling=tiling, readings=own, **options)  # type: ignore[return-value]
 
-    def run(left: Tensor, right: Tensor) -> Tensor:
+    def run(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+        added = () if bias is None else (fusion.readable(bias._storage).handle, bias._offset)
         first, second = fusion.readable(left._storage), fusion.readable(right._storage)
         storage = Storage(out.backend, whole.nbytes)
         storage.block = block = storage.allocate()
         launch = plan(not left._offset % _CHUNK, not right._offset % _CHUNK)
-        launch(block.handle, 0, first.handle, left._offset, second.handle, right._offset)
+        launch(block.handle, 0, first.handle, left._offset, second.handle, right._offset, *added)
         return reduced("sum", wrap(storage, whole), (0,), out.dtype, False) if parts > 1 else wrap(storage, out)
 
     return run
 
 
-def product(out: Layout, left: Layout, right: Layout) -> Route | None:
+def product(out: Layout, left: Layout, right: Layout, bias: Layout | None = None) -> Route | None:
     *batch, rows, depth = left.shape
     if not _suits(left, out.numel * depth >= LARGE):
         return None
@@ -113,6 +119,7 @@ def product(out: Layout, left: Layout, right: Layout) -> Route | None:
         gpu_products.tiled_product,
         out,
         (left, right),
+        bias and expanded(bias, out.shape),
         (math.prod(batch), rows, out.shape[-1], depth),
         lambda whole: strides.permuted(whole, (*range(1, rank + 1), 0, rank + 1, rank + 2)),
         (_reading(left), _reading(right)),
@@ -120,11 +127,22 @@ def product(out: Layout, left: Layout, right: Layout) -> Route | None:
 
 
 @functools.lru_cache(CACHE_ENTRIES)
-def convolution(shape: Shape, matrices: Layout, input: Layout, *window: Shape) -> Route | None:
-    """`matrices` are the weights, as (groups, filters of a group, channels * taps). The result is not yet rounded."""
-    (groups, filters, depth), sizes = matrices.shape, range(4, len(shape) + 2)
-    if sum(window[0]) > gpu_products.MOST_TAPS or not _suits(input, math.prod(shape) * depth >= LARGE):
+def convolution(out: Layout, weight: Layout, input: Layout, bias: Layout | None, geometry: "Geometry") -> Route | None:
+    """For a contiguous result. The route takes the weight first."""
+    (images, filters, *sizes), taps, groups = out.shape, weight.shape[2:], geometry.groups
+    depth, places = math.prod(weight.shape[1:]), math.prod(sizes)
+    is_depthwise = groups > 1 and weight.shape[1] == 1
+    if is_depthwise or sum(taps) > gpu_products.MOST_TAPS or not out.numel * input.numel:
         return None
+    matrices = strides.reshaped(weight, (groups, filters // groups, depth))
+    if matrices is None or not _suits(input, out.numel * depth >= LARGE):
+        return None
+    is_plain = max(*taps, *geometry.stride, groups) == 1 and not any(geometry.before + geometry.after)
+    if is_plain and places >= 128 and (columns := strides.reshaped(input, (images, depth, places))):
+        flat = packed((images, filters, places), out.dtype, out.device)
+        left = expanded(matrices, (images, filters, depth))
+        route = product(flat, left, columns, bias and strides.unsqueezed(bias, 1))
+        return route and (lambda *operands: wrap(route(*operands)._storage, out))
 
     def by_group(layout: Layout, dim: int) -> Layout:
         size, stride = layout.shape[dim] // groups, layout.strides[dim]
@@ -132,12 +150,13 @@ def convolution(shape: Shape, matrices: Layout, input: Layout, *window: Shape) -
 
     return _routed(
         gpu_products.tiled_convolution,
-        packed(shape, dtypes.computed(input.dtype), input.device),
+        out,
         (matrices, strides.transposed(by_group(input, 1), 0, 1)),
-        (groups, filters, shape[0] * math.prod(shape[2:]), depth),
-        lambda whole: strides.permuted(by_group(whole, 2), (2, 0, 3, 1, *sizes)),
+        bias and by_group(bias, 0),
+        (groups, filters // groups, images * places, depth),
+        lambda whole: strides.permuted(by_group(whole, 2), (2, 0, 3, 1, *range(4, len(sizes) + 4))),
         (_reading(matrices), Reading(along_depth=False, in_chunks=False)),
-        window=Window(*window),
+        window=Window(taps, geometry.stride, geometry.before, geometry.dilation),
     )
 
 
