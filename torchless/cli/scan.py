@@ -40,8 +40,8 @@ def scan(options: argparse.Namespace) -> int:
         return int(unsupported > 0)
 
     # A pipe gets whole paths. In a terminal they would wrap, so the folder that they share is said once.
-    shared = os.path.commonprefix([place.file for finding in result.findings for place in finding.places])
-    if folder := shared[: shared.rfind(os.sep) + 1] if sys.stdout.isatty() else "":
+    files = {place.file for finding in result.findings for place in finding.places}
+    if folder := _shared_folder(files) if sys.stdout.isatty() else "":
         print(f"In {printable(folder)}\n")
     for status, heading in _HEADINGS.items():
         rows: list[tuple[object, ...]] = []
@@ -61,3 +61,11 @@ def scan(options: argparse.Namespace) -> int:
     print(f"Files: {result.files}. Names: {result.supported_names} supported, {unsupported} unsupported.")
     print(textwrap.fill(scanner.BLIND_SPOTS, 100))
     return int(unsupported > 0)
+
+
+def _shared_folder(files: set[str]) -> str:
+    """With its closing separator, or empty."""
+    folder = min(files, default="")
+    while folder and not (folder.endswith(os.sep) and max(files).startswith(folder)):
+        folder = folder[:-1]
+    return folder

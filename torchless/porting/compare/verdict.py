@@ -15,7 +15,8 @@ from torchless.porting.compare.recording import Call
 # The error that may build up over a whole model, relative to the values' size. Other dtypes must be equal.
 LIMITS = {"float64": 1e-7, "complex128": 1e-7, "float32": 1e-3, "complex64": 1e-3, "float16": 3e-2, "bfloat16": 1e-1}
 _JUMP = 10  # an error this many times all earlier ones did not build up
-_NOISE = 1e-3  # of the tolerance: a rise that starts below this is measured from here
+_RISE = 3  # and one this many times them is worth a look, even within the tolerance
+_NOISE = 1e-2  # of the tolerance: a rise that starts below this is measured from here
 _LOOKAHEAD = 4096
 _MAX_POINTS = 1024
 
@@ -56,7 +57,7 @@ class Point:
 
 @dataclass
 class Rise:
-    """A call whose error is within the tolerance, but many times all earlier ones. A slightly wrong op looks so."""
+    """A call whose error is within the tolerance, but several times all earlier ones. A slightly wrong op looks so."""
 
     index: int
     label: str
@@ -172,7 +173,7 @@ def _diverge(verdict: Verdict, kind: str, ours: Call | None, theirs: Call | None
 def _note_rise(verdict: Verdict, point: Point) -> None:
     if point.error and not verdict.divergence:
         factor = point.error / max(verdict.largest_error, _NOISE * verdict.tolerance)
-        if factor > (verdict.sharpest_rise.factor if verdict.sharpest_rise else _JUMP):
+        if factor > (verdict.sharpest_rise.factor if verdict.sharpest_rise else _RISE):
             verdict.sharpest_rise = Rise(point.index, point.label, point.error, factor)
 
 
