@@ -41,7 +41,7 @@ def sd15_unet(device: str) -> Step:
     return torch.no_grad()(lambda i: host(unet(noise(i, 2, 4, 32, 32).to(device), 900 - i, text).sample))
 
 
-def _vae(device: str) -> torch.nn.Module:
+def sd15_autoencoder(device: str) -> torch.nn.Module:
     from diffusers import AutoencoderKL
 
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
@@ -50,13 +50,13 @@ def _vae(device: str) -> torch.nn.Module:
 
 def sd15_vae(device: str) -> Step:
     """Stable Diffusion 1.5's VAE decoder (random parameters) to 192 px."""
-    vae = _vae(device)
+    vae = sd15_autoencoder(device)
     return torch.no_grad()(lambda i: host(vae.decode(noise(i, 1, 4, 24, 24).to(device)).sample))
 
 
 def sd15_vae_compiled(device: str) -> Step:
     """The same decoder under torch.compile."""
-    decode = torch.compile(_vae(device).decode, mode="reduce-overhead", dynamic=False)
+    decode = torch.compile(sd15_autoencoder(device).decode, mode="reduce-overhead", dynamic=False)
     return torch.no_grad()(lambda i: host(decode(noise(i, 1, 4, 24, 24).to(device)).sample))
 
 
@@ -217,7 +217,7 @@ def whisper(device: str) -> Step:
 
 def odd_sizes(device: str) -> Step:
     """The VAE decoder at a new odd size on every call."""
-    vae = _vae(device)
+    vae = sd15_autoencoder(device)
     return torch.no_grad()(lambda i: host(vae.decode(noise(i, 1, 4, 13 + i % 3 * 2, 23 - i).to(device)).sample))
 
 

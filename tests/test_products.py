@@ -110,3 +110,14 @@ def test_attention(kind, device, expect):
     with torch.no_grad():
         expect(digest(F.scaled_dot_product_attention(query, key, value, **options)), **CLOSE)
     check_with_gradients(expect, F.scaled_dot_product_attention(query, key, value, **options), key, value)
+
+
+@pytest.mark.parametrize("kind", ["causal", "masked"])
+def test_long_attention_recomputes_its_weights(kind, device, expect):
+    query, key, value = noise(device, 1, 4, 520, 8), noise(device, 1, 2, 530, 8), noise(device, 1, 2, 530, 8)
+    mask = (torch.rand(520, 530) > 0.5).index_fill(0, torch.tensor([3]), False).to(device) if kind == "masked" else None
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        result = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True)
+    assert max(tensor.untyped_storage().nbytes() for tensor in saved) <= 520 * 530 * 4
+    check_with_gradients(expect, result, query, key, value)

@@ -226,8 +226,9 @@ class Saved:
 
 
 class _Rules(Node):
-    def __init__(self, result: Tensor, rules: Sequence[tuple[Any, ...]]) -> None:
-        edges = [edge_to(rule[0]) for rule in rules]
+    def __init__(self, result: Tensor, rules: Sequence[tuple[Any, ...]], shared_by: Sequence[Tensor] = ()) -> None:
+        """There is a rule for each input, or one rule for all of `shared_by`."""
+        edges = [edge_to(input) for input in shared_by or [rule[0] for rule in rules]]
         once: dict[int, Saved] = {}  # rules often share a tensor, and hooks should pack it once
         for rule in rules:
             for item in rule[2:]:
@@ -251,6 +252,10 @@ class _Rules(Node):
                 unpacked[item] = item.unpack(self)
             return unpacked[item]
 
+        if len(self._rules) < len(self.edges):
+            ((function, saved),) = self._rules
+            found = function(gradients[0], *map(restored, saved))
+            return [gradient if is_wanted(edge) else None for edge, gradient in zip(self.edges, found, strict=True)]
         return [
             function(gradients[0], *map(restored, saved)) if is_wanted(edge) else None
             for edge, (function, saved) in zip(self.edges, self._rules)
@@ -288,4 +293,13 @@ def record(result: Tensor, name: str, *rules: tuple[Any, ...]) -> Tensor:
     needed = [rule for rule in rules if tracking(rule[0])]
     if needed and result._layout.dtype._kind in "fc":
         set_history(result, _node_type(name)(result, needed))
+    return result
+
+
+def record_jointly(
+    result: Tensor, name: str, inputs: Sequence[Tensor], function: Callable[..., Any], *saved: Any
+) -> Tensor:
+    """`record` for several inputs whose gradients share their work. `function` returns all of them."""
+    if tracking(*inputs):
+        set_history(result, _node_type(name)(result, [(None, function, *saved)], inputs))
     return result

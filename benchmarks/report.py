@@ -1,0 +1,74 @@
+"""Runs speed.py's workloads several times, and prints the table of docs/performance.md and draws its chart.
+
+python benchmarks/report.py --reference TORCH_PYTHON [--chart docs/performance.svg] [NAME ...]
+"""
+
+import argparse
+import ast
+import statistics
+import sys
+from pathlib import Path
+
+import speed
+
+WORKLOADS = Path(__file__).with_name("workloads.py")
+ROW, LEFT, UNIT = 22, 150, 440  # pixels: a bar's row, the names' column, and a ratio of 1
+
+
+def descriptions() -> dict[str, str]:
+    """Read without running the file, which imports torch."""
+    functions = (node for node in ast.parse(WORKLOADS.read_text()).body if isinstance(node, ast.FunctionDef))
+    return {
+        function.name: ast.get_docstring(function) or ""
+        for function in functions
+        if ast.unparse(function.returns or ast.Name("")) == "Step" and not function.name.startswith("_")
+    }
+
+
+def chart(ratios: dict[str, float]) -> str:
+    bottom, width = ROW * (len(ratios) + 1.5), LEFT + UNIT * max(1, *ratios.values()) + 60
+    shapes = [
+        f'<rect width="{width:.0f}" height="{bottom + ROW}" fill="white"/>',
+        f'<text x="{LEFT}" y="18" font-weight="bold">Time over eager PyTorch\'s on the CPU; shorter is faster</text>',
+        f'<path d="M{LEFT + UNIT} {ROW + 6}V{bottom}" stroke="#c33" stroke-dasharray="4"/>',
+        f'<text x="{LEFT + UNIT}" y="{bottom + 14}" text-anchor="middle" fill="#c33">PyTorch</text>',
+    ]
+    for row, (name, ratio) in enumerate(sorted(ratios.items(), key=lambda item: item[1])):
+        top = ROW * (row + 1.5)
+        shapes += [
+            f'<text x="{LEFT - 8}" y="{top + 13}" text-anchor="end">{name}</text>',
+            f'<rect x="{LEFT}" y="{top}" width="{ratio * UNIT:.0f}" height="{ROW - 5}" fill="#37a"/>',
+            f'<text x="{LEFT + ratio * UNIT - 6:.0f}" y="{top + 13}" text-anchor="end" fill="white">{ratio:.2f}</text>',
+        ]
+    size = f'width="{width:.0f}" height="{bottom + ROW}" font-family="sans-serif" font-size="13"'
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>\n"])
+
+
+def main() -> None:
+    known = descriptions()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", default=list(known), help="by default, every workload")
+    parser.add_argument("--reference", required=True, help="a Python with PyTorch")
+    parser.add_argument("--runs", type=int, default=3, help="each figure is the median of this many")
+    parser.add_argument("--steps", type=int, default=7, help="timed steps in a run")
+    parser.add_argument("--chart", type=Path, help="the SVG file to write")
+    parser.set_defaults(candidate=sys.executable, workloads=str(WORKLOADS), device="cpu")
+    parser.set_defaults(cold=False, inductor=False, self_test=False)
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(known):
+        parser.error(f"no workload is named {', '.join(sorted(unknown))}")
+
+    print("| Workload | What it is | PyTorch, s | Steady | Start | Memory |\n|---|---|--:|--:|--:|--:|")
+    steady = {}
+    for name in args.names:
+        runs = [speed.measure(name, args) for _ in range(args.runs)]
+        ratios = {metric: statistics.median(run[0][metric] for run in runs) for metric in runs[0][0]}
+        seconds, steady[name] = statistics.median(run[1]["steady"] for run in runs), ratios["steady"]
+        cells = " | ".join(f"{ratio:.2f}" for ratio in ratios.values())
+        print(f"| `{name}` | {known[name].removesuffix('.')} | {seconds:.2f} | {cells} |", flush=True)
+    if args.chart:
+        args.chart.write_text(chart(steady))
+
+
+if __name__ == "__main__":
+    main()
