@@ -62,6 +62,9 @@ for _name in (
     "float4_e2m1fn_x2",
 ):
     dtype(_name, "f", 1, _name.capitalize())
+for _bits in range(1, 8):  # as in PyTorch, labels for quantisers, with no arithmetic
+    dtype(f"int{_bits}", "i", 1, f"Int{_bits}")
+    dtype(f"uint{_bits}", "i", 1, f"UInt{_bits}")
 
 ALIASES = {"half": float16, "float": float32, "double": float64, "short": int16, "int": int32, "long": int64}
 ALIASES |= {"chalf": complex32, "cfloat": complex64, "cdouble": complex128}
