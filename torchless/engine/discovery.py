@@ -1,5 +1,6 @@
 """Finds the devices behind `cuda`, as `TORCHLESS_DEVICE` asks."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -7,7 +8,7 @@ import os
 import pkgutil
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -53,15 +54,45 @@ def open_backend(backend: str) -> Sequence[Device]:
         if not count.isdecimal() or int(count) < 1:
             raise DeviceError(f"TORCHLESS_DEVICE_COUNT={count} is not a positive number")
         return [CpuDevice(f"CPU:{index + 1}") for index in _visible(backend, int(count))]
+    with _opening(backend):
+        device_class = _prepared(backend)
+        found = _OnDemand(backend, device_class, _visible(backend, tinygrad.Device[backend].count()))
+    return found if found and found[0] else ()  # the first shows whether the back end works
+
+
+@contextlib.contextmanager
+def _opening(backend: str) -> Iterator[None]:
     try:
         with using_tinygrad(DEV=_TARGETS.get(backend, backend)):
-            device_class = _prepared(backend)
-            indices = _visible(backend, tinygrad.Device[backend].count())
-            return [device_class(tinygrad.Device[f"{backend}:{index}"]) for index in indices]
+            yield
     except Exception as error:  # each driver fails in its own way
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
         raise DeviceError((str(error).strip() or type(error).__name__).splitlines()[0][:160]) from error
+
+
+class _OnDemand(Sequence[Device]):
+    """Opening a GPU takes time and some of its memory, and another program may have it to itself."""
+
+    def __init__(self, backend: str, device_class: Callable[[Any], Device], indices: list[int]) -> None:
+        self._backend, self._device_class, self._indices = backend, device_class, indices
+        self.opened: dict[int, Device] = {}
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, position: Any) -> Any:
+        if (index := self._indices[position]) not in self.opened:
+            with _opening(self._backend):
+                if index not in self.opened:  # another thread may have come first
+                    self.opened[index] = self._device_class(tinygrad.Device[f"{self._backend}:{index}"])
+        return self.opened[index]
+
+
+def in_use() -> Sequence[Device]:
+    """The GPUs that are open already."""
+    found = gpus() if gpus.cache_info().currsize else ()
+    return list(found.opened.values()) if isinstance(found, _OnDemand) else found
 
 
 def _prepared(backend: str) -> Callable[[Any], Device]:

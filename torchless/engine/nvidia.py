@@ -37,7 +37,7 @@ _SHARED = "(unsigned)__cvta_generic_to_shared"
 _FUNCTIONS = {
     **{
         f"multiply_{kind}": f"""void multiply_{kind}(float* c, const unsigned* a, const unsigned* b) {{
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, "
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, "
       "{{%0,%1,%2,%3}};" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }}"""
@@ -71,6 +71,7 @@ class NvidiaBuilder(GpuBuilder):
 
     native_half = True
     largest_team = 1024
+    _LANES = 256  # a GPU starts only so many work groups in a second
 
     def _text(self, text: str, *sources: UOp, dtype: DType = dtypes.void) -> UOp:
         return self._code.emit(Ops.CUSTOM, *sources, arg=text, dtype=dtype)

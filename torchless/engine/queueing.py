@@ -33,6 +33,7 @@ class QueueingDevice(GpuDevice):
 
     def __init__(self, runtime: Compiled) -> None:
         super().__init__(runtime)
+        self._submit: Callable[..., Any] = _Native(host.load_source(self._SUBMIT))
         self._waiting: list[bytes] = []
         self._failure = 0
         compiled.queues.append(self._submit_waiting)
@@ -44,14 +45,10 @@ class QueueingDevice(GpuDevice):
     @abstractmethod
     def _check(self, status: int) -> None: ...
 
-    @functools.cached_property
-    def _submit(self) -> Callable[[bytes, bytes, int], int]:
-        return _Native(host.load_source(self._SUBMIT))
-
     def _after_fork(self) -> None:
         super()._after_fork()
         self._waiting.clear()
-        self._submit = lambda *launches: self._require_own_process()  # type: ignore[assignment, return-value]
+        self._submit = lambda *launches: self._require_own_process()
 
     def _launcher(self, dispatch: Dispatch) -> Launch:
         letters, arrange, waiting, thread = dispatch.letters, dispatch.arrange, self._waiting, compiled.thread

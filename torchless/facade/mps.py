@@ -10,7 +10,7 @@ from torchless.engine import discovery
 
 
 def device_count() -> int:
-    return sum(gpu.backend == "METAL" for gpu in discovery.gpus())
+    return int(bool(gpus := discovery.gpus()) and gpus[0].backend == "METAL")
 
 
 def is_available() -> bool:

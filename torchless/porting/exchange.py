@@ -45,11 +45,11 @@ def from_tinygrad(tensor: Any) -> Tensor:
 def _device_called(name: str) -> devices.device:
     if name == host.tinygrad_name:
         return devices.CPU
-    names = [gpu.tinygrad_name for gpu in discovery.gpus()]
-    if name not in names:
-        known = " or ".join([host.tinygrad_name, *names])
-        raise DeviceError(f"the tensor is on tinygrad's {name}, which torchless is not using; move it to {known}")
-    return devices.device("cuda", names.index(name))
+    for index, gpu in enumerate(discovery.gpus()):
+        if gpu.tinygrad_name == name:
+            return devices.device("cuda", index)
+    known = " or ".join(device.tinygrad_name for device in (host, *discovery.gpus()))
+    raise DeviceError(f"the tensor is on tinygrad's {name}, which torchless is not using; move it to {known}")
 
 
 def _on(block: Block, layout: Layout) -> Tensor:

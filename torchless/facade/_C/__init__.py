@@ -9,12 +9,17 @@ from torchless.core.dtypes import dtype
 from torchless.core.layout import Size
 from torchless.core.random.generator import Generator
 from torchless.core.tensor import Tensor as TensorBase
+from torchless.engine import discovery as _discovery
 
 _TensorBase = TensorBase
 _TensorMeta = type
 _disabled_torch_function_impl = _overriding.disabled
 DisableTorchFunctionSubclass = _overriding.suspended
 DisableTorchFunction = functools.partial(_overriding.suspended, modes=True)
+
+
+def _get_accelerator(check: bool = False) -> device:
+    return device("cuda" if _discovery.gpus() else "cpu")
 
 
 def _is_torch_function_enabled() -> bool:

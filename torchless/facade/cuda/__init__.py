@@ -83,7 +83,7 @@ def init() -> None:
 
 
 def is_initialized() -> bool:
-    return bool(discovery.gpus.cache_info().currsize) and any(gpu.memory.peak_reserved for gpu in discovery.gpus())
+    return any(gpu.memory.peak_reserved for gpu in discovery.in_use())
 
 
 def ipc_collect() -> None:

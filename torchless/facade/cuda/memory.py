@@ -31,8 +31,9 @@ def _pool(device: Any) -> MemoryPool:
 
 
 def empty_cache() -> None:
-    for index in range(len(discovery.gpus())):
-        _pool(index).trim()
+    for gpu in discovery.in_use():
+        fusion.finish_deferred()
+        gpu.memory.trim()
 
 
 def memory_stats(device: Any = None) -> dict[str, int]:

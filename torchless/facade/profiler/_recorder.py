@@ -96,7 +96,7 @@ class Recorder:
         """Otherwise a kernel's time would go to whichever op next reads a result back."""
         if totals.gpu_launches != self._launches:
             self._launches, began = totals.gpu_launches, _now()
-            for gpu in discovery.gpus():
+            for gpu in discovery.in_use():
                 gpu.synchronize()
             self._waited += _now() - began
 
