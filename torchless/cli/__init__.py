@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import torchless
-from torchless.cli import activation, compare, doctor, profile, scan
+from torchless.cli import activation, compare, doctor, gpu, profile, scan
 from torchless.errors import CommandError, DeviceError
 
 
@@ -15,7 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="torchless", description="Run PyTorch programs on tinygrad.", epilog=__doc__)
     parser.add_argument("--version", action="version", version=f"torchless {torchless.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (activation, scan, compare, profile, doctor):
+    for module in (activation, scan, compare, profile, doctor, gpu):
         module.add_commands(commands)
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack letters that users' paths and names have
