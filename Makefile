@@ -53,7 +53,7 @@ $(VENV)/.libraries: pyproject.toml examples/requirements.txt
 	touch $@
 
 $(VENV)/.tools: $(VENV)/.libraries
-	$(BIN)/pip install --quiet --editable '.[dev,mpi]'
+	$(BIN)/pip install --quiet --editable '.[cuda,dev,mpi]'
 	touch $@
 
 # A wheel that pip finds on disk (PIP_FIND_LINKS) saves the download.

@@ -75,6 +75,12 @@ def test_tiled_attention_with_a_mask_that_hides_a_whole_row(check, device):
     check(lambda *operands: attention(*operands, mask.to(operands[0].device)), torch.bfloat16, *shapes)
 
 
+def test_tiled_kernels_with_the_indices_of_huge_tensors(check, gpu, device, monkeypatch):
+    plan = gpu.plan
+    monkeypatch.setattr(gpu, "plan", lambda *arguments, wide: plan(*arguments, wide=True))
+    check(functional.conv1d, torch.float16, (1, 8, 11), (3, 8, 2))
+
+
 def test_a_few_long_rows_get_larger_teams(check, device):
     check(lambda x: x.softmax(-1), torch.float32, (2, 9001))
 

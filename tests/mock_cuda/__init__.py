@@ -1,0 +1,88 @@
+"""A mock of NVIDIA's driver, on which tinygrad's real CUDA back end and NVRTC run. It is not a GPU.
+
+NVRTC compiles each kernel for sm_90. What then runs is the same source, compiled for the CPU by g++, with each PTX
+instruction replaced by a function that follows the manual. So the mock checks indices, barriers, fragment layouts,
+alignment, argument packing and graphs against our reading of the manual, and says nothing about speed.
+
+    TORCHLESS_DEVICE=CUDA PYTHONPATH=tests python -m mock_cuda MODULE_OR_SCRIPT ARGUMENTS...
+"""
+
+import ctypes
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from torchless.engine import cache, nvidia
+
+HERE = Path(__file__).parent
+_ASM = re.compile(r'asm(?: volatile)?\(((?:"[^"]*"\s*)+):(.*?)\);', re.DOTALL)
+sources = []
+"""Of the kernels that were loaded."""
+
+
+def is_available():
+    try:
+        nvidia.find_compiler()
+    except RuntimeError:
+        return False
+    return (sys.platform, platform.machine()) == ("linux", "x86_64") and shutil.which("g++") is not None
+
+
+def _library(source, folder, *options):
+    def build():
+        command = ["g++", "-std=c++17", "-w", "-shared", "-fPIC", f"-I{HERE}", *options, "-x", "c++", "-", "-o", path]
+        subprocess.run(command, input=source, text=True, check=True)
+        return path.read_bytes()
+
+    key = "".join([source, *options, *(header.read_text() for header in sorted(HERE.glob("*.h")))])
+    path = Path(folder, hashlib.sha256(key.encode()).hexdigest())
+    if not path.exists():
+        path.write_bytes(cache.cached(f"mock of CUDA {key}", build))
+    return path
+
+
+def _as_call(statement):
+    instruction, _, listed = "".join(re.findall(r'"([^"]*)"', statement[1])).rstrip(";").partition(" ")
+    operands = re.findall(r'"[+=]?[a-z]"\((.*?)\)(?=,\s*"|\s*:|\s*$)', statement[2], re.DOTALL)
+    arguments = [operands[int(word[1:])] if word[0] == "%" else word for word in re.findall(r"%?\d+", listed)]
+    return f"{instruction.replace('.', '_')}({', '.join(arguments)});"
+
+
+def _for_the_cpu(source, name, fields):
+    return f"""#include "kernel.h"
+        {_ASM.sub(_as_call, source)}
+        struct Parameters {{ {"; ".join(fields)}; }};
+        extern "C" void run(Machine* own, const Parameters* given) {{
+          machine = own;
+          {name}({", ".join("given->" + field.split()[-1] for field in fields)});
+        }}"""
+
+
+def _parameter_bytes(fields):
+    end = 0
+    for width in (4 if field.startswith("const int ") else 8 for field in fields):
+        end += -end % width + width
+    return end
+
+
+def install(executes=True):
+    """Call it before `cuda` is first used. Without `executes`, launches are checked and kernels do not run."""
+    folder = tempfile.TemporaryDirectory()
+    ctypes.CDLL(_library((HERE / "driver.cpp").read_text(), folder.name, "-O1", "-Wl,-soname,libcuda.so.1"))
+
+    def binary(device, source):
+        assert device.compile(source).startswith(b"//" if device.renderer.compiler.ptx else b"\x7fELF")
+        sources.append(source)
+        threads, name, parameters = re.search(r"__launch_bounds__\((\d+).*?\) (\w+)\((.*)\)", source).groups()
+        fields = parameters.split(", ")
+        options = "-mf16c", "-mfma", "-ffp-contract=off", "-fwrapv"
+        path = _library(_for_the_cpu(source, name, fields), folder.name, *options) if executes else ""
+        return f"{_parameter_bytes(fields)} {threads} {path}".encode()
+
+    nvidia.NvidiaDevice._binary = binary

@@ -1,0 +1,101 @@
+// Part of a mock of CUDA, for tests. It goes before a kernel's source, and follows the PTX manual's instructions.
+#include "threads.h"
+static Machine* machine;
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static
+#define __align__(nbytes) __attribute__((aligned(nbytes)))
+#define threadIdx (*machine->thread)
+#define blockIdx machine->block
+#define __syncthreads() machine->wait_for_block()
+#define OF_FLOATS(name) \
+  inline float name(float x) { return __builtin_##name##f(x); } inline double name(double x) { return __builtin_##name(x); }
+namespace math {
+OF_FLOATS(sqrt) OF_FLOATS(exp2) OF_FLOATS(log2) OF_FLOATS(sin) OF_FLOATS(trunc)
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+}
+using namespace math;
+
+template <class To, class From> To bits_as(From value) { To same; __builtin_memcpy(&same, &value, sizeof same); return same; }
+inline float __int_as_float(int bits) { return bits_as<float>(bits); }
+inline unsigned narrow(float value, bool brain) {
+  unsigned bits = bits_as<unsigned>(value);
+  if (!brain) return bits_as<unsigned short>((_Float16)value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+inline float widen(unsigned bits, bool brain) {
+  return brain ? bits_as<float>(bits << 16) : (float)bits_as<_Float16>((unsigned short)bits);
+}
+
+// An address in shared memory has 32 bits.
+static char origin __align__(16);
+inline Word __cvta_generic_to_shared(const void* pointer) { return (const char*)pointer - &origin; }
+inline char* shared_line(unsigned address) { if (address % 16) __builtin_trap(); return &origin + (int)address; }
+
+template <class... Values> void post(Values... values) {
+  machine->wait_for_warp();
+  int at = 0;
+  ((machine->board[machine->lane][at++] = values), ...);
+  machine->wait_for_warp();
+}
+inline long __shfl_sync(unsigned, long value, unsigned lane) {
+  post(value);
+  return machine->board[lane % 32][0];
+}
+inline float __shfl_xor_sync(unsigned, float value, int distance) {
+  post(bits_as<unsigned>(value));
+  return bits_as<float>((unsigned)machine->board[machine->lane ^ distance][0]);
+}
+
+inline void cvt_rn_f16_f32(unsigned short& to, float value) { to = narrow(value, false); }
+inline void cvt_f32_f16(float& to, unsigned short bits) { to = widen(bits, false); }
+inline void cvt_rn_f16x2_f32(unsigned& to, float high, float low) { to = narrow(high, false) << 16 | narrow(low, false); }
+inline void cvt_rn_bf16x2_f32(unsigned& to, float high, float low) { to = narrow(high, true) << 16 | narrow(low, true); }
+
+template <bool brain>
+void mma(float& d0, float& d1, float& d2, float& d3, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
+         unsigned b1, float c0, float c1, float c2, float c3) {
+  post(a0, a1, a2, a3, b0, b1);
+  auto value = [](int outer, int k, int word) { return widen(machine->board[outer * 4 + k % 8 / 2][word] >> k % 2 * 16, brain); };
+  float c[] = {c0, c1, c2, c3};
+  for (int i = 0; i < 4; i++) {
+    int row = machine->lane / 4 + i / 2 * 8, column = machine->lane % 4 * 2 + i % 2;
+    for (int k = 0; k < 16; k++) c[i] += value(row % 8, k, row / 8 + k / 8 * 2) * value(column, k, 4 + k / 8);
+  }
+  d0 = c[0], d1 = c[1], d2 = c[2], d3 = c[3];
+}
+#define mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32 mma<false>
+#define mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32 mma<true>
+
+template <bool turned> void ldmatrix(unsigned& r0, unsigned& r1, unsigned& r2, unsigned& r3, unsigned address) {
+  post(address);
+  unsigned* to[] = {&r0, &r1, &r2, &r3};
+  for (int square = 0; square < 4; square++) {
+    auto value = [&](int row, int column) -> unsigned {
+      return ((unsigned short*)shared_line(machine->board[square * 8 + (turned ? column : row)][0]))[turned ? row : column];
+    };
+    *to[square] = value(machine->lane / 4, machine->lane % 4 * 2) | value(machine->lane / 4, machine->lane % 4 * 2 + 1) << 16;
+  }
+}
+#define ldmatrix_sync_aligned_m8n8_x4_shared_b16 ldmatrix<false>
+#define ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16 ldmatrix<true>
+
+// The destination holds NaN from the start of a copy until it is awaited.
+inline void cp_async_cg_shared_global(unsigned to, const void* from, int size, unsigned nbytes) {
+  if ((Word)from % size || threadIdx.copy_count == 128) __builtin_trap();
+  __builtin_memset(shared_line(to), 0xff, size);
+  threadIdx.copies[threadIdx.copy_count++] = {shared_line(to), from, nbytes, threadIdx.batches};
+}
+inline void cp_async_commit_group() { threadIdx.batches++; }
+inline void cp_async_wait_group(unsigned unfinished) {
+  unsigned kept = 0;
+  for (unsigned at = 0; at < threadIdx.copy_count; at++) {
+    Copy copy = threadIdx.copies[at];
+    if (copy.batch + unfinished >= threadIdx.batches) threadIdx.copies[kept++] = copy;
+    else __builtin_memcpy(__builtin_memset(copy.to, 0, 16), copy.from, copy.nbytes);
+  }
+  threadIdx.copy_count = kept;
+}
