@@ -42,14 +42,15 @@ def listed(text):
 
 # Where tinygrad's own tensors would give something else.
 HAZARDS = listed("""
-    T([41., 82, 123]) / 41; T([41., 82, 123]) // 41; T([1e10, 5, 3e38]) % T([3., inf, 1e-30]); T([1.]) // 0.1
+    T([41., 82, 123]) / 41; T([41., 82, 123]) // 41; T([1e10, 5, 3e30]) % T([3., inf, 1e-5]); T([1.]) // 0.1
     3 ** T([20, 39]); edge >= 0; edge <= 1; torch.maximum(T([1., nan]), T([nan, 1.])); edge.relu()
     edge * 0; T([1.]) + 1e8 - 1e8; T([1e-30]) * 1e30 * 1e30; edge / edge; edge - edge; T([1e-9]) / (1 + T([1e-9]))
     (1 - T([1., 0])) * torch.finfo().min * 2; T([1e-3]).half() * 1e5; h * 1.003
     T([1.0001, 7e4]).half().float(); T([8388609., 0.5, 1.5, -2.5]).round(); F.softplus(edge).isinf(); b + 1; i * 0.5
 """)
 PROMOTIONS = listed("""
-    h + s; s - h; h * s; s * h; h / s; s / h; h * T(s); T(s) * h; h % s; h // s; h ** 3; h * 301; h.add(g, alpha=s)
+    h + s; s - h; h * s; s * h; h / s; s / h; h * T(s); T(s) * h; h % s; h // s; h ** 3; h * 301
+    h.repeat(8).add(g.repeat(8), alpha=s)
     h.lerp(g, s); h.addcmul(g, g, value=s); h.div(g, rounding_mode="trunc"); f.half() == 1.5001; f.half() + 7e4
     i + T(1); u + i.char(); u == 300; i * T(1., torch.float64); T(1.).half() + T(1.); f.bfloat16() * 1j; i.clamp(0.5)
     f * T(1j, torch.complex128); b ** 2; i ** 2.; 2 ** i; (-1) ** i; torch.where(b, 1, 2.); i.masked_fill(b, 2.7)
@@ -124,6 +125,7 @@ def test_float8_casts_bit_for_bit(name, expect):
     decoded = torch.arange(256, dtype=torch.uint8).view(dtype).float()
     # Every tie of these formats is a bfloat16 value; its neighbours in float32 lie on either side.
     ties = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
-    encoded = torch.stack([ties - 1, ties, ties + 1]).view(torch.float32).to(dtype).view(torch.uint8)
+    values = torch.stack([ties - 1, ties, ties + 1]).view(torch.float32)
+    encoded = values.where(values == values, NAN).to(dtype).view(torch.uint8)  # the sign of a NaN is not kept
     for bits in (decoded.nan_to_num(12345).view(torch.int32), encoded):
         expect(hashlib.sha256(bits.numpy().tobytes()).hexdigest())

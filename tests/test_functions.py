@@ -58,7 +58,13 @@ def test_special_functions(name, expect):
 @pytest.mark.parametrize("name", ["bessel_j0", "bessel_j1", "bessel_y0", "bessel_y1", "airy_ai"])
 def test_oscillating_functions(name, expect):
     x = torch.tensor([*POINTS[:-1], *(-point for point in POINTS[:-1])], dtype=torch.float64)
-    expect(getattr(torch.special, name)(x), rtol=1e-12, atol=1e-12)
+    expect(getattr(torch.special, name)(x), rtol=1e-12, atol=1e-8)  # PyTorch's own error reaches 5e-9
+
+
+def test_bessel_functions_satisfy_their_wronskian():
+    x, special = torch.tensor(POINTS, dtype=torch.float64), torch.special
+    wronskian = special.bessel_j1(x) * special.bessel_y0(x) - special.bessel_j0(x) * special.bessel_y1(x)
+    torch.testing.assert_close(wronskian, 2 / (math.pi * x), rtol=1e-13, atol=0)
 
 
 @pytest.mark.parametrize("name", ["erfinv", "ndtri", "logit"])

@@ -29,7 +29,8 @@ def sorted_order(input: Tensor, descending: bool = False, count: int | None = No
     if input.dtype.itemsize > 4 or length >> 32:
         return from_array(as_array(keys).argsort(kind="stable")[:, :count].reshape(*outer, count))
     # With its position in the low bits each key is unique, so numpy's much faster unstable sort will do.
-    tagged = as_array(keys) << 32 | np.arange(length)
+    keys = keys << 32 | positions(length, keys.device)
+    tagged = as_array(keys)
     if count < length:
         tagged.partition(count - 1)
     return from_array((np.sort(tagged[:, :count]) & 0xFFFFFFFF).reshape(*outer, count))

@@ -7,6 +7,7 @@ from typing import Any
 from torchless.core import dtypes, return_types
 from torchless.core.dispatch import op
 from torchless.core.layout import packed
+from torchless.core.ops.elementwise import common_dtype
 from torchless.core.ops.joining import cat
 from torchless.core.ops.ranges import linspace
 from torchless.core.ordering import insertion_points, sorted_order
@@ -16,14 +17,7 @@ from torchless.core.tensor import Tensor
 
 def _in_common_dtype(first: Any, second: Any) -> list[Tensor]:
     """Two tensors, or a tensor and a number, as tensors of the dtype in which they compare."""
-    groups: tuple[list[Any], ...] = [], [], []
-    for operand in (first, second):
-        if isinstance(operand, Tensor):
-            groups[0 if operand.ndim else 1].append(operand.dtype)
-            device = operand.device
-        else:
-            groups[2].append(dtypes.of_number(type(operand)))
-    dtype = dtypes.result_type(*groups)
+    dtype, device = common_dtype(first, second), (second if isinstance(second, Tensor) else first).device
     if dtype.is_complex:
         raise RuntimeError(f"Unsupported input type encountered for searching: {dtype._label}")
     return [

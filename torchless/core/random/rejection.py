@@ -62,7 +62,7 @@ def gamma(stream: Twister, shape: float) -> float:
         return math.pow(1 - stream.double(), 1 / shape) * gamma(stream, shape + 1)
     d = shape - 1 / 3
     while True:
-        x = float(stream.normals(1)[0])
+        x = stream.one_normal()
         if (v := (1 + x / math.sqrt(9 * d)) ** 3) > 0:
             u = 1 - stream.double()
             if u < 1 - 0.0331 * x**4 or math.log(u) < x * x / 2 + d * (1 - v + math.log(v)):

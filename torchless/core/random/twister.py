@@ -84,8 +84,18 @@ class Twister(Stream):
     def double(self) -> float:
         return float((self._source.random_raw() << 32 | self._source.random_raw()) % 2**53 * 2.0**-53)
 
+    def one_normal(self) -> float:
+        """Each pair of uniform values gives two, and the second is kept for the next call."""
+        value, self._spare_normal = self._spare_normal, None
+        if value is None:
+            turn, radius = self.double() * math.tau, math.sqrt(-2 * math.log1p(-self.double()))
+            value, self._spare_normal = radius * math.cos(turn), radius * math.sin(turn)
+        return value
+
     def normals(self, count: int) -> np.ndarray:
-        """As if drawn one by one: each pair of uniform values gives two, and an unused one is kept for the next call."""
+        """The same values as that many calls of `one_normal`."""
+        if count < _BLOCK:
+            return np.array([self.one_normal() for _ in range(count)])
         kept = [] if self._spare_normal is None else [self._spare_normal]
         turns, radii = self.doubles((count - len(kept) + 1) // 2 * 2).reshape(-1, 2).T
         turns, radii = turns * math.tau, np.sqrt(-2 * np.log1p(-radii))

@@ -24,6 +24,7 @@ from torch.distributions.laplace import Laplace
 from torch.distributions.multivariate_normal import MultivariateNormal
 from torch.distributions.normal import Normal
 from torch.distributions.one_hot_categorical import OneHotCategorical
+from torch.distributions.pareto import Pareto
 from torch.distributions.poisson import Poisson
 from torch.distributions.transformed_distribution import TransformedDistribution
 from torch.distributions.uniform import Uniform
@@ -125,6 +126,12 @@ def _gumbel(p: Gumbel, q: Gumbel) -> Tensor:
 @register_kl(Uniform, Uniform)
 def _uniform(p: Uniform, q: Uniform) -> Tensor:
     return (q.entropy() - p.entropy()).where((q.low <= p.low) & (p.high <= q.high), math.inf)
+
+
+@register_kl(Pareto, Pareto)
+def _pareto(p: Pareto, q: Pareto) -> Tensor:
+    ratio = q.alpha / p.alpha
+    return (q.alpha * (p.scale / q.scale).log() + ratio - ratio.log() - 1).where(p.scale >= q.scale, math.inf)
 
 
 @register_kl(Poisson, Poisson)
