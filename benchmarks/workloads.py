@@ -237,3 +237,17 @@ def train_gpt2(device: str) -> Step:
         return host(loss)
 
     return step
+
+
+def gpt2(device: str) -> Step:
+    """Sampling 40 tokens from GPT-2."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2").to(device)
+
+    def step(i: int) -> np.ndarray:
+        torch.manual_seed(i)
+        prompt = torch.tensor([[464, 1621, 286, 262, 1000 + i]], device=device)
+        return host(model.generate(prompt, do_sample=True, min_length=45, max_length=45, pad_token_id=50256))
+
+    return step

@@ -63,7 +63,7 @@ class Kernel(Protocol):
     def elements(self, shape: Sequence[Index]) -> AbstractContextManager[tuple[UOp, ...]]:
         """The same for very small pieces: the CPU vectorises along the last dimension."""
 
-    def tiles(self, shape: Sequence[Index], width: int) -> AbstractContextManager[tuple[tuple[UOp, ...], UOp, Index]]:
+    def tiles(self, shape: Sequence[Index], width: Index) -> AbstractContextManager[tuple[tuple[UOp, ...], UOp, Index]]:
         """Runs of at most `width` along the last dimension (1 on a GPU): the other indices, the start and the
         length.
         """

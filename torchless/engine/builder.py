@@ -182,7 +182,7 @@ class Builder(ABC):
             yield self.unravel(item, shape)
 
     @contextlib.contextmanager
-    def tiles(self, shape: Sequence[Index], width: int) -> Iterator[tuple[tuple[UOp, ...], UOp, Index]]:
+    def tiles(self, shape: Sequence[Index], width: Index) -> Iterator[tuple[tuple[UOp, ...], UOp, Index]]:
         *outer, last = shape
         if self.on_gpu:
             with self.parallel(shape) as (*index, start):
