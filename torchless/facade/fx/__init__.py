@@ -1,10 +1,12 @@
-"""Classes that libraries test with `isinstance` to learn whether they are being traced. They never are."""
+"""The core of torch.fx: trace a module into a graph, edit the graph, and run it. There are no passes and no code."""
 
-from torch._refusal import refusing
 from torch._submodules import import_on_access
 from torch.compiler import allow_in_graph as wrap
+from torch.fx._symbolic_trace import Tracer, symbolic_trace
+from torch.fx.graph import Graph
+from torch.fx.graph_module import GraphModule
+from torch.fx.node import Node, map_arg
+from torch.fx.proxy import Proxy
 
+__all__ = ["Graph", "GraphModule", "Node", "Proxy", "Tracer", "map_arg", "symbolic_trace", "wrap"]
 __getattr__ = import_on_access(__name__)
-
-for _name in ("Graph", "GraphModule", "Node", "Proxy", "Tracer", "symbolic_trace"):
-    globals()[_name] = refusing(__name__, _name, "torchless makes no FX graphs; use forward hooks to inspect a model")
