@@ -55,7 +55,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
             raise RuntimeError(
                 f"masked_fill_ only supports a 0-dimensional value tensor, but got {value.ndim} dimension(s)."
             )
-        if value.dtype is not input.dtype and value.device.type == "cpu":
+        if value.dtype is not input.dtype and (value.device.type == "cpu" or value.dtype.is_complex):
             require_fit(value.item(), input.dtype)
         value = value if value.device.type == "cpu" else value.to(input.device)
     require_fit(value, input._layout.dtype)

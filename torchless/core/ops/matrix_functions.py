@@ -13,7 +13,7 @@ from torchless.core.tensor import Tensor
 def matrix_power(input: Tensor, n: int) -> Tensor:
     require_matrices("linalg.matrix_power", input, square=True)
     if not (n := operator.index(n)):
-        return input.new_empty(input.shape).copy_(identity(input, *input.shape[-2:]))
+        return input.clone().contiguous().copy_(identity(input, *input.shape[-2:]))
     base = inv(input) if n < 0 else input
     result = base.clone()
     for bit in f"{abs(n):b}"[1:]:
