@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchless.core import devices, dtypes, faults, fusion, strides, writing
+from torchless.core import devices, dtypes, faults, fusion, settings, strides, writing
 from torchless.core.autograd import graph
 from torchless.core.layout import Layout, Shape, expanded, packed, result_order, strided
 from torchless.core.pointwise import copied, filled
@@ -143,7 +143,7 @@ def write(target: Tensor, selection: Selection, indices: Any, values: Tensor, ki
         fusion.launch(indexing.scatter, outputs, source, 1, *places, kind=kind, **options)
     else:
         turns = math.prod(size for size, dim in zip(selection.shape, selection.follows, strict=True) if dim is None)
-        if kind == "assign" and turns > _ORDERED_UP_TO:
+        if kind == "assign" and turns > _ORDERED_UP_TO and not settings.deterministic:
             fusion.launch(indexing.scatter_at_once, outputs, source, *places, **options)
         else:
             owners = max(min(_BUSY_GPU * turns // max(count, 1), _MOST_OWNERS, turns), 1)

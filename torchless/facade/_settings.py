@@ -69,7 +69,7 @@ def get_num_threads() -> int:
 
 
 def set_num_threads(count: int, /) -> None:
-    settings.pool.count = _thread_count(count)
+    settings.set_threads(_thread_count(count))
 
 
 def get_num_interop_threads() -> int:
