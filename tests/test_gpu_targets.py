@@ -63,7 +63,23 @@ def test_a_driver_and_the_extra_are_enough_even_if_the_driver_is_older():
 @needs_mock
 def test_kernels_are_launched_one_by_one_if_the_driver_refuses_a_graph():
     result = run("-c", REPLAYING, MOCK_CUDA_NO_GRAPHS="1")
-    assert result.stdout.startswith("[10, 11, 12] 0") and result.stderr.count("CUDA refused a graph") == 1
+    assert result.stdout.startswith("[10, 11, 12] 0") and result.stderr.count("Warning: CUDA refused a graph") == 1
+
+
+@needs_mock
+def test_tensor_core_kernels_that_fail_their_trial_are_not_used():
+    program = """
+import mock_cuda; mock_cuda.install()
+import torch
+from torchless.core import proving, tiling
+from torchless.engine import discovery, nvidia
+discovery.gpus()[0].identity += " with a planted fault"
+nvidia._FUNCTIONS["multiply_bf16"] = nvidia._FUNCTIONS["multiply_bf16"].replace("{%8,%9}", "{%9,%8}")
+x = torch.ones(8, 8).bfloat16().cuda()._layout
+print(tiling.product(x, x, x), proving.has_sound_fragments(x.device))
+"""
+    result = run("-c", program)
+    assert result.stdout == "None False\n" and result.stderr.count("a product gave wrong values") == 1
 
 
 @needs_mock

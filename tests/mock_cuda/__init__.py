@@ -18,6 +18,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from torchless.core import proving
 from torchless.engine import cache, nvidia
 
 HERE = Path(__file__).parent
@@ -86,3 +87,5 @@ def install(executes=True):
         return f"{_parameter_bytes(fields)} {threads} {path}".encode()
 
     nvidia.NvidiaDevice._binary = binary
+    if not executes:
+        proving.has_sound_fragments = lambda device: True

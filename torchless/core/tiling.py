@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from torchless.core import dtypes, fusion, strides
+from torchless.core import dtypes, fusion, proving, strides
 from torchless.core.graphs import tinygrad_dtype
 from torchless.core.layout import CACHE_ENTRIES, Layout, expanded, packed
 from torchless.core.reducing import reduced
@@ -38,7 +38,7 @@ def has_cores(operand: Layout) -> bool:
 
 
 def _own_cores(operand: Layout) -> str | None:
-    return operand.dtype._name if has_cores(operand) and operand.backend.has_fragments else None  # type: ignore[union-attr]
+    return operand.dtype._name if has_cores(operand) and proving.has_sound_fragments(operand.device) else None
 
 
 def _suits(operand: Layout, is_large: bool) -> bool:

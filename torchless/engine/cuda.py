@@ -127,7 +127,8 @@ class CudaDevice(QueueingDevice, nvidia.NvidiaDevice):
 
     def __init__(self, runtime: Any) -> None:
         super().__init__(runtime)
-        self.units = hardware.report(self).multi_processor_count
+        report = hardware.report(self)
+        self.name, self.units = report.name, report.multi_processor_count
         functions = cuda.dll.cuCtxSetCurrent, cuda.dll.cuLaunchKernel, cuda.dll.cuGraphExecKernelNodeSetParams
         self._driver = struct.pack("4P", *map(address, (*functions, runtime.context)))
         self._state = self._driver + struct.pack("P", 0)

@@ -115,7 +115,7 @@ CASES = {
 
 def _moved(operands: list[Any], device: str, dtype: torch.dtype) -> list[Any]:
     return [
-        copy.deepcopy(operand).to(device, dtype)
+        torch.nn.Module.to(copy.deepcopy(operand), device, dtype)
         if isinstance(operand, torch.nn.Module)
         else operand.to(device, dtype if operand.is_floating_point() else None)
         for operand in operands
@@ -147,7 +147,11 @@ def _run(case: Case, small: bool, checks: bool) -> dict[str, Any]:
     report["first_seconds"] = _seconds(function, on_gpu, 1)[0]
     report["eager_ms"], eager = _milliseconds(function, on_gpu)
     if checks:
-        report["compiled_ms"], compiled = _milliseconds(torch.compile(function, mode="reduce-overhead"), on_gpu)
+        replaying = torch.compile(function, mode="reduce-overhead")
+        # Graphs are made for other inputs, so that one which kept its arguments gives a wrong result.
+        others = [operand.roll(1, -1) if torch.is_tensor(operand) else operand for operand in on_gpu]
+        _seconds(replaying, others, 3)
+        report["compiled_ms"], compiled = _milliseconds(replaying, on_gpu)
         wanted = function(*_moved(operands, "cpu", torch.float32))
         errors = torch.stack([(got.cpu().float() - wanted).norm() / wanted.norm() for got in (eager, compiled)])
         if (error := errors.max().item()) <= _TOLERANCES[case.dtype]:
