@@ -93,8 +93,9 @@ def _arranged(term: _Term, order: Sequence[int]) -> Tensor:
 
 
 def _contracted(first: _Term, second: _Term, needed: set[int], sizes: dict[int, int]) -> _Term:
-    first = _summed(first, needed.union(second.labels), first.values.dtype)
-    second = _summed(second, needed.union(first.labels), second.values.dtype)
+    is_product = bool({*first.labels} & {*second.labels} - needed)  # whose operands must keep one dtype
+    first = _summed(first, needed.union(second.labels), first.values.dtype if is_product else None)
+    second = _summed(second, needed.union(first.labels), second.values.dtype if is_product else None)
     batch = [label for label in first.labels if label in second.labels and label in needed]
     depth = [label for label in first.labels if label not in needed]
     rows = [label for label in first.labels if label not in second.labels]
