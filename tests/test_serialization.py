@@ -7,6 +7,7 @@ import pickle
 import random
 import re
 import stat
+import tempfile
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -98,6 +99,13 @@ def test_safetensors_round_trip(device, tmp_path, expect):
     tensors = {"half": torch.tensor([[1.5, 2]], dtype=torch.bfloat16), "one": torch.tensor(3), "none": torch.ones(0)}
     save_file({name: tensor.to(device) for name, tensor in tensors.items()}, path := tmp_path / "a.safetensors")
     expect([path.read_bytes(), load_file(path, device=device)])
+    expect(torch.load(path, map_location=device))
+
+
+def test_an_open_temporary_file_sees_what_is_saved_under_its_name():
+    with tempfile.NamedTemporaryFile() as file:
+        torch.save("new", file.name)
+        assert torch.load(file) == "new"
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path):
@@ -109,6 +117,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path):
 
 def test_saving_keeps_links_and_permissions(tmp_path):
     (path := tmp_path / "a.pt").touch(0o600)
+    path.write_text("old")
     (link := tmp_path / "link.pt").symlink_to(path)
     torch.save("new", link)
     assert torch.load(path) == "new" and stat.S_IMODE(path.stat().st_mode) == 0o600

@@ -57,11 +57,21 @@ def load(
     if weights_only and pickle_module is not None:
         raise RuntimeError("Can not safely load weights when explicit pickle_module is specified")
     is_path = isinstance(f, str | os.PathLike)
+    if is_path and os.fspath(f).endswith(".safetensors"):
+        return _load_safetensors(f, map_location)
     if mmap and not is_path:
         raise ValueError("f must be a file path in order to use the mmap argument")
     with open(f, "rb") if is_path else contextlib.nullcontext(f) as stream:
         trusted = None if weights_only else pickle_module or pickle
         return _reading.read(stream, map_location, trusted, bool(mmap), {"encoding": "utf-8", **pickle_load_args})
+
+
+def _load_safetensors(path: Any, map_location: MAP_LOCATION) -> Any:
+    from safetensors.torch import load_file
+
+    if callable(map_location) or isinstance(map_location, dict):
+        raise RuntimeError("A safetensors file names no devices, so map_location must be one device")
+    return load_file(path, str(map_location or "cpu"))
 
 
 def _get_layout(name: str) -> Any:

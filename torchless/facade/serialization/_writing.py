@@ -96,6 +96,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         raise RuntimeError(f"Parent directory {target.parent} does not exist.")
     if (exists := target.exists()) and not os.access(target, os.W_OK):
         raise RuntimeError(f"File {path} cannot be opened: it is read-only.")
+    if exists and not target.stat().st_size:  # as from `tempfile`, whose open handle would not see a new file
+        with open(target, "wb") as stream:
+            yield stream
+        return
     draft = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
     try:
         with open(draft, "xb") as stream:
