@@ -154,3 +154,12 @@ def test_grad_scaler_skips_overflows_and_adapts(expect):
         expect.raises(lambda: scaler.unscale_(optimizer))
         scaler.update()
         expect([weight.tolist(), scaler.state_dict()])
+
+
+def test_adamw_stays_decoupled_after_loading_adams_state(expect):
+    params = parameters()
+    optimizer = optim.AdamW(params)
+    optimizer.load_state_dict(optim.Adam(params, 0.1, weight_decay=0.5).state_dict())
+    optimizer._hooks = []  # a name that subclasses use
+    take_steps(optimizer, 2)
+    expect(params)

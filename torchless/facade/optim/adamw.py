@@ -1,5 +1,7 @@
 """Adam with decoupled weight decay (Loshchilov and Hutter, 2017)."""
 
+from typing import Any
+
 from torch.optim.adam import Adam
 from torch.optim.optimizer import ParamsT
 
@@ -34,3 +36,8 @@ class AdamW(Adam):
             fused=fused,
             decoupled_weight_decay=True,
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # the state may be Adam's
+            group["decoupled_weight_decay"] = True

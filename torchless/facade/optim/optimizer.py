@@ -42,11 +42,11 @@ def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     def hooked_step(*args: Any, **kwargs: Any) -> Any:
         optimizer = args[0]
         optimizer._opt_called = True
-        for hook in (*_global_pre_hooks.values(), *optimizer._hooks["step_pre"].values()):
+        for hook in (*_global_pre_hooks.values(), *optimizer._optimizer_hooks["step_pre"].values()):
             if (replaced := hook(optimizer, args, kwargs)) is not None:
                 args, kwargs = replaced
         loss = step(*args, **kwargs)
-        for hook in (*optimizer._hooks["step_post"].values(), *_global_post_hooks.values()):
+        for hook in (*optimizer._optimizer_hooks["step_post"].values(), *_global_post_hooks.values()):
             hook(optimizer, args, kwargs)
         return loss
 
@@ -83,7 +83,7 @@ class Optimizer:
             self.add_param_group(group)
 
     @functools.cached_property
-    def _hooks(self) -> dict[str, OrderedDict[int, Hook]]:
+    def _optimizer_hooks(self) -> dict[str, OrderedDict[int, Hook]]:
         return {point: OrderedDict() for point in _HOOK_POINTS}
 
     @classmethod
@@ -152,7 +152,7 @@ class Optimizer:
 
     def state_dict(self) -> StateDict:
         """State and options, with each parameter replaced by its position."""
-        for hook in self._hooks["state_dict_pre"].values():
+        for hook in self._optimizer_hooks["state_dict_pre"].values():
             hook(self)
         positions: dict[int, int] = {}
         for position, param in enumerate(self._all_params()):
@@ -186,29 +186,29 @@ class Optimizer:
         for key, value in state_dict["state"].items():
             state[params.get(key, key)] = _placed_like(params[key], value) if key in params else value
         self.__setstate__({"state": state, "param_groups": groups})
-        for hook in self._hooks["load_state_dict_post"].values():
+        for hook in self._optimizer_hooks["load_state_dict_post"].values():
             hook(self)
 
     def _filter_through(self, point: str, state_dict: StateDict) -> StateDict:
-        for hook in self._hooks[point].values():
+        for hook in self._optimizer_hooks[point].values():
             if (replaced := hook(self, state_dict)) is not None:
                 state_dict = replaced
         return state_dict
 
     def register_step_pre_hook(self, hook: Hook) -> RemovableHandle:
-        return add_hook(self._hooks["step_pre"], hook)
+        return add_hook(self._optimizer_hooks["step_pre"], hook)
 
     def register_step_post_hook(self, hook: Hook) -> RemovableHandle:
-        return add_hook(self._hooks["step_post"], hook)
+        return add_hook(self._optimizer_hooks["step_post"], hook)
 
     def register_state_dict_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        return add_hook(self._hooks["state_dict_pre"], hook, prepend)
+        return add_hook(self._optimizer_hooks["state_dict_pre"], hook, prepend)
 
     def register_state_dict_post_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        return add_hook(self._hooks["state_dict_post"], hook, prepend)
+        return add_hook(self._optimizer_hooks["state_dict_post"], hook, prepend)
 
     def register_load_state_dict_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        return add_hook(self._hooks["load_state_dict_pre"], hook, prepend)
+        return add_hook(self._optimizer_hooks["load_state_dict_pre"], hook, prepend)
 
     def register_load_state_dict_post_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        return add_hook(self._hooks["load_state_dict_post"], hook, prepend)
+        return add_hook(self._optimizer_hooks["load_state_dict_post"], hook, prepend)
