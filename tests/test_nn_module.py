@@ -169,3 +169,11 @@ def test_skipping_modules_own_setattr_registers_nothing(expect):
     owner = nn.Sequential()
     super(nn.Module, owner).__setattr__("helper", nn.ReLU())
     expect([len(list(owner.children())), repr(owner.helper), [base.__name__ for base in nn.Module.__bases__]])
+
+
+def test_the_older_backward_hook_warns_that_it_sees_other_inputs():
+    layer, seen = nn.Linear(2, 2), []
+    layer.register_backward_hook(lambda _, inputs, outputs: seen.append(outputs[0].tolist()))
+    with pytest.warns(FutureWarning, match="register_full_backward_hook"):
+        layer(torch.ones(2)).sum().backward()
+    assert seen == [[1, 1]]

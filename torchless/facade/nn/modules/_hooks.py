@@ -139,5 +139,12 @@ def _hook_last_operation(module: Module, result: Any, hooks: list[Hook]) -> None
     while not isinstance(result, Tensor):
         result = next(v for v in result.values() if isinstance(v, Tensor)) if isinstance(result, dict) else result[0]
     if result.grad_fn is not None:
+        if next(module.parameters(), None) is not None:
+            warnings.warn(
+                "register_backward_hook shows the gradients of a module's last step, whose inputs may not be those of "
+                "PyTorch's last step. grad_output is the same; for grad_input, use register_full_backward_hook.",
+                FutureWarning,
+                stacklevel=2,
+            )
         for hook in hooks:
             result.grad_fn.register_hook(functools.partial(hook, module))

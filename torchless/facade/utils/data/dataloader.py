@@ -30,7 +30,7 @@ def _reject_first(*problems: tuple[Any, str]) -> None:
 
 
 class DataLoader(Generic[T_co]):
-    _initialized = False
+    __initialized = False  # libraries clear it, under PyTorch's mangled name, to replace a sampler
 
     def __init__(
         self,
@@ -92,10 +92,10 @@ class DataLoader(Generic[T_co]):
         self.prefetch_factor = 2 if prefetch_factor is None and num_workers else prefetch_factor
         self.multiprocessing_context, self.timeout, self.in_order = multiprocessing_context, timeout, in_order
         self._iterator: _MultiProcessingDataLoaderIter | None = None
-        self._initialized = True
+        self.__initialized = True
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._initialized and name in _FIXED_AFTER_INIT:
+        if self.__initialized and name in _FIXED_AFTER_INIT:
             raise ValueError(f"{name} attribute should not be set after {type(self).__name__} is initialized")
         super().__setattr__(name, value)
 
