@@ -47,3 +47,16 @@ def test_control_flow_on_a_value_is_refused(expect):
     expect.raises(lambda: fx.symbolic_trace(lambda x: x if x.sum() > 0 else -x))
     expect.raises(lambda: fx.symbolic_trace(lambda x: [size + 1 for size in x.shape]))
     expect(nn.Identity()(1))
+
+
+fx.wrap("len")
+
+
+@fx.wrap
+def positive_sum(x):
+    return x if x.sum() > 0 else -x
+
+
+def test_a_wrapped_function_is_one_node(expect):
+    traced = fx.symbolic_trace(lambda x: positive_sum(x) / len(x))
+    expect([[node.name for node in traced.graph.nodes], traced(-torch.ones(2)), "len" in globals()])

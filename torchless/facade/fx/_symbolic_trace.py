@@ -1,7 +1,10 @@
 """Running a module on proxies, to find its graph."""
 
+import builtins
 import contextlib
+import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +16,15 @@ from torch.fx.proxy import Proxy
 from torch.nn import Module, Parameter, Sequential
 from torchless.core import dispatch
 from torchless.errors import UnsupportedError
+
+_wrapped: dict[tuple[int, str], dict[str, Any]] = {}  # a module's globals, by their identity and a name in them
+
+
+def wrap(fn_or_name: Any) -> Any:
+    """Make each call of a function, by its name in the calling module, one node."""
+    scope = sys._getframe(1).f_globals
+    _wrapped[id(scope), fn_or_name if isinstance(fn_or_name, str) else fn_or_name.__name__] = scope
+    return fn_or_name
 
 
 class Tracer:
@@ -35,7 +47,7 @@ class Tracer:
             self.create_proxy("placeholder", each.name, () if each.default is each.empty else (each.default,), {})
             for each in parameters
         ]
-        with self._watching_modules(), dispatch.intercepting(self._call_op):
+        with self._watching_modules(), self._watching_functions(), dispatch.intercepting(self._call_op):
             result = function(*inputs)
         self.create_proxy("output", "output", (result,), {})
         return self.graph
@@ -58,6 +70,21 @@ class Tracer:
         if any(isinstance(operand, Proxy) for operand in operands):
             return self.create_proxy("call_function", function, args, kwargs)
         return function(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _watching_functions(self) -> Iterator[None]:
+        def traced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return self._call_op(function, args, kwargs)
+
+        with contextlib.ExitStack() as undo:
+            for (_, name), scope in _wrapped.items():
+                if name in scope:
+                    undo.callback(scope.update, {name: scope[name]})
+                    scope[name] = functools.partial(traced, scope[name])
+                elif hasattr(builtins, name):
+                    undo.callback(scope.pop, name)
+                    scope[name] = functools.partial(traced, getattr(builtins, name))
+            yield
 
     @contextlib.contextmanager
     def _watching_modules(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ _OPS = ("placeholder", "get_attr", "call_function", "call_method", "call_module"
 class Graph:
     def __init__(self) -> None:
         self._nodes: list[Node] = []
-        self._names = {"input", "abs", "max", "min", "pow", "round", "sum", "getattr"}  # builtins get a number
+        self._names = {"input", "abs", "max", "min", "pow", "round", "sum", "getattr", "len"}  # builtins get a number
         self._insertion: tuple[Node, int] | None = None  # a neighbour, and 1 for after it or 0 for before
 
     @property
