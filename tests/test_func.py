@@ -54,3 +54,25 @@ def test_transforms_compose(expect):
     expect(torch.func.grad(torch.func.grad(torch.sin))(x))
     expect(torch.func.grad_and_value(lambda a, b: (a * b, a + 1), argnums=(0, 1), has_aux=True)(x, x + 1))
     expect(torch.func.jvp(torch.mul, (x, x + 1), (x + 2, x + 3)))
+
+
+def test_jacobians_of_nested_values(expect):
+    def function(a, b):
+        return {"product": a * b["x"], "sum": a.sum()}, a + 1
+
+    func, a, b = torch.func, torch.randn(2), {"x": torch.randn(2)}
+    value, pull_back, aux = func.vjp(function, a, b, has_aux=True)
+    found = [value, aux, pull_back(value), func.jvp(function, (a, b), (a, b), has_aux=True)]
+    found += [func.jacrev(function, (0, 1), has_aux=True)(a, b), func.jacfwd(function, 1, has_aux=True)(a, b)]
+    found += [func.hessian(lambda x: (x * x * x).sum())(a), torch.vmap(func.jacrev(torch.sin))(torch.randn(3, 2))]
+    expect([found, any(leaf.requires_grad for leaf in torch.utils._pytree.tree_leaves(found))])
+    expect(func.grad(torch.dot, argnums=-1)(a, a + 1))
+    expect.raises(lambda: func.grad(torch.dot, argnums=(1, -1))(a, a))
+
+
+def test_an_ensemble_trains_through_its_derivatives(expect):
+    models, x = [torch.nn.Linear(2, 1) for _ in range(2)], torch.randn(2)
+    weights, _ = torch.func.stack_module_state(models)
+    slope = torch.func.jacrev(lambda x, weights: torch.func.functional_call(models[0], weights, x).sin())
+    torch.vmap(slope, (None, 0))(x, weights).sum().backward()
+    expect({name: weight.grad for name, weight in weights.items()})
