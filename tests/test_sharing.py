@@ -84,3 +84,16 @@ def test_swap_tensors(expect):
     first.note = "moved"
     torch.utils.swap_tensors(first, second)
     expect([first, second, type(second).__name__, second.note, second.requires_grad])
+
+
+def fill_both(rank, layer, inbox):
+    layer.weight.data.fill_(3)
+    inbox.get()[1:].fill_(4)
+
+
+def test_shared_memory_reaches_a_spawned_process_as_an_argument_and_through_a_queue():
+    layer, sent = torch.nn.Linear(1, 1).share_memory(), torch.zeros(2).share_memory_()
+    inbox = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    inbox.put(sent)
+    torch.multiprocessing.spawn(fill_both, (layer, inbox))
+    assert (layer.weight.item(), sent.tolist()) == (3, [0, 4])

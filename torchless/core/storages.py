@@ -23,7 +23,7 @@ _ADDRESS_RANGE = 1 << 40
 _handles: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDictionary()
 _gpu_addresses: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
 _unused_addresses = itertools.count(1 << 60, _ADDRESS_RANGE)
-_shared: weakref.WeakSet[Storage] = weakref.WeakSet()
+descriptors: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()  # of the files behind shared ones
 
 
 def address(storage: Storage) -> int:
@@ -61,6 +61,24 @@ def map_file(descriptor: int, nbytes: int, shared: bool = False) -> mmap.mmap:
     return mmap.mmap(descriptor, nbytes, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0))
 
 
+def _memory_file(nbytes: int) -> int:
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("torchless")
+    else:
+        import tempfile
+
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, nbytes)
+    return descriptor
+
+
+def keep_descriptor(storage: Storage, descriptor: int) -> None:
+    """Mark a storage as shared, through an open file that another process can map too."""
+    descriptors[storage] = descriptor
+    weakref.finalize(storage, os.close, descriptor)
+
+
 class UntypedStorage:
     __module__ = "torch.storage"
     _storage: Storage
@@ -87,11 +105,11 @@ class UntypedStorage:
                     raise RuntimeError(f"file <{filename}> size <{size}> is smaller than the mapping size <{nbytes}>")
                 os.ftruncate(descriptor, nbytes)
             result = on_memory(map_file(descriptor, nbytes, shared)) if nbytes else cls()
+            if shared:
+                result.filename = filename
+                keep_descriptor(result._storage, os.dup(descriptor))
         finally:
             os.close(descriptor)
-        if shared:
-            result.filename = filename
-            _shared.add(result._storage)
         return result
 
     def _as_tensor(self, dtype: dtypes.dtype = dtypes.uint8) -> Tensor:
@@ -190,15 +208,16 @@ class UntypedStorage:
         return copy
 
     def is_shared(self) -> bool:
-        return self.is_cuda or self._storage in _shared
+        return self.is_cuda or self._storage in descriptors
 
     def share_memory_(self) -> UntypedStorage:
-        """Move the bytes to memory that forked processes share with this one."""
+        """Move the bytes to memory that other processes can share with this one."""
         if self.device is devices.CPU and not self.is_shared():
-            memory = np.frombuffer(mmap.mmap(-1, max(self.nbytes(), 1)), np.uint8)[: self.nbytes()]
+            descriptor = _memory_file(size := max(self.nbytes(), 1))
+            memory = np.frombuffer(map_file(descriptor, size, shared=True), np.uint8)[: self.nbytes()]
             memory[:] = fusion.expose(self._storage).array[: self.nbytes()]
             self._storage.block = host_block(memory)
-            _shared.add(self._storage)
+            keep_descriptor(self._storage, descriptor)
         return self
 
     def __copy__(self) -> UntypedStorage:
