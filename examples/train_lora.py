@@ -37,9 +37,9 @@ def main() -> None:
     scheduler = DDPMScheduler.from_pretrained(MODEL)
     unet = UNet2DModel.from_pretrained(MODEL).requires_grad_(False)
     unet = get_peft_model(unet, LoraConfig(r=8, lora_alpha=8, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
-    optimizer = torch.optim.AdamW([param for param in unet.parameters() if param.requires_grad], lr=3e-3)
-    loader = DataLoader(stripes(options.steps * BATCH * accelerator.num_processes), BATCH, shuffle=True)
+    optimizer = torch.optim.AdamW([param for param in unet.parameters() if param.requires_grad], lr=1e-2)
     held_out = stripes(BATCH).to(accelerator.device)
+    loader = DataLoader(stripes(options.steps * BATCH * accelerator.num_processes), BATCH, shuffle=True)
     unet, optimizer, loader = accelerator.prepare(unet, optimizer, loader)
 
     def loss_on(images: torch.Tensor, seed: int) -> torch.Tensor:
@@ -59,7 +59,7 @@ def main() -> None:
         accelerator.backward(loss_on(images, seed=step * accelerator.num_processes + accelerator.process_index))
         optimizer.step()
         optimizer.zero_grad()
-        if step % 10 == 0:
+        if step % 10 == 0 or step == options.steps:
             report(step)
     if options.output and accelerator.is_main_process:
         accelerator.unwrap_model(unet).save_pretrained(options.output)

@@ -50,12 +50,13 @@ def test_make_demo_paints_the_readmes_picture(ddpm, tmp_path):
     assert np.abs(np.array(painted, int) - np.array(shown, int)).max() <= 1
 
 
-def test_the_lora_example_lowers_its_loss(ddpm, tmp_path):
-    arguments = ROOT / "examples/train_lora.py", "--steps", 10, "--output", tmp_path
-    result = run_python(*arguments, TORCHLESS="1", TORCHLESS_DEVICE="none")
+def test_the_lora_example_lowers_its_loss_as_on_pytorch(ddpm, tmp_path, expect):
+    arguments = ROOT / "examples/train_lora.py", "--steps", 3, "--output", tmp_path
+    result = run_python(*arguments, TORCHLESS=os.environ["TORCHLESS"], TORCHLESS_DEVICE="none")
     assert result.returncode == 0, result.stderr
     before, after = map(float, re.findall(r"loss (\S+)", result.stdout))
-    assert after < 0.9 * before
+    assert after < before
+    expect([before, after], rtol=0, atol=3e-5)  # they are printed to five places
     assert (tmp_path / "adapter_model.safetensors").exists()
 
 
