@@ -74,7 +74,7 @@ def mean(
 def median(input: Tensor, dim: int = -1, *, keepdim: bool = False, dtype: Any = None, mask: Any = None) -> Tensor:
     result = _filled(input, mask, math.nan, _inexact(input.dtype)).nanmedian(dim, keepdim).values
     if not input.dtype.is_floating_point and result.isnan().any():
-        raise ValueError("masked median expects no fully masked out rows if dtype is not floating point")
+        raise ValueError("a row that is wholly masked has the median NaN, which this dtype cannot hold")
     return result.to(dtype or input.dtype)
 
 

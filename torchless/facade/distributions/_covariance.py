@@ -34,7 +34,7 @@ class Covariance(Family):
         self, name: str, matrix: Tensor, batch_shape: Shape, event_dims: int, validate_args: bool | None
     ) -> None:
         if matrix.ndim < 2:
-            raise ValueError(f"{name} must be at least two-dimensional, with optional leading batch dimensions")
+            raise ValueError(f"{name} must be a matrix or a batch of matrices")
         vars(self)[name] = matrix.expand(*batch_shape, -1, -1)
         Distribution.__init__(self, batch_shape, matrix.shape[-event_dims:], validate_args)
         if name == "precision_matrix":

@@ -147,9 +147,7 @@ def _geometric(p: Geometric, q: Geometric) -> Tensor:
 @register_kl(MultivariateNormal, MultivariateNormal)
 def _multivariate_normal(p: MultivariateNormal, q: MultivariateNormal) -> Tensor:
     if p.event_shape != q.event_shape:
-        raise ValueError(
-            "KL-divergence between two Multivariate Normals with different event shapes cannot be computed"
-        )
+        raise ValueError("KL(p || q) needs both to have the same event shape")
     own, other = p._unbroadcasted_scale_tril, q._unbroadcasted_scale_tril
     spread = whitened_square(other, own) + whitened_square(other, (p.loc - q.loc).unsqueeze(-1))
     return half_log_det(other) - half_log_det(own) + (spread - p.event_shape[0]) / 2

@@ -29,7 +29,7 @@ class Proxy:
         return Attribute(self, name)
 
     def __bool__(self) -> NoReturn:
-        raise TraceError("symbolically traced variables cannot be used as inputs to control flow")
+        raise TraceError("a traced value is not known yet, so control flow cannot depend on it")
 
     def __len__(self) -> NoReturn:
         raise RuntimeError("'len' is not supported in symbolic tracing: use size(0)")

@@ -76,7 +76,7 @@ def trunc_normal_(
     if tensor.is_meta:
         return tensor
     if not a - 2 * std <= mean <= b + 2 * std:
-        warnings.warn("mean is more than 2 std from [a, b] in nn.init.trunc_normal_.", stacklevel=2)
+        warnings.warn("trunc_normal_: [a, b] lies over 2 standard deviations from the mean", stacklevel=2)
     low, high = tensor.new_tensor([a, b], device="cpu").tolist()
     nearest = (min(max(mean, a), b) - mean) / std
 
@@ -118,7 +118,7 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
 
 def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
     if tensor.dim() < 2:
-        raise ValueError("Fan in and fan out can not be computed for tensor with fewer than 2 dimensions")
+        raise ValueError("A tensor needs at least 2 dimensions to have a fan in and a fan out")
     outputs, inputs, *window = tensor.shape
     return inputs * math.prod(window), outputs * math.prod(window)
 

@@ -70,7 +70,7 @@ def _placed_like(param: torch.Tensor, value: Any, key: Any = None) -> Any:
 class Optimizer:
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         if isinstance(params, torch.Tensor):
-            raise TypeError("params argument given to the optimizer should be an iterable of Tensors or dicts")
+            raise TypeError("params must hold tensors or groups: put a single tensor in a list")
         self.defaults = defaults
         self.state: defaultdict[Any, Any] = defaultdict(dict)
         self.param_groups: list[dict[str, Any]] = []
@@ -141,7 +141,7 @@ class Optimizer:
     def _check_new_params(self, params: list[Any]) -> None:
         for param in params:
             if not isinstance(param, torch.Tensor):
-                raise TypeError(f"optimizer can only optimize Tensors, but one of the params is {type(param).__name__}")
+                raise TypeError(f"params must hold tensors, not {type(param).__name__}")
             if not (param.is_leaf or param.retains_grad or self.defaults.get("differentiable")):
                 raise ValueError("can't optimize a non-leaf Tensor")
         identities = set(map(id, params))

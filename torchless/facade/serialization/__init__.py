@@ -31,7 +31,7 @@ def save(
     """Write `obj` to a path or a binary stream. A file at the path is replaced only once the new one is whole."""
     pickled = _writing.Pickled(obj, pickle_module, pickle_protocol, legacy=not _use_new_zipfile_serialization)
     if not isinstance(f, str | os.PathLike) and not hasattr(f, "write"):
-        raise AttributeError("expected 'f' to be string, path, or a file-like object with a 'write' attribute")
+        raise AttributeError("torch.save needs a path, or a stream that has a 'write' method")
     with _writing.replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as stream:
         if _use_new_zipfile_serialization:
             _writing.write_zip(stream, pickled, byteorder=not _disable_byteorder_record)
@@ -60,7 +60,7 @@ def load(
     if is_path and os.fspath(f).endswith(".safetensors"):
         return _load_safetensors(f, map_location)
     if mmap and not is_path:
-        raise ValueError("f must be a file path in order to use the mmap argument")
+        raise ValueError("mmap=True needs a path, not a stream")
     with open(f, "rb") if is_path else contextlib.nullcontext(f) as stream:
         trusted = None if weights_only else pickle_module or pickle
         return _reading.read(stream, map_location, trusted, bool(mmap), {"encoding": "utf-8", **pickle_load_args})

@@ -221,7 +221,7 @@ def _other_format(head: bytes) -> str | None:
 
 def read(stream: IO[bytes], map_location: MAP_LOCATION, trusted: Any, mapped: bool, options: dict[str, Any]) -> Any:
     if not hasattr(stream, "seek"):
-        raise AttributeError("You can only torch.load from a file that is seekable. Read it into io.BytesIO first.")
+        raise AttributeError("torch.load needs a stream that can seek. Read it into io.BytesIO first.")
     start, head = stream.tell(), stream.read(512)
     stream.seek(start)
     if not head:

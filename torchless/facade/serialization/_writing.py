@@ -43,7 +43,7 @@ class Pickled:
         storage, dtype = obj.untyped(), getattr(kind, "dtype", dtypes.uint8)
         key, first_dtype = self.storages.setdefault(storage, (str(len(self.storages)), dtype))
         if dtype is not first_dtype and storage.nbytes():
-            raise RuntimeError("Cannot save multiple tensors or storages that view the same data as different types")
+            raise RuntimeError("Tensors that share memory must have one dtype to be saved. Clone one of them")
         return "storage", kind, key, location_tag(storage), storage.nbytes() // dtype.itemsize, *self._tail
 
     def contents(self) -> Iterator[tuple[str, int, memoryview]]:

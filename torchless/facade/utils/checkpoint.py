@@ -79,8 +79,8 @@ class CheckpointFunction(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> Any:
         if modes.mode.passes[-1].targets is not None:
             raise RuntimeError(
-                "When use_reentrant=True, torch.utils.checkpoint is incompatible with .grad() or passing an `inputs` "
-                "parameter to .backward(). Use use_reentrant=False."
+                "A reentrant checkpoint cannot give the gradients of chosen inputs, as grad() and "
+                "backward(inputs=...) ask. Use use_reentrant=False."
             )
         inputs = detach_variable(
             [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others)]
@@ -90,7 +90,7 @@ class CheckpointFunction(torch.autograd.Function):
         pairs = zip(outputs if isinstance(outputs, tuple) else (outputs,), gradients)
         live = [(output, gradient) for output, gradient in pairs if isinstance(output, Tensor) and output.requires_grad]
         if not live:
-            raise RuntimeError("none of output has requires_grad=True, this checkpoint() is not necessary")
+            raise RuntimeError("No output of the checkpointed function requires a gradient: call it directly")
         torch.autograd.backward(*zip(*live))
         return None, None, *(x.grad if isinstance(x, Tensor) else None for x in inputs)
 

@@ -19,5 +19,5 @@ class SDPBackend(enum.Enum):
 @contextlib.contextmanager
 def sdpa_kernel(backends: SDPBackend | list[SDPBackend], set_priority: bool = False) -> Iterator[None]:
     if not all(isinstance(backend, SDPBackend) for backend in (backends if isinstance(backends, list) else [backends])):
-        raise AssertionError("Backend must be an instance of SDPBackend or a list of SDPBackend instances")
+        raise AssertionError("sdpa_kernel takes one SDPBackend or a list of them")
     yield

@@ -27,9 +27,7 @@ def _pairs(entries: Any, owner: Module) -> list[tuple[Any, ...]]:
     """The items of a mapping, or of an iterable of pairs."""
     method = f"{type(owner).__name__}.update"
     if not isinstance(entries, Iterable):
-        raise TypeError(
-            f"{method} should be called with an iterable of key/value pairs, but got {type(entries).__name__}"
-        )
+        raise TypeError(f"{method} takes a mapping or pairs, not {type(entries).__name__}")
     pairs = [tuple(pair) for pair in (entries.items() if hasattr(entries, "items") else entries)]
     if any(len(pair) != 2 for pair in pairs):
         raise ValueError(f"{method} needs elements of length 2")

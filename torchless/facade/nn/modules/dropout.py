@@ -13,7 +13,7 @@ class _DropoutNd(Layer):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
         if not 0 <= p <= 1:
-            raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+            raise ValueError(f"the dropout probability must be from 0 to 1, not {p}")
         self.p, self.inplace = p, inplace
 
 

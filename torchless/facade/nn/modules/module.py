@@ -173,7 +173,7 @@ class Module(_Base):
 
     def __add_backward_hook(self, hook: Hook, prepend: bool, full: bool) -> RemovableHandle:
         if self._is_full_backward_hook is (not full):
-            raise RuntimeError("Cannot use both regular backward hooks and full backward hooks on a single Module.")
+            raise RuntimeError("A module's backward hooks must all be full ones, or all of the older kind.")
         self._is_full_backward_hook = full
         return add_hook(self._backward_hooks, hook, prepend)
 
@@ -266,15 +266,13 @@ class Module(_Base):
     def to(self, *args: Any, **kwargs: Any) -> Self:
         device, dtype, non_blocking, memory_format = torch._C._nn._parse_to(*args, **kwargs)
         if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
-            raise TypeError(
-                f"nn.Module.to only accepts floating point or complex dtypes, but got desired dtype={dtype}"
-            )
+            raise TypeError(f"A module can be cast only to a floating point or complex dtype, not {dtype}")
 
         def convert(tensor: Tensor) -> Tensor:
             if tensor.is_meta and device is not None and device.type != "meta":
                 raise NotImplementedError(
-                    "Cannot copy out of meta tensor; no data! Please use torch.nn.Module.to_empty() instead of "
-                    "torch.nn.Module.to() when moving module from meta to a different device."
+                    "Cannot copy out of meta tensor; no data! "
+                    "Give the module memory with to_empty(), and then load its weights."
                 )
             cast = dtype if tensor.is_floating_point() or tensor.is_complex() else None
             if memory_format is not None and tensor.dim() in (4, 5):

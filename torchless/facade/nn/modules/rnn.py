@@ -117,7 +117,7 @@ class RNNBase(_Recurrent):
             if getattr(self, name) <= 0:
                 raise ValueError(f"{name} must be greater than zero")
         if self.proj_size and self.mode != "LSTM":
-            raise ValueError("proj_size argument is only supported for LSTM, not RNN or GRU")
+            raise ValueError("only an LSTM can have a proj_size")
         if not 0 <= self.proj_size < self.hidden_size:
             raise ValueError("proj_size has to be smaller than hidden_size, and not negative")
         if self.dropout and self.num_layers == 1:

@@ -270,7 +270,7 @@ class Transformer(Module):
         if src.dim() == 3 and src.shape[batch_dim] != tgt.shape[batch_dim]:
             raise RuntimeError("the batch number of src and tgt must be equal")
         if not src.shape[-1] == tgt.shape[-1] == self.d_model:
-            raise RuntimeError("the feature number of src and tgt must be equal to d_model")
+            raise RuntimeError("the last dimension of both src and tgt must have the size d_model")
         memory = self.encoder(src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal)
         masks = {"tgt_mask": tgt_mask, "memory_mask": memory_mask}
         masks.update(tgt_key_padding_mask=tgt_key_padding_mask, memory_key_padding_mask=memory_key_padding_mask)

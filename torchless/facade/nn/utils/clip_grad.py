@@ -29,8 +29,7 @@ def get_total_norm(
     total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
-            f"The total norm of order {order} for gradients from `parameters` is non-finite, so it cannot be clipped. "
-            "Set `error_if_nonfinite=False` to scale the gradients by it anyway."
+            f"The gradients' norm of order {order} is non-finite. With error_if_nonfinite=False, clipping goes ahead."
         )
     return total
 

@@ -170,7 +170,7 @@ def remove_parametrizations(module: Module, tensor_name: str, leave_parametrized
         tensor = getattr(module, tensor_name)
         tensor = Parameter(tensor) if tensor.requires_grad else tensor
     else:
-        raise ValueError("Cannot leave unparametrized a tensor that is parametrized in terms of a sequence of tensors.")
+        raise ValueError("This tensor has several originals, so it needs leave_parametrized=True.")
     base = type_before_parametrizations(module)
     delattr(type(module), tensor_name)
     del module.parametrizations[tensor_name]

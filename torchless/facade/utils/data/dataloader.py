@@ -69,7 +69,7 @@ class DataLoader(Generic[T_co]):
             (shuffle and sampler is not None, "sampler option is mutually exclusive with shuffle"),
             (
                 batch_sampler is not None and (has_order or batch_size != 1 or drop_last),
-                "batch_sampler option is mutually exclusive with batch_size, shuffle, sampler, and drop_last",
+                "a batch_sampler decides the batches, so leave out batch_size, shuffle, sampler and drop_last",
             ),
             (batch_size is None and drop_last, "batch_size=None option is mutually exclusive with drop_last"),
         )

@@ -147,7 +147,7 @@ def random_split(dataset: Any, lengths: Sequence[Any], generator: torch.Generato
     if math.isclose(sum(lengths), 1) and sum(lengths) <= 1:
         lengths = _fractions_to_lengths(lengths, len(dataset))
     if sum(lengths) != len(dataset):
-        raise ValueError("Sum of input lengths does not equal the length of the input dataset!")
+        raise ValueError(f"The lengths add up to {sum(lengths)}, and the dataset has {len(dataset)} samples")
     order = torch.randperm(len(dataset), generator=generator).tolist()
     return [
         Subset(dataset, order[end - length : end]) for length, end in zip(lengths, accumulate(lengths), strict=True)

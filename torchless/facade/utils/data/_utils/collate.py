@@ -68,9 +68,9 @@ def default_collate(batch: Sequence[Any]) -> Any:
         return _like_mapping(first, {key: default_collate([sample[key] for sample in batch]) for key in first})
     if isinstance(first, Sequence):
         if any(len(sample) != len(first) for sample in batch):
-            raise RuntimeError("each element in list of batch should be of equal size")
+            raise RuntimeError("default_collate needs sequences of equal size. Pad them, or pass a collate_fn")
         return _like_sequence(first, [default_collate(field) for field in zip(*batch, strict=True)])
     found = first.dtype if isinstance(first, np.ndarray) else type(first)
     raise TypeError(
-        f"default_collate: batch must contain tensors, numpy arrays, numbers, dicts or lists; found {found}"
+        f"default_collate cannot batch {found}. Return tensors, arrays, numbers or text, or pass a collate_fn"
     )
