@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 from tinygrad import UOp
 
@@ -60,6 +61,7 @@ class Complex:
 
 
 Value = UOp | Complex
+Kind = TypeVar("Kind", bound=Value)
 
 
 def parts(value: Value) -> tuple[UOp, ...]:
@@ -70,5 +72,6 @@ def from_parts(components: list[UOp] | tuple[UOp, ...]) -> Value:
     return Complex(*components) if len(components) == 2 else components[0]
 
 
-def select(condition: UOp, chosen: Value, otherwise: Value) -> Value:
-    return from_parts([condition.where(*pair) for pair in zip(parts(chosen), parts(otherwise), strict=True)])
+def select(condition: UOp, chosen: Kind, otherwise: Kind) -> Kind:
+    pairs = zip(parts(chosen), parts(otherwise), strict=True)
+    return cast(Kind, from_parts([condition.where(*pair) for pair in pairs]))

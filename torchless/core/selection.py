@@ -51,7 +51,7 @@ def _layouts(selection: Selection, dtype: dtypes.dtype, values: Layout, tensor: 
     """Each operand as the kernels take it."""
     shape, device = selection.shape, tensor.device
     sizes = tuple(tensor.shape[dim] for dim in selection.indexed)
-    if 0 in sizes and math.prod(shape):
+    if 0 in sizes and 0 not in shape:
         raise selection.error("index is out of bounds for dimension with size 0")
     for other in (values, *indices):
         if other.device is not device:

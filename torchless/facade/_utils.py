@@ -84,7 +84,7 @@ def _set_obj_state(obj: Any, state: Any) -> Any:
     for attributes in state if isinstance(state, tuple) else (state,):
         for name, value in (attributes or {}).items():
             if isinstance(obj, Tensor) and hasattr(Tensor, name):
-                vars(obj)[name] = value
+                obj.__dict__.update({name: value})
             else:
                 setattr(obj, name, value)
     return obj

@@ -6,10 +6,11 @@ import copy
 import copyreg
 import io
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
-import torch
 from torchless.core import dtypes, storages
+from torchless.core.ops import creation
 from torchless.core.storages import UntypedStorage
 from torchless.core.tensor import Tensor
 
@@ -32,7 +33,7 @@ class TypedStorage:
         """`source` is a number of elements, or their values."""
         self.dtype = dtype or getattr(self, "dtype", dtypes.default)
         if wrap_storage is None:
-            make = torch.empty if isinstance(source, int) else torch.tensor
+            make = creation.empty if isinstance(source, int) else creation.tensor
             wrap_storage = storages.of(make(source, dtype=self.dtype, device=device or "cpu"))
         self._untyped_storage = wrap_storage
 
@@ -130,12 +131,13 @@ def is_storage(obj: object, /) -> bool:
 
 
 def _load_from_bytes(saved: bytes) -> Any:
-    return torch.load(io.BytesIO(saved))
+    return import_module("torch.serialization").load(io.BytesIO(saved))
 
 
 def _reduce(storage: TypedStorage | UntypedStorage) -> tuple[Any, ...]:
     """For plain `pickle`, which has nowhere else to put the bytes."""
-    torch.save(storage, stream := io.BytesIO(), _use_new_zipfile_serialization=False)
+    stream = io.BytesIO()
+    import_module("torch.serialization").save(storage, stream, _use_new_zipfile_serialization=False)
     return _load_from_bytes, (stream.getvalue(),)
 
 

@@ -46,7 +46,7 @@ def parse_to(
         dtype = given.pop(0) if given and not isinstance(given[0], bool) else dtype
     if rest or len(given) > 2:
         raise TypeError(f"to() received an invalid combination of arguments - got {args} and {sorted(rest)}")
-    non_blocking, copy = [*given, *(non_blocking, copy)[len(given) :]]
+    non_blocking, copy = given + [non_blocking, copy][len(given) :]
     return (
         None if device is None else devices.device(device),
         dtype and dtypes.parse(dtype),

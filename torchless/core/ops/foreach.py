@@ -14,8 +14,8 @@ _OTHER_NAMES = {"maximum": "clamp_min", "minimum": "clamp_max"}
 
 def _apply(method: str, tensor: Any, operands: Sequence[Any], options: dict[str, Any]) -> Tensor:
     if method.startswith("addc") and len(operands) == 3:
-        return getattr(tensor, method)(*operands[:2], value=operands[2])  # type: ignore[no-any-return]
-    return getattr(tensor, method)(*operands, **options)  # type: ignore[no-any-return]
+        return getattr(tensor, method)(*operands[:2], value=operands[2])
+    return getattr(tensor, method)(*operands, **options)
 
 
 def _along_lists(method: str) -> Callable[..., Sequence[Tensor]]:

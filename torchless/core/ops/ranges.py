@@ -150,4 +150,4 @@ def logspace(start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: Any
         start, end = (_nearest(dtype, bound) if dtype._kind == "f" else int(bound) for bound in (start, end))
     precise = dtypes.float64 if device is devices.CPU or dtype.to_real() is dtypes.float64 else dtypes.float32
     exponents = _spaced(start, end, steps, precise.to_complex() if dtype.is_complex else precise, device)
-    return (base**exponents).to(dtype)
+    return exponents.__rpow__(base).to(dtype)

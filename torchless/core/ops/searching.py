@@ -129,7 +129,7 @@ def _tally(bins: Tensor, count: int, weights: Tensor | None, dtype: dtypes.dtype
 
 
 def _extremes(values: Tensor) -> list[Any]:
-    return cat([values.min()[None], values.max()[None]]).tolist()  # type: ignore[no-any-return]
+    return cat([values.min()[None], values.max()[None]]).tolist()
 
 
 @op("bincount")

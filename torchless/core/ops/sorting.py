@@ -92,7 +92,9 @@ def _median(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Any:
     rows = _rows_to_reduce(name, input, dim)
     length, numbers = rows.shape[-1], (rows == rows).sum(-1, keepdim=True)
     # NaN sorts last, so the first one follows the numbers.
-    rank = (numbers - 1).clamp(min=0) // 2 if name == "nanmedian" else numbers.where(numbers < length, (length - 1) // 2)
+    rank = (
+        (numbers - 1).clamp(min=0) // 2 if name == "nanmedian" else numbers.where(numbers < length, (length - 1) // 2)
+    )
     return _picked(name, input, dim, keepdim, sorted_order(rows).gather(-1, rank))
 
 
@@ -150,8 +152,7 @@ def _quantile_form(name: str) -> Any:
             ranks = fractions.reshape(-1) * (numbers - 1).clamp(min=0)
         else:
             ranks = (fractions.reshape(-1) * last).where(numbers > last, last)
-        rounding = {"higher": Tensor.ceil, "nearest": Tensor.round}.get(interpolation, Tensor.floor)
-        below = rounding(ranks.detach())
+        below = getattr(ranks.detach(), {"higher": "ceil", "nearest": "round"}.get(interpolation, "floor"))()
         result = rows.gather(1, below.long().clamp(max=last))
         if interpolation in ("linear", "midpoint"):
             above = rows.gather(1, ranks.ceil().long().clamp(max=last))

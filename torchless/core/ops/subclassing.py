@@ -28,7 +28,7 @@ def admit(cls: type) -> None:
 
 
 def _overridable(plain: Any) -> property:
-    served = plain.getter(lambda tensor: overriding.intercept(served.__get__, plain.fget, (tensor,), {}))
+    served: Any = plain.getter(lambda tensor: overriding.intercept(served.__get__, plain.fget, (tensor,), {}))
     return served
 
 

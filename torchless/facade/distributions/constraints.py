@@ -27,7 +27,7 @@ class _Dependent(Constraint):
         self.is_discrete, self.event_dim = is_discrete, event_dim
 
     def __call__(self, **traits: Any) -> Any:
-        return _Dependent(**{"is_discrete": self.is_discrete, "event_dim": self.event_dim} | traits)
+        return _Dependent(**vars(self) | traits)
 
     def check(self, value: Tensor) -> Tensor:
         raise ValueError("Cannot determine validity of dependent constraint")

@@ -21,7 +21,7 @@ class Exponential(Family, ExponentialFamily):
 
     @property
     def mean(self) -> Tensor:
-        return 1 / self.rate
+        return self.rate.reciprocal()
 
     @property
     def mode(self) -> Tensor:

@@ -30,7 +30,7 @@ class _Folded(TransformedDistribution):
         return (self.base_dist.log_prob(self._checked(value)) + math.log(2)).where(value >= 0, -math.inf)
 
     def cdf(self, value: Tensor) -> Tensor:
-        return 2 * self.base_dist.cdf(self._checked(value)) - 1
+        return self.base_dist.cdf(self._checked(value)) * 2 - 1
 
     def icdf(self, value: Tensor) -> Tensor:
         return self.base_dist.icdf((value + 1) / 2)

@@ -18,14 +18,14 @@ class Laplace(LocationScale):
         return self._at_signed_share(self._blank(sample_shape).uniform_(torch.finfo(self.loc.dtype).eps - 1, 1))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return -self._standardised(value).abs() - (2 * self.scale).log()
+        return -self._standardised(value).abs() - (self.scale * 2).log()
 
     def cdf(self, value: Tensor) -> Tensor:
         distance = self._standardised(value)
         return 0.5 - 0.5 * distance.sign() * (-distance.abs()).expm1()
 
     def icdf(self, value: Tensor) -> Tensor:
-        return self._at_signed_share(2 * value - 1)
+        return self._at_signed_share(value * 2 - 1)
 
     def entropy(self) -> Tensor:
-        return 1 + (2 * self.scale).log()
+        return (self.scale * 2).log() + 1

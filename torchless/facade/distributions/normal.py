@@ -30,7 +30,7 @@ class Normal(LocationScale, ExponentialFamily):
         return torch.special.ndtr(self._standardised(value))
 
     def icdf(self, value: Tensor) -> Tensor:
-        return self.loc + self.scale * (2 * value - 1).erfinv() * math.sqrt(2)
+        return self.loc + self.scale * (value * 2 - 1).erfinv() * math.sqrt(2)
 
     def entropy(self) -> Tensor:
         return self.scale.log() + (0.5 + HALF_LOG_TAU)

@@ -1,5 +1,6 @@
 """A distribution whose samples pass through transforms."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +19,7 @@ class TransformedDistribution(Family):
     def __init__(
         self,
         base_distribution: Distribution,
-        transforms: Transform | list[Transform],
+        transforms: Transform | Sequence[Transform],
         validate_args: bool | None = None,
     ) -> None:
         self.transforms = [transforms] if isinstance(transforms, Transform) else transforms

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -114,7 +115,7 @@ def _with_event_dim(constraint: constraints.Constraint, event_dim: int) -> const
 
 
 class ComposeTransform(_BuiltIn):
-    def __init__(self, parts: list[Transform], cache_size: int = 0) -> None:
+    def __init__(self, parts: Sequence[Transform], cache_size: int = 0) -> None:
         super().__init__()
         self.parts = [part.with_cache(cache_size) for part in parts] if cache_size else parts
 
@@ -147,7 +148,8 @@ class ComposeTransform(_BuiltIn):
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         if not self.parts:
             return torch.zeros_like(x)
-        total, event_dim = 0, self.domain.event_dim
+        total: Any = 0
+        event_dim = self.domain.event_dim
         for position, part in enumerate(self.parts, 1):
             after = part(x) if position < len(self.parts) else y
             total = total + _sum_rightmost(part.log_abs_det_jacobian(x, after), event_dim - part.domain.event_dim)

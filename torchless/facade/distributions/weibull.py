@@ -22,7 +22,7 @@ class Weibull(TransformedDistribution):
         super().__init__(Exponential(torch.ones_like(self.scale), validate_args), steps, validate_args)
 
     def _moment(self, order: int) -> Tensor:
-        return self.scale**order * (1 + order / self.concentration).lgamma().exp()
+        return self.scale**order * (self.concentration.reciprocal() * order + 1).lgamma().exp()
 
     @property
     def mean(self) -> Tensor:

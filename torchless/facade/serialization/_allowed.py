@@ -4,7 +4,7 @@ import collections
 import contextlib
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import _legacy_types, _tensor, _utils
@@ -84,7 +84,7 @@ class Refusal(pickle.UnpicklingError):
 class WeightsUnpickler(pickle._Unpickler):
     """The pure Python unpickler, because each of its steps can be checked before it is taken."""
 
-    dispatch: dict[int, Any] = dict(pickle._Unpickler.dispatch)
+    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
     metastack: list[list[Any]]
 

@@ -71,7 +71,7 @@ class ModuleTree:
             else:
                 self.register_buffer(name, value)
         else:
-            super(Module, self).__setattr__(name, value)
+            super(Module, self).__setattr__(name, value)  # type: ignore[misc]
 
     def __delattr__(self, name: str) -> None:
         for registry in _REGISTRIES:
@@ -79,7 +79,7 @@ class ModuleTree:
                 del members[name]
                 self._non_persistent_buffers_set.discard(name)
                 return
-        super(Module, self).__delattr__(name)
+        super(Module, self).__delattr__(name)  # type: ignore[misc]
 
     def __dir__(self) -> list[str]:
         names = {*dir(type(self)), *self.__dict__, *self._parameters, *self._buffers, *self._modules}
