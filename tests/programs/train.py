@@ -4,13 +4,14 @@ import json
 import sys
 from pathlib import Path
 
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-accelerator = Accelerator(gradient_accumulation_steps=2)
+options = DistributedDataParallelKwargs(bucket_cap_mb=1e-4)  # several buckets
+accelerator = Accelerator(gradient_accumulation_steps=2, kwargs_handlers=[options])
 torch.manual_seed(0)
 dataset = TensorDataset(torch.randn(32, 4), torch.randn(32, 2))
 torch.manual_seed(accelerator.process_index)  # the first rank's weights must win
