@@ -3,6 +3,7 @@
 from math import e, inf, nan, pi
 from typing import Any
 
+import torch  # as in PyTorch, where libraries have come to write `torch.torch.Tensor`
 import torchless.core.ops
 from torch import _C, _legacy_types, _tensor, _utils, storage, version
 from torch._gpus import get_device_module
@@ -57,6 +58,7 @@ _HOMES |= dict.fromkeys(
         "is_autocast_enabled",
         "set_autocast_enabled",
         "get_autocast_dtype",
+        "get_autocast_gpu_dtype",
         "set_autocast_dtype",
     ),
     "amp",
@@ -74,5 +76,5 @@ globals().update(_dtypes.BY_NAME | _dtypes.ALIASES | _formats.LAYOUTS | _dispatc
 __all__ = [
     name
     for name in (*globals(), *_HOMES)
-    if not name.startswith("_") and name not in ("Any", "import_on_access", "torchless")
+    if not name.startswith("_") and name not in ("Any", "import_on_access", "torch", "torchless")
 ]

@@ -122,7 +122,7 @@ class _NamedStorage(type):
 NAMED_TYPES: dict[dtypes.dtype, type] = {
     dtype: _NamedStorage(f"{dtype._label}Storage", (TypedStorage,), {"dtype": dtype, "__module__": "torch"})
     for dtype in dtypes.BY_NAME.values()
-    if not dtype._label.startswith(("UInt", "Float8", "Float4", "ComplexHalf"))
+    if dtype is dtypes.bfloat16 or (dtype._label.isalpha() and dtype is not dtypes.complex32)
 }
 
 

@@ -3,6 +3,7 @@
 import functools
 
 from torch._C import _nn
+from torch._refusal import refusing as _refusing
 from torchless.core import overriding as _overriding
 from torchless.core.devices import device
 from torchless.core.dtypes import dtype
@@ -13,6 +14,7 @@ from torchless.engine import discovery as _discovery
 
 _TensorBase = TensorBase
 _TensorMeta = type
+Graph, Value = (_refusing(__name__, name, "there is no TorchScript") for name in ("Graph", "Value"))
 _disabled_torch_function_impl = _overriding.disabled
 DisableTorchFunctionSubclass = _overriding.suspended
 DisableTorchFunction = functools.partial(_overriding.suspended, modes=True)

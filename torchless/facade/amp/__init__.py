@@ -5,6 +5,7 @@ from torch.amp.autocast_mode import (
     custom_bwd,
     custom_fwd,
     get_autocast_dtype,
+    get_autocast_gpu_dtype,
     is_autocast_available,
     is_autocast_enabled,
     set_autocast_dtype,

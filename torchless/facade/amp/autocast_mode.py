@@ -39,6 +39,10 @@ def get_autocast_dtype(device_type: str) -> torch.dtype:
     return state.dtypes[_checked(device_type)]
 
 
+def get_autocast_gpu_dtype() -> torch.dtype:
+    return get_autocast_dtype("cuda")
+
+
 def set_autocast_dtype(device_type: str, dtype: torch.dtype) -> None:
     state.dtypes[_checked(device_type)] = dtype
 
