@@ -101,7 +101,7 @@ def _prepared(backend: str) -> Callable[[Any], Device]:
         import_module("torchless.engine.cuda").find_driver()
     if backend in ("CUDA", "NV") and _DRIVERS[backend]():
         import_module("torchless.engine.nvidia").find_compiler()
-    return pkgutil.resolve_name("torchless.engine." + _CLASSES.get(backend, "gpu:GpuDevice"))  # type: ignore[no-any-return]
+    return pkgutil.resolve_name("torchless.engine." + _CLASSES.get(backend, "gpu:GpuDevice"))
 
 
 def _visible(backend: str, count: int) -> list[int]:

@@ -178,7 +178,8 @@ class NvidiaDevice(GpuDevice):
         self.renderer.compiler = compiler = Nvrtc(self.renderer.target.arch, self._has_older_driver())
         self.identity += f" NVRTC {compiler_version()} {compiler.ptx}"
         self.has_fragments = int(compiler.arch[3:]) >= 80
-        self._exact_renderer.code_for_op[Ops.MULACC] = lambda a, b, c, dtype: f"fma({a},{b},{c})"
+        forms: dict[Ops, Any] = self._exact_renderer.code_for_op
+        forms[Ops.MULACC] = lambda a, b, c, dtype: f"fma({a},{b},{c})"
 
     def _has_older_driver(self) -> bool:
         return False

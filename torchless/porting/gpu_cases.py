@@ -77,7 +77,8 @@ def _unet(small: bool) -> Made:
     from diffusers import UNet2DConditionModel
 
     tiny: dict[str, Any] = {"block_out_channels": (32,) * 4, "layers_per_block": 1, "attention_head_dim": 2}
-    model, side = UNet2DConditionModel(cross_attention_dim=768, **tiny if small else {}), 8 if small else 64
+    model: Any = UNet2DConditionModel(cross_attention_dim=768, **tiny if small else {})
+    side = 8 if small else 64
     operands = [model.eval(), torch.randn(2, 4, side, side), torch.randn(2, 77, 768)]
     return lambda unet, latents, text: unet(latents, 500, text).sample, operands
 
