@@ -25,6 +25,12 @@ for x, y in loader:
         optimizer.step()
         optimizer.zero_grad()
 
+with accelerator.no_sync(model):
+    loss = model(torch.full((4,), float(accelerator.process_index))).sum()
+with accelerator.trigger_sync_in_backward(model):
+    accelerator.backward(loss)
+assert len(accelerator.gather(next(model.parameters()).grad.sum()).unique()) == 1
+
 with accelerator.split_between_processes(["a", "b", "c"]) as share:
     result = {"prompts": share, "device": str(accelerator.device)}
 result["weights"] = [value for param in model.parameters() for value in param.flatten().tolist()]

@@ -163,6 +163,15 @@ class DistributedDataParallel(Module):
         finally:
             self.require_backward_grad_sync = outer
 
+    @property
+    def reducer(self) -> DistributedDataParallel:
+        """PyTorch averages in an object of its own, whose `prepare_for_backward` accelerate calls."""
+        return self
+
+    def prepare_for_backward(self, outputs: Sequence[Tensor]) -> None:
+        """Average after the next backward pass, even if its forward pass ran under `no_sync`."""
+        self._average_next_backward = True
+
     def register_comm_hook(self, state: object, hook: object) -> None:
         raise UnsupportedError(
             "Communication hooks are not supported: gradients are always averaged in full. Remove the hook."
