@@ -26,6 +26,7 @@ from recording import Checker, Recorder, Recordings
 import torchless
 
 RECORDINGS = Recordings()
+os.environ.setdefault("TORCHLESS_FUSE_FROM", "8192")  # CUDA's own is higher than any test's tensors
 
 
 def pytest_addoption(parser):
