@@ -22,7 +22,9 @@ def run(*arguments, **variables):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_of_stable_diffusion_and_llama_is_built(target):
     pytest.importorskip("diffusers"), pytest.importorskip("transformers")
-    report = json.loads(run(TESTS / "programs/dry_gpus.py", target).stdout)
+    report = json.loads(
+        run(TESTS / "programs/dry_gpus.py", target, TORCHLESS_DEVICE="none", TORCHLESS_FUSE_FROM="").stdout
+    )
     assert report["tensor_cores"] == {"product": True, "convolution": True, "attention": True}
     assert report["kernels"] > 30 and report["step_read_backs"] == 0
     assert report["step_launches"] <= (3 if target == "CUDA" else 6) * report["unet_layers"]
@@ -96,6 +98,7 @@ print((torch.tensor([1], device="cuda:0").to("cuda:5") + 1).item(), len(discover
 
 
 @needs_mock
+@pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="another back end would serve the real GPU")
 def test_a_driver_without_a_compiler_is_reported():
     program = """
 import mock_cuda; mock_cuda.install()
