@@ -27,6 +27,7 @@ import transformers_models
 
 import torch
 
+IS_TORCHLESS = "torchless" in torch.__version__
 MOST_WEIGHTS = 12_000_000
 TOLERANCE = 1e-3  # of an output's largest value
 TITLES = {
@@ -38,8 +39,11 @@ TITLES = {
 INTRODUCTION = f"""# Models of diffusers {diffusers.__version__} and transformers {transformers.__version__}
 
 `make sweep` writes this page, on the CPU. Each model is built from a seed and a shrunken configuration, and runs one
-forward pass in float32. It counts if that works under PyTorch. Its error is the largest difference from PyTorch's
-outputs, as a share of the output's largest value, and it works here if that is at most {TOLERANCE}.
+forward pass in float32. Its error is the largest difference from PyTorch's outputs, as a share of the output's largest
+value, and it works here if that is at most {TOLERANCE}.
+
+PyTorch alone decides what counts: a model must run there, and its outputs must stay within the same bound when the last
+bit of its weights changes. Rounding decides the outputs of a model that fails that, such as a full-depth `dory`.
 
 [Ecosystem](ecosystem.md) covers pipelines, loading and other packages."""
 Case = list[Callable[[], list[np.ndarray]]]
@@ -51,6 +55,16 @@ def arrays_in(output: Any) -> list[np.ndarray]:
         return [output.cpu().double().numpy()]
     items = output.values() if isinstance(output, Mapping) else output if isinstance(output, list | tuple) else ()
     return [array for item in items for array in arrays_in(item)]
+
+
+def distance(outputs: list[np.ndarray], expected: list[np.ndarray]) -> float:
+    """The largest difference, as a share of its output's largest value."""
+    if [output.shape for output in outputs] != [output.shape for output in expected]:
+        return math.inf
+    shares = [
+        abs(ours - theirs).max(initial=0) / abs(theirs).max(initial=1e-6) for ours, theirs in zip(outputs, expected)
+    ]
+    return float(np.max(shares, initial=0))
 
 
 def forward(build: Callable[[], Any], inputs_for: Callable[[Any], dict[str, Any]]) -> list[np.ndarray]:
@@ -65,7 +79,14 @@ def forward(build: Callable[[], Any], inputs_for: Callable[[Any], dict[str, Any]
             spread = 0.5 / np.sqrt(np.prod(weight.shape[1:])) if weight.ndim > 1 else 0.1
             values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(weight.shape, np.float32)
             weight.add_(torch.as_tensor(values * np.float32(spread)).to(weight.dtype))
+        state = torch.get_rng_state()
         outputs = arrays_in(model(**inputs_for(model)))
+        if not IS_TORCHLESS:
+            for weight in model.parameters():
+                weight.copy_(weight * (1 + 2**-23))
+            torch.set_rng_state(state)
+            if distance(arrays_in(model(**inputs_for(model))), outputs) > TOLERANCE:
+                raise ValueError("it is chaotic: the last bit of its weights changes its outputs")
     if not outputs:
         raise ValueError("it returns no tensor")
     return outputs
@@ -126,18 +147,13 @@ def record(case: Case, path: Path) -> str:
 
 
 def compare(case: Case, path: Path) -> float | str:
-    """The largest error, as a share of its output's largest value, or why there is none."""
+    """The distance from PyTorch's outputs, or why there are none to compare."""
     expected = dict(np.load(path))
     try:
         outputs = case[int(expected.pop("variant"))]()
     except Exception as error:
         return summary(error)
-    if [output.shape for output in outputs] != [output.shape for output in expected.values()]:
-        return math.inf
-    pairs = zip(outputs, expected.values())
-    return float(
-        np.max([0, *(abs(ours - theirs).max(initial=0) / abs(theirs).max(initial=1e-6) for ours, theirs in pairs)])
-    )
+    return distance(outputs, list(expected.values()))
 
 
 def passes(result: float | str) -> bool:
