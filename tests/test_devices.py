@@ -46,7 +46,9 @@ def test_opencl_on_a_cpu_is_not_a_gpu(monkeypatch):
 
 
 def test_an_unknown_back_end_is_named_in_one_line(monkeypatch):
-    with pytest.raises(DeviceError, match=r"^TORCHLESS_DEVICE=gpu is not a back end. Choose auto, none or one of .*CL.*$"):
+    with pytest.raises(
+        DeviceError, match=r"^TORCHLESS_DEVICE=gpu is not a back end. Choose auto, none or one of .*CL.*$"
+    ):
         found(monkeypatch, "gpu")
 
 
@@ -123,7 +125,9 @@ def test_idle_memory_is_freed_under_pressure_and_running_out_is_survivable(gpu, 
     def upload(mebibytes):
         return torch.ones(mebibytes << 20, dtype=torch.uint8).to(gpu)
 
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (5 << 20)) / torch.cuda.mem_get_info()[1])
+    torch.cuda.set_per_process_memory_fraction(
+        (torch.cuda.memory_reserved() + (5 << 20)) / torch.cuda.mem_get_info()[1]
+    )
     upload(4)
     kept = upload(3)
     with pytest.raises(torch.OutOfMemoryError):

@@ -9,8 +9,7 @@ from torchless.engine.cpu import host
 from torchless.engine.device import Device
 
 _TYPES = (
-    "cpu cuda ipu xpu mkldnn opengl opencl ideep hip ve "
-    "fpga maia xla lazy vulkan mps meta hpu mtia privateuseone"
+    "cpu cuda ipu xpu mkldnn opengl opencl ideep hip ve fpga maia xla lazy vulkan mps meta hpu mtia privateuseone"
 ).split()
 _known: dict[Any, "device"] = {}
 

@@ -77,7 +77,10 @@ class Device(ABC):
             with progress.compiling():
                 return (compiler or self.renderer.compiler.compile)(source)
 
-        return cache.cached(f"{self.identity} {source}", run_compiler)
+        before = totals.compiled
+        binary = cache.cached(f"{self.identity} {source}", run_compiler)
+        totals.cache_hits += totals.compiled == before
+        return binary
 
     @abstractmethod
     def _builder(self, wide: bool) -> Builder: ...

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 @dataclass
 class Totals:
     compiled: int = 0  # kernels that went through a compiler
+    cache_hits: int = 0  # kernels that the cache spared that
     loaded: int = 0  # kernels made ready to launch, compiled here or read from the cache
     searches: int = 0  # kernels whose variants were timed
     build_seconds: float = 0.0  # spent tracing, compiling and loading them

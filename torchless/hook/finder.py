@@ -1,6 +1,5 @@
 """The `sys.meta_path` entry that serves the facade as `torch`."""
 
-import gc
 import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -18,6 +17,8 @@ FACADE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))
 class _FacadeLoader(SourceFileLoader):
     def exec_module(self, module: "ModuleType") -> None:
         """Loading makes many objects and no garbage, so the collector's passes would only slow it."""
+        import gc
+
         was_collecting = gc.isenabled()
         gc.disable()
         try:

@@ -1,6 +1,5 @@
 """`torch.nn.functional`, served from the registry of ops."""
 
-
 from torch._refusal import missing_op as _missing_op
 from torch.nn._multi_head import multi_head_attention_forward  # noqa: F401
 from torchless.core.dispatch import namespace

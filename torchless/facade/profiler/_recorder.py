@@ -141,7 +141,7 @@ class record_function(contextlib.ContextDecorator):
 
 
 def _engine_totals() -> dict[str, float]:
-    return vars(totals) | {"cache_hits": totals.loaded - totals.compiled, "left_gpu": departures.total()}
+    return vars(totals) | {"left_gpu": departures.total()}
 
 
 def _now() -> float:
