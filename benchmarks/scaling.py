@@ -17,7 +17,8 @@ MOST_GROWTH = 30  # n log n gives 12, and leaving the CPU's caches some more; qu
 
 def workloads(count: int, device: str) -> dict[str, Callable[[], torch.Tensor]]:
     values, index = torch.rand(count).to(device), torch.randint(count, (count,)).to(device)
-    table, mask = torch.randn(count, 32).to(device), values > 0.5
+    # With wider rows only the larger table would outgrow the CPU's caches, and that is all the ratio would show.
+    table, mask = torch.randn(count, 8).to(device), values > 0.5
     parts, learned = values.split(250), table.clone().requires_grad_()
     return {
         "gather": lambda: values.gather(0, index),
