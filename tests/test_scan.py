@@ -144,4 +144,4 @@ def test_a_missing_path_is_a_short_error(capsys):
 def test_ops_that_leave_the_gpu_are_listed_but_pass(scan):
     status, report = scan({"a.py": "import torch\ntorch.linalg.svd(torch.stft(x) @ torch.sort(x))\nx.det()"})
     assert status == 0
-    assert lines(report, "leaves_gpu") == [("torch.Tensor.det", [3]), ("torch.linalg.svd", [2]), ("torch.stft", [2])]
+    assert lines(report, "leaves_gpu") == [("torch.Tensor.det", [3]), ("torch.linalg.svd", [2])]

@@ -7,7 +7,7 @@ import numpy as np
 
 from torchless.core import devices, dtypes, fusion
 from torchless.core.autograd.graph import record
-from torchless.core.host import on_host
+from torchless.core.host import by_numpy
 from torchless.core.pointwise import positions
 from torchless.core.tensor import Tensor, empty
 from torchless.core.transfer import from_array
@@ -26,7 +26,7 @@ def resized(input: Tensor, length: int) -> Tensor:
 
 
 def _by_numpy(routine: Callable[..., np.ndarray], input: Tensor, length: int, dtype: dtypes.dtype) -> Tensor:
-    return on_host("fft", routine, [input], [((*input.shape[:-1], length), dtype)])[0]
+    return by_numpy(routine, [input], [((*input.shape[:-1], length), dtype)])[0]
 
 
 def _radices(length: int) -> Iterator[int]:

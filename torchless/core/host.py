@@ -54,6 +54,14 @@ def on_host(
             raise NotImplementedError(f"{name} cannot run on meta tensors: the shape of its result depends on values")
         return tuple(empty(shape, dtype, device) for shape, dtype in results)
     note_departure(name, device)
+    return by_numpy(routine, inputs, results)
+
+
+def by_numpy(
+    routine: Callable[..., Any], inputs: Sequence[Tensor], results: Sequence[tuple[Shape, dtypes.dtype]]
+) -> tuple[Tensor, ...]:
+    """`on_host` for the CPU branch of an op that has kernels for GPUs, which `torchless scan` must not blame."""
+    device = inputs[0].device
     with np.errstate(all="ignore"):
         found = routine(*map(_values, inputs))
     arrays = [np.asarray(array) for array in (found if isinstance(found, tuple) else (found,))]

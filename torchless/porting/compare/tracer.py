@@ -93,7 +93,8 @@ class Tracer:
         Module.__call__ = call  # type: ignore[method-assign,assignment]
         # How much of a checkpointed model a backward pass runs again depends on the implementation.
         for owner, name in ((torch.Tensor, "backward"), (autograd, "backward"), (autograd, "grad")):
-            setattr(owner, name, self.paused()(getattr(owner, name)))
+            paused: Any = self.paused()
+            setattr(owner, name, paused(getattr(owner, name)))
 
     def watch_ops(self) -> None:
         """Wrap the same public names on both sides, so that ops match however they are implemented."""
