@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchless.core import dtypes
+from torchless.core.checks import require_same_dtype
 from torchless.core.dispatch import op
 from torchless.core.layout import wrap_dim, wrap_dims
 from torchless.core.tensor import Tensor
@@ -17,12 +18,6 @@ def _require_ranks(name: str, *expected: tuple[Tensor, int]) -> None:
         wanted = " and ".join(f"{rank}D" for _, rank in expected)
         given = " and ".join(f"{tensor.ndim}D" for tensor, _ in expected)
         raise RuntimeError(f"{name}: {wanted} tensors expected, but got {given} tensors")
-
-
-def require_same_dtype(name: str, first: Tensor, *others: Tensor) -> None:
-    for other in others:
-        if other.dtype is not first.dtype:
-            raise RuntimeError(f"{name}: expected tensors of the same dtype, but found {first.dtype} and {other.dtype}")
 
 
 @op("dot")

@@ -7,6 +7,7 @@ import numpy as np
 
 from torchless.core import devices, dtypes, lapack, return_types
 from torchless.core.autograd.graph import grad_enabled, record
+from torchless.core.checks import require_same_dtype
 from torchless.core.dispatch import OPS, op
 from torchless.core.layout import broadcast_shapes
 from torchless.core.linear_algebra import (
@@ -18,7 +19,6 @@ from torchless.core.linear_algebra import (
     require_factorable,
     require_matrices,
 )
-from torchless.core.ops.contractions import require_same_dtype
 from torchless.core.ops.solving import require_system, solve_triangular
 from torchless.core.pointwise import positions
 from torchless.core.tensor import Tensor

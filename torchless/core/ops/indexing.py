@@ -1,11 +1,13 @@
 """Gathers and scatters along one dimension, at flat positions, and by masks."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from torchless.core import devices, dtypes, formats, selection, strides, writing
 from torchless.core.autograd import graph
+from torchless.core.checks import require_same_dtype
 from torchless.core.dispatch import op
 from torchless.core.layout import Layout, broadcast_shapes, packed, wrap_dim
 from torchless.core.pointwise import copied, filled
@@ -29,13 +31,6 @@ def _with_copying_form(
 
 def _ranked(tensor: Tensor) -> Tensor:
     return tensor if tensor._layout.shape else tensor.unsqueeze(0)
-
-
-def _require_same_dtype(name: str, input: Tensor, source: Tensor) -> None:
-    if input.dtype is not source.dtype:
-        raise RuntimeError(
-            f"{name}(): self ({input.dtype._label}) and source ({source.dtype._label}) must have the same scalar type"
-        )
 
 
 def _write(input: Tensor, chosen: Selection, index: Tensor, source: Tensor, kind: str) -> Tensor:
@@ -85,7 +80,7 @@ def _slices(name: str, input: Layout, dim: int, index: Layout, wraps: bool = Fal
 
 def _slices_for(name: str, input: Tensor, dim: int, index: Tensor, source: Tensor) -> Selection:
     chosen = _slices(name, input._layout, dim, index._layout)
-    _require_same_dtype(name, input, source)
+    require_same_dtype(name, input, source)
     if (shape := source._layout.shape or (1,)) != chosen.shape:
         dim = chosen.indexed[0]
         miscounted = name == "index_copy" and (len(shape) != len(chosen.shape) or shape[dim] != index.numel())
@@ -165,7 +160,7 @@ def _elements(name: str, input: Layout, dim: int, index: Layout) -> Selection:
 
 def _part_for(index: Tensor, input: Tensor, src: Tensor) -> Tensor:
     """The corner of `src` that `index` has positions for."""
-    _require_same_dtype("scatter", input, src)
+    require_same_dtype("scatter", input, src)
     if src._layout.shape == index._layout.shape:
         return src
     if not index.numel():
@@ -178,6 +173,8 @@ def _part_for(index: Tensor, input: Tensor, src: Tensor) -> Tensor:
 
 @op("gather")
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    if sparse_grad and graph.tracking(input):
+        warnings.warn("torchless has no sparse tensors, so the gradient of this gather is dense.", stacklevel=2)
     return selection.read(_ranked(input), _elements("gather", input._layout, dim, index._layout), index)
 
 
@@ -243,7 +240,7 @@ def take(input: Tensor, index: Tensor) -> Tensor:
 
 @_with_copying_form("put", formats.preserve_format)
 def put_(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
-    _require_same_dtype("put_", input, source)
+    require_same_dtype("put_", input, source)
     if source.numel() != index.numel():
         raise IndexError(f"put_(): source has {source.numel()} elements, but index has {index.numel()}")
     flat = input.reshape(-1)
@@ -268,7 +265,7 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
 @op("masked_scatter_")
 def masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     _require_mask("masked_scatter", input, mask)
-    _require_same_dtype("masked_scatter", input, source)
+    require_same_dtype("masked_scatter", input, source)
     writing.require_writable(input)
     mask = mask.expand(input.shape)
     if input._layout.backend is None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from torchless.core import dtypes, formats, host, writing
 from torchless.core.autograd import graph
+from torchless.core.checks import require_floats
 from torchless.core.dispatch import op
 from torchless.core.layout import broadcast_shapes
 from torchless.core.limits import finfo
@@ -151,7 +152,7 @@ writing.EXACT_OUT.add(multinomial)
 def _by_rejection(
     name: str, sampler: Callable[..., float], input: Tensor, generator: Any, dtype: dtypes.dtype, *others: Tensor
 ) -> Tensor:
-    sampling.require_floats(name, input.dtype)
+    require_floats(name, input.dtype)
 
     def draw(*parameters: np.ndarray) -> np.ndarray:
         stream = stream_for(input.device, generator)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchless.core import dtypes, formats, writing
+from torchless.core.checks import require_floats
 from torchless.core.dispatch import op
 from torchless.core.dtypes import dtype as DType
 from torchless.core.limits import finfo
@@ -26,11 +27,6 @@ def fill(input: Tensor, generator: Generator | None, draw: Callable[[Stream, int
     real = own.dtype.to_real()
     values = draw(stream_for(own.device, generator), own.numel * (own.dtype.itemsize // real.itemsize), real)
     return writing.write(input, wrap(values.to(own.device, real)._storage, layout), True)
-
-
-def require_floats(name: str, dtype: DType) -> None:
-    if dtype not in _MANTISSA_BITS:
-        raise NotImplementedError(f"\"{name}\" not implemented for '{dtype._label}'")
 
 
 def _require_reals(name: str, dtype: DType) -> None:

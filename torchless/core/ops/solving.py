@@ -8,10 +8,10 @@ import numpy as np
 from torchless.core import dtypes, fusion, lapack, return_types
 from torchless.core.autograd import graph
 from torchless.core.autograd.graph import record
+from torchless.core.checks import require_same_dtype
 from torchless.core.dispatch import OPS, op
 from torchless.core.layout import broadcast_shapes
 from torchless.core.linear_algebra import by_lapack, identity, raise_on_failure, require_factorable
-from torchless.core.ops.contractions import require_same_dtype
 from torchless.core.ops.reductions import product_of_others
 from torchless.core.tensor import Tensor, empty
 from torchless.mappings import triangular

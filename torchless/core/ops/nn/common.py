@@ -1,6 +1,5 @@
 """Argument checks and precision rules that the composed functions share."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,14 +28,6 @@ def functional(function: Function) -> Function:
     return op(f"torch.nn.functional.{function.__name__}")(function)
 
 
-def per_dim(value: Any, rank: int, name: str) -> tuple[int, ...]:
-    """One integer for each of `rank` dimensions, from one integer or that many."""
-    values = tuple(map(operator.index, value if isinstance(value, tuple | list) else (value,)))
-    if len(values) not in (1, rank):
-        raise RuntimeError(f"{name} must either be a single int, or a tuple of {rank} ints, but got {value}")
-    return values * (rank // len(values))
-
-
 def spatial_shape(input: Tensor, rank: int, name: str) -> tuple[int, ...]:
     """The last `rank` sizes of an input that has channels, and perhaps a batch, before them."""
     if input.dim() - rank not in (1, 2) or 0 in input.shape[-rank - 1 :]:
@@ -45,11 +36,6 @@ def spatial_shape(input: Tensor, rank: int, name: str) -> tuple[int, ...]:
             f"non-zero dimensions for input, but got: {list(input.shape)}"
         )
     return tuple(input.shape[-rank:])
-
-
-def require_floating(input: Tensor, name: str) -> None:
-    if not input.is_floating_point():
-        raise NotImplementedError(f'"{name}" not implemented for {input.dtype}')
 
 
 def widened(input: Tensor) -> Tensor:

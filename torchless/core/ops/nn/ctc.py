@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from torchless.core import dtypes
 from torchless.core.autograd.graph import tracking
-from torchless.core.ops.nn.common import functional, ops, positions, require_floating, widened
+from torchless.core.checks import require_floats
+from torchless.core.ops.nn.common import functional, ops, positions, widened
 from torchless.core.ops.nn.losses import reduced
 from torchless.core.tensor import Tensor
 
@@ -45,7 +46,7 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    require_floating(log_probs, "ctc_loss")
+    require_floats("ctc_loss", log_probs.dtype)
     if log_probs.dim() not in (2, 3) or log_probs.numel() == 0 or not 0 <= blank < log_probs.shape[-1]:
         raise RuntimeError(
             f"ctc_loss needs non-empty 2D or 3D log_probs that include the blank, got {list(log_probs.shape)}"

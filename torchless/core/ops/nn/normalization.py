@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 from torchless.core import dtypes
+from torchless.core.checks import require_floats
 from torchless.core.dispatch import op
-from torchless.core.ops.nn.common import along, functional, in_format_of, ops, require_floating, widened
+from torchless.core.ops.nn.common import along, functional, in_format_of, ops, widened
 from torchless.core.tensor import Tensor
 
 
@@ -26,7 +27,7 @@ def _standardize(
     def by_channel(values: Tensor) -> Tensor:
         return along(widened(values), 1 - input.dim())
 
-    require_floating(input, "batch_norm")
+    require_floats("batch_norm", input.dtype)
     if input.numel() == 0:
         return input.clone(), input.new_empty(0), input.new_empty(0)
     for name, values in zip(("running_mean", "running_var", "weight", "bias"), (*running, weight, bias)):

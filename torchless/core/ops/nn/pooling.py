@@ -9,8 +9,9 @@ import numpy as np
 
 from torchless.core import dtypes
 from torchless.core.autograd.graph import tracking
+from torchless.core.checks import per_dim
 from torchless.core.dispatch import op
-from torchless.core.ops.nn.common import Size, along, in_format_of, ops, per_dim, positions, spatial_shape, widened
+from torchless.core.ops.nn.common import Size, along, in_format_of, ops, positions, spatial_shape, widened
 from torchless.core.tensor import Tensor
 
 # Up to this width a window is reduced by combining strided slices, which fuse into one elementwise kernel.

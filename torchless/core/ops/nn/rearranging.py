@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 
 from torchless.core import formats
+from torchless.core.checks import per_dim
 from torchless.core.dispatch import op
-from torchless.core.ops.nn.common import Size, functional, in_format_of, ops, per_dim, positions, spatial_shape
+from torchless.core.ops.nn.common import Size, functional, in_format_of, ops, positions, spatial_shape
 from torchless.core.ops.nn.pooling import Window
 from torchless.core.tensor import Tensor
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from torchless.core import dtypes
-from torchless.core.ops.nn.common import along, functional, in_format_of, ops, require_floating, widened
+from torchless.core.checks import require_floats
+from torchless.core.ops.nn.common import along, functional, in_format_of, ops, widened
 from torchless.core.ops.nn.pooling import adaptive_avg_pool
 from torchless.core.tensor import Tensor
 from torchless.core.transfer import from_array
@@ -165,7 +166,7 @@ def interpolate(
     if min(*input.shape[1:], *sizes) <= 0:
         raise RuntimeError(f"Input and output sizes should be greater than 0, but got {list(input.shape)} and {sizes}")
     if input.dtype != dtypes.uint8:
-        require_floating(input, f"upsample_{mode}")
+        require_floats(f"upsample_{mode}", input.dtype)
     if mode not in _SMOOTH_RANKS:
         return in_format_of(input, _nearest(input, sizes, scales, exact=mode == "nearest-exact"))
     result = widened(input)
@@ -262,7 +263,7 @@ def grid_sample(
         raise RuntimeError(
             f"grid_sample(): expected input and grid to have the same dtype, but got {input.dtype} and {grid.dtype}"
         )
-    require_floating(input, "grid_sampler")
+    require_floats("grid_sampler", input.dtype)
     planes = widened(input).flatten(2)
     axes = widened(grid).flatten(1, -2).unsqueeze(1).unbind(-1)[::-1]  # the grid lists x first
     taps = [_grid_taps(axis, length, mode, padding_mode, bool(align_corners)) for axis, length in zip(axes, lengths)]

@@ -1,8 +1,9 @@
 """Dropout and other functions that draw random numbers, in PyTorch's order."""
 
 from torchless.core import dtypes
+from torchless.core.checks import require_floats
 from torchless.core.dispatch import op
-from torchless.core.ops.nn.common import functional, ops, require_floating
+from torchless.core.ops.nn.common import functional, ops
 from torchless.core.random.generator import draws_on_cpu
 from torchless.core.tensor import Tensor
 
@@ -76,7 +77,7 @@ def rrelu(
 ) -> Tensor:
     if lower > upper:
         raise RuntimeError(f"rrelu: the lower bound {lower} should be less than or equal to the upper bound {upper}")
-    require_floating(input, "rrelu")
+    require_floats("rrelu", input.dtype)
     negative = input <= 0
     if not training:
         result = input.where(~negative, input * ((lower + upper) / 2))
