@@ -115,7 +115,7 @@ def take_over(storage: Storage, source: Storage) -> None:
             # The old contents live on under another name, for the one reader that is left.
             former = Storage(storage.backend, storage.nbytes)
             _recent.extend(map(weakref.ref, (former, storage)))
-            operands = [(former, *operand[1:]) if operand[0] is storage else operand for operand in pending.operands]
+            operands: list[Any] = [(former, *each[1:]) if each[0] is storage else each for each in pending.operands]
             former.block, former.pending, storage.block, pending.operands = (
                 storage.block,
                 storage.pending,

@@ -281,7 +281,7 @@ class Pointwise:
 
         def compute(k: Builder | None, values: list[Value]) -> Value:
             operands = {name: promoted(k, values[position], position) for position, name in enumerate(names)}
-            return function(*map(operands.get, self.parameters), **self.options)  # type: ignore[no-any-return]
+            return function(*map(operands.get, self.parameters), **self.options)
 
         result = {"same": common, "real": common.to_real(), "complex": common.to_complex()}.get(declaration.result)
         key = f"{declaration.function.__module__}.{self.name}{names}{self.options}{given}{exact}{common}"

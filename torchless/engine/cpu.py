@@ -127,7 +127,7 @@ class CpuDevice(Device):
         return f"{llvm.target_identity()} {library and library.integer_bits}"
 
     @property
-    def has_blas(self) -> bool:
+    def has_blas(self) -> bool:  # type: ignore[override]
         return blas.find() is not None
 
     def _builder(self, wide: bool) -> Builder:

@@ -74,7 +74,7 @@ def _hip(runtime: Any) -> Report:
     from tinygrad.runtime.ops_hip import check, hip
 
     check(hip.hipGetDeviceProperties(found := hip.hipDeviceProp_t(), runtime.device_id))
-    return Report(found.name.decode(), found.totalGlobalMem, None, found.multiProcessorCount)
+    return Report(bytes(found.name).decode(), found.totalGlobalMem, None, found.multiProcessorCount)
 
 
 def _metal(runtime: Any) -> Report:

@@ -102,7 +102,8 @@ class CpuRenderer(LLVMRenderer):
         self, name: str, args: list[tuple[str, UOp]], kernel: list[str], prefix: list[str] | None = None
     ) -> str:
         """Wrap the body in an `Entry`. Parameters named first and end are the entry's own; the rest are cells."""
-        declared, passed, loads = [], [], []
+        declared, passed = [], []
+        loads: list[str] = []
         for register, parameter in args:
             is_buffer = parameter.addrspace is AddrSpace.GLOBAL
             kind = "ptr" if is_buffer else ldt(parameter.dtype)

@@ -32,7 +32,7 @@ class Instructions:
 
     def emit(self, op: Ops, *sources: UOp, arg: Any = None, dtype: DType | None = None) -> UOp:
         # tinygrad merges equal nodes; the tag keeps apart, say, two loads on either side of a store.
-        instruction = UOp(op, dtype, sources, arg, next(self._serial))
+        instruction = UOp(op, dtype, sources, arg, next(self._serial))  # type: ignore[arg-type]
         self.body.append(instruction)
         return self.adopt(instruction)
 
@@ -46,10 +46,9 @@ class Instructions:
     def close_scope(self) -> None:
         self._scopes.pop()
 
-    def value(self, node: UOp | float, dtype: DType | None = None) -> UOp:
-        """Emit what computes `node`, in `dtype` if one is given."""
-        if not isinstance(node, UOp):
-            node = UOp.const(node)
+    def value(self, given: UOp | float, dtype: DType | None = None) -> UOp:
+        """Emit what computes a value, in `dtype` if there is one."""
+        node: UOp = given if isinstance(given, UOp) else UOp.const(given)
         own = self._concrete(node.dtype, dtype)
         if node.op is Ops.CONST:
             own = dtype or own

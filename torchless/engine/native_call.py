@@ -109,4 +109,4 @@ def builtin(load: Callable[[str], int], kernel: int, items: int, letters: str, f
     definition, helpers = _shared(load)
     counts = items, len(letters), len(letters) + len(fixed) // 8
     cells = struct.pack(f"P{3 + len(letters)}q", kernel, *counts, *[letter in "fd" for letter in letters])
-    return _new_function(definition, helpers + cells + fixed, None)  # type: ignore[no-any-return]
+    return _new_function(definition, helpers + cells + fixed, None)

@@ -49,7 +49,8 @@ class _Run:
         self.like_inputs = structure.children()[0] if isinstance(argnums, int) else structure
         self._keeps_history = recording and _has_other_leaves(self.outputs, self.points)
         result = result if self._keeps_history else tree_map_only(Tensor, torch.detach, result)
-        self.value, self.aux = (result[0], result[1:]) if has_aux else (result, ())
+        self.value = result[0] if has_aux else result
+        self.aux: tuple[Any, ...] = result[1:] if has_aux else ()
 
     def keeps_history(self, vectors: Sequence[Tensor] = ()) -> bool:
         return torch.is_grad_enabled() and (self._keeps_history or any(vector.requires_grad for vector in vectors))

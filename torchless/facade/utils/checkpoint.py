@@ -22,7 +22,9 @@ class CheckpointError(RuntimeError):
 
 
 def _gpus_of(arguments: Any) -> list[int]:
-    return sorted({leaf.get_device() for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor) and leaf.is_cuda})
+    return sorted(
+        {leaf.device.index or 0 for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor) and leaf.is_cuda}
+    )
 
 
 def get_device_states(*args: Any) -> tuple[list[int], list[Tensor]]:
