@@ -56,3 +56,11 @@ def test_changed_inputs_and_unsupported_calls(expect):
     hidden.add_(1)
     expect.raises(loss.backward)
     expect.raises(lambda: torch.autograd.grad(checkpoint(torch.exp, x, use_reentrant=True).sum(), x))
+
+
+def test_device_states_rewind_the_gpus_of_some_tensors(device):
+    x = torch.empty(4, device=device)
+    gpus, states = torch.utils.checkpoint.get_device_states(x, "no tensor")
+    first = torch.rand_like(x).tolist()
+    torch.utils.checkpoint.set_device_states(gpus, states)
+    assert (gpus, torch.rand_like(x).tolist() == first) == (([0], True) if device == "cuda" else ([], False))
