@@ -19,6 +19,7 @@ import torch
 import torchless
 from torch import autograd
 from torch.nn import Module
+from torchless.hook import is_active
 from torchless.module_paths import ModulePaths
 from torchless.porting.compare.fingerprint import fingerprint
 from torchless.porting.compare.recording import END, Call, Header
@@ -93,12 +94,11 @@ class Tracer:
         Module.__call__ = call  # type: ignore[method-assign,assignment]
         # How much of a checkpointed model a backward pass runs again depends on the implementation.
         for owner, name in ((torch.Tensor, "backward"), (autograd, "backward"), (autograd, "grad")):
-            paused: Any = self.paused()
-            setattr(owner, name, paused(getattr(owner, name)))
+            setattr(owner, name, self.paused()(getattr(owner, name)))
 
     def watch_ops(self) -> None:
         """Wrap the same public names on both sides, so that ops match however they are implemented."""
-        if not torchless.is_active():
+        if not is_active():
             # PyTorch lists its factory functions on first use, for `with torch.device(...)`: before they are wrapped.
             with torch.device("cpu"):
                 torch.empty(0)
