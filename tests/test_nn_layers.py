@@ -132,13 +132,6 @@ def test_causal_bias_aligns_to_the_last_key(expect):
         expect(nn.functional.scaled_dot_product_attention(query, key, key, causal_lower_right(2, 3)))
 
 
-def test_flex_attention_is_refused_with_advice():
-    from torch.nn.attention.flex_attention import flex_attention
-
-    with pytest.raises(NotImplementedError, match="sdpa"):
-        flex_attention(*[torch.ones(1, 1, 2, 2)] * 3)
-
-
 def test_prunings_add_up_and_can_be_made_permanent(expect):
     from torch.nn.utils import prune
 

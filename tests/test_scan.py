@@ -77,8 +77,8 @@ def test_supported_code_passes_and_is_not_run(scan):
 def test_a_name_that_only_refuses_is_unsupported(scan):
     _, report = scan({"a.py": "from torch.distributed.tensor import DTensor"})
     assert lines(report) == [("torch.distributed.tensor.DTensor", [1])]
-    _, report = scan({"a.py": "from torch.nn.attention.flex_attention import flex_attention"})
-    assert lines(report) == [("torch.nn.attention.flex_attention.flex_attention", [1])]
+    _, report = scan({"a.py": "from torch.utils.cpp_extension import load"})
+    assert lines(report) == [("torch.utils.cpp_extension.load", [1])]
 
 
 def test_guarded_names_and_possible_methods_do_not_fail_the_scan(scan):

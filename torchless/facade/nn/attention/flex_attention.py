@@ -1,14 +1,15 @@
-"""The names of FlexAttention, which libraries import whether or not they use it. Using it is refused."""
+"""FlexAttention as uncompiled PyTorch runs it: the whole mask is made, so no block is skipped."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
 from torch._refusal import refusing
 
+Mod = Callable[..., Tensor]
 _DEFAULT_SPARSE_BLOCK_SIZE = 128
-_ADVICE = (
-    "FlexAttention needs PyTorch's kernel generator. Use scaled_dot_product_attention with a mask instead; in "
-    'transformers, pass attn_implementation="sdpa".'
-)
 
 
 class AuxRequest(NamedTuple):
@@ -16,6 +17,84 @@ class AuxRequest(NamedTuple):
     max_scores: bool = False
 
 
-BlockMask = refusing(__name__, "BlockMask", _ADVICE)
-create_block_mask = refusing(__name__, "create_block_mask", _ADVICE)
-flex_attention = refusing(__name__, "flex_attention", _ADVICE)
+class AuxOutput(NamedTuple):
+    lse: Tensor | None = None
+    max_scores: Tensor | None = None
+
+
+@dataclass(eq=False)
+class BlockMask:
+    shape: tuple[int, int, int, int]
+    BLOCK_SIZE: tuple[int, int]
+    mask_mod: Mod
+
+    from_kv_blocks = refusing(__name__, "BlockMask.from_kv_blocks", "pass create_block_mask a function")
+
+    @property
+    def seq_lengths(self) -> tuple[int, int]:
+        return self.shape[2:]
+
+    def to(self, device: Any) -> "BlockMask":
+        """It holds no tensor: the mask is made where it is used."""
+        return self
+
+
+def _everywhere(mod: Mod, shape: Sequence[int], device: Any, *scores: Tensor) -> Tensor:
+    """`mod(*scores, batch, head, query, key)` at every position."""
+    for dim in reversed(range(4)):
+        mod = torch.vmap(mod, in_dims=(*[0] * len(scores), *(0 if other == dim else None for other in range(4))))
+    return mod(*scores, *(torch.arange(size, device=device) for size in shape))
+
+
+def create_block_mask(
+    mask_mod: Mod,
+    B: int | None,
+    H: int | None,
+    Q_LEN: int,
+    KV_LEN: int,
+    device: Any = None,
+    BLOCK_SIZE: int | tuple[int, int] = _DEFAULT_SPARSE_BLOCK_SIZE,
+    _compile: bool = False,
+) -> BlockMask:
+    sizes = (BLOCK_SIZE, BLOCK_SIZE) if isinstance(BLOCK_SIZE, int) else BLOCK_SIZE
+    return BlockMask((B or 1, H or 1, Q_LEN, KV_LEN), sizes, mask_mod)
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Mod | None = None,
+    block_mask: BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Any = None,
+    *,
+    return_aux: AuxRequest | None = None,
+) -> Any:
+    """`kernel_options` change no result."""
+    if {query.ndim, key.ndim, value.ndim} != {4} or {key.dtype, value.dtype} != {query.dtype}:
+        raise ValueError("Expected query, key and value to have 4 dimensions and the same dtype")
+    groups, rest = divmod(query.shape[1], key.shape[1])
+    if rest or (groups > 1 and not enable_gqa):
+        raise ValueError("Expected query and key to have as many heads, or with enable_gqa=True a multiple")
+    if return_lse and return_aux is not None:
+        raise ValueError("Cannot specify both return_lse and return_aux")
+    if block_mask is not None and block_mask.seq_lengths != (query.shape[2], key.shape[2]):
+        raise ValueError(f"block_mask was created for the lengths {block_mask.seq_lengths}, which the inputs lack")
+
+    precise = torch.promote_types(query.dtype, torch.float32)
+    key, value = (tensor.repeat_interleave(groups, 1) for tensor in (key, value))
+    scores = (query.to(precise) @ key.to(precise).mT) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if score_mod is not None:
+        scores = _everywhere(score_mod, scores.shape, scores.device, scores).to(precise)
+    if block_mask is not None:
+        scores = scores.where(_everywhere(block_mask.mask_mod, scores.shape, scores.device), -torch.inf)
+    peaks = scores.amax(-1)
+    blind = (peaks == -torch.inf)[..., None]  # such a query gives zeros, not NaN
+    output = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0).to(query.dtype) @ value
+    if return_aux is not None:
+        lse = scores.logsumexp(-1) if return_aux.lse else None
+        return output, AuxOutput(lse, peaks if return_aux.max_scores else None)
+    return (output, scores.logsumexp(-1)) if return_lse else output
