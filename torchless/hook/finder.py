@@ -24,6 +24,9 @@ class _FacadeLoader(SourceFileLoader):
         try:
             super().exec_module(module)
         finally:
+            if not gc.get_freeze_count():  # makes the new objects old, without a pass over them
+                gc.freeze()
+                gc.unfreeze()
             if was_collecting:
                 gc.enable()
 

@@ -80,6 +80,8 @@ class _AvgPoolNd(_WindowPool):
         super().__init__(kernel_size, stride, padding)
         self.ceil_mode, self.count_include_pad, self.divisor_override = ceil_mode, count_include_pad, divisor_override
         if self._spatial_rank == 1:
+            if divisor_override is not None:
+                raise TypeError("AvgPool1d takes no divisor_override")
             self._spell_out_window()
 
     def forward(self, input: Tensor) -> Tensor:
