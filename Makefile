@@ -48,6 +48,7 @@ clean:
 $(VENV)/.libraries: pyproject.toml examples/requirements.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
+	$(BIN)/python -m compileall -q torchless
 	$(BIN)/torchless install
 	$(BIN)/pip install --quiet --requirement examples/requirements.txt
 	touch $@
