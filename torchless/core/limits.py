@@ -38,7 +38,7 @@ class finfo(_Limits):
     def __init__(self, type: Any = None) -> None:
         kind = dtypes.parse(type or dtypes.default).to_real()
         if kind._name not in _FLOATS:
-            raise TypeError(f"torch.finfo() requires a floating point input type. Use torch.iinfo to handle '{kind}'")
+            raise TypeError(f"torch.finfo() describes floating-point dtypes; for {kind}, ask torch.iinfo")
         mantissa, exponent, self.max = _FLOATS[kind._name]
         self.dtype, self.bits, self.eps = kind._name, 8 * kind.itemsize, 2.0**-mantissa
         self.tiny = self.smallest_normal = 2.0**exponent
@@ -53,7 +53,7 @@ class iinfo(_Limits):
     def __init__(self, type: Any) -> None:
         kind = dtypes.parse(type)
         if kind._kind != "i":
-            raise TypeError(f"torch.iinfo() requires an integer input type. Use torch.finfo to handle '{kind}'")
+            raise TypeError(f"torch.iinfo() describes integer dtypes, which {kind} is not; torch.finfo has floats")
         self.dtype, self.bits = kind._name, 8 * kind.itemsize
         self.min = -(1 << self.bits - 1) if kind.is_signed else 0
         self.max = self.min + (1 << self.bits) - 1

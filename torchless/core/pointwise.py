@@ -246,9 +246,7 @@ class Pointwise:
             if (dtype := signature.dtype if is_tensor else dtypes.of_number(signature)) is None:
                 raise NotAnOperand(f"{self.name}(): argument '{name}' must be Tensor, not {signature.__name__}")
             if name in declaration.masks and dtype not in (dtypes.bool, dtypes.uint8):
-                raise RuntimeError(
-                    f"{self.name} expected {name} to be a boolean tensor, but got a tensor with dtype {dtype._label}"
-                )
+                raise RuntimeError(f"{self.name} expected {name} to hold booleans, not values of {dtype._label}")
             if name not in declaration.masks and name not in declaration.parameters:
                 groups[2 if not is_tensor else 0 if signature.shape else 1].append(dtype)
         self._require_tensors(names, signatures)

@@ -26,7 +26,7 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
             "Attempted to call `variable.set_data(tensor)`, but `variable` and `tensor` have incompatible tensor type."
         )
     if graph.requires_grad(tensor) and data.dtype._kind not in "fc":
-        raise RuntimeError("data set to a tensor that requires gradients must be floating point or complex dtype")
+        raise RuntimeError("a tensor that requires gradients takes only floating point or complex .data")
     _repoint(tensor, data._storage, data._layout, data._offset)
 
 

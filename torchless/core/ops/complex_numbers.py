@@ -16,8 +16,7 @@ def _from_reals(mapping: Callable[..., Any], first: Tensor, second: Tensor, out:
     require_tensors(mapping.__name__, first, second)
     if not {first.dtype, second.dtype} <= {dtypes.float16, dtypes.float32, dtypes.float64}:
         raise RuntimeError(
-            "Expected both inputs to be Half, Float or Double tensors but got "
-            f"{first.dtype._label} and {second.dtype._label}"
+            f"The two parts must be float16, float32 or float64, not {first.dtype._label} and {second.dtype._label}"
         )
     if first.dtype is not second.dtype:
         raise RuntimeError(

@@ -22,7 +22,7 @@ def diff(
         raise RuntimeError("diff expects input to be at least one-dimensional, and an order that is not negative")
     dim, pieces = wrap_dim(dim, input.ndim), [piece for piece in (prepend, input, append) if piece is not None]
     if any(piece.ndim != input.ndim for piece in pieces):
-        raise RuntimeError("diff expects prepend or append to be the same dimension as input")
+        raise RuntimeError("diff: prepend and append need as many dimensions as the input")
     if not n:
         return input.clone()
     result = OPS["torch.cat"](pieces, dim) if len(pieces) > 1 else input
@@ -34,7 +34,7 @@ def diff(
 
 def _doubled_areas(y: Tensor, x: Tensor | None, dx: Any, dim: int) -> Tensor:
     if y.dtype is dtypes.bool or (x is not None and x.dtype is dtypes.bool):
-        raise RuntimeError("trapezoid: received a bool input for `x` or `y`, but bool is not supported")
+        raise RuntimeError("trapezoid: `x` and `y` must hold numbers, not booleans")
     dim = y._existing_dim(dim)
     earlier, later = _neighbours(y, dim)
     if x is None:
@@ -42,7 +42,7 @@ def _doubled_areas(y: Tensor, x: Tensor | None, dx: Any, dim: int) -> Tensor:
     if dx is not None:
         raise TypeError("trapezoid() received an invalid combination of arguments - got both x and dx")
     if x.ndim == 1 and y.shape[dim] not in (0, len(x)):
-        raise RuntimeError("trapezoid: There must be one `x` value for each sample point")
+        raise RuntimeError("trapezoid: `x` must be as long as `y` is along `dim`")
     x = x.view(len(x), *[1] * (y.ndim - dim - 1)) if x.ndim == 1 else x
     return (earlier + later) * diff(x[(None,) * (y.ndim - x.ndim)], 1, dim)
 

@@ -32,13 +32,10 @@ def vector_norm(input: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = Fa
     if isinstance(ord, str | None):
         raise TypeError(f"linalg_vector_norm(): argument 'ord' must be Number, not {type(ord).__name__}")
     if isinstance(ord, complex):
-        raise RuntimeError("linalg.vector_norm: Expected a non-complex scalar as the order of norm.")
+        raise RuntimeError("linalg.vector_norm: the order must be a real number")
     source, dims, order = _operand("linalg.vector_norm", input, dtype), reduced_dims(input, dim), float(ord)
     if (order < 0 or order == math.inf) and not count_over(input, dims):
-        raise RuntimeError(
-            f"linalg.vector_norm cannot compute the {ord} norm on an empty tensor because the operation does not "
-            "have an identity"
-        )
+        raise RuntimeError(f"linalg.vector_norm cannot compute the {ord} norm of no values")
     precise = dtypes.computed(source.dtype)
     values, real = source.detach().to(precise), precise.to_real()
     if order == 2 and count_over(input, dims) != 1:

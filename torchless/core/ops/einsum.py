@@ -139,7 +139,7 @@ def _from_sublists(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
 @op("torch.einsum")
 def einsum(*args: Any) -> Tensor:
     if len(args) < 2:
-        raise ValueError("einsum(): must specify the equation string and at least one operand")
+        raise ValueError("einsum(): it takes an equation and then one or more operands")
     text, operands = _from_sublists(args) if isinstance(args[0], Tensor) else (args[0], args[1:])
     if len(operands) == 1 and isinstance(operands[0], tuple | list):
         operands = operands[0]

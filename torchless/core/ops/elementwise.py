@@ -63,9 +63,9 @@ def _scaled_sum(input: Any, other: Any, alpha: Any) -> Tensor:
     if kind == "b" and result is not dtypes.bool:
         raise RuntimeError("Boolean alpha only supported for Boolean results.")
     if kind in "fc" and result._kind in "bi":
-        raise RuntimeError("For integral input tensors, argument alpha must not be a floating point number.")
+        raise RuntimeError("A sum of integers needs an integer alpha.")
     if kind == "c" and not result.is_complex:
-        raise RuntimeError("For non-complex input tensors, argument alpha must not be a complex number.")
+        raise RuntimeError("A sum of real values needs a real alpha.")
     return _add_scaled(input, other, alpha)
 
 
@@ -168,9 +168,7 @@ _DIVISIONS = {None: _divide, "floor": _floor_divide, "trunc": _trunc_divide}
 @op("div", "div_", "divide", "divide_")
 def div(input: Tensor, other: Any, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode not in _DIVISIONS:
-        raise RuntimeError(
-            f"div expected rounding_mode to be one of None, 'trunc', or 'floor' but found '{rounding_mode}'"
-        )
+        raise RuntimeError(f"div: the rounding modes are None, 'trunc' and 'floor', not '{rounding_mode}'")
     return _DIVISIONS[rounding_mode](input, other)
 
 

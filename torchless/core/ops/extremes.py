@@ -24,8 +24,7 @@ def _dims(name: str, input: Tensor, dim: Any, empty_error: type[Exception] = Run
     if not input._layout.numel:
         if dim is None or dim in ((), []):
             raise empty_error(
-                f"{name}(): Expected reduction dim to be specified for input.numel() == 0. "
-                "Specify the reduction dim with the 'dim' argument."
+                f"{name}(): an empty tensor has no extreme. Name a dimension that is not empty with `dim`."
             )
         for named in dims:
             if not input.shape[named]:

@@ -82,7 +82,7 @@ def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
 def lu_factor_ex(A: Tensor, *, pivot: bool = True, check_errors: bool = False) -> Any:
     require_factorable("linalg.lu_factor", A)
     if not pivot and A.device is devices.CPU:
-        raise RuntimeError("linalg.lu_factor: LU without pivoting is not implemented on the CPU")
+        raise RuntimeError("linalg.lu_factor: on the CPU, pivot must be True")
     batch, routine = A.shape[:-2], functools.partial(lapack.lu_factor, pivot=pivot)
     results = (A.shape, A.dtype), ((*batch, min(A.shape[-2:])), dtypes.int32), (batch, dtypes.int32)
     LU, pivots, info = by_lapack("linalg.lu_factor", routine, [A], *results)

@@ -37,7 +37,7 @@ def _lengths(name: str, input: Tensor, s: Any, dim: Any, real: str | None) -> di
         raise RuntimeError(f"Got shape with {len(s)} values but input tensor only has {input.ndim} dimensions.")
     dims = range(0 if s is None else input.ndim - len(s), input.ndim) if dim is None else wrap_dims(dim, input.ndim)
     if s is not None and len(s) != len(dims):
-        raise RuntimeError("When given, dim and shape arguments must have the same length")
+        raise RuntimeError("`s` needs one length for each dimension in `dim`")
     if real and not dims:
         raise RuntimeError(f"{name} must transform at least one axis")
     lengths = {dim: input.size(dim) if s is None or s[at] == -1 else s[at] for at, dim in enumerate(dims)}

@@ -20,9 +20,9 @@ def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
     elif not requires_grad:
         input._history = None
     elif input.dtype._kind not in "fc":
-        raise RuntimeError("only Tensors of floating point and complex dtype can require gradients")
+        raise RuntimeError("a tensor must have a floating point or complex dtype to require gradients")
     elif input._storage.inference and not graph.mode.inference:
-        raise RuntimeError("Setting requires_grad=True on inference tensor outside InferenceMode is not allowed.")
+        raise RuntimeError("An inference tensor cannot require a gradient outside inference mode. Clone it first.")
     elif input._history is None:
         input._base = None
         graph.set_history(input, None)
@@ -67,7 +67,7 @@ def _grad(tensor: Tensor) -> Tensor | None:
 def _set_grad(tensor: Tensor, grad: Tensor | None = None) -> None:
     if grad is not None:
         if not isinstance(grad, Tensor):
-            raise TypeError(f"assigned grad expected to be a Tensor or None but got grad of type {type(grad).__name__}")
+            raise TypeError(f".grad can be set to a Tensor or None, not to {type(grad).__name__}")
         if grad is tensor:
             raise RuntimeError("can't assign Variable as its own grad")
         if (grad.shape, grad.dtype, grad.device) != (tensor.shape, tensor.dtype, tensor.device):

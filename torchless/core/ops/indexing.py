@@ -133,7 +133,7 @@ def index_reduce_(
     input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
     if reduce not in ("prod", "mean", "amax", "amin"):
-        raise RuntimeError(f"index_reduce(): Expected reduce to be one of prod, mean, amax or amin but got {reduce}.")
+        raise RuntimeError(f"index_reduce(): it reduces by prod, mean, amax or amin, not by {reduce}.")
     return _reduce(input, _slices_for("index_reduce", input, dim, index, source), index, source, reduce, include_self)
 
 
@@ -148,7 +148,7 @@ def _elements(name: str, input: Layout, dim: int, index: Layout) -> Selection:
     if index.dtype not in _INDEX_DTYPES:
         raise RuntimeError(f"{name}(): Expected dtype int32/int64 for index, but got {index.dtype}")
     if len(wanted) != len(shape):
-        raise RuntimeError("Index tensor must have the same number of dimensions as input tensor")
+        raise RuntimeError("The index needs as many dimensions as the input")
     if any(size > shape[own] for own, size in enumerate(wanted) if own != dim):
         raise RuntimeError(
             f"Expected index {list(index.shape)} to be no larger than self {list(input.shape)} apart from "
@@ -202,7 +202,7 @@ def scatter_reduce_(
 ) -> Tensor:
     kind = {"max": "amax", "min": "amin"}.get(reduce, reduce)
     if kind not in ("sum", "prod", "mean", "amax", "amin"):
-        raise RuntimeError(f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}")
+        raise RuntimeError(f"scatter_reduce(): it reduces by sum, prod, mean, amax or amin, not by {reduce}")
     chosen = _elements("scatter", input._layout, dim, index._layout)
     return _reduce(input, chosen, index, _part_for(index, input, src), kind, include_self)
 
@@ -214,7 +214,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     if dim is None:
         return gather(input.reshape(-1), 0, indices.reshape(-1))
     if input.ndim != indices.ndim:
-        raise RuntimeError("torch.take_along_dim(): input and indices should have the same number of dimensions")
+        raise RuntimeError("torch.take_along_dim(): indices need as many dimensions as the input")
     dim, pair = wrap_dim(dim, input.ndim), (input, indices)
     common = broadcast_shapes(*((*tensor.shape[:dim], *tensor.shape[dim + 1 :]) for tensor in pair))
     input, indices = (tensor.expand((*common[:dim], *tensor.shape[dim : dim + 1], *common[dim:])) for tensor in pair)

@@ -22,7 +22,7 @@ _READERS = {
 
 def numpy_dtype(values: np.ndarray | np.generic) -> dtypes.dtype:
     if not values.dtype.isnative:
-        raise ValueError("given numpy array has byte order different from the native byte order.")
+        raise ValueError("the numpy array is not in this machine's byte order; convert it with astype")
     if values.dtype not in dtypes.FROM_NUMPY:
         known = ", ".join(map(str, dtypes.FROM_NUMPY))
         raise TypeError(f"can't convert np.ndarray of type {values.dtype}. The only supported types are: {known}.")
@@ -36,7 +36,7 @@ def from_numpy(array: np.ndarray, /, *, warn: bool = True) -> Tensor:
     dtype, size = numpy_dtype(array), array.itemsize
     if any(stride < 0 or stride % size for stride in array.strides):
         raise ValueError(
-            "At least one stride in the given numpy array is negative, or not a multiple of the element size. "
+            "A tensor cannot share a numpy array whose strides are negative or not whole elements. "
             "Make a copy of the array with array.copy()."
         )
     if warn and not array.flags.writeable:
@@ -154,7 +154,7 @@ def to_int(input: Tensor) -> int:
 @op("Tensor.__index__")
 def to_index(input: Tensor) -> int:
     if input._layout.dtype._kind not in "bi" or input._layout.numel != 1:
-        raise TypeError("only integer tensors of a single element can be converted to an index")
+        raise TypeError("a tensor is an index only if it holds exactly one integer")
     return int(item(input))
 
 

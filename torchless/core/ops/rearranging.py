@@ -25,7 +25,7 @@ _kept = elementwise(indexing.kept)
 def repeat(input: Tensor, *counts: Any, repeats: Any = None) -> Tensor:
     counts = sizes_of(counts if repeats is None else repeats)
     if len(counts) < input.ndim:
-        raise RuntimeError("Number of dimensions of repeat dims can not be smaller than number of dimensions of tensor")
+        raise RuntimeError("repeat() needs a count for each of the tensor's dimensions")
     shape = (1,) * (len(counts) - input.ndim) + input._layout.shape
     spaced = input.view([part for size in shape for part in (1, size)])
     spread = tuple(itertools.chain(*zip(counts, shape, strict=True)))
@@ -62,7 +62,7 @@ def repeat_interleave(
     shape, dim = input._layout.shape, input._existing_dim(dim)
     if isinstance(repeats, Tensor):
         if repeats.ndim > 1 or repeats.numel() not in (1, shape[dim]):
-            raise RuntimeError(f"repeats must have the same size as input along dim, but got {list(repeats.shape)}")
+            raise RuntimeError(f"repeats needs one count, or one for each slice along dim, not {list(repeats.shape)}")
         return input.index_select(dim, _repeated_positions(repeats.expand(shape[dim]), output_size))
     count = operator.index(repeats)
     if count < 0 or output_size not in (None, count * shape[dim]):

@@ -45,8 +45,7 @@ def _inexact(name: str, input: Tensor, dtype: Any) -> dtypes.dtype:
     dtype = input._layout.dtype if dtype is None else dtypes.parse(dtype)
     if dtype._kind in "bi":
         raise RuntimeError(
-            f"{name}(): could not infer output dtype. Input dtype must be either a floating point or complex dtype. "
-            f"Got: {dtype._label}"
+            f"{name}() needs a floating point or complex dtype, of the input or as `dtype=`. Got: {dtype._label}"
         )
     return dtype
 

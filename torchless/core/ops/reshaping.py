@@ -43,9 +43,7 @@ def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
 
 def _matrices_transposed(input: Tensor) -> Tensor:
     if input.ndim == 1:
-        raise RuntimeError(
-            "tensor.mT and tensor.mH are only supported on matrices or batches of matrices. Got 1-D tensor."
-        )
+        raise RuntimeError("a vector has no .mT or .mH, which swap the last two dimensions")
     return input.transpose(-2, -1) if input.ndim else input
 
 
@@ -277,7 +275,7 @@ def _scattering_form(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _filled_through(result: Tensor, window: Tensor, src: Tensor) -> Tensor:
     if window.shape != src.shape:
         raise RuntimeError(
-            f"expected src to have a size equal to the slice of self. src size = {list(src.shape)}, "
+            f"src does not fit the part that it replaces: src size = {list(src.shape)}, "
             f"slice size = {list(window.shape)}"
         )
     window.copy_(src)

@@ -142,7 +142,7 @@ def _quantile_form(name: str) -> Any:
         input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
     ) -> Tensor:
         if interpolation not in ("linear", "lower", "higher", "midpoint", "nearest"):
-            raise RuntimeError(f"{name}() interpolation must be one of linear, lower, higher, midpoint or nearest")
+            raise RuntimeError(f"{name}() can interpolate by linear, lower, higher, midpoint or nearest")
         fractions = _fractions(name, input, q)
         dims = range(input.ndim) if dim is None else [wrap_dim(dim, input.ndim)]
         shape = [1 if own in dims else size for own, size in enumerate(input.shape) if keepdim or own not in dims]

@@ -199,7 +199,7 @@ def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str |
     require_same_dtype("linalg.lstsq", input, b)
     driver = (driver or ("gelsy" if input.device is devices.CPU else "gels")).lower()
     if driver not in ("gels", "gelsy", "gelsd", "gelss"):
-        raise RuntimeError("linalg.lstsq: parameter `driver` should be one of (gels, gelsy, gelsd, gelss)")
+        raise RuntimeError("linalg.lstsq: the drivers are gels, gelsy, gelsd and gelss")
     vectors, (rows, columns) = are_vectors(input, b), input.shape[-2:]
     sides = b.unsqueeze(-1) if vectors else b
     if input.ndim - b.ndim not in (0, 1) or sides.shape[-2] != rows:

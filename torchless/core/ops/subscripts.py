@@ -152,7 +152,7 @@ def _resolve(input: Tensor, indices: Indices) -> tuple[Selection, list[Tensor]]:
             dims.append(dim)
             tensors.append(_beside(input, index))
         else:
-            raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
+            raise IndexError("an index tensor must have the dtype int64, int32, uint8 or bool")
     return _selection(input._layout, tuple(dims), *[tensor._layout.shape for tensor in tensors]), tensors
 
 

@@ -164,7 +164,7 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 
     dtype = ops.result_type(x1, x2)
     if not dtype.is_floating_point:
-        raise RuntimeError(f"expected common dtype to be floating point, yet common dtype is {dtype}")
+        raise RuntimeError(f"cosine_similarity needs floats, but its operands promote to {dtype}")
     x1, x2 = ops.broadcast_tensors(widened(x1.to(dtype)), widened(x2.to(dtype)))
     return (unit(x1) * unit(x2)).sum(dim).to(dtype)
 
