@@ -1,12 +1,13 @@
 """The process stays usable under threads, forks, interrupts, a bad cache and other tools' environment variables."""
 
+import importlib.metadata
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from environments import run_python
+from environments import PACKAGE, run_python
 
 import torch
 from torchless.engine import cache
@@ -63,6 +64,21 @@ resilience.checked_step("cpu", 3)
     result = run_python("-c", program, cwd=Path(__file__).parent, TORCHLESS="1", TORCHLESS_CACHE=str(folder))
     assert result.returncode == 0, result.stderr
     assert len(os.listdir(folder)) > len(os.listdir(filled_cache))
+
+
+def test_the_cache_key_covers_all_code_below_the_facade_and_tinygrads_version(tmp_path, monkeypatch):
+    package = shutil.copytree(PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__", "facade"))
+    folders = {
+        path.parent: path for layer in ("core", "engine", "mappings") for path in package.glob(f"{layer}/**/*.py")
+    }
+    version = cache.code_version.__wrapped__
+    seen = [version(package)]
+    assert seen == [cache.code_version()]
+    for path in folders.values():
+        path.write_text(path.read_text() + "# edited\n")
+        seen.append(version(package))
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "another")
+    assert len({*seen, version(package)}) == len(folders) + 2 > 5
 
 
 def test_damaged_cache_is_repaired(filled_cache, tmp_path):

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+import torchless
+
 SIZE_LIMIT = 1 << 30
 _WRITES_PER_SWEEP = 2000
 _DIGEST_SIZE = hashlib.sha256().digest_size
@@ -22,12 +24,13 @@ def folder() -> Path:
 
 
 @functools.cache
-def code_version() -> str:
-    """A hash of the code that decides what a kernel's source is."""
-    package = Path(__file__).parent.parent
-    digest = hashlib.sha256()
-    for pattern in ("engine/*.py", "mappings/*.py", "core/plans.py"):
-        for path in sorted(package.glob(pattern)):
+def code_version(package: Path = Path(torchless.__file__).parent) -> str:
+    """A hash of all the code that can decide what a kernel's source is. The compiler is in each device's identity."""
+    from importlib.metadata import version  # slow to load, and `import torch` does not need it
+
+    digest = hashlib.sha256(version("tinygrad").encode())
+    for layer in ("core", "engine", "mappings"):
+        for path in sorted((package / layer).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()
 
