@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable
 
 import torch
-from torchless.engine import discovery, queueing
+from torchless.engine.backends import discovery
+from torchless.engine.backends.common import queueing
 
 ROUNDS = 31
 COUNT = queueing.BATCH - 1  # as many launches as can wait in a queue

@@ -18,8 +18,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from torchless.core import proving
-from torchless.engine import cache, nvidia
+from torchless.core.routes import trials
+from torchless.engine.backends.nvidia import nvidia_device
+from torchless.engine.runtime import cache
 
 HERE = Path(__file__).parent
 _ASM = re.compile(r'asm(?: volatile)?\(((?:"[^"]*"\s*)+):(.*?)\);', re.DOTALL)
@@ -29,7 +30,7 @@ sources = []
 
 def is_available():
     try:
-        nvidia.find_compiler()
+        nvidia_device.find_compiler()
     except RuntimeError:
         return False
     return (sys.platform, platform.machine()) == ("linux", "x86_64") and shutil.which("g++") is not None
@@ -86,6 +87,6 @@ def install(executes=True):
         path = _library(_for_the_cpu(source, name, fields), folder.name, *options) if executes else ""
         return f"{_parameter_bytes(fields)} {threads} {path}".encode()
 
-    nvidia.NvidiaDevice._binary = binary
+    nvidia_device.NvidiaDevice._binary = binary
     if not executes:
-        proving.has_sound_fragments = lambda device: True
+        trials.has_sound_fragments = lambda device: True

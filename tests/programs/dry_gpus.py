@@ -18,8 +18,11 @@ from tinygrad.renderer.llvmir import AMDLLVMRenderer
 from transformers import CLIPTextConfig, CLIPTextModel, LlamaConfig, LlamaForCausalLM
 
 import torch
-from torchless.engine import discovery, gpu, metal, nvidia
-from torchless.engine.statistics import totals
+from torchless.engine.backends import discovery
+from torchless.engine.backends.common import gpu_device
+from torchless.engine.backends.metal import metal_device
+from torchless.engine.backends.nvidia import nvidia_device
+from torchless.engine.runtime.totals import totals
 
 launched = []  # the identity of each launch's program
 
@@ -63,13 +66,13 @@ def open_device(target):
     }
     sys.modules.update({f"tinygrad.runtime.{name}": types.SimpleNamespace(**own) for name, own in stubs.items()})
     if target == "AMD":
-        return gpu.GpuDevice(mock_runtime("AMD", AMDLLVMRenderer(Target("AMD", arch="gfx1100"))))
-    return metal.MetalDevice(mock_runtime("METAL", MetalRenderer(Target("METAL", arch="Apple9"))))
+        return gpu_device.GpuDevice(mock_runtime("AMD", AMDLLVMRenderer(Target("AMD", arch="gfx1100"))))
+    return metal_device.MetalDevice(mock_runtime("METAL", MetalRenderer(Target("METAL", arch="Apple9"))))
 
 
 def instructions(device, source):
     if device.backend == "CUDA":
-        return nvidia.Nvrtc("sm_90", for_older_driver=True).compile(source).decode()
+        return nvidia_device.Nvrtc("sm_90", for_older_driver=True).compile(source).decode()
     return device.compile(source).decode()
 
 

@@ -35,7 +35,7 @@ def cache(options: argparse.Namespace) -> int:
 
     TORCHLESS_CACHE names their folder. Other files in it are left alone.
     """
-    from torchless.engine.cache import trim
+    from torchless.engine.runtime.cache import trim
 
     if options.action == "clear":
         trim(-1)

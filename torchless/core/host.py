@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import devices, dtypes
-from torchless.core.layout import Shape
-from torchless.core.tensor import Tensor, empty
-from torchless.core.transfer import as_array, from_array, to_array
+from torchless.core.primitives.transfer import as_array, from_array, to_array
+from torchless.core.tensor import Tensor, devices, dtypes, empty
+from torchless.core.tensor.layout import Shape
 
 departures: collections.Counter[str] = collections.Counter()
 """How many times each op has left the GPU in this process."""

@@ -14,7 +14,20 @@ _COMMON_NAMES = (
 ).split()
 _BACKENDS = {"AMD", "CL", "CPU", "CUDA", "DSP", "HIP", "METAL", "NULL", "NV", "PYTHON", "QCOM", "WEBGPU"}
 
-_lock = threading.RLock()
+
+def fork_safe_lock() -> "threading.RLock":
+    """A fork waits for it, so that the child never inherits work that another thread has half done.
+
+    A fork takes the latest lock first, so make a lock after those that its holders go on to take.
+    """
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        renew = lock._at_fork_reinit  # type: ignore[attr-defined]
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=renew)
+    return lock
+
+
+_lock = fork_safe_lock()
 
 
 def _means_something_else(name: str, value: str) -> bool:
@@ -57,14 +70,3 @@ def using_tinygrad(**settings: object) -> Iterator[None]:
     }
     with _lock, Context(**neutral | settings):
         yield
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_renew_lock
-    )

@@ -21,12 +21,17 @@ from torch.compiler import compile
 from torch.random import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
 from torch.storage import TypedStorage, is_storage
 from torch.torch_version import __version__
-from torchless.core import dispatch as _dispatch
-from torchless.core import dtypes as _dtypes
-from torchless.core import formats as _formats
-from torchless.core.devices import device
-from torchless.core.dtypes import dtype
-from torchless.core.formats import (
+from torchless.core.forms import registry as _dispatch
+from torchless.core.primitives.untyped_storage import UntypedStorage
+from torchless.core.random.generator import Generator, default_generator
+from torchless.core.tensor import Tensor
+from torchless.core.tensor import dtypes as _dtypes
+from torchless.core.tensor import memory_formats as _formats
+from torchless.core.tensor.devices import device
+from torchless.core.tensor.dtypes import dtype
+from torchless.core.tensor.layout import Size
+from torchless.core.tensor.limits import finfo, iinfo
+from torchless.core.tensor.memory_formats import (
     channels_last,
     channels_last_3d,
     contiguous_format,
@@ -34,11 +39,6 @@ from torchless.core.formats import (
     memory_format,
     preserve_format,
 )
-from torchless.core.layout import Size
-from torchless.core.limits import finfo, iinfo
-from torchless.core.random.generator import Generator, default_generator
-from torchless.core.storages import UntypedStorage
-from torchless.core.tensor import Tensor
 from torchless.errors import OutOfMemoryError
 
 newaxis = None

@@ -4,9 +4,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from torchless.core import devices, fusion, transfer
-from torchless.engine import discovery
-from torchless.engine.device import Device
+from torchless.core.lazy import fusion
+from torchless.core.primitives import transfer
+from torchless.core.tensor import devices
+from torchless.engine.backends import discovery
+from torchless.engine.runtime.device import Device
 
 
 def device_count() -> int:

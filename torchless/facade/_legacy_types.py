@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from torchless.core import devices, dtypes, formats
 from torchless.core.ops.creation import construct
-from torchless.core.tensor import Tensor
+from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
 
 _LABELS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
@@ -12,7 +11,7 @@ _LABELS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char"
 class TensorType(type):
     dtype: dtypes.dtype
     place: str
-    layout, is_sparse = formats.LAYOUTS["strided"], False
+    layout, is_sparse = memory_formats.LAYOUTS["strided"], False
 
     def __call__(cls, *args: Any, device: Any = None) -> Tensor:
         return construct(cls.dtype, devices.device(cls.place), *args, device=device)

@@ -3,8 +3,8 @@
 import operator
 from typing import Any
 
-from torchless.core import devices, dtypes, settings
-from torchless.core.tensor import Tensor
+from torchless.core.primitives import settings
+from torchless.core.tensor import Tensor, devices, dtypes
 
 __all__ = [
     "are_deterministic_algorithms_enabled",

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from torch import _gpus
-from torchless.core import devices
+from torchless.core.tensor import devices
 
 
 class _Current(threading.local):

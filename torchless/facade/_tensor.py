@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import _legacy_types, _tensor_str, _utils
 from torch.storage import NAMED_TYPES, TypedStorage
-from torchless.core import overriding, storages
-from torchless.core.dispatch import op
+from torchless.core.forms import torch_function
+from torchless.core.forms.registry import op
 from torchless.core.ops.subclassing import admit
+from torchless.core.primitives import untyped_storage
 from torchless.core.tensor import Tensor, wrap
 
 op("Tensor.__repr__")(_tensor_str._str)
@@ -19,7 +20,7 @@ op("Tensor.__repr__")(_tensor_str._str)
 
 @op("Tensor.storage", "Tensor._typed_storage")
 def _storage(input: Tensor) -> TypedStorage:
-    return TypedStorage(wrap_storage=storages.of(input), dtype=input.dtype)
+    return TypedStorage(wrap_storage=untyped_storage.of(input), dtype=input.dtype)
 
 
 @op("Tensor.storage_type")
@@ -46,9 +47,9 @@ def _attributes(tensor: Tensor) -> dict[str, Any]:
 def _deepcopy(tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
     if not tensor.is_leaf:
         raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol")
-    storage = copy.deepcopy(storages.of(tensor), memo)._storage
+    storage = copy.deepcopy(untyped_storage.of(tensor), memo)._storage
     memo[id(tensor)] = result = wrap(storage, tensor._layout, tensor._offset, type(tensor))
-    with overriding.suspended():
+    with torch_function.suspended():
         result.requires_grad_(tensor.requires_grad)
         if tensor.grad is not None:
             result.grad = copy.deepcopy(tensor.grad, memo)
@@ -63,7 +64,7 @@ def _recipe(tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
     view: Any = (tensor._offset, layout.shape, layout.strides, requires_grad, OrderedDict())
     if layout.dtype in NAMED_TYPES:
         return _utils._rebuild_tensor_v2, (_storage(tensor), *view)
-    return _utils._rebuild_tensor_v3, (storages.of(tensor), *view, layout.dtype)
+    return _utils._rebuild_tensor_v3, (untyped_storage.of(tensor), *view, layout.dtype)
 
 
 def _reduce_ex(tensor: Tensor, protocol: Any) -> tuple[Any, ...]:

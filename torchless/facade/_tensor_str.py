@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 import torch
-from torchless.core import dtypes, overriding
-from torchless.core.tensor import Tensor, wrap
-from torchless.core.transfer import to_array
+from torchless.core.forms import torch_function
+from torchless.core.primitives.transfer import to_array
+from torchless.core.tensor import Tensor, dtypes, wrap
 
 
 @dataclasses.dataclass
@@ -137,7 +137,7 @@ def _with_remark(indent: int, text: str, remark: str) -> str:
 def _str(tensor: Tensor, *, tensor_contents: str | None = None) -> str:
     plain = type(tensor) in (Tensor, torch.nn.Parameter)
     opening = "tensor(" if plain else f"{type(tensor).__name__}("
-    with overriding.suspended(modes=True):
+    with torch_function.suspended(modes=True):
         if tensor_contents is None and (tensor.is_meta or not tensor.numel()):
             tensor_contents = "..." if tensor.is_meta else "[]"
         elif tensor_contents is None:

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 from torch.storage import TypedStorage, UntypedStorage
-from torchless.core import dtypes
-from torchless.core.layout import Layout, strided
-from torchless.core.tensor import Tensor, uninitialised, wrap
+from torchless.core.tensor import Tensor, dtypes, uninitialised, wrap
+from torchless.core.tensor.layout import Layout, strided
 
 _LARGEST = 2**63 - 1
 

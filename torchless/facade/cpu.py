@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch._streams import StreamContext
-from torchless.core import fusion
+from torchless.core.lazy import fusion
 
 stream = StreamContext
 

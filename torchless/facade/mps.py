@@ -6,7 +6,7 @@ from torch.cuda.memory import empty_cache, mem_get_info, set_per_process_memory_
 from torch.cuda.memory import memory_allocated as current_allocated_memory
 from torch.cuda.memory import memory_reserved as driver_allocated_memory
 from torch.cuda.random import get_rng_state, manual_seed, seed, set_rng_state
-from torchless.engine import discovery
+from torchless.engine.backends import discovery
 
 
 def device_count() -> int:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-from torchless.core import dispatch, overriding
+from torchless.core.forms import registry, torch_function
 
 
 def is_tensor_like(inp: object) -> bool:
@@ -13,7 +13,7 @@ def is_tensor_like(inp: object) -> bool:
 
 
 def has_torch_function(relevant_args: Iterable[Any]) -> bool:
-    return bool(overriding.overriders(relevant_args))
+    return bool(torch_function.overriders(relevant_args))
 
 
 def has_torch_function_variadic(*relevant_args: Any) -> bool:
@@ -26,7 +26,7 @@ has_torch_function_unary = has_torch_function_variadic
 def handle_torch_function(
     public_api: Callable[..., Any], relevant_args: Iterable[Any], *args: Any, **kwargs: Any
 ) -> Any:
-    return overriding.hand_over(public_api, overriding.overriders(relevant_args), args, kwargs)
+    return torch_function.hand_over(public_api, torch_function.overriders(relevant_args), args, kwargs)
 
 
 def wrap_torch_function(dispatcher: Callable[..., Iterable[Any]]) -> Callable[..., Any]:
@@ -35,8 +35,8 @@ def wrap_torch_function(dispatcher: Callable[..., Iterable[Any]]) -> Callable[..
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def overridable(*args: Any, **kwargs: Any) -> Any:
-            takers = overriding.overriders(dispatcher(*args, **kwargs))
-            return overriding.hand_over(overridable, takers, args, kwargs) if takers else function(*args, **kwargs)
+            takers = torch_function.overriders(dispatcher(*args, **kwargs))
+            return torch_function.hand_over(overridable, takers, args, kwargs) if takers else function(*args, **kwargs)
 
         return overridable
 
@@ -61,13 +61,13 @@ class TorchFunctionMode:
     def __enter__(self) -> Self:
         def intercept(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             result = NotImplemented
-            if overriding.state.modes:
-                types = tuple(map(type, overriding.overriders((*args, *kwargs.values()))))
-                result = self.__torch_function__(overriding.as_shown(func), types, args, kwargs)
+            if torch_function.state.modes:
+                types = tuple(map(type, torch_function.overriders((*args, *kwargs.values()))))
+                result = self.__torch_function__(torch_function.as_shown(func), types, args, kwargs)
             return func(*args, **kwargs) if result is NotImplemented else result
 
         scope = contextlib.ExitStack()
-        scope.enter_context(dispatch.intercepting(intercept))
+        scope.enter_context(registry.intercepting(intercept))
         vars(self).setdefault("_scopes", []).append(scope)  # subclasses need not call our __init__
         return self
 

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torchless.core.devices import device, resolve
 from torchless.core.random.generator import Generator, default_for, default_generator, seed_gpus
 from torchless.core.tensor import Tensor
-from torchless.engine import discovery
+from torchless.core.tensor.devices import device, resolve
+from torchless.engine.backends import discovery
 
 __all__ = ["fork_rng", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
 

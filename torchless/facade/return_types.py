@@ -1,6 +1,6 @@
 """The named tuples that ops return."""
 
-from torchless.core.return_types import BY_NAME
+from torchless.core.primitives.return_types import BY_NAME
 
 all_return_types = list(BY_NAME.values())
 globals().update(BY_NAME)

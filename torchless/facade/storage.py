@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from torchless.core import dtypes, storages
 from torchless.core.ops import creation
-from torchless.core.storages import UntypedStorage
-from torchless.core.tensor import Tensor
+from torchless.core.primitives import untyped_storage
+from torchless.core.primitives.untyped_storage import UntypedStorage
+from torchless.core.tensor import Tensor, dtypes
 
 _FORWARDED = ("_cdata", "data_ptr", "device", "filename", "get_device", "is_cuda", "is_pinned", "is_shared", "nbytes")
 
@@ -34,7 +34,7 @@ class TypedStorage:
         self.dtype = dtype or getattr(self, "dtype", dtypes.default)
         if wrap_storage is None:
             make = creation.empty if isinstance(source, int) else creation.tensor
-            wrap_storage = storages.of(make(source, dtype=self.dtype, device=device or "cpu"))
+            wrap_storage = untyped_storage.of(make(source, dtype=self.dtype, device=device or "cpu"))
         self._untyped_storage = wrap_storage
 
     @classmethod

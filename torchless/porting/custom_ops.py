@@ -24,7 +24,7 @@ def register_op(*names: str) -> Callable[[Function], Function]:
     if not names or not all(isinstance(name, str) for name in names):
         raise TypeError('register_op needs the op\'s name, as in @torchless.register_op("softclip")')
     from torch._refusal import is_refusing
-    from torchless.core import dispatch
+    from torchless.core.forms import registry
 
     owners = {}
     for name in names:
@@ -40,9 +40,9 @@ def register_op(*names: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         implementation = _over_tensors(function)
         for form, owner in owners.items():
-            dispatch.OPS.pop(form, None)  # a notebook's cell may run again
-            dispatch.op(form)(implementation)
-            setattr(owner, form.rpartition(".")[2], dispatch.OPS[form])
+            registry.OPS.pop(form, None)  # a notebook's cell may run again
+            registry.op(form)(implementation)
+            setattr(owner, form.rpartition(".")[2], registry.OPS[form])
         _registered.update(owners)
         return function
 
@@ -51,9 +51,9 @@ def register_op(*names: str) -> Callable[[Function], Function]:
 
 def _over_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
     from torch.utils._pytree import tree_flatten, tree_unflatten
-    from torchless.core.dtypes import dtype
-    from torchless.core.graphs import Graph, tinygrad_dtype
+    from torchless.core.primitives.scheduled import Graph, tinygrad_dtype
     from torchless.core.tensor import Tensor
+    from torchless.core.tensor.dtypes import dtype
 
     graphs: dict[str, Graph] = {}
 

@@ -41,7 +41,7 @@ def examine() -> dict[str, Any]:
 
 
 def cache_state() -> dict[str, Any]:
-    from torchless.engine import cache
+    from torchless.engine.runtime import cache
 
     folder, sizes = cache.folder(), [status.st_size for _, status in cache.entries()]
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
@@ -86,8 +86,8 @@ def _versions() -> dict[str, str | None]:
 def _compiler() -> str:
     import llvmlite.binding as llvm
 
-    from torchless.engine import blas
-    from torchless.engine.cpu import pool
+    from torchless.engine.backends.cpu import blas
+    from torchless.engine.backends.cpu.cpu_device import pool
 
     products = "numpy's BLAS" if blas.find() else "compiled kernels, since numpy's BLAS was not found"
     version = ".".join(map(str, llvm.llvm_version_info))
@@ -95,7 +95,7 @@ def _compiler() -> str:
 
 
 def _devices(problems: list[str]) -> list[dict[str, Any]]:
-    from torchless.engine import discovery
+    from torchless.engine.backends import discovery
 
     try:
         gpus = len(discovery.gpus())
@@ -109,8 +109,8 @@ def _devices(problems: list[str]) -> list[dict[str, Any]]:
 
 def _device(name: str) -> dict[str, Any]:
     import torch
-    from torchless.core import devices, dtypes
-    from torchless.mappings.formats import FORMATS
+    from torchless.core.tensor import devices, dtypes
+    from torchless.mappings.language.formats import FORMATS
 
     backend = devices.backend(devices.resolve(name))
     assert backend
@@ -142,7 +142,7 @@ def _self_test(device: str) -> str:
 
 
 def _backends() -> dict[str, dict[str, Any]]:
-    from torchless.engine import discovery
+    from torchless.engine.backends import discovery
 
     def state(backend: str) -> dict[str, Any]:
         try:

@@ -5,16 +5,17 @@ Each makes one copy on the device. Sharing memory instead would let a later writ
 
 from typing import Any
 
-from torchless.core import devices, fusion
-from torchless.core.graphs import FROM_TINYGRAD, tinygrad_dtype
-from torchless.core.layout import Layout, packed
-from torchless.core.storage import Storage
-from torchless.core.tensor import Tensor, uninitialised, wrap
-from torchless.engine import discovery, exchange
-from torchless.engine.cpu import host
-from torchless.engine.memory import Block
+from torchless.core.lazy import fusion
+from torchless.core.primitives.scheduled import FROM_TINYGRAD, tinygrad_dtype
+from torchless.core.tensor import Tensor, devices, uninitialised, wrap
+from torchless.core.tensor.layout import Layout, packed
+from torchless.core.tensor.storage import Storage
+from torchless.engine.backends import discovery
+from torchless.engine.backends.cpu.cpu_device import host
+from torchless.engine.runtime import tinygrad_tensors
+from torchless.engine.runtime.memory_pool import Block
 from torchless.errors import DeviceError, UnsupportedError
-from torchless.mappings.copying import store
+from torchless.mappings.kernels.common.copy_loops import store
 
 
 def to_tinygrad(tensor: Tensor) -> Any:
@@ -24,7 +25,7 @@ def to_tinygrad(tensor: Tensor) -> Any:
     layout = packed(tensor._layout.shape, tensor.dtype, tensor.device)
     if layout.backend is None:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
-    result, block = exchange.empty(layout.backend, layout.shape, tinygrad_dtype(layout.dtype))
+    result, block = tinygrad_tensors.empty(layout.backend, layout.shape, tinygrad_dtype(layout.dtype))
     if block is not None:
         _copy(_on(block, layout), tensor)
     return result
@@ -32,8 +33,8 @@ def to_tinygrad(tensor: Tensor) -> Any:
 
 def from_tinygrad(tensor: Any) -> Tensor:
     """The values of a tinygrad tensor, which is computed if it is lazy, as a contiguous tensor on the same device."""
-    device = _device_called(exchange.place_of(tensor))
-    source, block = exchange.computed(devices.backend(device), tensor)  # type: ignore[arg-type]
+    device = _device_called(tinygrad_tensors.place_of(tensor))
+    source, block = tinygrad_tensors.computed(devices.backend(device), tensor)  # type: ignore[arg-type]
     if source.dtype not in FROM_TINYGRAD:
         raise UnsupportedError(f"from_tinygrad() has no counterpart for {source.dtype}; cast the tensor first")
     result = uninitialised(packed(tuple(map(int, source.shape)), FROM_TINYGRAD[source.dtype], device))

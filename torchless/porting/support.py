@@ -45,7 +45,7 @@ def _member(owner: ModuleType | type, name: str) -> object:
 
 def _may_leave_gpu(op: object) -> bool:
     """Whether the op's code leads to the one function that takes values off a GPU, so that no list can go stale."""
-    from torchless.core.dispatch import OPS
+    from torchless.core.forms.registry import OPS
     from torchless.core.host import note_departure
 
     # `norm` leaves only for p="nuc". Following it would blame every op that takes the length of a vector.
@@ -69,7 +69,7 @@ def _callees(function: FunctionType) -> set[FunctionType]:
 
 def _mentioned(function: FunctionType, code: CodeType) -> Iterator[object]:
     """The globals, members of modules, tensor methods, registered ops and enclosed variables that some code names."""
-    from torchless.core.dispatch import OPS
+    from torchless.core.forms.registry import OPS
 
     for name in code.co_names:
         value = function.__globals__.get(name, OPS.get(f"Tensor.{name}"))

@@ -7,17 +7,18 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torchless.core import formats
-from torchless.core.autograd import graph, modes
+from torchless.core.autograd import graph
 from torchless.core.autograd.graph import Edge, Leaf, Node
 from torchless.core.autograd.handles import Hooks
-from torchless.core.autograd.views import Patch
-from torchless.core.dispatch import OPS
-from torchless.core.layout import Layout
-from torchless.core.pointwise import copied
-from torchless.core.tensor import Tensor, uninitialised, wrap
+from torchless.core.autograd.view_gradients import Patch
+from torchless.core.forms.registry import OPS
+from torchless.core.primitives.pointwise import copied
+from torchless.core.tensor import Tensor, memory_formats, thread_state, uninitialised, wrap
+from torchless.core.tensor.layout import Layout
+from torchless.engine.environment import fork_safe_lock
 
 Place = tuple[Node, int]  # one output of a node
+_accumulating = fork_safe_lock()  # passes in several threads may add to one `.grad`
 
 
 def _fit(gradient: Tensor, layout: Layout) -> Tensor:
@@ -83,7 +84,7 @@ def _accumulate(variable: Tensor, gradients: list[Any]) -> None:
         kept.grad = kept.grad + gradient if graph.mode.enabled else kept.grad.add_(gradient)
         return
     own = variable._layout
-    layout = formats.like(own, own.dtype, own.device, None if own.dense else formats.contiguous_format)
+    layout = memory_formats.like(own, own.dtype, own.device, None if own.dense else memory_formats.contiguous_format)
     if not graph.mode.enabled and gradient._layout.is_packed(layout.order()):
         gradient = gradients[0] = wrap(gradient._storage, layout, gradient._offset)
         whole = gradient._storage.nbytes == layout.nbytes and not gradient._storage.exposed
@@ -124,7 +125,7 @@ class Pass:
     def run(self, roots: Sequence[tuple[Edge, Tensor]], create_graph: bool) -> None:
         if self.targets is not None:
             self.wanted = _nodes_leading_to({edge.node for edge in self.targets}, [edge.node for edge, _ in roots])
-        with modes.changed(enabled=create_graph, inference=False, passes=(*graph.mode.passes, self)):
+        with thread_state.changed(enabled=create_graph, inference=False, passes=(*graph.mode.passes, self)):
             for edge, gradient in roots:
                 self._send(edge, gradient)
             while self._latest_first:
@@ -167,15 +168,17 @@ class Pass:
             if node.watchers:
                 gradients[output] = _through_hooks(gradients[output], node.watchers.tensor_hooks[output])
                 if output in node.watchers.retaining and (tensor := node.watchers.retaining[output]()) is not None:
-                    kept = graph.attached(tensor)
-                    kept.grad = gradients[output].clone() if kept.grad is None else kept.grad + gradients[output]
+                    with _accumulating:
+                        kept = graph.attached(tensor)
+                        kept.grad = gradients[output].clone() if kept.grad is None else kept.grad + gradients[output]
             if (node, output) in self.captured:
                 self.captured[node, output] = gradients[output]
 
     @staticmethod
     def _finish_leaf(variable: Tensor, gradients: list[Any]) -> tuple[()]:
         if variable._history is not None:
-            _accumulate(variable, gradients)
+            with _accumulating:
+                _accumulate(variable, gradients)
             for hook in list(variable._attached.after_accumulation.values()):
                 if hook(variable) is not None:
                     raise RuntimeError("Tensor post accumulate grad hooks should return None.")

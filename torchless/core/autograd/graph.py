@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torchless.core.autograd.handles import Hook, Hooks, RemovableHandle, add_hook
-from torchless.core.autograd.modes import changed
-from torchless.core.autograd.modes import grad_enabled as grad_enabled
-from torchless.core.autograd.modes import mode as mode
-from torchless.core.layout import Layout
 from torchless.core.tensor import Tensor, wrap
+from torchless.core.tensor.layout import Layout
+from torchless.core.tensor.thread_state import changed
+from torchless.core.tensor.thread_state import grad_enabled as grad_enabled
+from torchless.core.tensor.thread_state import mode as mode
 
 _sequence = itertools.count()
 
@@ -113,8 +113,12 @@ def attached(tensor: Tensor) -> Attached:
     try:
         return tensor._attached
     except AttributeError:
-        tensor._attached = Attached()
-        return tensor._attached
+        made = Attached()
+    try:
+        return tensor._attached  # another thread came first
+    except AttributeError:
+        tensor._attached = made
+        return made
 
 
 def retains_grad(tensor: Tensor) -> bool:
@@ -150,7 +154,7 @@ def history_of(tensor: Tensor) -> History | None:
         and base._history is not None
         and (history is None or history.base_node is not base._history.node)
     ):
-        from torchless.core.autograd.views import record_view
+        from torchless.core.autograd.view_gradients import record_view
 
         record_view(tensor, base)
     return tensor._history

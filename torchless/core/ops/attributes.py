@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core import formats, storages, writing
 from torchless.core.autograd import graph
-from torchless.core.dispatch import op
-from torchless.core.factories import require_pinnable, shape_of
-from torchless.core.layout import Layout, packed_strides, sizes_of, strided
-from torchless.core.storage import Storage, pinned
-from torchless.core.tensor import Tensor, wrap
+from torchless.core.forms.registry import op
+from torchless.core.lazy import fusion
+from torchless.core.primitives import untyped_storage, writing
+from torchless.core.primitives.factories import require_pinnable, shape_of
+from torchless.core.tensor import Tensor, memory_formats, wrap
+from torchless.core.tensor.layout import Layout, packed_strides, sizes_of, strided
+from torchless.core.tensor.storage import Storage, pinned
 
 
 def _data(tensor: Tensor) -> Tensor:
@@ -47,7 +48,7 @@ def _is_on(kind: str) -> property:
 
 
 Tensor.data = property(_data, _set_data)
-Tensor.layout = formats.LAYOUTS["strided"]
+Tensor.layout = memory_formats.LAYOUTS["strided"]
 Tensor.itemsize = property(lambda tensor: tensor._layout.dtype.itemsize)
 Tensor.nbytes = property(lambda tensor: tensor._layout.numel * tensor._layout.dtype.itemsize)
 Tensor.is_sparse = Tensor.is_sparse_csr = Tensor.is_quantized = Tensor.is_nested = Tensor.is_mkldnn = False
@@ -67,9 +68,9 @@ _QUESTIONS: dict[str, Callable[..., Any]] = {
     "torch.numel": lambda input: input.numel(),
     "Tensor.element_size": lambda input: input._layout.dtype.itemsize,
     "Tensor.dim_order": lambda input: tuple(range(input.ndim) if input._layout.contiguous else input._layout.order()),
-    "Tensor.untyped_storage": storages.of,
+    "Tensor.untyped_storage": untyped_storage.of,
     "Tensor.is_pinned": lambda input: input._storage in pinned,
-    "Tensor.is_shared": lambda input: storages.of(input).is_shared(),
+    "Tensor.is_shared": lambda input: untyped_storage.of(input).is_shared(),
     "Tensor._is_view": lambda input: input._base is not None,
 }
 for _name, _answer in _QUESTIONS.items():
@@ -78,7 +79,7 @@ for _name, _answer in _QUESTIONS.items():
 
 @op("Tensor.data_ptr", "Tensor.const_data_ptr")
 def data_ptr(input: Tensor) -> int:
-    return storages.address(input._storage) + input._offset * input.dtype.itemsize if input.numel() else 0
+    return untyped_storage.address(input._storage) + input._offset * input.dtype.itemsize if input.numel() else 0
 
 
 @op("Tensor.is_set_to")
@@ -106,7 +107,7 @@ def record_stream(input: Tensor, stream: Any) -> None:
 
 @op("Tensor.share_memory_")
 def share_memory_(input: Tensor) -> Tensor:
-    storages.of(input).share_memory_()
+    untyped_storage.of(input).share_memory_()
     return input
 
 
@@ -128,18 +129,20 @@ def set_(input: Tensor, source: Any = None, storage_offset: int = 0, size: Any =
             raise RuntimeError(f"sizes {size}, strides {stride} and offset {offset} must agree and not be negative")
         layout = strided(size, stride, dtype, device)
         if layout.numel and (needed := layout.nbytes + offset * dtype.itemsize) > whole._storage.nbytes:
-            writing.grow(whole._storage, needed, device)
+            fusion.resize(whole._storage, needed, device)
     _repoint(input, whole._storage, layout, offset)
     return input
 
 
 @op("Tensor.resize_")
-def resize_(input: Tensor, *sizes: Any, size: Any = None, memory_format: formats.memory_format | None = None) -> Tensor:
+def resize_(
+    input: Tensor, *sizes: Any, size: Any = None, memory_format: memory_formats.memory_format | None = None
+) -> Tensor:
     shape = shape_of(sizes, size)
     if shape != input.shape or memory_format is not None:
         if graph.requires_grad(input):
             raise RuntimeError("cannot resize variables that require grad")
-        layout = formats.in_format(shape, input.dtype, input.device, memory_format)
+        layout = memory_formats.in_format(shape, input.dtype, input.device, memory_format)
         writing.resize(input, shape)
         input._layout = layout
     return input
@@ -156,7 +159,9 @@ def resize_as(input: Tensor, tensor: Tensor) -> Tensor:
 
 
 @op("Tensor.resize_as_", "torch.resize_as_")
-def resize_as_(input: Tensor, the_template: Tensor, *, memory_format: formats.memory_format | None = None) -> Tensor:
-    if memory_format is formats.preserve_format:
-        memory_format = formats.suggested(the_template._layout)
+def resize_as_(
+    input: Tensor, the_template: Tensor, *, memory_format: memory_formats.memory_format | None = None
+) -> Tensor:
+    if memory_format is memory_formats.preserve_format:
+        memory_format = memory_formats.suggested(the_template._layout)
     return resize_(input, the_template.shape, memory_format=memory_format)

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core import dtypes, writing
-from torchless.core.dispatch import op
+from torchless.core.forms.registry import op
 from torchless.core.ops.elementwise import require_tensors
-from torchless.core.pointwise import elementwise
-from torchless.core.tensor import Tensor
-from torchless.mappings import complex_functions
-from torchless.mappings.declare import everywhere
+from torchless.core.primitives import writing
+from torchless.core.primitives.pointwise import elementwise
+from torchless.core.tensor import Tensor, dtypes
+from torchless.mappings.elementwise import complex_functions
+from torchless.mappings.language.declare import everywhere
 
 
 def _from_reals(mapping: Callable[..., Any], first: Tensor, second: Tensor, out: Tensor | None) -> Tensor:

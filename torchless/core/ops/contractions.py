@@ -6,11 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torchless.core import dtypes
-from torchless.core.checks import require_same_dtype
-from torchless.core.dispatch import op
-from torchless.core.layout import wrap_dim, wrap_dims
-from torchless.core.tensor import Tensor
+from torchless.core.forms.registry import op
+from torchless.core.primitives.checks import require_same_dtype
+from torchless.core.tensor import Tensor, dtypes
+from torchless.core.tensor.layout import wrap_dim, wrap_dims
 
 
 def _require_ranks(name: str, *expected: tuple[Tensor, int]) -> None:

@@ -3,32 +3,36 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core import devices, dtypes, formats, writing
 from torchless.core.autograd.graph import named
-from torchless.core.dispatch import op
-from torchless.core.layout import packed
-from torchless.core.limits import require_fill
-from torchless.core.pointwise import copied, filled
-from torchless.core.tensor import Tensor
-from torchless.core.transfer import moved
+from torchless.core.forms.registry import op
+from torchless.core.primitives import writing
+from torchless.core.primitives.pointwise import copied, filled
+from torchless.core.primitives.transfer import moved
+from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
+from torchless.core.tensor.layout import packed
+from torchless.core.tensor.limits import require_fill
 
-Target = tuple[devices.device | None, dtypes.dtype | None, bool, bool, formats.memory_format | None]
+Target = tuple[devices.device | None, dtypes.dtype | None, bool, bool, memory_formats.memory_format | None]
 
 
 @op("clone")
-def clone(input: Tensor, *, memory_format: formats.memory_format | None = None) -> Tensor:
+def clone(input: Tensor, *, memory_format: memory_formats.memory_format | None = None) -> Tensor:
     own = input._layout
-    return named(copied(input, formats.like(own, own.dtype, own.device, memory_format)), "Clone")
+    return named(copied(input, memory_formats.like(own, own.dtype, own.device, memory_format)), "Clone")
 
 
 @op("Tensor.is_contiguous")
-def is_contiguous(input: Tensor, memory_format: formats.memory_format = formats.contiguous_format) -> bool:
-    return formats.has_format(input._layout, memory_format)
+def is_contiguous(
+    input: Tensor, memory_format: memory_formats.memory_format = memory_formats.contiguous_format
+) -> bool:
+    return memory_formats.has_format(input._layout, memory_format)
 
 
 @op("Tensor.contiguous")
-def contiguous(input: Tensor, memory_format: formats.memory_format = formats.contiguous_format) -> Tensor:
-    return input if formats.has_format(input._layout, memory_format) else clone(input, memory_format=memory_format)
+def contiguous(input: Tensor, memory_format: memory_formats.memory_format = memory_formats.contiguous_format) -> Tensor:
+    return (
+        input if memory_formats.has_format(input._layout, memory_format) else clone(input, memory_format=memory_format)
+    )
 
 
 def parse_to(
@@ -63,13 +67,15 @@ def to(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args[0] is own.dtype or args[0] is own.device:
             return input
         if type(args[0]) is dtypes.dtype:
-            return moved(input, formats.like(own, args[0], own.device))
+            return moved(input, memory_formats.like(own, args[0], own.device))
     device, dtype, _, copy, memory_format = parse_to(*args, **kwargs)
     device, dtype = own.device if device is None else devices.resolve(device), dtype or own.dtype
-    keeps_format = memory_format in (None, formats.preserve_format) or memory_format is formats.suggested(own)
+    keeps_format = memory_format in (None, memory_formats.preserve_format) or memory_format is memory_formats.suggested(
+        own
+    )
     if dtype is own.dtype and device is own.device and keeps_format and not copy:
         return input
-    return moved(input, formats.like(own, dtype, device, memory_format))
+    return moved(input, memory_formats.like(own, dtype, device, memory_format))
 
 
 def _cast_method(dtype: dtypes.dtype) -> Callable[..., Tensor]:
@@ -82,13 +88,16 @@ for _name, _dtype in (dtypes.ALIASES | _CASTS).items():
 
 
 @op("Tensor.cpu")
-def cpu(input: Tensor, memory_format: formats.memory_format | None = None) -> Tensor:
+def cpu(input: Tensor, memory_format: memory_formats.memory_format | None = None) -> Tensor:
     return to(input, devices.CPU, memory_format=memory_format)
 
 
 @op("Tensor.cuda")
 def cuda(
-    input: Tensor, device: Any = None, non_blocking: bool = False, memory_format: formats.memory_format | None = None
+    input: Tensor,
+    device: Any = None,
+    non_blocking: bool = False,
+    memory_format: memory_formats.memory_format | None = None,
 ) -> Tensor:
     if (place := devices.device("cuda" if device is None else device)).type != "cuda":
         raise RuntimeError(f"Invalid device, must be cuda device, but got {place}")
@@ -109,7 +118,7 @@ def copy_(input: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
         return writing.write(input, src)
     same_shape = src._layout.shape == input._layout.shape
     return writing.write(
-        input, moved(src, formats.like((input if same_shape else src)._layout, input.dtype, input.device)), True
+        input, moved(src, memory_formats.like((input if same_shape else src)._layout, input.dtype, input.device)), True
     )
 
 

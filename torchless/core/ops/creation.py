@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import devices, dtypes, limits
-from torchless.core.dispatch import op
-from torchless.core.factories import Maker, factory, finished, like_factory, sized
-from torchless.core.layout import Layout, Size, packed, sizes_of, strided
+from torchless.core.forms.registry import op
 from torchless.core.ops.interop import from_numpy, frombuffer, numpy_dtype
-from torchless.core.pointwise import filled, positions
-from torchless.core.storages import UntypedStorage
-from torchless.core.tensor import Tensor, uninitialised
-from torchless.core.transfer import from_array
+from torchless.core.primitives.factories import Maker, factory, finished, like_factory, sized
+from torchless.core.primitives.pointwise import filled, positions
+from torchless.core.primitives.transfer import from_array
+from torchless.core.primitives.untyped_storage import UntypedStorage
+from torchless.core.tensor import Tensor, devices, dtypes, limits, uninitialised
+from torchless.core.tensor.layout import Layout, Size, packed, sizes_of, strided
 
 _PYTHON_NUMBERS = {bool, int, float, complex}
 

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from torchless.core import dtypes
-from torchless.core.dispatch import OPS, op
-from torchless.core.layout import wrap_dim, wrap_dims
-from torchless.core.tensor import Tensor
+from torchless.core.forms.registry import OPS, op
+from torchless.core.tensor import Tensor, dtypes
+from torchless.core.tensor.layout import wrap_dim, wrap_dims
 
 
 def _neighbours(input: Tensor, dim: int) -> tuple[Tensor, Tensor]:

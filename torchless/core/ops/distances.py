@@ -3,15 +3,14 @@
 import math
 from typing import Any
 
-from torchless.core import dtypes
 from torchless.core.autograd.graph import record
-from torchless.core.dispatch import OPS, op
-from torchless.core.layout import Shape, wrap_dim, wrap_dims
+from torchless.core.forms.registry import OPS, op
 from torchless.core.ops.reductions import total
-from torchless.core.pointwise import elementwise
-from torchless.core.reducing import count_over, kept_shape, reduced, reduced_dims
-from torchless.core.tensor import Tensor
-from torchless.mappings import reductions
+from torchless.core.primitives.pointwise import elementwise
+from torchless.core.primitives.reducing import count_over, kept_shape, reduced, reduced_dims
+from torchless.core.tensor import Tensor, dtypes
+from torchless.core.tensor.layout import Shape, wrap_dim, wrap_dims
+from torchless.mappings.kernels.common import reduce_loops
 
 
 def _operand(name: str, input: Tensor, dtype: Any) -> Tensor:
@@ -39,7 +38,7 @@ def vector_norm(input: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = Fa
     precise = dtypes.computed(source.dtype)
     values, real = source.detach().to(precise), precise.to_real()
     if order == 2 and count_over(input, dims) != 1:
-        result = total(elementwise(reductions.squared_distance)(values, 0), dims, real, keepdim).sqrt()
+        result = total(elementwise(reduce_loops.squared_distance)(values, 0), dims, real, keepdim).sqrt()
     elif order == 0:
         result = total(values != 0, dims, real, keepdim)
     elif math.isinf(order):
@@ -61,7 +60,7 @@ def _norm_gradient(gradient: Tensor, input: Tensor, result: Tensor, order: float
     if order == 1:
         return gradient * input.sgn()
     if math.isinf(order):
-        ties = elementwise(reductions.attains)(input.abs(), result)
+        ties = elementwise(reduce_loops.attains)(input.abs(), result)
         return gradient / total(ties, dims, dtypes.int64, True) * ties * input.sgn()
     scaled = input / result.masked_fill(result == 0, math.inf)
     if order == 2:
@@ -148,5 +147,5 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_fo
         p = 1
     if p == 2 and max(x1.shape[-2], x2.shape[-2]) >= _PRODUCT_FROM[compute_mode]:
         squares = x1.square().sum(-1, True) + x2.square().sum(-1).unsqueeze(-2) - 2 * x1.matmul(x2.mT)
-        return elementwise(reductions.root)(squares.clamp(min=0))
+        return elementwise(reduce_loops.root)(squares.clamp(min=0))
     return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import devices, dtypes
-from torchless.core.dispatch import op
+from torchless.core.forms.registry import op
 from torchless.core.ops.interop import from_numpy, numpy
-from torchless.core.tensor import Tensor
+from torchless.core.tensor import Tensor, devices, dtypes
 from torchless.errors import UnsupportedError
 
 _CPU, _CUDA = 1, 2  # DLPack's kinds of device

@@ -7,9 +7,9 @@ import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torchless.core.dispatch import op
-from torchless.core.layout import CACHE_ENTRIES, Shape
+from torchless.core.forms.registry import op
 from torchless.core.tensor import Tensor
+from torchless.core.tensor.layout import CACHE_ENTRIES, Shape
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 Labels = tuple[int, ...]

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import dtypes
-from torchless.core.dispatch import op
-from torchless.core.pointwise import NotAnOperand, elementwise
-from torchless.core.tensor import Tensor
-from torchless.mappings import arithmetic, powers, rounding
-from torchless.mappings.declare import everywhere, operators
+from torchless.core.forms.registry import op
+from torchless.core.primitives.pointwise import NotAnOperand, elementwise
+from torchless.core.tensor import Tensor, dtypes
+from torchless.mappings.elementwise import arithmetic, powers, rounding
+from torchless.mappings.language.declare import everywhere, operators
 
 Binary = Callable[[Any, Any], Tensor]
 

@@ -1,10 +1,10 @@
 """Activation functions that check their arguments, or are made of other ops."""
 
-from torchless.core.dispatch import op
-from torchless.core.ops.declared import with_inplace_flag
-from torchless.core.pointwise import elementwise
+from torchless.core.forms.registry import op
+from torchless.core.ops.declared_elementwise import with_inplace_flag
+from torchless.core.primitives.pointwise import elementwise
 from torchless.core.tensor import Tensor
-from torchless.mappings import activations
+from torchless.mappings.elementwise import activations
 
 _GELUS = {"none": elementwise(activations.gelu), "tanh": elementwise(activations.gelu_tanh)}
 

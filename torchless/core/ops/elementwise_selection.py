@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import dtypes, writing
-from torchless.core.dispatch import op
-from torchless.core.limits import finfo, require_fit
+from torchless.core.forms.registry import op
 from torchless.core.ops.creation import as_tensor
 from torchless.core.ops.elementwise import require_tensors
-from torchless.core.pointwise import elementwise
-from torchless.core.tensor import Tensor
-from torchless.mappings import comparison, selection
-from torchless.mappings.declare import everywhere
+from torchless.core.primitives import writing
+from torchless.core.primitives.pointwise import elementwise
+from torchless.core.tensor import Tensor, dtypes
+from torchless.core.tensor.limits import finfo, require_fit
+from torchless.mappings.elementwise import choosing, comparison
+from torchless.mappings.language.declare import everywhere
 
-_where, _masked_fill = elementwise(selection.where), elementwise(selection.masked_fill)
-_clamp, _clamp_min, _clamp_max = map(elementwise, (selection.clamp, selection.clamp_min, selection.clamp_max))
+_where, _masked_fill = elementwise(choosing.where), elementwise(choosing.masked_fill)
+_clamp, _clamp_min, _clamp_max = map(elementwise, (choosing.clamp, choosing.clamp_min, choosing.clamp_max))
 _equal = elementwise(comparison.eq).__call__
 
 
@@ -83,7 +83,7 @@ def heaviside(input: Tensor, values: Tensor) -> Tensor:
     require_tensors("heaviside", input, values)
     if input.dtype is not values.dtype:
         raise RuntimeError("heaviside is not yet implemented for tensors with different dtypes.")
-    return elementwise(selection.heaviside)(input, values)
+    return elementwise(choosing.heaviside)(input, values)
 
 
 @op(*everywhere("nan_to_num"))
@@ -94,7 +94,7 @@ def nan_to_num(
         return input.clone()
     largest = finfo(input.dtype.to_real()).max
     above, below = largest if posinf is None else posinf, -largest if neginf is None else neginf
-    return elementwise(selection.nan_to_num)(input, nan or 0.0, above, below)
+    return elementwise(choosing.nan_to_num)(input, nan or 0.0, above, below)
 
 
 @op("isclose")

@@ -3,17 +3,17 @@
 import operator
 from typing import Any
 
-from torchless.core import dtypes, return_types, writing
 from torchless.core.autograd.graph import record
-from torchless.core.dispatch import op
-from torchless.core.layout import Shape
+from torchless.core.forms.registry import op
 from torchless.core.ops.elementwise import require_tensors
-from torchless.core.pointwise import elementwise
-from torchless.core.reducing import kept_shape, positions_along, reduced, reduced_dims
-from torchless.core.tensor import Tensor
-from torchless.mappings import reductions
+from torchless.core.primitives import return_types, writing
+from torchless.core.primitives.pointwise import elementwise
+from torchless.core.primitives.reducing import kept_shape, positions_along, reduced, reduced_dims
+from torchless.core.tensor import Tensor, dtypes
+from torchless.core.tensor.layout import Shape
+from torchless.mappings.kernels.common import reduce_loops
 
-_attains = elementwise(reductions.attains)
+_attains = elementwise(reduce_loops.attains)
 
 
 def _dims(name: str, input: Tensor, dim: Any, empty_error: type[Exception] = RuntimeError) -> Shape:

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import devices, dtypes, lapack, return_types
 from torchless.core.autograd.graph import grad_enabled, record
-from torchless.core.checks import require_same_dtype
-from torchless.core.dispatch import OPS, op
-from torchless.core.layout import broadcast_shapes
-from torchless.core.linear_algebra import (
+from torchless.core.forms.registry import OPS, op
+from torchless.core.ops.solving import require_system, solve_triangular
+from torchless.core.primitives import return_types
+from torchless.core.primitives.checks import require_same_dtype
+from torchless.core.primitives.pointwise import positions
+from torchless.core.routes import lapack
+from torchless.core.routes.linear_algebra import (
     by_lapack,
     identity,
     on_diagonal,
@@ -19,9 +21,8 @@ from torchless.core.linear_algebra import (
     require_factorable,
     require_matrices,
 )
-from torchless.core.ops.solving import require_system, solve_triangular
-from torchless.core.pointwise import positions
-from torchless.core.tensor import Tensor
+from torchless.core.tensor import Tensor, devices, dtypes
+from torchless.core.tensor.layout import broadcast_shapes
 
 _NOT_DEFINITE = (
     "The factorization could not be completed because the input is not positive-definite "

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchless.core import devices, dtypes, fourier
-from torchless.core.dispatch import OPS, op
-from torchless.core.layout import wrap_dims
-from torchless.core.pointwise import positions
-from torchless.core.tensor import Tensor
+from torchless.core.forms.registry import OPS, op
+from torchless.core.primitives.pointwise import positions
+from torchless.core.routes import fourier
+from torchless.core.tensor import Tensor, devices, dtypes
+from torchless.core.tensor.layout import wrap_dims
 
 _KINDS = {
     # Whether it is an inverse, what is real, and whether the spectrum stands in the signal's place.

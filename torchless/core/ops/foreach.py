@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchless.core.dispatch import op
+from torchless.core.forms.registry import op
 from torchless.core.tensor import Tensor
 
 _WITH_IN_PLACE_FORM = """abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1

@@ -5,20 +5,20 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core import devices, dtypes, formats, selection, strides, writing
 from torchless.core.autograd import graph
-from torchless.core.checks import require_same_dtype
-from torchless.core.dispatch import op
-from torchless.core.layout import Layout, broadcast_shapes, packed, wrap_dim
-from torchless.core.pointwise import copied, filled
-from torchless.core.selection import Selection, number_like
-from torchless.core.tensor import Tensor
+from torchless.core.forms.registry import op
+from torchless.core.primitives import selection, writing
+from torchless.core.primitives.checks import require_same_dtype
+from torchless.core.primitives.pointwise import copied, filled
+from torchless.core.primitives.selection import Selection, number_like
+from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, strides
+from torchless.core.tensor.layout import Layout, broadcast_shapes, packed, wrap_dim
 
 _INDEX_DTYPES = (dtypes.int64, dtypes.int32)
 
 
 def _with_copying_form(
-    name: str, memory_format: formats.memory_format = formats.contiguous_format
+    name: str, memory_format: memory_formats.memory_format = memory_formats.contiguous_format
 ) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     """Serve an op that writes a few elements in place, and derive the form that writes them into a copy."""
 
@@ -114,7 +114,7 @@ def index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tenso
     return _write(input, _slices_for("index_copy", input, dim, index, source), index, source, "assign")
 
 
-@_with_copying_form("index_fill", formats.preserve_format)
+@_with_copying_form("index_fill", memory_formats.preserve_format)
 def index_fill_(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     if index.dtype is not dtypes.int64:
         raise IndexError("index_fill_(): Expected dtype int64 for index.")
@@ -238,7 +238,7 @@ def take(input: Tensor, index: Tensor) -> Tensor:
     return selection.read(input.reshape(-1), _flat("take", index), index)
 
 
-@_with_copying_form("put", formats.preserve_format)
+@_with_copying_form("put", memory_formats.preserve_format)
 def put_(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     require_same_dtype("put_", input, source)
     if source.numel() != index.numel():

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import devices, dtypes, fusion
 from torchless.core.autograd import graph
-from torchless.core.dispatch import op
-from torchless.core.layout import packed, strided
-from torchless.core.storage import borrow
-from torchless.core.tensor import Tensor, wrap
-from torchless.core.transfer import as_array, to_array
+from torchless.core.forms.registry import op
+from torchless.core.lazy import fusion
+from torchless.core.primitives.transfer import as_array, to_array
+from torchless.core.tensor import Tensor, devices, dtypes, wrap
+from torchless.core.tensor.layout import packed, strided
+from torchless.core.tensor.storage import borrow
 
 _READERS = {
     dtype: struct.Struct(kind.char).unpack_from for kind, dtype in dtypes.FROM_NUMPY.items() if not dtype.is_complex
@@ -75,7 +75,9 @@ def numpy(input: Tensor, *, force: bool = False) -> np.ndarray:
         raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
     if input._layout.dtype._numpy is None:
         raise TypeError(f"Got unsupported ScalarType {input.dtype._label}")
-    fusion.expose(input._storage)
+    if input._layout.numel:
+        fusion.expose(input._storage)
+        input._storage.fix()
     return as_array(input)
 
 

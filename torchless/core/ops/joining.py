@@ -4,15 +4,15 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from torchless.core import devices, dtypes, formats, fusion, strides
 from torchless.core.autograd import graph
-from torchless.core.dispatch import op
-from torchless.core.layout import SEQUENCES, Layout, packed, wrap_dim
+from torchless.core.forms.registry import op
+from torchless.core.lazy import fusion, launch
 from torchless.core.ops.reshaping import at_least, meshgrid
-from torchless.core.pointwise import filled
-from torchless.core.tensor import Tensor, allocated, uninitialised, wrap
-from torchless.engine.device import Launch
-from torchless.mappings.copying import store
+from torchless.core.primitives.pointwise import filled
+from torchless.core.tensor import Tensor, allocated, devices, dtypes, memory_formats, strides, uninitialised, wrap
+from torchless.core.tensor.layout import SEQUENCES, Layout, packed, wrap_dim
+from torchless.engine.runtime.device import Launch
+from torchless.mappings.kernels.common.copy_loops import store
 
 
 def _checked(name: str, tensors: Any) -> Sequence[Tensor]:
@@ -51,9 +51,9 @@ def _joined(dim: int, *parts: Layout) -> tuple[Layout, int, list[tuple[Layout, i
                 f"{list(part.shape)} for tensor number {position} in the list."
             )
         starts.append(starts[-1] + (0 if part.shape == (0,) else part.shape[dim]))
-    suggested = {formats.suggested(part) for part in parts}
+    suggested = {memory_formats.suggested(part) for part in parts}
     format = suggested.pop() if len(suggested) == 1 else None
-    result = formats.in_format((*before, starts[-1], *after), dtype, first.device, format)
+    result = memory_formats.in_format((*before, starts[-1], *after), dtype, first.device, format)
     windows = [
         None if part.shape == (0,) else (strides.resized(result, dim, part.shape[dim]), start)
         for part, start in zip(parts, starts, strict=False)
@@ -76,8 +76,8 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     result, step = allocated(layout) if layout.backend else uninitialised(layout), layout.strides[dim]
     target = result._storage
     for tensor, window in zip(tensors, windows):
-        if window and (block := tensor._storage.block) and (plan := _copy_plan(window[0], tensor._layout)):
-            plan(target.block.handle, window[1] * step, block.handle, tensor._offset)  # type: ignore[union-attr]
+        if window and tensor._storage.block and (plan := _copy_plan(window[0], tensor._layout)):
+            launch.start(plan, wrap(target, window[0], window[1] * step), tensor)
         elif window:
             fusion.launch(store, [wrap(target, window[0], window[1] * step)], tensor, batch=len(layout.shape))
     if graph.tracking(*tensors):

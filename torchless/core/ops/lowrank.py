@@ -1,6 +1,6 @@
 """Approximate singular value decompositions by random projection (Halko, Martinsson and Tropp, 2011)."""
 
-from torchless.core.dispatch import OPS, op
+from torchless.core.forms.registry import OPS, op
 from torchless.core.ops.factorizations import linalg_qr
 from torchless.core.ops.spectra import svd
 from torchless.core.tensor import Tensor

@@ -2,11 +2,10 @@
 
 import operator
 
-from torchless.core import devices, dtypes
-from torchless.core.dispatch import op
-from torchless.core.linear_algebra import identity, require_factorable, require_matrices
+from torchless.core.forms.registry import op
 from torchless.core.ops.solving import inv
-from torchless.core.tensor import Tensor
+from torchless.core.routes.linear_algebra import identity, require_factorable, require_matrices
+from torchless.core.tensor import Tensor, devices, dtypes
 
 
 @op("torch.linalg.matrix_power", "matrix_power")

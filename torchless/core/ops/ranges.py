@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import devices, dtypes, fusion
-from torchless.core.dispatch import op
-from torchless.core.factories import factory
-from torchless.core.fusion import Number, Pending
-from torchless.core.layout import packed
+from torchless.core.forms.registry import op
+from torchless.core.lazy import fusion
+from torchless.core.lazy.fusion import Number, Pending
+from torchless.core.lazy.plans import Step
 from torchless.core.ops.creation import checked_number
-from torchless.core.plans import Step
-from torchless.core.pointwise import filled
-from torchless.core.tensor import Tensor, uninitialised
-from torchless.mappings import ranges
+from torchless.core.primitives.factories import factory
+from torchless.core.primitives.pointwise import filled
+from torchless.core.tensor import Tensor, devices, dtypes, uninitialised
+from torchless.core.tensor.layout import packed
+from torchless.mappings.elementwise import progressions
 
 _VECTOR_BYTES = 32
 
@@ -27,7 +27,7 @@ def _step(mapping: Any, carrier: dtypes.dtype, dtype: dtypes.dtype, *options: An
         def rounded(value: Any) -> Any:
             return carrier._format.widen(dtype._format.round(value, k.native_half)) if dtype._kind == "f" else value
 
-        extra = () if mapping is ranges.progression else (*options, rounded)
+        extra = () if mapping is progressions.progression else (*options, rounded)
         return dtype._format.widen(mapping(*values, *extra))
 
     return Step(f"{mapping.__name__} {carrier} {dtype} {options}", compute, dtype)
@@ -52,14 +52,16 @@ def _progression(start: Any, step: Any, count: int, dtype: dtypes.dtype, device:
         raise NotImplementedError(f"\"arange_{device.type}\" not implemented for '{dtype._label}'")
     if dtype._kind == "i":
         numbers = Number(int(start), dtypes.int64), Number(int(step), dtypes.int64)
-        return _generate(_step(ranges.progression, dtypes.int64, dtype), count, device, *numbers)
+        return _generate(_step(progressions.progression, dtypes.int64, dtype), count, device, *numbers)
     carrier = dtypes.float64 if dtype is dtypes.float32 and device is devices.CPU else dtypes.computed(dtype)
     numbers = Number(float(start), carrier), Number(float(step), carrier)
     if device is not devices.CPU:
-        return _generate(_step(ranges.progression, carrier, dtype), count, device, *numbers)
+        return _generate(_step(progressions.progression, carrier, dtype), count, device, *numbers)
     lanes = _VECTOR_BYTES // dtype.itemsize
     covered = Number(count - count % (2 * lanes), dtypes.int64)
-    return _generate(_step(ranges.progression_in_vectors, carrier, dtype, lanes), count, device, *numbers, covered)
+    return _generate(
+        _step(progressions.progression_in_vectors, carrier, dtype, lanes), count, device, *numbers, covered
+    )
 
 
 def _require_progress(start: Any, end: Any, step: Any) -> None:
@@ -116,7 +118,7 @@ def _spaced(start: Any, end: Any, steps: int, dtype: dtypes.dtype, device: devic
         step = near(near(end - start) / near(steps - 1))
     numbers = [Number(float(value), carrier) for value in (start, end, step)]
     last = Number(steps - 1, dtypes.int64)
-    return _generate(_step(ranges.from_nearer_end, carrier, dtype), steps, device, last, *numbers)
+    return _generate(_step(progressions.from_nearer_end, carrier, dtype), steps, device, last, *numbers)
 
 
 def _nearest(dtype: dtypes.dtype, value: float) -> float:

@@ -4,13 +4,12 @@ import builtins
 import math
 from typing import Any
 
-from torchless.core import devices, dtypes
 from torchless.core.autograd.graph import record
-from torchless.core.dispatch import op
-from torchless.core.layout import Shape, sizes_of
+from torchless.core.forms.registry import op
 from torchless.core.ops.scans import accumulated, product_before, scanned
-from torchless.core.reducing import count_over, kept_shape, reduced, reduced_dims
-from torchless.core.tensor import Tensor
+from torchless.core.primitives.reducing import count_over, kept_shape, reduced, reduced_dims
+from torchless.core.tensor import Tensor, devices, dtypes
+from torchless.core.tensor.layout import Shape, sizes_of
 
 
 def total(input: Tensor, dims: Shape, dtype: dtypes.dtype, keepdim: bool, divisor: float | None = None) -> Tensor:

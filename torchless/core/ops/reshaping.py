@@ -6,14 +6,13 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core import dtypes, strides
 from torchless.core.autograd import graph
-from torchless.core.autograd.views import require_overwritable, view_of
-from torchless.core.dispatch import OPS, op
-from torchless.core.layout import Size, broadcast_shapes, packed, sizes_of, strided, wrap_dim
+from torchless.core.autograd.view_gradients import require_overwritable, view_of
+from torchless.core.forms.registry import OPS, op
 from torchless.core.ops import views
-from torchless.core.pointwise import copied
-from torchless.core.tensor import Tensor, wrap
+from torchless.core.primitives.pointwise import copied
+from torchless.core.tensor import Tensor, dtypes, strides, wrap
+from torchless.core.tensor.layout import Size, broadcast_shapes, packed, sizes_of, strided, wrap_dim
 
 
 @op("Tensor.view_as")

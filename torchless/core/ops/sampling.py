@@ -5,14 +5,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core import dtypes, formats, writing
-from torchless.core.checks import require_floats
-from torchless.core.dispatch import op
-from torchless.core.dtypes import dtype as DType
-from torchless.core.limits import finfo
+from torchless.core.forms.registry import op
+from torchless.core.primitives import writing
+from torchless.core.primitives.checks import require_floats
 from torchless.core.random.generator import Generator, draws_on_cpu, stream_for
 from torchless.core.random.stream import WIDE_SPAN, Stream
-from torchless.core.tensor import Tensor, uninitialised, wrap
+from torchless.core.tensor import Tensor, dtypes, memory_formats, uninitialised, wrap
+from torchless.core.tensor.dtypes import dtype as DType
+from torchless.core.tensor.limits import finfo
 
 _MANTISSA_BITS = {dtypes.float16: 11, dtypes.bfloat16: 8, dtypes.float32: 24, dtypes.float64: 53}
 
@@ -21,7 +21,7 @@ def fill(input: Tensor, generator: Generator | None, draw: Callable[[Stream, int
     """Overwrite a tensor, in memory order, with `draw(stream, count, dtype)`. A complex value takes two real ones."""
     writing.require_writable(input)
     own = input._layout
-    layout = formats.like(own, own.dtype, own.device)
+    layout = memory_formats.like(own, own.dtype, own.device)
     if own.backend is None or not own.numel:
         return writing.write(input, uninitialised(layout), True)
     real = own.dtype.to_real()
@@ -113,7 +113,7 @@ def bernoulli_(input: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
     p = p.detach().to(input.device)
     if p.device.type == "cpu" and not ((p >= 0) & (p <= 1)).all():
         raise RuntimeError("Expected p_in >= 0 && p_in <= 1 to be true, but got false.")
-    units = uninitialised(formats.like(input._layout, dtypes.computed(p.dtype), input.device))
+    units = uninitialised(memory_formats.like(input._layout, dtypes.computed(p.dtype), input.device))
     return writing.write(input, uniform_(units, generator=generator) < p, True)
 
 

@@ -3,15 +3,16 @@
 import math
 from typing import Any
 
-from torchless.core import devices, dtypes, fusion, return_types
 from torchless.core.autograd.graph import record
-from torchless.core.dispatch import op
-from torchless.core.layout import wrap_dim
-from torchless.core.pointwise import elementwise
-from torchless.core.reducing import positions_along
-from torchless.core.tensor import Tensor, empty
+from torchless.core.forms.registry import op
+from torchless.core.lazy import fusion
+from torchless.core.primitives import return_types
+from torchless.core.primitives.pointwise import elementwise
+from torchless.core.primitives.reducing import positions_along
+from torchless.core.tensor import Tensor, devices, dtypes, empty
+from torchless.core.tensor.layout import wrap_dim
 from torchless.errors import UnsupportedError
-from torchless.mappings import reductions, scans
+from torchless.mappings.kernels.common import reduce_loops, scan_loops
 
 _BLOCK = 32  # values for one GPU thread
 _ENOUGH_ROWS = 1 << 15  # to keep a GPU busy with one thread for each
@@ -26,12 +27,12 @@ def scanned(kind: str, input: Tensor, dim: int, dtype: dtypes.dtype) -> Tensor:
     on_cpu, length = input.device is devices.CPU, input.shape[dim]
     if on_cpu or length <= 4 * _BLOCK or input.numel() >= _ENOUGH_ROWS * length:
         tile = 256 if on_cpu and result.stride(dim) >= 8 else 1
-        fusion.launch(scans.scan, [out], source, batch=batch, kind=kind, tile=tile)
+        fusion.launch(scan_loops.scan, [out], source, batch=batch, kind=kind, tile=tile)
         return result
     totals = empty((*out.shape[:-1], length // _BLOCK), dtypes.computed(dtype), input.device)
-    fusion.launch(scans.block_totals, [totals], source, batch=batch, kind=kind, block=_BLOCK)
+    fusion.launch(scan_loops.block_totals, [totals], source, batch=batch, kind=kind, block=_BLOCK)
     carried = scanned(kind, totals, batch, totals.dtype)
-    fusion.launch(scans.scan_blocks, [out], source, carried, batch=batch, kind=kind, block=_BLOCK)
+    fusion.launch(scan_loops.scan_blocks, [out], source, carried, batch=batch, kind=kind, block=_BLOCK)
     return result
 
 
@@ -108,7 +109,7 @@ def _running_extreme(kind: str, input: Tensor, dim: int) -> tuple[Tensor, Tensor
     if not input.ndim:
         return input.clone(), input.new_zeros((), dtype=dtypes.int64)
     values = scanned(kind, input, dim, input.dtype)
-    candidates = positions_along(input, dim).where(elementwise(reductions.attains)(input, values), 0)
+    candidates = positions_along(input, dim).where(elementwise(reduce_loops.attains)(input, values), 0)
     indices = scanned("max", candidates, dim, dtypes.int64)
     rule = (input, lambda gradient, at: gradient.new_zeros(gradient.shape).scatter_add(dim, at, gradient), indices)
     return record(values, f"Cum{kind}", rule), indices

@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torchless.core import dtypes, return_types
-from torchless.core.dispatch import op
-from torchless.core.layout import packed
+from torchless.core.forms.registry import op
 from torchless.core.ops.elementwise import common_dtype
 from torchless.core.ops.joining import cat
 from torchless.core.ops.ranges import linspace
-from torchless.core.ordering import insertion_points, sorted_order
-from torchless.core.pointwise import filled, positions
-from torchless.core.tensor import Tensor
+from torchless.core.primitives import return_types
+from torchless.core.primitives.ordering import insertion_points, sorted_order
+from torchless.core.primitives.pointwise import filled, positions
+from torchless.core.tensor import Tensor, dtypes
+from torchless.core.tensor.layout import packed
 
 
 def _in_common_dtype(first: Any, second: Any) -> list[Tensor]:

@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import dtypes, fusion, lapack, return_types
 from torchless.core.autograd import graph
 from torchless.core.autograd.graph import record
-from torchless.core.checks import require_same_dtype
-from torchless.core.dispatch import OPS, op
-from torchless.core.layout import broadcast_shapes
-from torchless.core.linear_algebra import by_lapack, identity, raise_on_failure, require_factorable
+from torchless.core.forms.registry import OPS, op
+from torchless.core.lazy import fusion
 from torchless.core.ops.reductions import product_of_others
-from torchless.core.tensor import Tensor, empty
-from torchless.mappings import triangular
+from torchless.core.primitives import return_types
+from torchless.core.primitives.checks import require_same_dtype
+from torchless.core.routes import lapack
+from torchless.core.routes.linear_algebra import by_lapack, identity, raise_on_failure, require_factorable
+from torchless.core.tensor import Tensor, dtypes, empty
+from torchless.core.tensor.layout import broadcast_shapes
+from torchless.mappings.kernels.common import triangular
 
 _LARGEST_SUBSTITUTION = 64  # larger systems are halved, so that matrix products do most of the work
 _SINGULAR = "The diagonal element {} is zero, the solution could not be completed because the input matrix is singular."

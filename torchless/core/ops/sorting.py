@@ -4,13 +4,13 @@ import math
 import operator
 from typing import Any
 
-from torchless.core import dtypes, formats, return_types
 from torchless.core.autograd import graph
-from torchless.core.dispatch import op
-from torchless.core.layout import packed, wrap_dim
-from torchless.core.ordering import insertion_points, sorted_order
-from torchless.core.pointwise import copied, filled
-from torchless.core.tensor import Tensor
+from torchless.core.forms.registry import op
+from torchless.core.primitives import return_types
+from torchless.core.primitives.ordering import insertion_points, sorted_order
+from torchless.core.primitives.pointwise import copied, filled
+from torchless.core.tensor import Tensor, dtypes, memory_formats
+from torchless.core.tensor.layout import packed, wrap_dim
 
 
 def _rows(input: Tensor, dim: int) -> Tensor:
@@ -26,7 +26,7 @@ def _order(input: Tensor, dim: int, descending: bool, count: int | None = None) 
 def _laid_out_like(input: Tensor, result: Tensor) -> Tensor:
     if not input._layout.dense or input._layout.contiguous:
         return result.contiguous()
-    return copied(result, formats.like(input._layout, result.dtype, result.device))
+    return copied(result, memory_formats.like(input._layout, result.dtype, result.device))
 
 
 @op("argsort")

@@ -4,15 +4,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core import devices, dtypes, fusion, return_types
 from torchless.core.autograd import graph
-from torchless.core.dispatch import op
-from torchless.core.layout import broadcast_shapes, packed
+from torchless.core.forms.registry import op
+from torchless.core.lazy import fusion
 from torchless.core.ops.elementwise import common_dtype, require_tensors
-from torchless.core.pointwise import elementwise, filled
-from torchless.core.tensor import Tensor, uninitialised
-from torchless.mappings import gamma, loops, representation
-from torchless.mappings.declare import everywhere
+from torchless.core.primitives import return_types
+from torchless.core.primitives.pointwise import elementwise, filled
+from torchless.core.tensor import Tensor, devices, dtypes, uninitialised
+from torchless.core.tensor.layout import broadcast_shapes, packed
+from torchless.mappings.elementwise import gamma, representation
+from torchless.mappings.kernels.common import recurrences
+from torchless.mappings.language.declare import everywhere
 
 _NARROW = {dtypes.float16: {"unused_bits": 13, "rebias": 112}, dtypes.bfloat16: {"unused_bits": 16}}
 
@@ -44,12 +46,12 @@ def _no_derivative(grad: Tensor) -> Tensor:
 
 @op(*everywhere("gcd"))
 def gcd(input: Tensor, other: Tensor) -> Tensor:
-    return _looped(loops.common_divisor, *_pair("gcd", "i", input, other), multiple=False)
+    return _looped(recurrences.common_divisor, *_pair("gcd", "i", input, other), multiple=False)
 
 
 @op(*everywhere("lcm"))
 def lcm(input: Tensor, other: Tensor) -> Tensor:
-    return _looped(loops.common_divisor, *_pair("lcm", "i", input, other), multiple=True)
+    return _looped(recurrences.common_divisor, *_pair("lcm", "i", input, other), multiple=True)
 
 
 @op("torch.special.zeta")
@@ -74,12 +76,17 @@ def _incomplete_gamma(upper: bool) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def _polynomial(family: str) -> Callable[[Any, Any], Tensor]:
-    return lambda x, n: _looped(loops.orthogonal_polynomial, *_pair(family, "bif", x, n, numbers=True), family=family)
+    return lambda x, n: _looped(
+        recurrences.orthogonal_polynomial, *_pair(family, "bif", x, n, numbers=True), family=family
+    )
 
 
 op("igamma", "igamma_", "torch.special.gammainc")(_incomplete_gamma(upper=False))
 op("igammac", "igammac_", "torch.special.gammaincc")(_incomplete_gamma(upper=True))
-for _family in [*loops.POLYNOMIALS, *(f"shifted_{name}" for name in loops.POLYNOMIALS if "chebyshev" in name)]:
+for _family in [
+    *recurrences.POLYNOMIALS,
+    *(f"shifted_{name}" for name in recurrences.POLYNOMIALS if "chebyshev" in name),
+]:
     op(f"torch.special.{_family}")(_polynomial(_family))
 
 

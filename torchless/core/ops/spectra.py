@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import devices, dtypes, return_types
 from torchless.core.autograd.graph import record, tracking
-from torchless.core.checks import require_same_dtype
-from torchless.core.dispatch import op
-from torchless.core.linear_algebra import LinAlgError, by_lapack, on_diagonal, record_factors, require_factorable
+from torchless.core.forms.registry import op
 from torchless.core.ops.distances import matrix_norm
 from torchless.core.ops.solving import are_vectors, inv_ex, solve
-from torchless.core.tensor import Tensor
+from torchless.core.primitives import return_types
+from torchless.core.primitives.checks import require_same_dtype
+from torchless.core.routes.linear_algebra import LinAlgError, by_lapack, on_diagonal, record_factors, require_factorable
+from torchless.core.tensor import Tensor, devices, dtypes
 
 
 def _gaps(values: Tensor) -> Tensor:

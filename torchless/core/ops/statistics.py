@@ -3,13 +3,12 @@
 import warnings
 from typing import Any
 
-from torchless.core import dtypes
-from torchless.core.dispatch import op
+from torchless.core.forms.registry import op
 from torchless.core.ops.reductions import total
-from torchless.core.pointwise import elementwise
-from torchless.core.reducing import count_over, reduced_dims
-from torchless.core.tensor import Tensor
-from torchless.mappings import reductions
+from torchless.core.primitives.pointwise import elementwise
+from torchless.core.primitives.reducing import count_over, reduced_dims
+from torchless.core.tensor import Tensor, dtypes
+from torchless.mappings.kernels.common import reduce_loops
 
 
 def _spread_and_mean(
@@ -28,9 +27,9 @@ def _spread_and_mean(
     if freedom <= 0:
         warnings.warn(f"{name}(): degrees of freedom is <= 0.", stacklevel=2)
     mean = total(values, dims, values.dtype, True, count)
-    squares = elementwise(reductions.squared_distance)(values, mean)
+    squares = elementwise(reduce_loops.squared_distance)(values, mean)
     variance = total(squares, dims, squares.dtype, keepdim, max(freedom, 0))
-    spread = elementwise(reductions.root)(variance) if name.startswith("std") else variance
+    spread = elementwise(reduce_loops.root)(variance) if name.startswith("std") else variance
     return spread.to(input.dtype.to_real()), mean
 
 

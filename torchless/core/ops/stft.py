@@ -2,8 +2,8 @@
 
 import warnings
 
-from torchless.core.dispatch import OPS, op
-from torchless.core.fourier import resized
+from torchless.core.forms.registry import OPS, op
+from torchless.core.routes.fourier import resized
 from torchless.core.tensor import Tensor
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core import devices, dispatch, dtypes, overriding
-from torchless.core.autograd.views import view_of
+from torchless.core.autograd.view_gradients import view_of
+from torchless.core.forms import registry, torch_function
 from torchless.core.ops.creation import construct
 from torchless.core.ops.views import view
-from torchless.core.tensor import Tensor, wrap
+from torchless.core.tensor import Tensor, devices, dtypes, wrap
 from torchless.errors import UnsupportedError
 
 _VIEW_PROPERTIES = ("T", "mT", "H", "mH", "real", "imag", "data")
@@ -20,15 +20,15 @@ def admit(cls: type) -> None:
         raise UnsupportedError(
             f"{cls.__name__} defines __torch_dispatch__, which needs PyTorch's dispatcher. Use __torch_function__."
         )
-    if cls not in _admitted and overriding.overrides(cls):
-        dispatch.intercept_always(overriding.intercept)
+    if cls not in _admitted and torch_function.overrides(cls):
+        registry.intercept_always(torch_function.intercept)
         for name in () if _admitted else _VIEW_PROPERTIES:
             setattr(Tensor, name, _overridable(getattr(Tensor, name)))
         _admitted.add(cls)
 
 
 def _overridable(plain: Any) -> property:
-    served: Any = plain.getter(lambda tensor: overriding.intercept(served.__get__, plain.fget, (tensor,), {}))
+    served: Any = plain.getter(lambda tensor: torch_function.intercept(served.__get__, plain.fget, (tensor,), {}))
     return served
 
 
@@ -43,7 +43,7 @@ def _new(cls: type[Tensor], *args: Any, device: Any = None) -> Tensor:
     # Alone among the constructors, this one takes a tensor of any dtype and device.
     like = args[0] if args and isinstance(args[0], Tensor) else None
     dtype, place = (dtypes.default, devices.CPU) if like is None else (like.dtype, like.device)
-    with overriding.suspended():
+    with torch_function.suspended():
         made = construct(dtype, place, *args, device=device)
     admit(cls)
     made.__class__ = cls
@@ -56,7 +56,7 @@ def _make_subclass(cls: type[Tensor], data: Tensor, require_grad: bool = False) 
     admit(cls)
     made = wrap(data._storage, data._layout, data._offset, cls)
     if require_grad:
-        with overriding.suspended():
+        with torch_function.suspended():
             made.requires_grad_()
     return made
 
@@ -70,7 +70,7 @@ def _as_class(result: Any, cls: type[Tensor]) -> Any:
 def _torch_function(cls: type[Tensor], func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if not all(issubclass(cls, other) for other in types):
         return NotImplemented
-    return _as_class(overriding.disabled(func, types, args, kwargs), cls)
+    return _as_class(torch_function.disabled(func, types, args, kwargs), cls)
 
 
 Tensor.__new__ = staticmethod(_new)  # type: ignore[assignment]

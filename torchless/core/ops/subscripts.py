@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import devices, dtypes, selection, strides, writing
-from torchless.core.autograd.views import view_of
-from torchless.core.dispatch import op
-from torchless.core.layout import Layout, Shape, broadcast_shapes, packed
+from torchless.core.autograd.view_gradients import view_of
+from torchless.core.forms.registry import op
 from torchless.core.ops.views import select, select_layout
-from torchless.core.pointwise import filled
-from torchless.core.selection import Selection
-from torchless.core.tensor import Tensor
-from torchless.core.transfer import from_array
+from torchless.core.primitives import selection, writing
+from torchless.core.primitives.pointwise import filled
+from torchless.core.primitives.selection import Selection
+from torchless.core.primitives.transfer import from_array
+from torchless.core.tensor import Tensor, devices, dtypes, strides
+from torchless.core.tensor.layout import Layout, Shape, broadcast_shapes, packed
 
 Indices = dict[int, Tensor]
 """Index tensors by the first dimension that each one covers."""

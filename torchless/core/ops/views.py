@@ -3,12 +3,11 @@
 import operator
 from typing import Any
 
-from torchless.core import dtypes, strides
-from torchless.core.autograd.views import view_of
-from torchless.core.dispatch import op
-from torchless.core.layout import Layout, Shape, expanded, packed, sizes_of, strided, wrap_dim, wrap_dims
-from torchless.core.pointwise import copied
-from torchless.core.tensor import Tensor, wrap
+from torchless.core.autograd.view_gradients import view_of
+from torchless.core.forms.registry import op
+from torchless.core.primitives.pointwise import copied
+from torchless.core.tensor import Tensor, dtypes, strides, wrap
+from torchless.core.tensor.layout import Layout, Shape, expanded, packed, sizes_of, strided, wrap_dim, wrap_dims
 
 
 @op("Tensor.view")

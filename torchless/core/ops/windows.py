@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core import dtypes
-from torchless.core.dispatch import OPS, op
-from torchless.core.pointwise import positions
-from torchless.core.tensor import Tensor
+from torchless.core.forms.registry import OPS, op
+from torchless.core.primitives.pointwise import positions
+from torchless.core.tensor import Tensor, dtypes
 
 
 def window(length: int, periodic: bool, curve: Callable[[Tensor, int], Tensor], options: dict[str, Any]) -> Tensor:

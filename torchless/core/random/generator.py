@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import devices, dtypes
+from torchless.core.primitives.transfer import from_array, to_array
 from torchless.core.random.philox import WORDS_PER_DRAW, Philox
 from torchless.core.random.stream import Stream
 from torchless.core.random.twister import Twister
-from torchless.core.tensor import Tensor
-from torchless.core.transfer import from_array, to_array
+from torchless.core.tensor import Tensor, devices, dtypes
 
 _SOURCE = os.environ.get("TORCHLESS_RANDOM") or "device"
 if _SOURCE not in ("device", "cpu"):

@@ -2,13 +2,12 @@
 
 import struct
 
-from torchless.core import devices, dtypes
-from torchless.core.dispatch import OPS
-from torchless.core.dtypes import dtype as DType
-from torchless.core.pointwise import elementwise, positions
+from torchless.core.forms.registry import OPS
+from torchless.core.primitives.pointwise import elementwise, positions
 from torchless.core.random.stream import Stream
-from torchless.core.tensor import Tensor
-from torchless.mappings import philox
+from torchless.core.tensor import Tensor, devices, dtypes
+from torchless.core.tensor.dtypes import dtype as DType
+from torchless.mappings.elementwise import philox_rounds
 
 _STATE = struct.Struct("=QQ")
 WORDS_PER_DRAW = 4
@@ -36,28 +35,28 @@ class Philox(Stream):
         return positions(count, self.device), _signed(self.seed), offset // WORDS_PER_DRAW
 
     def _units(self, count: int, dtype: DType, lanes: int) -> list[Tensor]:
-        mapping = philox.double_uniform if dtype is dtypes.float64 else philox.single_uniform
+        mapping = philox_rounds.double_uniform if dtype is dtypes.float64 else philox_rounds.single_uniform
         counter = self._next(count)
         return [elementwise(mapping, lane=lane)(*counter) for lane in range(lanes)]
 
     def uniform(self, count: int, dtype: DType, low: float = 0.0, high: float = 1.0) -> Tensor:
         (units,) = self._units(count, dtype, 1)
-        return elementwise(philox.half_open)((units * (high - low) + low).to(dtype), low, high)
+        return elementwise(philox_rounds.half_open)((units * (high - low) + low).to(dtype), low, high)
 
     def fine_uniform(self, count: int, target: DType) -> Tensor:
         return self.uniform(count, target if target is dtypes.float64 else dtypes.float32)
 
     def normal(self, count: int, dtype: DType, mean: float, std: float, in_blocks: bool) -> Tensor:
-        values = elementwise(philox.box_muller)(*self._units(count, dtype, 2))
+        values = elementwise(philox_rounds.box_muller)(*self._units(count, dtype, 2))
         return (values if (mean, std) == (0, 1) else values * std + mean).to(dtype)
 
     def integers(self, count: int, dtype: DType, low: int, span: int, wide: bool) -> Tensor:
         if span == 1 << 64:
-            return elementwise(philox.bits)(*self._next(count)).to(dtype)
-        return elementwise(philox.integer, wide=wide)(*self._next(count), low, _signed(span)).to(dtype)
+            return elementwise(philox_rounds.bits)(*self._next(count)).to(dtype)
+        return elementwise(philox_rounds.integer, wide=wide)(*self._next(count), low, _signed(span)).to(dtype)
 
     def permutation(self, count: int) -> Tensor:
-        return elementwise(philox.bits)(*self._next(count)).argsort()
+        return elementwise(philox_rounds.bits)(*self._next(count)).argsort()
 
     def categories(self, weights: Tensor, count: int) -> Tensor:
         running = weights.to(dtypes.computed(weights.dtype)).cumsum(1)

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 
-from torchless.core.dtypes import dtype as DType
 from torchless.core.tensor import Tensor
+from torchless.core.tensor.dtypes import dtype as DType
 
 WIDE_SPAN = 1 << 28
 """From this many possible integers on, each is drawn from 64 bits instead of 32."""

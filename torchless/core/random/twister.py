@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import devices, dtypes
-from torchless.core.dtypes import dtype as DType
+from torchless.core.primitives.transfer import as_array, from_array, to_array
 from torchless.core.random.stream import Stream
-from torchless.core.tensor import Tensor, empty
-from torchless.core.transfer import as_array, from_array, to_array
+from torchless.core.tensor import Tensor, devices, dtypes, empty
+from torchless.core.tensor.dtypes import dtype as DType
 
 _CHUNK = 1 << 15  # values drawn at once: the temporaries stay in the cache
 _BLOCK = 16  # normal values that are made together

@@ -4,13 +4,13 @@ import functools
 
 from torch._C import _nn
 from torch._refusal import refusing as _refusing
-from torchless.core import overriding as _overriding
-from torchless.core.devices import device
-from torchless.core.dtypes import dtype
-from torchless.core.layout import Size
+from torchless.core.forms import torch_function as _overriding
 from torchless.core.random.generator import Generator
 from torchless.core.tensor import Tensor as TensorBase
-from torchless.engine import discovery as _discovery
+from torchless.core.tensor.devices import device
+from torchless.core.tensor.dtypes import dtype
+from torchless.core.tensor.layout import Size
+from torchless.engine.backends import discovery as _discovery
 
 _TensorBase = TensorBase
 _TensorMeta = type

@@ -6,8 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core import dtypes
-from torchless.core.tensor import Tensor
+from torchless.core.tensor import Tensor, dtypes
 
 
 class _State(threading.local):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.amp._policy import cast as _cast
 from torch.amp._policy import intercept, state
-from torchless.core import dispatch
+from torchless.core.forms import registry
 
 
 def is_autocast_available(device_type: str) -> bool:
@@ -31,8 +31,8 @@ def set_autocast_enabled(device_type: str, enabled: bool) -> None:
     (state.enabled.add if enabled else state.enabled.discard)(_checked(device_type))
     if not state.enabled:
         state.interception.close()
-    elif not dispatch.is_intercepting(intercept):
-        state.interception.enter_context(dispatch.intercepting(intercept))
+    elif not registry.is_intercepting(intercept):
+        state.interception.enter_context(registry.intercepting(intercept))
 
 
 def get_autocast_dtype(device_type: str) -> torch.dtype:

@@ -1,21 +1,21 @@
 """Makes backward raise at the first step that gives NaN."""
 
-from torchless.core.autograd import modes
+from torchless.core.tensor import thread_state
 
 
 def is_anomaly_enabled() -> bool:
-    return modes.mode.detects_nan
+    return thread_state.mode.detects_nan
 
 
 class detect_anomaly:
     def __init__(self, check_nan: bool = True) -> None:
-        self._wanted, self._previous = check_nan, modes.mode.detects_nan
+        self._wanted, self._previous = check_nan, thread_state.mode.detects_nan
 
     def __enter__(self) -> None:
-        modes.mode.detects_nan = self._wanted
+        thread_state.mode.detects_nan = self._wanted
 
     def __exit__(self, *exception: object) -> None:
-        modes.mode.detects_nan = self._previous
+        thread_state.mode.detects_nan = self._previous
 
 
 class set_detect_anomaly(detect_anomaly):

@@ -8,12 +8,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchless.core import formats
-from torchless.core.autograd import graph, views
+from torchless.core.autograd import graph, view_gradients
 from torchless.core.autograd.graph import Saved
-from torchless.core.layout import Layout
-from torchless.core.pointwise import filled
-from torchless.core.tensor import Tensor, wrap
+from torchless.core.primitives.pointwise import filled
+from torchless.core.tensor import Tensor, memory_formats, wrap
+from torchless.core.tensor.layout import Layout
 
 
 class FunctionCtx:
@@ -55,7 +54,9 @@ class _FunctionNode(graph.Node):
     def __init__(self, function: type[Function], ctx: FunctionCtx, edges: list[Any], outputs: Sequence[Any]) -> None:
         super().__init__(f"{function.__name__}Backward", edges, len(outputs))
         self.function, self.ctx = function, ctx
-        self.layouts = [formats.like(o._layout, o.dtype, o.device) if isinstance(o, Tensor) else None for o in outputs]
+        self.layouts = [
+            memory_formats.like(o._layout, o.dtype, o.device) if isinstance(o, Tensor) else None for o in outputs
+        ]
         self.saved: list[Saved | None] | None = []
         ctx._node = weakref.ref(self)
 
@@ -127,10 +128,10 @@ class _FunctionNode(graph.Node):
     def _adopt(self, output: Tensor, position: int, inputs: Sequence[Any]) -> Tensor:
         result = wrap(output._storage, output._layout, output._offset)
         if _position(output, self.ctx.dirty_tensors) is not None:
-            views.require_overwritable(output)
+            view_gradients.require_overwritable(output)
             if output._base is not None:
                 graph.set_history(result, self, position)
-                views.record_write(output, result)
+                view_gradients.record_write(output, result)
                 return output
             result = output
         elif any(isinstance(item, Tensor) and item._storage is output._storage for item in inputs):

@@ -8,15 +8,15 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any, Self
 
-from torchless.core.autograd import modes
+from torchless.core.tensor import thread_state
 
 
 def is_grad_enabled() -> bool:
-    return modes.mode.enabled
+    return thread_state.mode.enabled
 
 
 def is_inference_mode_enabled() -> bool:
-    return modes.mode.inference
+    return thread_state.mode.inference
 
 
 class _Switch:
@@ -30,11 +30,11 @@ class _Switch:
         raise NotImplementedError
 
     def __enter__(self) -> None:
-        self._outer += ((modes.mode.enabled, modes.mode.inference),)
+        self._outer += ((thread_state.mode.enabled, thread_state.mode.inference),)
         self._apply()
 
     def __exit__(self, *exception: object) -> None:
-        (modes.mode.enabled, modes.mode.inference), self._outer = self._outer[-1], self._outer[:-1]
+        (thread_state.mode.enabled, thread_state.mode.inference), self._outer = self._outer[-1], self._outer[:-1]
 
     def clone(self) -> Self:
         return copy.copy(self)
@@ -64,29 +64,29 @@ class _Switch:
 
 class no_grad(_Switch):
     def _apply(self) -> None:
-        modes.mode.enabled = False
+        thread_state.mode.enabled = False
 
 
 class enable_grad(_Switch):
     def _apply(self) -> None:
-        modes.mode.enabled = not modes.mode.inference
+        thread_state.mode.enabled = not thread_state.mode.inference
 
 
 class set_grad_enabled(_Switch):
     """Takes effect when it is made, so that it also works as a plain function."""
 
     def __init__(self, mode: bool) -> None:
-        self.mode, self.prev = mode, modes.mode.enabled
+        self.mode, self.prev = mode, thread_state.mode.enabled
         self._apply()
 
     def _apply(self) -> None:
-        modes.mode.enabled = bool(self.mode) and not modes.mode.inference
+        thread_state.mode.enabled = bool(self.mode) and not thread_state.mode.inference
 
     def __enter__(self) -> None:
         self._apply()
 
     def __exit__(self, *exception: object) -> None:
-        modes.mode.enabled = self.prev
+        thread_state.mode.enabled = self.prev
 
     def clone(self) -> Self:
         return type(self)(self.mode)
@@ -103,4 +103,4 @@ class inference_mode(_Switch):
         self.mode = bool(mode)
 
     def _apply(self) -> None:
-        modes.mode.enabled, modes.mode.inference = not self.mode, self.mode
+        thread_state.mode.enabled, thread_state.mode.inference = not self.mode, self.mode

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from torchless.core.autograd.backward import _as_tuple, grad
-from torchless.core.dispatch import OPS
+from torchless.core.forms.registry import OPS
 from torchless.core.tensor import Tensor
 from torchless.errors import UnsupportedError
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torchless.core.autograd.graph import Node
-from torchless.core.autograd.modes import mode
+from torchless.core.tensor.thread_state import mode
 
 __all__ = ["Node", "save_on_cpu", "saved_tensors_hooks"]
 

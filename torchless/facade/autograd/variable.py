@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from torchless.core.autograd.modes import mode
 from torchless.core.tensor import Tensor
+from torchless.core.tensor.thread_state import mode
 
 
 class _Engine:

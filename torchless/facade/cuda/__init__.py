@@ -15,7 +15,7 @@ from torch._submodules import import_on_access
 from torch.cuda.memory import *
 from torch.cuda.random import *
 from torchless.core.random.generator import default_for
-from torchless.engine import discovery, hardware
+from torchless.engine.backends import discovery, hardware
 from torchless.errors import OutOfMemoryError
 
 stream = StreamContext

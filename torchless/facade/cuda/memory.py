@@ -3,9 +3,9 @@
 from typing import Any
 
 from torch import _gpus
-from torchless.core import fusion
-from torchless.engine import discovery, hardware
-from torchless.engine.memory import MemoryPool
+from torchless.core.lazy import fusion
+from torchless.engine.backends import discovery, hardware
+from torchless.engine.runtime.memory_pool import MemoryPool
 
 __all__ = [
     "empty_cache",

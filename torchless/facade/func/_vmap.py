@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map
-from torchless.core import dispatch, overriding
-from torchless.core.layout import packed
-from torchless.core.ops.declared import ELEMENTWISE_NAMES
+from torchless.core.forms import registry, torch_function
+from torchless.core.ops.declared_elementwise import ELEMENTWISE_NAMES
+from torchless.core.tensor.layout import packed
 from torchless.errors import UnsupportedError
 
 Function = Callable[..., Any]
@@ -33,7 +33,7 @@ class _Sample(Tensor):
     """Looks like one sample, and stands for all of `whole`, along its first dimension. It has no storage."""
 
     __slots__ = ("batch", "whole")
-    __torch_function__ = overriding.disabled
+    __torch_function__ = torch_function.disabled
 
     def __getattr__(self, name: str) -> Any:
         raise _NeedsLoop(self.batch) if name in Tensor.__slots__ else AttributeError(name)
@@ -63,7 +63,7 @@ class _Batch:
     def __call__(self, op: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.__name__.strip("_")
         writes = op.__name__.endswith("_") and not op.__name__.endswith("__")
-        writes |= name == "setitem" or op.__name__ in dispatch.AUGMENTED or "out" in kwargs or "inplace" in kwargs
+        writes |= name == "setitem" or op.__name__ in registry.AUGMENTED or "out" in kwargs or "inplace" in kwargs
         if writes or any(map(self.owns, tree_leaves(kwargs))):  # the loop would repeat a write
             raise _NeedsLoop(self)
         if not any(map(self.owns, tree_leaves(args))):
@@ -127,7 +127,7 @@ def _run(size: int, call: Callable[[Callable[[Tensor], Tensor]], Any]) -> Any:
     """The outputs, batch first. `call` takes the way to get a sample from a whole batch."""
     batch = _Batch(size)
     try:
-        with dispatch.intercepting(batch):
+        with registry.intercepting(batch):
             outputs = call(batch.sample)
         return tree_map(lambda output: batch.whole(_tensor(output)), outputs)
     except _NeedsLoop as stop:

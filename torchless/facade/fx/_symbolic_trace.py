@@ -14,7 +14,7 @@ from torch.fx.graph_module import GraphModule
 from torch.fx.node import map_aggregate
 from torch.fx.proxy import Proxy
 from torch.nn import Module, Parameter, Sequential
-from torchless.core import dispatch
+from torchless.core.forms import registry
 from torchless.errors import UnsupportedError
 
 _wrapped: dict[tuple[int, str], dict[str, Any]] = {}  # a module's globals, by their identity and a name in them
@@ -47,7 +47,7 @@ class Tracer:
             self.create_proxy("placeholder", each.name, () if each.default is each.empty else (each.default,), {})
             for each in parameters
         ]
-        with self._watching_modules(), self._watching_functions(), dispatch.intercepting(self._call_op):
+        with self._watching_modules(), self._watching_functions(), registry.intercepting(self._call_op):
             result = function(*inputs)
         self.create_proxy("output", "output", (result,), {})
         return self.graph

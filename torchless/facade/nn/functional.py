@@ -2,7 +2,7 @@
 
 from torch._refusal import missing_op as _missing_op
 from torch.nn._multi_head import multi_head_attention_forward  # noqa: F401
-from torchless.core.dispatch import namespace
+from torchless.core.forms.registry import namespace
 
 globals().update(namespace(__name__))
 __getattr__ = _missing_op(__name__)

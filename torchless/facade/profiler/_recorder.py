@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.nn.modules.module import Module, register_module_forward_hook, register_module_forward_pre_hook
 from torch.profiler._events import Average, Event, Shapes
-from torchless.core import dispatch
+from torchless.core.forms import registry
 from torchless.core.host import departures
-from torchless.engine import discovery
-from torchless.engine.statistics import totals
+from torchless.engine.backends import discovery
+from torchless.engine.runtime.totals import totals
 from torchless.module_paths import ModulePaths
 
 MAX_EVENTS = 500_000  # later ones count in the averages only, so that a long run's memory is bounded
@@ -44,7 +44,7 @@ class Recorder:
         self._thread = threading.get_ident()
         self._outer, _running[self._thread] = _running.get(self._thread), self
         self._before, self._launches = _engine_totals(), totals.gpu_launches
-        self._hooks.enter_context(dispatch.intercepting(self._time_op))
+        self._hooks.enter_context(registry.intercepting(self._time_op))
         if self._with_modules:
             self._hooks.enter_context(register_module_forward_pre_hook(self._enter_module))
             self._hooks.enter_context(register_module_forward_hook(self._leave_module, always_call=True))

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.profiler._events import Average, Averages, Event
 from torch.profiler._recorder import Recorder
-from torchless.engine import discovery
+from torchless.engine.backends import discovery
 
 ProfilerActivity = enum.Enum("ProfilerActivity", ["CPU", "XPU", "MTIA", "CUDA", "HPU", "PrivateUse1"], start=0)
 ProfilerAction = enum.Enum("ProfilerAction", ["NONE", "WARMUP", "RECORD", "RECORD_AND_SAVE"], start=0)

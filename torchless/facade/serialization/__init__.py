@@ -10,7 +10,7 @@ from torch.serialization import _reading, _writing
 from torch.serialization._allowed import add_safe_globals, clear_safe_globals, get_safe_globals, safe_globals
 from torch.serialization._locations import MAP_LOCATION, default_restore_location, location_tag
 from torch.serialization._writing import DEFAULT_PROTOCOL, MAGIC_NUMBER, PROTOCOL_VERSION
-from torchless.core.formats import LAYOUTS
+from torchless.core.tensor.memory_formats import LAYOUTS
 
 PyTorchFileReader = refusing("torch", "PyTorchFileReader", "use torch.load, with mmap=True to read lazily")
 _TRUE = ("1", "y", "yes", "true")

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import _legacy_types, _tensor, _utils
 from torch.storage import NAMED_TYPES, TypedStorage, UntypedStorage
-from torchless.core import dtypes, formats
+from torchless.core.tensor import dtypes, memory_formats
 
 _added: dict[Any, None] = {}
 _CONTAINERS = (set, collections.OrderedDict, collections.Counter, torch.Size)
@@ -64,7 +64,7 @@ def _built_in() -> dict[str, Any]:
     classes = [*_CONTAINERS, complex, torch.device, torch.Tensor, torch.nn.Parameter, TypedStorage, UntypedStorage]
     classes += [*NAMED_TYPES.values(), *_legacy_types.on("cpu").values()]
     named = _by_name(rebuilders + classes)
-    named |= {str(value): value for value in (*dtypes.BY_NAME.values(), *formats.LAYOUTS.values())}
+    named |= {str(value): value for value in (*dtypes.BY_NAME.values(), *memory_formats.LAYOUTS.values())}
     named |= {f"torch.cuda.{kind.__name__}": kind for kind in NAMED_TYPES.values()}
     return (
         named

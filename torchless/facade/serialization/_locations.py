@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch.storage import TypedStorage, UntypedStorage
-from torchless.core import devices
+from torchless.core.tensor import devices
 
 MAP_LOCATION: TypeAlias = Callable[[UntypedStorage, str], Any] | devices.device | str | dict[str, str] | None
 

@@ -13,7 +13,9 @@ from torch.serialization._allowed import Refusal, WeightsUnpickler
 from torch.serialization._locations import MAP_LOCATION, restore
 from torch.serialization._writing import MAGIC_NUMBER, PROTOCOL_VERSION
 from torch.storage import NAMED_TYPES, TypedStorage, UntypedStorage
-from torchless.core import dtypes, fusion, storages
+from torchless.core.lazy import fusion
+from torchless.core.primitives import untyped_storage
+from torchless.core.tensor import dtypes
 from torchless.errors import UnsupportedError
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -140,7 +142,7 @@ class _ZipReader(_Reader):
             raise DamagedFile(f"its records claim more than the file's {size} bytes")
         if "byteorder" in self._records and self._text("byteorder") == b"big":
             raise UnsupportedError("This file is big-endian. Load it with PyTorch and save it again.")
-        self._mapping = memoryview(storages.map_file(stream.fileno(), size)) if mapped else None
+        self._mapping = memoryview(untyped_storage.map_file(stream.fileno(), size)) if mapped else None
         return self._unpickle(io.BytesIO(self._text("data.pkl")))
 
     def _open(self, record: zipfile.ZipInfo) -> IO[bytes]:
@@ -169,7 +171,7 @@ class _ZipReader(_Reader):
         with _blaming_the_file():
             stream = self._open(record)
             if self._mapping is not None and stream is self._window.stream:
-                return storages.on_memory(self._mapping[stream.tell() :][:nbytes])
+                return untyped_storage.on_memory(self._mapping[stream.tell() :][:nbytes])
             storage = UntypedStorage(nbytes, device="meta" if str(self._map_location) == "meta" else "cpu")
             _fill(storage, stream)
         return storage

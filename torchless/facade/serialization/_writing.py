@@ -14,8 +14,8 @@ from typing import IO, Any
 
 from torch.serialization._locations import location_tag
 from torch.storage import NAMED_TYPES, TypedStorage, UntypedStorage
-from torchless.core import dtypes
-from torchless.core.transfer import as_array
+from torchless.core.primitives.transfer import as_array
+from torchless.core.tensor import dtypes
 
 DEFAULT_PROTOCOL = 2
 MAGIC_NUMBER = 0x1950A86A20F9469CFC6C

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves
-from torchless.core.autograd import modes
+from torchless.core.tensor import thread_state
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
 
@@ -79,7 +79,7 @@ class CheckpointFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        if modes.mode.passes[-1].targets is not None:
+        if thread_state.mode.passes[-1].targets is not None:
             raise RuntimeError(
                 "A reentrant checkpoint cannot give the gradients of chosen inputs, as grad() and "
                 "backward(inputs=...) ask. Use use_reentrant=False."

@@ -1,14 +1,14 @@
 """The functions of `torch.nn.functional` that are compositions of other ops."""
 
 from torchless.core.ops.nn import (
+    batch_norm,
     ctc,
+    dropout,
     embedding,
+    gates,
     losses,
-    normalization,
+    padding,
     pooling,
-    products,
-    rearranging,
     resampling,
-    stochastic,
-    twins,
+    torch_spellings,
 )

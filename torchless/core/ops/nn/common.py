@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchless.core import dtypes, formats, pointwise
-from torchless.core.dispatch import OPS, Function, op
-from torchless.core.tensor import Tensor
+from torchless.core.forms.registry import OPS, Function, op
+from torchless.core.primitives import pointwise
+from torchless.core.tensor import Tensor, dtypes, memory_formats
 
 Size = int | Sequence[int]
 
@@ -45,7 +45,7 @@ def widened(input: Tensor) -> Tensor:
 
 def in_format_of(input: Tensor, result: Tensor) -> Tensor:
     """Ops on images keep `channels_last`, and make anything else contiguous."""
-    return result.contiguous(formats.suggested(input._layout))
+    return result.contiguous(memory_formats.suggested(input._layout))
 
 
 def along(values: Tensor, dim: int) -> Tensor:

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from torchless.core import dtypes
 from torchless.core.autograd.graph import tracking
-from torchless.core.checks import require_floats
 from torchless.core.ops.nn.common import functional, ops, positions, widened
 from torchless.core.ops.nn.losses import reduced
-from torchless.core.tensor import Tensor
+from torchless.core.primitives.checks import require_floats
+from torchless.core.tensor import Tensor, dtypes
 
 # Stands for log(0), which would make gradients NaN.
 _IMPOSSIBLE = -1e30

@@ -2,11 +2,10 @@
 
 import warnings
 
-from torchless.core import dtypes
 from torchless.core.autograd.graph import tracking
-from torchless.core.dispatch import op
+from torchless.core.forms.registry import op
 from torchless.core.ops.nn.common import functional, ops, positions, widened
-from torchless.core.tensor import Tensor
+from torchless.core.tensor import Tensor, dtypes
 
 
 def _check_lookup(input: Tensor, weight: Tensor, padding_idx: int | None) -> int | None:

@@ -5,12 +5,11 @@ import math
 import warnings
 from collections.abc import Callable
 
-from torchless.core import dtypes
 from torchless.core.autograd.graph import named, tracking
+from torchless.core.ops.nn.batch_norm import pairwise_distance
 from torchless.core.ops.nn.common import F, along, functional, ops, positions, widened
-from torchless.core.ops.nn.normalization import pairwise_distance
-from torchless.core.ops.nn.reduction import check, resolve
-from torchless.core.tensor import Tensor
+from torchless.core.ops.nn.loss_reduction import check, resolve
+from torchless.core.tensor import Tensor, dtypes
 from torchless.errors import UnsupportedError
 
 Flag = bool | None

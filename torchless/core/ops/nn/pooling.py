@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchless.core import dtypes
 from torchless.core.autograd.graph import tracking
-from torchless.core.checks import per_dim
-from torchless.core.dispatch import op
+from torchless.core.forms.registry import op
 from torchless.core.ops.nn.common import Size, along, in_format_of, ops, positions, spatial_shape, widened
-from torchless.core.tensor import Tensor
+from torchless.core.primitives.checks import per_dim
+from torchless.core.tensor import Tensor, dtypes
 
 # Up to this width a window is reduced by combining strided slices, which fuse into one elementwise kernel.
 _MAX_SLICED_WIDTH = 4

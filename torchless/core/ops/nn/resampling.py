@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core import dtypes
-from torchless.core.checks import require_floats
 from torchless.core.ops.nn.common import along, functional, in_format_of, ops, widened
 from torchless.core.ops.nn.pooling import adaptive_avg_pool
-from torchless.core.tensor import Tensor
-from torchless.core.transfer import from_array
+from torchless.core.primitives.checks import require_floats
+from torchless.core.primitives.transfer import from_array
+from torchless.core.tensor import Tensor, dtypes
 
 _SMOOTH_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2, "lanczos": 2}
 _FILTER_RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}

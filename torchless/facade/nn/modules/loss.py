@@ -11,7 +11,7 @@ from torch.nn.modules._layer import has_bias, settings
 from torch.nn.modules.distance import PairwiseDistance
 from torch.nn.modules.linear import Linear
 from torch.nn.modules.module import Module
-from torchless.core.ops.nn.reduction import resolve
+from torchless.core.ops.nn.loss_reduction import resolve
 
 __all__ = [
     "BCELoss", "BCEWithLogitsLoss", "CTCLoss", "CosineEmbeddingLoss", "CrossEntropyLoss", "GaussianNLLLoss",

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.modules.module import Module
 from torch.nn.parallel.data_parallel import _moved
-from torchless.core.autograd.modes import mode
+from torchless.core.tensor.thread_state import mode
 from torchless.errors import UnsupportedError
 
 

@@ -1,9 +1,0 @@
-"""Moving values without changing them."""
-
-from torchless.mappings.kernel import Array, Kernel
-
-
-def store(k: Kernel, out: Array, source: Array) -> None:
-    """Every elementwise op runs as this kernel, with the op as its deferred source."""
-    with k.elements(out.shape) as index:
-        out[index] = source[index]

@@ -1,0 +1,1 @@
+"""Ops on single values, one file per family."""

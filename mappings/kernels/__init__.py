@@ -1,0 +1,1 @@
+"""Ops that write their own loops."""

@@ -1,0 +1,24 @@
+"""Convolution in which each filter sees one channel. There is too little to sum for a matrix product to pay."""
+
+import functools
+import itertools
+
+from tinygrad import UOp
+
+from torchless.mappings.language.kernel import Array, Kernel
+
+MOST_TAPS = 64
+
+
+def slide(k: Kernel, out: Array, windows: Array, weight: Array, *, taps: tuple[int, ...]) -> None:
+    """From (groups, *taps, images, *output) and (groups, copies, *taps) to (images, groups, copies, *output)."""
+    rows = [[(*row, at) for at in range(taps[-1])] for row in itertools.product(*map(range, taps[:-1]))]
+    with k.tiles(out.shape, 4096) as ((image, group, copy, *outer), start, count):
+        factors = {tap: weight[group, copy, *tap] for row in rows for tap in row}
+        with k.loop(count) as step:
+
+            def total(row: list[tuple[int, ...]]) -> UOp:
+                terms = (windows[group, *tap, image, *outer, start + step] * factors[tap] for tap in row)
+                return functools.reduce(lambda so_far, term: term + so_far, terms)
+
+            out[image, group, copy, *outer, start + step] = functools.reduce(UOp.add, map(total, rows))

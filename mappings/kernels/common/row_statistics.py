@@ -1,0 +1,71 @@
+"""Softmax and the statistics of normalisation layers: several passes over a row while it is in the cache."""
+
+import math
+from collections.abc import Callable
+
+from tinygrad import UOp
+
+from torchless.mappings.elementwise.elementary import exp, log
+from torchless.mappings.language.declare import pointwise
+from torchless.mappings.language.kernel import Array, Kernel
+
+_RUN = 4096  # values that are summed before they join the total, which keeps a long sum accurate
+
+
+def softmax(k: Kernel, out: Array, source: Array, *, logarithm: bool, masked_rows_are_zero: bool) -> None:
+    """Over the last dimension."""
+    *rows, width = out.shape
+    dtype = out.format.computed
+    keeps_precision = out.format.stored == dtype  # then `out` can hold the values between passes
+    with k.teams(rows) as row:
+
+        def read(column: UOp) -> UOp:
+            return (out if keeps_precision else source)[*row, column].cast(dtype)
+
+        def keep(column: UOp, value: UOp) -> UOp:
+            if keeps_precision:
+                out[*row, column] = value
+            return value
+
+        top = k.team_fold("max", dtype, [width], lambda column: keep(column, source[*row, column].cast(dtype)))
+        if masked_rows_are_zero:
+            top = k.settle(top.eq(-float("inf")).where(0, top))
+        if logarithm:
+            log_total = k.settle(log(k.team_fold("sum", dtype, [width], lambda column: exp(read(column) - top))))
+            with k.shared([width]) as (column,):
+                out[*row, column] = (read(column) - top) - log_total
+            return
+        total = k.team_fold("sum", dtype, [width], lambda column: keep(column, exp(read(column) - top)))
+        scale = k.settle(total.eq(0).where(0, 1 / total))
+        with k.shared([width]) as (column,):
+            out[*row, column] = (read(column) if keeps_precision else exp(read(column) - top)) * scale
+
+
+def statistics(k: Kernel, scale: Array, mean: Array, source: Array, eps: UOp, *, dims: int, centred: bool) -> None:
+    """The mean (0 unless `centred`) and `1 / sqrt(variance + eps)` over the last `dims` dimensions."""
+    rows, (*outer, width) = source.shape[:-dims], source.shape[-dims:]
+    dtype = mean.format.computed
+
+    def average(term: Callable[..., UOp]) -> UOp:
+        def run(*at: UOp) -> UOp:
+            start = at[-1] * _RUN
+            return k.fold("sum", dtype, [(width - start).minimum(_RUN)], lambda step: term(*at[:-1], start + step))
+
+        if k.on_gpu:
+            total = k.team_fold("sum", dtype, [*outer, width], term)
+        else:
+            total = k.fold("sum", dtype, [*outer, (width + _RUN - 1) // _RUN], run)
+        return k.settle(total / k.settle(math.prod([*outer, width]), dtype))
+
+    with k.teams(rows) as row:
+        centre = average(lambda *at: source[*row, *at]) if centred else UOp.const(0, dtype)
+        variance = average(lambda *at: (source[*row, *at] - centre).square())
+        with k.leader():
+            mean[row], scale[row] = centre, 1 / (variance + eps).sqrt()
+
+
+@pointwise(kinds="f")
+def normalize(input: UOp, mean: UOp | None, scale: UOp, weight: UOp | None, bias: UOp | None) -> UOp:
+    value = (input if mean is None else input - mean) * scale
+    value = value if weight is None else value * weight
+    return value if bias is None else value + bias

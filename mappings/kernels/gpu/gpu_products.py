@@ -1,0 +1,175 @@
+"""Products and convolutions on a GPU. A work group makes one tile of the result, for sizes given at run time.
+
+After its batch dimensions `out` has one for parts of the depth, each `span` long, whose results are still to be added.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tinygrad import UOp
+from tinygrad.uop.ops import Ops
+
+from torchless.mappings.kernels.gpu.warps import WARP, Locate, Reading, Tile, Totals, multiplier
+from torchless.mappings.language.gpu_kernel import GpuKernel
+from torchless.mappings.language.kernel import Array, Index
+
+MOST_TAPS = 31  # of a convolution, added up over its dimensions
+
+
+class Tiling(NamedTuple):
+    side: int  # of a tile of the result
+    depth: int
+    warps_across: int  # there are two down
+    stages: int  # of the operands, which are fetched while an earlier one is multiplied
+    cores: str | None
+
+
+class Operand(NamedTuple):
+    array: Array
+    reading: Reading
+    outer: Index
+    # From the batch, the outer index, a tile's first depth and a depth in it, to a position and whether it has a value.
+    locate: Callable[[Sequence[UOp], UOp, UOp, UOp], tuple[Index, UOp | bool]]
+
+
+def _multiply(
+    k: GpuKernel,
+    tiling: Tiling,
+    leading: Sequence[Index],
+    operands: tuple[Operand, Operand],
+    depth: Index,
+    span: UOp,
+    write: Callable[[Sequence[UOp], UOp, UOp, UOp], None],
+) -> None:
+    side, stages, threads = tiling.side, tiling.stages, 2 * tiling.warps_across * WARP
+    tiles = [Tile(k, operand.array, operand.reading, tiling.cores, side, tiling.depth, stages) for operand in operands]
+    counts = [(operand.outer + side - 1) // side for operand in operands]
+    with k.groups([*leading, *counts], threads) as (*batch, part, down, across):
+        warps, corner = multiplier(k, threads, tiling.cores), (k.settle(down * side), k.settle(across * side))
+        start = k.settle(part * span)
+        end = k.settle((start + span).minimum(depth))
+
+        def fetch(step: UOp) -> list[Callable[[], None]]:
+            def located(operand: Operand, first: UOp) -> Locate:
+                def locate(outer: UOp, at: UOp) -> tuple[Index, UOp]:
+                    outer, reached = k.settle(first + outer), k.settle(start + step * tiling.depth)
+                    position, exists = operand.locate(batch, outer, reached, at)
+                    inside = (outer < operand.outer) & (at < end - reached)
+                    return position, inside if exists is True else inside & exists
+
+                return locate
+
+            unfinished = [
+                tile.fetch(threads, step % stages, located(operand, first))
+                for tile, operand, first in zip(tiles, operands, corner, strict=True)
+            ]
+            warps.close_fetches()
+            return unfinished
+
+        height, width = side // 2, side // tiling.warps_across
+        top = k.settle(k.thread // (WARP * tiling.warps_across) * height)
+        left = k.settle(k.thread // WARP % tiling.warps_across * width)
+        totals = Totals(k, operands[0].array.format.computed, height // 16, width // 8)
+        with k.unrolled(stages - 1) as step:
+            for finish in fetch(step):
+                finish()
+        with k.loop((end - start + tiling.depth - 1) // tiling.depth) as step:
+            warps.await_fetches(stages - 2)
+            unfinished, stage = fetch(step + (stages - 1)), k.settle(step % stages)
+            warps.add_product(totals, warps.tiled(tiles[0], stage, top), tiles[1], stage, left)
+            for finish in unfinished:
+                finish()
+        warps.await_fetches(0)
+        with totals.rows() as (row, lower), totals.columns() as (column, along):
+            at = k.settle(corner[0] + top + lower), k.settle(corner[1] + left + along)
+            with k.when((at[0] < operands[0].outer) & (at[1] < operands[1].outer)):
+                write((*batch, part), *at, totals[row, column])
+
+
+def _by_rows(array: Array, reading: Reading) -> Operand:
+    def locate(batch: Sequence[UOp], row: UOp, first: UOp, at: UOp) -> tuple[Index, bool]:
+        return array.position((*batch, row, first + at)), True
+
+    return Operand(array, reading, array.shape[-2], locate)
+
+
+def _biased(total: UOp, leading: Sequence[UOp], bias: Sequence[Array], *index: UOp) -> UOp:
+    *batch, part = leading
+    return total + part.eq(0).where(bias[0][*batch, *index], 0) if bias else total
+
+
+def tiled_product(
+    k: GpuKernel,
+    out: Array,
+    left: Array,
+    right: Array,
+    span: UOp,
+    *bias: Array,
+    tiling: Tiling,
+    readings: tuple[Reading, ...],
+) -> None:
+    """`left` times the transpose of `right`, plus a bias of the result's shape."""
+
+    def write(leading: Sequence[UOp], row: UOp, column: UOp, total: UOp) -> None:
+        out[*leading, row, column] = _biased(total, leading, bias, row, column)
+
+    operands = _by_rows(left, readings[0]), _by_rows(right, readings[1])
+    _multiply(k, tiling, out.shape[:-2], operands, left.shape[-1], span, write)
+
+
+class Window(NamedTuple):
+    taps: tuple[int, ...]
+    stride: tuple[int, ...]
+    before: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+
+def tiled_convolution(
+    k: GpuKernel,
+    out: Array,
+    weight: Array,
+    input: Array,
+    span: UOp,
+    *bias: Array,
+    tiling: Tiling,
+    readings: tuple[Reading, ...],
+    window: Window,
+) -> None:
+    """A product whose right operand is gathered from the input, which is neither padded nor unfolded in memory.
+
+    `out` is (groups, parts, filters, images, *sizes), `weight` (groups, filters, channels * taps), `input`
+    (groups, images, channels, *sizes) and a bias (groups, filters).
+    """
+    places = out.shape[3:]
+    # Along each dimension every tap has a bit, so one test tells whether a tap of a window is in the padding.
+    first_bits = [sum(window.taps[:dim]) for dim in range(len(window.taps))]
+
+    def of_window(batch: Sequence[UOp], place: UOp) -> tuple[Index, UOp]:
+        image, *centre = k.unravel(place, places)
+        corner = [k.settle(own * step - pad) for own, step, pad in zip(centre, window.stride, window.before)]
+        outside = UOp.const(0, k.index_dtype)
+        for own, size, taps, gap, bit in zip(corner, input.shape[3:], window.taps, window.dilation, first_bits):
+            for tap in range(taps):
+                outside = outside | ((own < -tap * gap) | (own + (tap * gap + 1) > size)).where(1 << bit + tap, 0)
+        return input.position((*batch, image, 0, *corner)), outside
+
+    def of_tap(at: UOp) -> tuple[UOp, UOp]:
+        channel, *taps = k.unravel(k.settle(at), [input.shape[2], *window.taps])
+        position = input.position((0, 0, channel, *map(UOp.mul, taps, window.dilation)))
+        bits = sum(UOp.const(1 << bit, k.index_dtype).alu(Ops.SHL, tap) for bit, tap in zip(first_bits, taps))
+        return k.settle(position, k.index_dtype), k.settle(bits)
+
+    def locate(batch: Sequence[UOp], place: UOp, first: UOp, at: UOp) -> tuple[Index, UOp]:
+        corner, outside = of_window(batch, place)
+        if tiling.cores:  # a tile is as deep as a warp is wide, so each thread works out one tap for all
+            step, bits = (k.from_lane(part, at) for part in of_tap(first + k.thread % WARP))  # type: ignore[attr-defined]
+        else:
+            step, bits = of_tap(first + at)
+        return corner + step, (outside & bits).eq(0)
+
+    def write(leading: Sequence[UOp], row: UOp, place: UOp, total: UOp) -> None:
+        out[*leading, row, *k.unravel(place, places)] = _biased(total, leading, bias, row)
+
+    operands = _by_rows(weight, readings[0]), Operand(input, readings[1], math.prod(places), locate)
+    _multiply(k, tiling, out.shape[:2], operands, weight.shape[-1], span, write)

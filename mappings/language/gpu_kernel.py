@@ -1,0 +1,59 @@
+"""What a mapping that only GPUs run is given, beyond `Kernel`."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from tinygrad import UOp
+
+from torchless.mappings.language.kernel import Index, Kernel, Memory
+
+Place = tuple[Memory, Index]
+
+
+class GpuKernel(Kernel, Protocol):
+    thread: UOp  # within its work group
+
+    def groups(self, shape: Sequence[Index], threads: int) -> AbstractContextManager[tuple[UOp, ...]]:
+        """An outermost statement: each index is for one work group."""
+
+    def group_memory(self, dtype: Any, count: int) -> Memory:
+        """Uninitialised memory that a work group shares."""
+
+    def barrier(self) -> None:
+        """Every thread of the group must reach it."""
+
+    def unrolled(self, count: int) -> AbstractContextManager[UOp]:
+        """A loop whose counter may index `scratch` and still leave it in registers."""
+
+    def unravel(self, item: UOp, shape: Sequence[Index]) -> tuple[UOp, ...]: ...
+
+
+class TensorCoreKernel(GpuKernel, Protocol):
+    """NVIDIA's instructions, which a warp of 32 threads runs together. `kind` is float16 or bfloat16.
+
+    A fragment is a thread's share of a matrix, laid out as PTX's `mma.m16n8k16` asks, with two values in each uint32.
+    """
+
+    def multiply_fragments(self, kind: str, total: Place, left: Place, right: Place) -> None:
+        """Add (16, 16) times (16, 8) to four float32 in each thread."""
+
+    def load_squares(self, fragments: Place, line: Place, turned: bool) -> None:
+        """Four (8, 8) squares from the group's memory. Each thread names one of their 32 lines."""
+
+    def pair(self, kind: str, low: UOp, high: UOp) -> UOp: ...
+
+    def exchange(self, value: UOp, distance: int) -> UOp:
+        """The value of the thread whose number differs in the bits of `distance`."""
+
+    def from_lane(self, value: UOp, lane: UOp) -> UOp:
+        """The value of one thread of the warp."""
+
+    def start_copy(self, to: Place, source: Place, wanted: UOp) -> None:
+        """Begin to copy 16 aligned bytes, or zeros, into the group's memory."""
+
+    def close_copies(self) -> None:
+        """End a batch of copies."""
+
+    def await_copies(self, unfinished: int) -> None:
+        """Wait until only that many of this thread's latest batches are under way."""

@@ -1,0 +1,106 @@
+"""What a mapping that writes its own loops is given: a `Kernel` to write them with, and an `Array` for each tensor.
+
+Sizes and strides are run-time values, so one compilation serves every shape. The exceptions are Python integers: a
+size of 1, and a stride of 0 or 1. The same function serves the CPU and GPUs.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Protocol
+
+from tinygrad import UOp
+
+from torchless.mappings.language.formats import Format
+from torchless.mappings.language.pairs import Value
+
+Index = UOp | int
+Fold = Literal["sum", "product", "max"]
+
+
+class Memory(Protocol):
+    """Flat memory of one tinygrad dtype. Loads and stores happen in the order written."""
+
+    dtype: Any
+
+    def __getitem__(self, position: Index) -> UOp: ...
+    def __setitem__(self, position: Index, value: UOp | float) -> None: ...
+
+
+Matrix = tuple[Memory, Index, Index, Index]
+"""Memory, the position of the first value, the stride between rows and the stride between columns."""
+
+
+class Array(Protocol):
+    """A tensor. Values are read and written in `format.computed`. Indices are not checked.
+
+    An input may be deferred elementwise work, which each read computes. It then has no `strides` and no `memory`.
+    """
+
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    format: Format
+    memory: Memory
+
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Any: ...
+    def __setitem__(self, index: Index | tuple[Index, ...], value: Value) -> None: ...
+    def position(self, index: Sequence[Index]) -> Index: ...
+
+
+class Kernel(Protocol):
+    """The outermost statement is one of `parallel`, `tiles`, `elements` and `teams`, over sizes of the arguments.
+
+    A value loaded or settled inside a `with` block is not visible after it; keep it in `scratch` instead.
+    """
+
+    on_gpu: bool
+    index_dtype: Any
+    native_half: bool  # whether float16 is converted by an instruction
+    lanes: int  # float32 values in a vector. Only the CPU has vectors, which can be added, multiplied and stored
+
+    def parallel(self, shape: Sequence[Index]) -> AbstractContextManager[tuple[UOp, ...]]:
+        """Each index is an independent piece of work, for one thread."""
+
+    def elements(self, shape: Sequence[Index]) -> AbstractContextManager[tuple[UOp, ...]]:
+        """The same for very small pieces: the CPU vectorises along the last dimension."""
+
+    def tiles(self, shape: Sequence[Index], width: Index) -> AbstractContextManager[tuple[tuple[UOp, ...], UOp, Index]]:
+        """Runs of at most `width` along the last dimension (1 on a GPU): the other indices, the start and the
+        length.
+        """
+
+    def teams(self, shape: Sequence[Index]) -> AbstractContextManager[tuple[UOp, ...]]:
+        """Each index is for one CPU thread or one GPU work group, which uses `shared`, `team_fold` and `leader`."""
+
+    def shared(self, shape: Sequence[Index]) -> AbstractContextManager[tuple[UOp, ...]]:
+        """Loops whose steps the team divides, always in the same way."""
+
+    def team_fold(self, kind: Fold, dtype: Any, shape: Sequence[Index], term: Callable[..., UOp]) -> UOp:
+        """`fold` over `shared` loops. Every member gets the result. Not for use inside another loop."""
+
+    def leader(self) -> AbstractContextManager[None]:
+        """Run by one member of the team."""
+
+    def fold(self, kind: Fold, dtype: Any, shape: Sequence[Index], term: Callable[..., UOp]) -> UOp:
+        """Combine `term(*index)` over `shape`, in any order."""
+
+    def loop(self, count: Index) -> AbstractContextManager[UOp]: ...
+    def loops(self, shape: Sequence[Index]) -> AbstractContextManager[tuple[UOp, ...]]: ...
+    def when(self, condition: UOp) -> AbstractContextManager[None]: ...
+    def scratch(self, dtype: Any, count: int = 1) -> Memory:
+        """Uninitialised memory of this thread's own."""
+
+    def settle(self, value: UOp | float, dtype: Any = None) -> UOp:
+        """Compute a value here, once."""
+
+    def prefetch(self, memory: Memory, position: Index) -> None:
+        """A hint for the CPU's cache. The position may lie outside the memory."""
+
+    def vector(self, memory: Memory, position: Index) -> UOp: ...
+    def join(self, values: Sequence[UOp | float]) -> UOp: ...
+    def split(self, vector: UOp) -> list[UOp]: ...
+    def total(self, vector: UOp) -> UOp: ...
+    def gemm(self, out: Matrix, left: Matrix, right: Matrix, sizes: Sequence[Index], keep: UOp | float = 0.0) -> None:
+        """`out = left @ right + keep * out` by BLAS, for sizes (rows, columns, depth). Only on a CPU that has it.
+
+        Each operand has a stride of 1; for `out` it is the one between columns.
+        """

@@ -1,0 +1,1 @@
+"""Numerical helpers that other mappings build on."""

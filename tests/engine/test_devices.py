@@ -1,0 +1,158 @@
+"""Finding GPUs, and what `torch.cuda` says about them. Discovery happens once a process, so most tests start one."""
+
+import textwrap
+
+import pytest
+import tinygrad
+from environments import run_python
+
+import torch
+from torchless.engine.backends import discovery
+from torchless.errors import DeviceError
+
+needs_no_gpu = pytest.mark.skipif(bool(discovery._first_real_gpus()), reason="this machine has a GPU")
+
+
+def found(monkeypatch, setting, **variables):
+    for name, value in {"TORCHLESS_DEVICE": setting, **variables}.items():
+        monkeypatch.setenv(name, value)
+    return discovery.gpus.__wrapped__()
+
+
+def run(program, **variables):
+    result = run_python("-c", "import torch\n" + textwrap.dedent(program), TORCHLESS="1", **variables)
+    assert result.returncode == 0, result.stderr
+
+
+@needs_no_gpu
+def test_without_a_gpu_nothing_stands_in_for_one():
+    run(
+        """
+        import pytest
+        assert not torch.cuda.is_available() and not torch.backends.mps.is_available()
+        assert torch.accelerator.current_accelerator() is None and torch.get_device_module() is torch.cpu
+        assert torch.cuda.device_count() == torch.cuda.memory_allocated() == 0
+        torch.cuda.manual_seed(0), torch.cuda.empty_cache()
+        pytest.raises(AssertionError, torch.zeros, 1, device="cuda").match("found no GPU")
+        """,
+        TORCHLESS_DEVICE="auto",
+    )
+
+
+@needs_no_gpu
+def test_opencl_on_a_cpu_is_not_a_gpu(monkeypatch):
+    monkeypatch.setattr(discovery.os.path, "exists", lambda path: path == "/dev/dri")
+    assert not found(monkeypatch, "auto")
+
+
+def test_an_unknown_back_end_is_named_in_one_line(monkeypatch):
+    with pytest.raises(
+        DeviceError, match=r"^TORCHLESS_DEVICE=gpu is not a back end. Choose auto, none or one of .*CL.*$"
+    ):
+        found(monkeypatch, "gpu")
+
+
+@needs_no_gpu
+@pytest.mark.parametrize("backend", ["NV", "AMD"])
+def test_drivers_that_take_over_the_pci_device_are_never_reached(backend, monkeypatch):
+    runtime = tinygrad.Device.get_class(backend)
+    tried = []
+
+    def refusing(interface):
+        def __init__(self, *args):
+            tried.append(interface.__name__)
+            raise RuntimeError("no driver")
+
+        return __init__
+
+    for interface in runtime.ifaces:
+        monkeypatch.setattr(interface, "__init__", refusing(interface))
+    with pytest.raises(DeviceError, match=f"^TORCHLESS_DEVICE={backend} is not usable here: no driver"):
+        found(monkeypatch, backend)
+    assert tried == [{"NV": "NVKIface", "AMD": "KFDIface"}[backend]]
+
+
+@pytest.mark.parametrize(("visible", "count"), [("", 0), ("-1", 0), ("2", 1), ("2,0", 2), ("1,7,0", 1), ("0, 1,2", 3)])
+def test_cuda_visible_devices(visible, count, monkeypatch):
+    assert len(found(monkeypatch, "CPU", TORCHLESS_DEVICE_COUNT="3", CUDA_VISIBLE_DEVICES=visible)) == count
+
+
+def test_two_devices_have_their_own_selection_streams_and_generators():
+    run(
+        """
+        assert torch.cuda.device_count() == 2 and torch.accelerator.current_accelerator() == torch.device("cuda")
+        with torch.cuda.device(1):
+            assert torch.empty(1, device="cuda").device.index == torch.cuda.current_device() == 1
+        with torch.cuda.stream(side := torch.cuda.Stream(1)):
+            assert torch.cuda.current_stream() == side != torch.cuda.default_stream()
+        assert torch.cuda.current_device() == 0 and torch.cuda.current_stream(1) == torch.cuda.default_stream(1)
+        torch.manual_seed(5)
+        states = torch.cuda.get_rng_state_all()
+        first = torch.randn(3, device="cuda:0").tolist()
+        assert torch.randn(3, device="cuda:1").tolist() == first != torch.randn(3, device="cuda:1").tolist()
+        torch.cuda.set_rng_state_all(states)
+        assert torch.randn(3, device="cuda:1").tolist() == first
+        """,
+        TORCHLESS_DEVICE="CPU",
+        TORCHLESS_DEVICE_COUNT="2",
+    )
+
+
+@pytest.fixture
+def gpu(device):
+    if device == "cpu":
+        pytest.skip("needs TORCHLESS_DEVICE")
+    torch.cuda.empty_cache()
+    yield device
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_memory_figures_follow_tensors(gpu, device):
+    before, size = torch.cuda.memory_allocated(), 4 << 20
+    torch.cuda.reset_peak_memory_stats()
+    tensor = torch.ones(size, dtype=torch.uint8).to(gpu)
+    assert torch.cuda.memory_allocated() == before + size
+    del tensor
+    assert (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()) == (before, before + size)
+    assert torch.cuda.memory_reserved() == before + size
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == before
+    free, total = torch.cuda.mem_get_info()
+    assert 0 < free <= total == torch.cuda.get_device_properties(0).total_memory
+
+
+def test_idle_memory_is_freed_under_pressure_and_running_out_is_survivable(gpu, device):
+    def upload(mebibytes):
+        return torch.ones(mebibytes << 20, dtype=torch.uint8).to(gpu)
+
+    torch.cuda.set_per_process_memory_fraction(
+        (torch.cuda.memory_reserved() + (5 << 20)) / torch.cuda.mem_get_info()[1]
+    )
+    upload(4)
+    kept = upload(3)
+    with pytest.raises(torch.OutOfMemoryError):
+        upload(4)
+    assert kept.cpu()[-1].item() == upload(1).cpu()[0].item() == 1
+
+
+def test_timed_events_wait_for_deferred_work(gpu, device):
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    ones = torch.ones(1 << 16).to(gpu)
+    start.record()
+    result = ones + ones
+    end.record()
+    assert result._storage.pending is None
+    assert start.elapsed_time(end) > 0
+
+
+def test_philox_gives_the_published_answers(device):
+    """The known answers of Random123, for counters and keys of all zeros, all ones and the digits of pi."""
+    from torchless.core.primitives.pointwise import elementwise
+    from torchless.mappings.elementwise import philox_rounds
+
+    def signed(*values):
+        return torch.tensor([value - (value >> 63 << 64) for value in values]).to(device)
+
+    position, seed = signed(0, 2**64 - 1, 0x03707344_13198A2E), signed(0, 2**64 - 1, 0x299F31D0_A4093822)
+    words = elementwise(philox_rounds.bits)(position, seed, signed(0, 2**64 - 1, 0x85A308D3_243F6A88))
+    assert words.tolist() == signed(0x6627E8D5_E169C58D, 0x408F276D_41C83B0E, 0xD16CFE09_94FDCCEB).tolist()

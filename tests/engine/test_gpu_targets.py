@@ -1,0 +1,122 @@
+"""What can be checked of real GPUs without one. Nothing here runs on a GPU: the drivers are mocks."""
+
+import json
+from pathlib import Path
+
+import mock_cuda
+import pytest
+from environments import PACKAGE, run_python
+
+TESTS = Path(__file__).parents[1]
+needs_mock = pytest.mark.skipif(not mock_cuda.is_available(), reason="needs torchless[cuda], g++ and Linux on x86")
+TARGETS = [pytest.param("CUDA", marks=needs_mock), "AMD", "METAL"]
+
+
+def run(*arguments, **variables):
+    variables = {"TORCHLESS": "1", "TORCHLESS_DEVICE": "CUDA", "PYTHONPATH": f"{TESTS}:{PACKAGE.parent}"} | variables
+    result = run_python(*arguments, cwd=TESTS.parent, **variables)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_of_stable_diffusion_and_llama_is_built(target):
+    pytest.importorskip("diffusers"), pytest.importorskip("transformers")
+    report = json.loads(
+        run(TESTS / "programs/dry_gpus.py", target, TORCHLESS_DEVICE="none", TORCHLESS_FUSE_FROM="").stdout
+    )
+    assert report["tensor_cores"] == {"product": True, "convolution": True, "attention": True}
+    assert report["kernels"] > 30 and report["step_read_backs"] == 0
+    assert report["step_launches"] <= (3 if target == "CUDA" else 6) * report["unet_layers"]
+    assert report["kernels_for_new_lengths"] <= (0 if target == "CUDA" else 12)
+    assert report["float64"] == "torch.float64" or (target == "METAL" and "in torch.float64" in report["float64"])
+    if target == "METAL":
+        assert len(report["parameters"]) == report["kernels"] and max(report["parameters"]) <= 31
+
+
+@needs_mock
+def test_cuda_kernels_and_graphs_give_the_right_results_on_the_mock_driver():
+    chosen = "tests/engine/test_gpu_kernels.py", "tests/capture/test_compile.py", "-k", "tiled or replay"
+    assert " passed" in run("-m", "mock_cuda", "pytest", "--device", "cuda", "-p", "no:cacheprovider", *chosen).stdout
+
+
+REPLAYING = """
+import mock_cuda; mock_cuda.install()
+import torch
+from torchless.engine.runtime.totals import totals
+@torch.compile(mode="reduce-overhead")
+def count(x):
+    for _ in range(10):
+        x = x + 1
+    return x
+print([count(torch.tensor([start], device="cuda")).item() for start in range(3)], totals.graph_launches)
+print(torch.cuda.get_device_name(), torch.cuda.get_device_capability(), torch.cuda.mem_get_info()[1] >> 30)
+print(next(line for line in open("/proc/self/maps") if "libnvrtc.so" in line))
+"""
+
+
+@needs_mock
+def test_a_driver_and_the_extra_are_enough_even_if_the_driver_is_older():
+    pytest.importorskip("nvidia")
+    lines = run("-c", REPLAYING, TORCHLESS_DEVICE="auto", MOCK_CUDA_VERSION="12020").stdout.splitlines()
+    assert lines[:2] == ["[10, 11, 12] 2", "Mock of an H100 (9, 0) 80"] and "site-packages/nvidia" in lines[2]
+
+
+@needs_mock
+def test_kernels_are_launched_one_by_one_if_the_driver_refuses_a_graph():
+    result = run("-c", REPLAYING, MOCK_CUDA_NO_GRAPHS="1")
+    assert result.stdout.startswith("[10, 11, 12] 0") and result.stderr.count("Warning: CUDA refused a graph") == 1
+
+
+@needs_mock
+def test_tensor_core_kernels_that_fail_their_trial_are_not_used():
+    program = """
+import mock_cuda; mock_cuda.install()
+import torch
+from torchless.core.routes import trials
+from torchless.core.routes import tiling
+from torchless.engine.backends import discovery
+from torchless.engine.backends.nvidia import nvidia_device
+discovery.gpus()[0].identity += " with a planted fault"
+nvidia_device._FUNCTIONS["multiply_bf16"] = nvidia_device._FUNCTIONS["multiply_bf16"].replace("{%8,%9}", "{%9,%8}")
+x = torch.ones(8, 8).bfloat16().cuda()._layout
+print(tiling.product(x, x, x), trials.has_sound_fragments(x.device))
+"""
+    result = run("-c", program)
+    assert result.stdout == "None False\n" and result.stderr.count("a product gave wrong values") == 1
+
+
+@needs_mock
+def test_a_gpu_is_opened_when_it_is_first_used():
+    program = """
+import mock_cuda; mock_cuda.install()
+import torch
+from torchless.engine.backends import discovery
+torch.manual_seed(0), torch.cuda.empty_cache()
+print(torch.cuda.device_count(), len(discovery.in_use()))
+print((torch.tensor([1], device="cuda:0").to("cuda:5") + 1).item(), len(discovery.in_use()))
+"""
+    assert run("-c", program, MOCK_CUDA_DEVICES="8").stdout == "8 1\n2 2\n"
+
+
+@needs_mock
+@pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="another back end would serve the real GPU")
+def test_a_driver_without_a_compiler_is_reported():
+    program = """
+import mock_cuda; mock_cuda.install()
+import sys, torch
+from torchless.engine.backends.nvidia import nvidia_device
+sys.modules["nvidia"] = None
+nvidia_device.nvrtc.dll._loaded_.discard("nvrtc")
+print(torch.cuda.is_available())
+"""
+    result = run("-c", program, TORCHLESS_DEVICE="auto")
+    assert result.stdout == "False\n" and "pip install 'torchless[cuda]'" in result.stderr
+
+
+def test_the_command_for_a_real_gpu():
+    arguments = "-m", "torchless", "gpu", "--small", "--json", "elementwise"
+    report = json.loads(run(*arguments, TORCHLESS_DEVICE="CPU").stdout)
+    assert 0 < report["cases"]["elementwise"]["error"] < 1e-2 and report["cases"]["elementwise"]["compiled_ms"] > 0
+    refused = run_python(*arguments, TORCHLESS_DEVICE="none")
+    assert refused.returncode == 2 and "there is no GPU" in refused.stderr

@@ -1,0 +1,170 @@
+"""The registry of ops. From one function it derives the function, method, operator, in-place and `out=` forms."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from torchless.core.forms import torch_function
+from torchless.core.primitives import writing
+from torchless.core.primitives.pointwise import NotAnOperand
+from torchless.core.tensor import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Interceptor = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""Gets an op's public function and its arguments. Calling that function goes on to the next interceptor, then
+the op.
+"""
+
+OPS: dict[str, Callable[..., Any]] = {}
+"""Every public form by its full name, such as `torch.add` or `Tensor.add_`. Each has that name as `op_name`."""
+
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
+_SPECIAL_KEYWORDS = frozenset(("out", *_NUMPY_KEYWORDS))
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+_REFLECTED = {f"__r{name}__" for name in _OPERATORS}
+AUGMENTED = {f"__i{name}__" for name in _OPERATORS}
+_BINARY = {f"__{name}__" for name in (*_OPERATORS, "eq", "ne", "lt", "le", "gt", "ge")} | _REFLECTED | AUGMENTED
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.interceptors: list[Interceptor] = []
+
+
+_thread = _Thread()
+_reasons_to_intercept: list[object] = []  # empty in most programs, which then pay for one test
+fallback_interceptor: Callable[..., Any] | None = None
+"""Set by `intercept_always`."""
+
+
+@contextlib.contextmanager
+def intercepting(interceptor: Interceptor) -> Iterator[None]:
+    """Send this thread's ops through `interceptor`. Ops that other ops call are not sent."""
+    _reasons_to_intercept.append(interceptor)
+    _thread.interceptors.append(interceptor)
+    try:
+        yield
+    finally:
+        _thread.interceptors.remove(interceptor)
+        _reasons_to_intercept.remove(interceptor)
+
+
+def is_intercepting(interceptor: Interceptor) -> bool:
+    return interceptor in _thread.interceptors
+
+
+def intercept_always(interceptor: Callable[..., Any]) -> None:
+    """From now on, in every thread, end with `interceptor(public function, implementation, args, kwargs)`."""
+    global fallback_interceptor
+    if fallback_interceptor is None:
+        _reasons_to_intercept.append(interceptor)
+    fallback_interceptor = interceptor
+
+
+def _starts_overriding(rejected: tuple[Any, ...]) -> bool:
+    """Objects that are no tensors may have a `__torch_function__` too, which shows when an op first rejects one."""
+    if fallback_interceptor is not None or not torch_function.overriders(rejected):
+        return False
+    intercept_always(torch_function.intercept)
+    return True
+
+
+def _blame_argument(name: str, given: tuple[Any, ...], error: Exception) -> None:
+    """Ops do not check that their operands are tensors: they just fail to find a tensor's attribute on one."""
+    if not isinstance(error, AttributeError) or isinstance(error.obj, Tensor) or not hasattr(Tensor, error.name or ""):
+        return
+    if any(argument is error.obj for argument in given):
+        raise TypeError(f"{name}(): an argument must be Tensor, not {type(error.obj).__name__}") from None
+
+
+def _intercept(
+    public: Callable[..., Any], run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    if interceptors := _thread.interceptors:
+        interceptor = interceptors.pop()
+        try:
+            return interceptor(public, args, kwargs)
+        finally:
+            interceptors.append(interceptor)
+    return run(*args, **kwargs) if fallback_interceptor is None else fallback_interceptor(public, run, args, kwargs)
+
+
+def op(*names: str) -> Callable[[Function], Function]:
+    """Serve a function under full names (`torch.linalg.det`, `Tensor.t`), or short ones: `sin` is both `torch.sin` and
+    `Tensor.sin`, and `sin_` is `Tensor.sin_`.
+
+    In-place and reflected forms, such as `sin_`, `__iadd__` and `__radd__`, are derived, unless the function's own name
+    ends in an underscore. Functions take `out=`, and all forms take numpy's spellings of keywords.
+    """
+
+    def register(function: Function) -> Function:
+        for name in names:
+            owners = [""] if "." in name else ["Tensor."] if name.endswith("_") else ["torch.", "Tensor."]
+            for owner in owners:
+                _publish(owner + name, function)
+        return function
+
+    return register
+
+
+def namespace(module: str) -> dict[str, Callable[..., Any]]:
+    """The ops that belong in a module of the facade."""
+    return {form.__name__: form for form in OPS.values() if form.op_name.rpartition(".")[0] == module}  # type: ignore[attr-defined]
+
+
+def _publish(full_name: str, function: Callable[..., Any]) -> None:
+    if full_name in OPS:
+        raise ValueError(f"{full_name} is defined twice")
+    owner, _, name = full_name.rpartition(".")
+    derived = _derive(name, function)
+    takes_out = owner != "Tensor"
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            code = getattr(function, "__code__", None)
+            own = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
+            if not kwargs.keys().isdisjoint(_NUMPY_KEYWORDS):
+                kwargs = {key if key in own else _NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+            if takes_out and "out" in kwargs and "out" not in own and (out := kwargs.pop("out")) is not None:
+                return writing.into_out(out, name, derived, args, kwargs)
+        return derived(*args, **kwargs)
+
+    def public(*args: Any, **kwargs: Any) -> Any:
+        try:
+            if _reasons_to_intercept:
+                return _intercept(public, run, args, kwargs)
+            if not kwargs:
+                return derived(*args)
+            return (derived if _SPECIAL_KEYWORDS.isdisjoint(kwargs) else run)(*args, **kwargs)
+        except (TypeError, AttributeError) as error:
+            if not _starts_overriding(given := (*args, *kwargs.values())):
+                _blame_argument(name, given, error)
+                raise
+        except MemoryError as error:  # numpy's, where programs catch PyTorch's
+            raise RuntimeError(f"DefaultCPUAllocator: can't allocate memory for {name}: {error}") from None
+        return public(*args, **kwargs)
+
+    def operator(self: Tensor, other: Any) -> Any:
+        try:
+            return _intercept(operator, run, (self, other), {}) if _reasons_to_intercept else derived(self, other)
+        except NotAnOperand:
+            return operator(self, other) if _starts_overriding((other,)) else NotImplemented
+
+    form: Any = operator if name in _BINARY else public
+    form.__name__, form.__doc__, form.op_name, form.implementation = name, function.__doc__, full_name, function
+    form.__module__, form.__qualname__ = ("torch", full_name) if owner == "Tensor" else (owner, name)
+    OPS[full_name] = form
+    if owner == "Tensor":
+        setattr(Tensor, name, form)
+
+
+def _derive(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    if getattr(function, "__name__", "").endswith("_"):
+        return function
+    if name in _REFLECTED:
+        return lambda self, other: function(other, self)
+    if name in AUGMENTED or (name.endswith("_") and not name.endswith("__")):
+        return functools.partial(writing.in_place, function)
+    return function

@@ -1,0 +1,353 @@
+"""Launches kernels, and defers elementwise work so that it can be folded into the kernel that reads it.
+
+Deferred work cannot be observed: before a storage is written or exposed, whatever still has to read it is computed.
+"""
+
+import collections
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torchless.core.lazy.launch import start
+from torchless.core.lazy.plans import Positions, Step, make_plan
+from torchless.core.tensor import Tensor, devices, dtypes, uninitialised, wrap
+from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, merge_dims, packed, strided
+from torchless.core.tensor.storage import Storage
+from torchless.engine import compiled
+from torchless.engine.environment import fork_safe_lock
+from torchless.engine.runtime.device import Launch
+from torchless.engine.runtime.memory_pool import Block
+from torchless.mappings.kernels.common.copy_loops import store
+
+
+class Number(NamedTuple):
+    """A kernel's argument that may differ from launch to launch."""
+
+    value: Any
+    dtype: dtypes.dtype
+
+
+View = tuple[Storage | None, Layout, int]
+"""A storage, a layout and an offset. Without a storage, the values are the positions themselves."""
+
+
+class Pending:
+    """What a storage will hold: a step on operands that have the shape of `layout`, which covers the storage."""
+
+    __slots__ = ("folded", "free", "layout", "operands", "step", "steps")
+
+    def __init__(self, step: Step, layout: Layout, operands: Sequence[View | Number]) -> None:
+        self.step, self.layout, self.operands = step, layout, operands
+        self.steps = 1
+        self.folded = False  # a kernel has computed it in passing; the next reader stores it instead of repeating that
+        self.free = True  # it reads no memory, so it may be computed any number of times
+
+
+_recent: collections.deque[weakref.ref[Storage]] = collections.deque()
+_lock = fork_safe_lock()  # held from deciding what to fold until the kernel has read it
+_plan = functools.lru_cache(CACHE_ENTRIES)(make_plan)
+
+
+def defer(storage: Storage, pending: Pending) -> None:
+    with _lock:  # or another thread's write could clear `has_readers` before this reader is listed
+        for operand in pending.operands:
+            if type(operand) is tuple and (source := operand[0]) is not None:
+                earlier = source.pending
+                if earlier is not None and pending.steps + earlier.steps > compiled.thread.mode.most_steps:
+                    readable(source)
+                elif earlier is not None:
+                    pending.steps += earlier.steps
+                source.has_readers = True
+                pending.free = False
+        storage.pending = pending
+        if not pending.free:
+            _recent.append(weakref.ref(storage))
+            _close_window()
+
+
+def _close_window() -> None:
+    """The caller holds the lock."""
+    while len(_recent) > compiled.thread.mode.window:
+        if (oldest := _recent[0]()) is not None and oldest.pending is not None:
+            readable(oldest)
+        _recent.popleft()
+
+
+def readable(storage: Storage) -> Block:
+    """The storage's bytes, computed if they were deferred."""
+    if storage.block is None:
+        with _lock:
+            if (pending := storage.pending) is not None:
+                # Computed elsewhere and then moved, so that an interruption leaves the work pending.
+                result = uninitialised(pending.layout)
+                pending.folded = False
+                launch(store, [result], wrap(storage, pending.layout), batch=len(pending.layout.shape))
+                storage.block, storage.pending, result._storage.block = readable(result._storage), None, None
+            elif storage.block is None:
+                storage.block = storage.allocate()
+    return storage.block
+
+
+Storage.materialise = readable
+
+
+def writable(storage: Storage, spare: Storage | None = None) -> Block:
+    """The storage's bytes, once no deferred work (but `spare`) still needs their present values."""
+    if storage.has_readers:
+        _release_readers(storage, spare)
+    return storage.block or readable(storage)
+
+
+def _release_readers(storage: Storage, spare: Storage | None) -> None:
+    with _lock:
+        for reference in list(_recent) if storage.has_readers else ():
+            reader = reference()
+            pending = reader.pending if reader is not None and reader is not spare else None
+            if pending is not None and any(operand[0] is storage for operand in pending.operands):
+                readable(reader)  # type: ignore[arg-type]
+        storage.has_readers = False
+
+
+def take_over(storage: Storage, source: Storage) -> None:
+    """Replace all of a storage's contents with those of a temporary one, without copying."""
+    with _lock:
+        _release_readers(storage, source)
+        if (pending := source.pending) is not None:
+            # The old contents live on under another name, for the one reader that is left.
+            former = Storage(storage.backend, storage.nbytes)
+            _recent.extend(map(weakref.ref, (former, storage)))
+            operands: list[Any] = [(former, *each[1:]) if each[0] is storage else each for each in pending.operands]
+            former.block, former.pending, storage.block, pending.operands = (
+                storage.block,
+                storage.pending,
+                None,
+                operands,
+            )
+        storage.block, storage.pending, source.block, source.pending = source.block, pending, storage.block, None
+        if pending is not None:
+            _close_window()
+
+
+def expose(storage: Storage) -> Block:
+    """Fix the storage's address for good, and stop deferring work that reads it."""
+    block = writable(storage)
+    if not storage.exposed and storage.backend is not None:
+        storage.backend.memory.disown(block)
+        storage.exposed = True
+    return block
+
+
+def resize(storage: Storage, nbytes: int, device: devices.device) -> None:
+    """Keep the leading bytes. Size 0 frees the memory, and growing moves it, so earlier addresses no longer hold."""
+    if nbytes == storage.nbytes:
+        return
+    if storage.is_fixed:
+        raise RuntimeError("Trying to resize storage that is not resizable")
+    resized = Storage(storage.backend, max(nbytes, storage.reach))
+    with _lock:
+        if storage.backend is not None and not 0 < nbytes < storage.nbytes:
+            _release_readers(storage, None)
+            if nbytes and storage.nbytes:
+                kept = packed((storage.nbytes,), dtypes.uint8, device)
+                launch(store, [wrap(resized, kept)], wrap(storage, kept), batch=1)
+            elif storage.block is not None and storage.backend.is_host:
+                storage.backend.memory.disown(storage.block)  # to the system, and not to the pool
+            storage.block, resized.block, storage.pending, storage.exposed = resized.block, storage.block, None, False
+        elif storage.backend is not None:
+            readable(storage)
+        storage.set_size(nbytes)
+
+
+def may_fold_again(storage: Storage) -> None:
+    """For an op that reads its input a piece at a time, and so computes no value twice by folding it into each
+    piece.
+    """
+    if (pending := storage.pending) is not None:
+        pending.folded = False
+        for operand in pending.operands:
+            if isinstance(operand[0], Storage):
+                may_fold_again(operand[0])
+
+
+def finish_deferred() -> None:
+    for reference in list(_recent):
+        if (storage := reference()) is not None and storage.pending is not None:
+            readable(storage)
+
+
+@functools.lru_cache(CACHE_ENTRIES)
+def seen_through(view: Layout, offset: int, whole: Layout, operand: Layout) -> tuple[Layout, int] | None:
+    """The view of `operand` whose elements make the given view of the result `whole`, if strides can express it."""
+    if view.dtype is not whole.dtype or not view.numel:
+        return None
+    sizes, (steps, operand_steps) = merge_dims(whole.shape, [whole.strides, operand.strides], whole.order())
+    reach = [offset // step % size for size, step in zip(sizes, steps, strict=True)]
+    first = sum(at * step for at, step in zip(reach, operand_steps, strict=True))
+    strides = []
+    for size, stride in zip(view.shape, view.strides, strict=True):
+        dim = next((dim for dim, step in enumerate(steps) if step <= stride), None) if size > 1 else None
+        if dim is None:
+            strides.append(0)
+            continue
+        reach[dim] += stride // steps[dim] * (size - 1)
+        if stride % steps[dim] or reach[dim] >= sizes[dim]:
+            return None
+        strides.append(stride // steps[dim] * operand_steps[dim])
+    return strided(view.shape, tuple(strides), operand.dtype, operand.device), first
+
+
+def _fold(pending: Pending, layout: Layout, offset: int) -> Sequence[View | Number] | None:
+    """The pending step's operands as the reader of this view needs them, or None if it should be stored first."""
+    if pending.folded and not pending.free:
+        return None
+    if layout is pending.layout:
+        return pending.operands
+    if layout.dtype is not pending.layout.dtype or (layout.numel > pending.layout.numel and not pending.free):
+        return None
+    operands: list[View | Number] = []
+    for operand in pending.operands:
+        if isinstance(operand, Number):
+            operands.append(operand)
+        elif seen := seen_through(layout, offset, pending.layout, operand[1]):
+            operands.append((operand[0], seen[0], operand[2] + seen[1]))
+        else:
+            return None
+    return operands
+
+
+class _Recipe:
+    """Gathers `plans.Recipe` entries, and the values that go with them in this launch."""
+
+    __slots__ = ("entries", "folds", "positions", "values", "written")
+
+    def __init__(self) -> None:
+        self.entries: list[Any] = []
+        self.values: list[Any] = []
+        self.positions: dict[View, int] = {}
+        self.written: list[Storage] = []
+        self.folds = False
+
+    def add(self, operand: View | Number) -> int:
+        if isinstance(operand, Number):
+            value, dtype = operand
+            self.values += (value.real, value.imag) if dtype.is_complex else (value,)
+            self.entries.append(dtype)
+            return len(self.entries) - 1
+        if (known := self.positions.get(operand)) is not None:
+            return known
+        storage, layout, offset = operand
+        entry: Any = layout
+        if storage is None:
+            entry = Positions(layout)
+            self.values.append(offset)
+        elif (pending := storage.pending) is not None and (operands := _fold(pending, layout, offset)) is not None:
+            entry = (pending.step, *[self.add(inner) for inner in operands])
+            pending.folded = self.folds = True
+        elif storage in self.written:
+            self.positions[operand] = position = self.add(_snapshot(storage, layout, offset))
+            return position
+        else:
+            readable(storage)
+            self.values.append(wrap(storage, layout, offset))
+        self.positions[operand] = len(self.entries)
+        self.entries.append(entry)
+        return len(self.entries) - 1
+
+
+def _snapshot(storage: Storage, layout: Layout, offset: int) -> View:
+    copy = uninitialised(packed(layout.shape, layout.dtype, layout.device))
+    launch(store, [copy], wrap(storage, layout, offset), batch=len(layout.shape))
+    return copy._storage, copy._layout, 0
+
+
+def launch(
+    kernel: Callable[..., None],
+    outputs: Sequence[Tensor],
+    *inputs: Tensor | Number | int,
+    batch: int | None = None,
+    work: int | None = None,
+    spare: Storage | None = None,
+    **options: Any,
+) -> None:
+    """Run `kernel(k, *outputs, *inputs, **options)`, a mapping as `mappings.kernel` describes. Autograd is not told.
+
+    Tensors arrive as arrays, with deferred inputs folded in; call `readable` first on one that the kernel reads many
+    times. An `int` arrives as a size, which is not negative. `options` are compiled in. The first `batch` dimensions of
+    all tensors have the same sizes, and may be reordered and merged into one or more. `work` estimates the cost, in
+    elementwise operations, where the largest tensor's size does not. Nothing runs on `meta`, or if the first output
+    is empty.
+    """
+    if len(outputs) == 1 and not (target := outputs[0]._storage).has_readers:
+        # The short way, when nothing is deferred and the output overlaps no input.
+        entries: list[Any] = [outputs[0]._layout]
+        values: list[Any] = [outputs[0]]
+        for item in inputs:
+            if type(item) is int:
+                entries.append(item)
+            elif type(item) is Number and not item.dtype.is_complex:
+                entries.append(item.dtype)
+                values.append(item.value)
+            elif isinstance(item, Tensor) and item._storage.block is not None and item._storage is not target:
+                entries.append(item._layout)
+                values.append(item)
+            else:
+                break
+        else:
+            if plan := stored_plan(kernel, *entries, batch=batch, work=work, **options):
+                start(plan, *values)
+            return
+    if _runs([tensor._layout for tensor in (outputs[0], *inputs) if isinstance(tensor, Tensor)]):
+        _launch_folding(kernel, outputs, inputs, spare, (batch, work, tuple(options.items())))
+
+
+def _runs(layouts: Sequence[Layout]) -> bool:
+    for layout in layouts:
+        if layout.device is not layouts[0].device:
+            raise devices.mismatch(layouts[0].device, layout.device)
+    return layouts[0].backend is not None and layouts[0].numel > 0
+
+
+@functools.lru_cache(CACHE_ENTRIES)
+def stored_plan(
+    kernel: Callable[..., None], *entries: Any, batch: int | None, work: int | None, **options: Any
+) -> Launch | None:
+    """The plan for a recipe without steps, or None if there is nothing to run. For ops that gather their own values."""
+    if not _runs([entry for entry in entries if isinstance(entry, Layout)]):
+        return None
+    return make_plan(
+        kernel, entries, tuple((at, None) for at in range(len(entries))), batch, work, tuple(options.items())
+    )
+
+
+def _launch_folding(
+    kernel: Callable[..., None],
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Any],
+    spare: Storage | None,
+    settings: tuple[Any, ...],
+) -> None:
+    recipe = _Recipe()
+    arguments: list[tuple[int, Any]] = []
+    with _lock:
+        for tensor in outputs:
+            storage = tensor._storage
+            arguments.append((len(recipe.entries), None))
+            if kernel is store:  # it reads each element just before it writes it
+                recipe.positions[storage, tensor._layout, tensor._offset] = 0
+            writable(storage, spare)
+            recipe.values.append(tensor)
+            recipe.entries.append(tensor._layout)
+            recipe.written.append(storage)
+        for item in inputs:
+            if isinstance(item, Tensor):
+                arguments.append((recipe.add((item._storage, item._layout, item._offset)), item._layout.shape))
+            elif isinstance(item, Number):
+                arguments.append((recipe.add(item), None))
+            else:
+                arguments.append((len(recipe.entries), None))
+                recipe.entries.append(item)
+        plan = _plan(kernel, tuple(recipe.entries), tuple(arguments), *settings)
+        if recipe.folds:
+            return start(plan, *recipe.values)
+    return start(plan, *recipe.values)

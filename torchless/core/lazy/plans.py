@@ -1,0 +1,215 @@
+"""Turns a recipe, which lists a launch's operands and the deferred work inside them, into a plan that launches it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torchless.core.tensor import dtypes
+from torchless.core.tensor.layout import Layout, merge_dims
+from torchless.engine.codegen.builder import Builder
+from torchless.engine.runtime.device import Device, Launch
+from torchless.errors import UnsupportedError
+from torchless.mappings.language.formats import Format
+from torchless.mappings.language.kernel import Index
+from torchless.mappings.language.pairs import Value, from_parts, parts
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One elementwise op, with its dtypes decided."""
+
+    key: str  # stands for `compute` in the kernel cache
+    compute: Callable[[Builder | None, list[Value]], Value]  # without a builder, only to see what it reads
+    dtype: dtypes.dtype
+
+
+class Positions(NamedTuple):
+    """An operand whose values are its own positions in a storage. It takes no memory."""
+
+    layout: Layout
+
+
+# An entry of a recipe, and the arguments that it adds to each launch:
+#   Layout         a tensor in memory                       its handle and offset
+#   Positions                                               its offset
+#   dtype          a number                                 the number, or its two parts
+#   int            a size, fixed by the plan
+#   (Step, i, ...) an op on the entries at those positions
+Recipe = tuple[Any, ...]
+
+
+class Stored:
+    """`mappings.kernel.Array` for a tensor in memory, or for positions."""
+
+    def __init__(
+        self, k: Builder, shape: tuple[Index, ...], strides: tuple[Index, ...], format: Format, virtual: bool
+    ) -> None:
+        self.shape, self.strides, self.format = shape, strides, format
+        self._k = k
+        self._start = k.number(format.stored) if virtual else None
+        if not virtual:
+            self.memory = k.buffer(format.stored, format.parts)
+
+    def position(self, index: Sequence[Index]) -> Index:
+        position: Any = 0
+        for at, stride in zip(index, self.strides, strict=True):
+            if not _is(stride, 0) and not _is(at, 0):
+                step = at if _is(stride, 1) else at * stride
+                position = step if _is(position, 0) else position + step
+        return position
+
+    def _places(self, index: Any) -> list[Index]:
+        position = self.position(index if isinstance(index, tuple) else (index,))
+        return [position] if self.format.parts == 1 else [position * 2, position * 2 + 1]
+
+    def __getitem__(self, index: Any) -> Any:
+        k, places = self._k, self._places(index)
+        if self._start is not None:
+            return k.settle(self._start + places[0])
+        return from_parts([k.settle(self.format.decode(self.memory[place], k.native_half)) for place in places])
+
+    def __setitem__(self, index: Any, value: Value) -> None:
+        for place, part in zip(self._places(index), parts(self.format.widen(value)), strict=True):
+            self.memory[place] = self.format.encode(self._k.settle(part), self._k.native_half)
+
+
+class Computed:
+    """`mappings.kernel.Array` for deferred work. Each step is rounded to its dtype, as if it had been stored."""
+
+    def __init__(self, k: Builder, step: Step, operands: list[Any], shape: tuple[Index, ...]) -> None:
+        self.shape, self.format = shape, step.dtype._format
+        self._k, self._step, self._operands = k, step, operands
+
+    def __getitem__(self, index: Any) -> Value:
+        return self._evaluate(index, {})
+
+    def _evaluate(self, index: Any, known: dict[int, Value]) -> Value:
+        for operand in self._operands:
+            if id(operand) not in known:
+                is_number = not isinstance(operand, Stored | Computed)
+                known[id(operand)] = (
+                    operand._evaluate(index, known)
+                    if isinstance(operand, Computed)
+                    else operand
+                    if is_number
+                    else operand[index]
+                )
+        value = self._step.compute(self._k, [known[id(operand)] for operand in self._operands])
+        return settled(self._k, self.format.round(settled(self._k, self.format.widen(value)), self._k.native_half))
+
+
+def settled(k: Builder, value: Value) -> Value:
+    return from_parts([k.settle(part) for part in parts(value)])
+
+
+def _is(value: Index, constant: int) -> bool:
+    return isinstance(value, int) and value == constant
+
+
+class _Sizes:
+    """Collects a plan's run-time sizes. What stands for one in a kernel's key is its position, as a string."""
+
+    def __init__(self) -> None:
+        self.values: list[int] = []
+
+    def add(self, value: int, constants: tuple[int, ...] = ()) -> int | str:
+        if value in constants:
+            return value
+        self.values.append(value)
+        return str(len(self.values) - 1)
+
+    def shape(self, shape: Sequence[int]) -> tuple[int | str, ...]:
+        return tuple(self.add(size, (1,)) for size in shape)
+
+
+def _batch_geometry(layouts: list[Layout], batch: int) -> tuple[list[int], list[list[int]]]:
+    """The shared leading dimensions, merged, in the memory order of the first operand that is not broadcast."""
+    shape = layouts[0].shape[:batch]
+    strides = [layout.strides[:batch] for layout in layouts]
+    guide = min(strides, key=lambda own: sum(size > 1 and not stride for size, stride in zip(shape, own, strict=True)))
+    sizes, merged = merge_dims(
+        shape, strides, sorted(range(batch), key=lambda dim: -guide[dim] if guide[dim] else -(1 << 62))
+    )
+    return (sizes, merged) if sizes else ([1], [[0] for _ in layouts])
+
+
+def _describe(recipe: Recipe, shapes: Sequence[Any], batch: int | None, sizes: _Sizes) -> list[tuple[Any, ...]]:
+    """The recipe as a kernel sees it, with its sizes moved into `sizes`."""
+    layouts = [
+        entry.layout if isinstance(entry, Positions) else entry
+        for entry in recipe
+        if isinstance(entry, Layout | Positions)
+    ]
+    leading, leading_strides = _batch_geometry(layouts, batch) if batch is not None else ([], [[] for _ in layouts])
+    shared, geometry = sizes.shape(leading), zip(layouts, leading_strides, strict=True)
+    described: list[tuple[Any, ...]] = []
+    for entry, shape in zip(recipe, shapes, strict=True):
+        if isinstance(entry, Layout | Positions):
+            layout, strides = next(geometry)
+            own = zip(layout.shape[batch:], layout.strides[batch:], strict=True)
+            steps = tuple(
+                sizes.add(stride, (0, 1))
+                for stride in [*strides, *(0 if size == 1 else stride for size, stride in own)]
+            )
+            kind = "positions" if isinstance(entry, Positions) else "tensor"
+            described.append((kind, layout.dtype, shared + sizes.shape(layout.shape[batch:]), steps))
+        elif isinstance(entry, tuple):
+            described.append(
+                ("step", entry[0].key, entry[1:], () if shape is None else shared + sizes.shape(shape[batch:]))
+            )
+        else:
+            described.append(("size", sizes.add(entry)) if isinstance(entry, int) else ("number", entry))
+    return described
+
+
+def _require_dtypes(backend: Device, recipe: Recipe) -> None:
+    for entry in recipe:
+        dtype = entry[0].dtype if type(entry) is tuple else getattr(entry, "dtype", entry)
+        if isinstance(dtype, dtypes.dtype) and not backend.supports(dtype._format.computed):
+            raise UnsupportedError(
+                f"{backend.name} (tinygrad {backend.backend}) cannot compute in {dtype}. Run this step on the CPU, "
+                "or cast to torch.float32 if the lost precision is acceptable."
+            )
+
+
+def make_plan(
+    kernel: Callable[..., None],
+    recipe: Recipe,
+    arguments: tuple[Any, ...],
+    batch: int | None,
+    work: int | None,
+    options: tuple[tuple[str, Any], ...],
+) -> Launch:
+    """`arguments` has (position in the recipe, shape or None) for each of the kernel's.
+    See `fusion.launch` for the rest.
+    """
+    backend = recipe[0].backend
+    _require_dtypes(backend, recipe)
+    sizes, shape_at = _Sizes(), dict(arguments)
+    described = _describe(recipe, [shape_at.get(position) for position in range(len(recipe))], batch, sizes)
+    positions = [position for position, _ in arguments]
+
+    def write(k: Builder) -> None:
+        def bound(terms: Sequence[int | str]) -> tuple[Index, ...]:
+            return tuple(k.size(int(term)) if isinstance(term, str) else term for term in terms)
+
+        operands: list[Any] = []
+        for entry, (kind, *details) in zip(recipe, described, strict=True):
+            if kind == "step":
+                operands.append(
+                    Computed(k, entry[0], [operands[position] for position in entry[1:]], bound(details[2]))
+                )
+            elif kind == "number":
+                operands.append(from_parts([k.number(entry._format.computed) for _ in range(entry._format.parts)]))
+            elif kind == "size":
+                operands.append(bound(details)[0])
+            else:
+                operands.append(
+                    Stored(k, bound(details[1]), bound(details[2]), details[0]._format, kind == "positions")
+                )
+        kernel(k, *(operands[position] for position in positions), **dict(options))
+
+    key = f"{kernel.__module__}.{kernel.__qualname__} {options} {positions} {described}"
+    largest = max(max(entry.numel, entry.span) for entry in recipe if isinstance(entry, Layout))
+    busiest = max(entry.numel for entry in recipe if isinstance(entry, Layout))
+    return backend.plan(kernel.__name__ + "_kernel", key, write, sizes.values, work or busiest, wide=largest >= 2**30)

@@ -1,0 +1,186 @@
+"""Normalisation over batches, instances, neighbouring channels and vectors; distances between vectors."""
+
+import math
+from typing import Any
+
+from torchless.core.forms.registry import op
+from torchless.core.ops.nn.common import along, functional, in_format_of, ops, widened
+from torchless.core.primitives.checks import require_floats
+from torchless.core.tensor import Tensor, dtypes
+
+
+def _standardize(
+    input: Tensor,
+    dims: list[int] | None,
+    running: tuple[Tensor | None, Tensor | None],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Normalise each channel by its statistics over `dims`, or with None by the running ones.
+
+    Returns the result, the mean and the reciprocal of the standard deviation.
+    """
+
+    def by_channel(values: Tensor) -> Tensor:
+        return along(widened(values), 1 - input.dim())
+
+    require_floats("batch_norm", input.dtype)
+    if input.numel() == 0:
+        return input.clone(), input.new_empty(0), input.new_empty(0)
+    for name, values in zip(("running_mean", "running_var", "weight", "bias"), (*running, weight, bias)):
+        if values is not None and values.numel() != input.shape[1]:
+            raise RuntimeError(f"{name} should contain {input.shape[1]} elements not {values.numel()}")
+        if values is not None and values.dtype not in (input.dtype, dtypes.promote_types(input.dtype, dtypes.float32)):
+            raise RuntimeError(f"expected {name} to have the input's dtype {input.dtype}, but found {values.dtype}")
+    wide, (running_mean, running_var) = widened(input), running
+    if dims is not None:
+        variance, mean = wide.var(dims, correction=0, keepdim=True), wide.mean(dims, keepdim=True)
+        count = math.prod(input.shape[dim] for dim in dims)
+        for average, observed, unbiasing in (
+            (running_mean, mean, 1),
+            (running_var, variance, count / max(count - 1, 1)),
+        ):
+            if average is not None:
+                latest = observed.detach().flatten(1).mean(0) * unbiasing
+                average.data.copy_(widened(average.data) * (1 - momentum) + latest * momentum)
+    elif running_mean is None or running_var is None:
+        raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
+    else:
+        mean, variance = by_channel(running_mean.detach()), by_channel(running_var.detach())
+    inverse = (variance + eps).rsqrt()
+    result = (wide - mean) * (inverse if weight is None else inverse * by_channel(weight))
+    result = result if bias is None else result + by_channel(bias)
+    return in_format_of(input, result.to(input.dtype)), mean, inverse
+
+
+def _all_but_channels(input: Tensor) -> list[int]:
+    return [0, *range(2, input.dim())]
+
+
+@functional
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if training and input.shape[0] * math.prod(input.shape[2:]) == 1:
+        raise ValueError(f"Expected more than 1 value per channel when training, got input size {input.shape}")
+    if eps < 0 or (training and eps == 0):
+        raise ValueError(f"batch_norm eps must be non-negative, and positive during training, but got {eps}")
+    dims = _all_but_channels(input) if training else None
+    return _standardize(input, dims, (running_mean, running_var), weight, bias, momentum, eps)[0]
+
+
+@op("torch.native_batch_norm")
+def native_batch_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    dims = _all_but_channels(input) if training else None
+    result, *statistics = _standardize(input, dims, (running_mean, running_var), weight, bias, momentum, eps)
+    dtype = next(tensor.dtype for tensor in (weight, running_mean, input) if tensor is not None)
+    return result, *(values.detach().flatten()[: None if training else 0].to(dtype) for values in statistics)
+
+
+@functional
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if use_input_stats and math.prod(input.shape[2:]) == 1:
+        raise ValueError(f"Expected more than 1 spatial element when training, got input size {input.shape}")
+    dims = _all_but_channels(input)[1:] if use_input_stats else None
+    return _standardize(input.contiguous(), dims, (running_mean, running_var), weight, bias, momentum, eps)[0]
+
+
+@op("torch.native_group_norm")
+def native_group_norm(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, N: int, C: int, HxW: int, group: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    result = ops.group_norm(input, group, weight, bias, eps)
+    groups = widened(input).reshape(N, group, C // group * HxW)
+    mean, dtype = groups.mean(2), (input if weight is None else weight).dtype
+    return result, mean.to(dtype), ((groups - mean[..., None]).square().mean(2) + eps).rsqrt().to(dtype)
+
+
+@functional
+def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
+    if input.dim() < 3:
+        raise ValueError(f"Expected 3D or higher dimensionality input (got {input.dim()} dimensions)")
+    if input.numel() == 0:
+        return input
+    squares = ops.constant_pad_nd(widened(input).square(), [0, 0] * (input.dim() - 2) + [size // 2, (size - 1) // 2], 0)
+    mean = squares.unfold(1, size, 1).sum(-1).div(size, rounding_mode=None if input.is_floating_point() else "trunc")
+    result = input / (mean * alpha + k) ** beta
+    return result.to(input.dtype) if input.is_floating_point() else result
+
+
+@functional
+def normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Tensor | None = None) -> Tensor:
+    return ops.div(input, input.norm(p, dim, keepdim=True).clamp_min(eps), out=out)
+
+
+@op("torch.norm_except_dim")
+def norm_except_dim(v: Tensor, pow: int = 2, dim: int = 0) -> Tensor:
+    if dim == -1:  # PyTorch's mark for the norm of the whole tensor
+        return v.norm(pow)
+    shape = [1] * v.dim()
+    shape[dim] = v.shape[dim]
+    return v.movedim(dim, 0).reshape(v.shape[dim], -1).norm(pow, 1).reshape(shape)
+
+
+@op("torch._weight_norm")
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    wide = widened(v)
+    return (wide * (g / norm_except_dim(wide, 2, dim))).to(v.dtype)
+
+
+@op("torch.cosine_similarity")
+@functional
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    def unit(vectors: Tensor) -> Tensor:
+        norm = vectors.norm(2, dim, keepdim=True)
+        return vectors / (norm + (eps - norm.detach()).clamp_min(0))  # the floor does not cut off the gradient
+
+    dtype = ops.result_type(x1, x2)
+    if not dtype.is_floating_point:
+        raise RuntimeError(f"cosine_similarity needs floats, but its operands promote to {dtype}")
+    x1, x2 = ops.broadcast_tensors(widened(x1.to(dtype)), widened(x2.to(dtype)))
+    return (unit(x1) * unit(x2)).sum(dim).to(dtype)
+
+
+@op("torch.pairwise_distance")
+@functional
+def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
+    return (x1 - x2 + eps).norm(p, -1, keepdim)
+
+
+@op("torch.pdist")
+@functional
+def pdist(input: Tensor, p: float = 2) -> Tensor:
+    if input.dim() != 2 or p < 0 or not input.is_floating_point():
+        raise RuntimeError(
+            f"pdist needs a 2D floating-point tensor and a non-negative p, got {input.dim()}D {input.dtype} and {p}"
+        )
+    first, second = ops.triu_indices(len(input), len(input), 1, device=input.device)
+    differences = input.index_select(0, first) - input.index_select(0, second)
+    return differences.norm(p, 1) if p and input.shape[1] else differences.sign().abs().sum(1)

@@ -1,0 +1,98 @@
+"""Dropout and other functions that draw random numbers, in PyTorch's order."""
+
+from torchless.core.forms.registry import op
+from torchless.core.ops.nn.common import functional, ops
+from torchless.core.primitives.checks import require_floats
+from torchless.core.random.generator import draws_on_cpu
+from torchless.core.tensor import Tensor, dtypes
+
+_SELU_SATURATION = 1.7580993408473766
+
+
+def _drop(
+    input: Tensor, p: float, training: bool, inplace: bool, *, channels: bool = False, alpha: bool = False
+) -> Tensor:
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+    if p == 0 or not training or input.numel() == 0:
+        return input
+    multiply = input.mul_ if inplace else input.mul
+    if p == 1:
+        return multiply(0)
+    if channels and input.dim() < 2:
+        raise RuntimeError("Feature dropout requires at least 2 dimensions in the input")
+    blank = input.new_empty((*input.shape[:2], *[1] * (input.dim() - 2))) if channels else ops.empty_like(input)
+    kept = blank.bernoulli_(1 - p)
+    if not alpha:
+        return multiply(kept.div_(1 - p))
+    # Dropped values go to SELU's lower limit, and then mean and variance are restored.
+    scale = ((_SELU_SATURATION**2 * p + 1) * (1 - p)) ** -0.5
+    return multiply(kept * scale).add_((kept - 1 + p) * (_SELU_SATURATION * scale))
+
+
+@functional
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return _drop(input, p, training, inplace)
+
+
+@functional
+def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
+    return _drop(input, p, training, inplace, alpha=True)
+
+
+@functional
+def feature_alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
+    return _drop(input, p, training, inplace, channels=True, alpha=True)
+
+
+@functional
+def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return _drop(input, p, training, inplace, channels=True)
+
+
+def _drop_channels(input: Tensor, p: float, training: bool, inplace: bool, batched: bool) -> Tensor:
+    if batched:
+        return dropout2d(input, p, training, inplace)
+    result = dropout2d(input[None], p, training, inplace)
+    return input if inplace else result[0]
+
+
+@functional
+def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    if input.dim() not in (2, 3):
+        raise RuntimeError(f"dropout1d: Expected 2D or 3D input, but received a {input.dim()}D input.")
+    return _drop_channels(input, p, training, inplace, batched=input.dim() == 3)
+
+
+@functional
+def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return _drop_channels(input, p, training, inplace, batched=input.dim() == 5)
+
+
+@op("torch.rrelu", "torch.rrelu_", "torch.nn.functional.rrelu_")
+@functional
+def rrelu(
+    input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False
+) -> Tensor:
+    if lower > upper:
+        raise RuntimeError(f"rrelu: the lower bound {lower} should be less than or equal to the upper bound {upper}")
+    require_floats("rrelu", input.dtype)
+    negative = input <= 0
+    if not training:
+        result = input.where(~negative, input * ((lower + upper) / 2))
+        return input.copy_(result) if inplace else result
+    if draws_on_cpu(input.device):  # there PyTorch draws only the slopes that it needs, in double precision
+        draws = input.new_empty(int(negative.sum()), dtype=dtypes.float64).uniform_(lower, upper)
+        slopes = ops.ones_like(input).masked_scatter(negative, draws.to(input.dtype))
+    else:
+        slopes = ops.empty_like(input).uniform_(lower, upper).where(negative, 1)
+    return input.mul_(slopes) if inplace else input * slopes
+
+
+@functional
+def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
+    """`eps` has no effect, as in PyTorch."""
+    soft = ((logits - logits.new_empty(logits.shape).exponential_().log()) / tau).softmax(dim)
+    if not hard:
+        return soft
+    return ops.zeros_like(soft).scatter_(dim, soft.argmax(dim, keepdim=True), 1.0) - soft.detach() + soft

@@ -1,0 +1,76 @@
+"""Gates, bilinear forms and grouped products."""
+
+import itertools
+
+from torchless.core.forms.registry import op
+from torchless.core.ops.nn.common import F, along, functional, ops, widened
+from torchless.core.tensor import Tensor, dtypes
+
+
+@functional
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    if input.dim() == 0 or input.shape[dim] % 2:
+        raise RuntimeError(f"Halving dimension must be even, but got dimension {dim} of size {list(input.shape)}")
+    values, gates = widened(input).chunk(2, dim)
+    return (values * gates.sigmoid()).to(input.dtype)
+
+
+@op("prelu")
+@functional
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    channels = input.shape[1] if input.dim() > 1 else 1
+    if weight.dim() > 1 or weight.numel() not in (1, channels):
+        raise RuntimeError(
+            f"prelu: Expected one weight, or one for each of {channels} channels, but got size {list(weight.shape)}"
+        )
+    if weight.dtype != input.dtype:
+        raise RuntimeError(f"prelu: Type promoting not supported. Got {input.dtype} and {weight.dtype}")
+    return input.where(
+        input > 0, input * (weight.reshape(()) if weight.numel() == 1 else along(weight, 1 - input.dim()))
+    )
+
+
+@op("torch.bilinear")
+@functional
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if input1.shape[:-1] != input2.shape[:-1] or weight.shape[1:] != (input1.shape[-1], input2.shape[-1]):
+        raise RuntimeError(
+            f"bilinear(): inputs {list(input1.shape)} and {list(input2.shape)} do not match weight {list(weight.shape)}"
+        )
+    partial = F.linear(widened(input2), widened(weight).flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    result = (partial * input1.unsqueeze(-2)).sum(-1)
+    return (result if bias is None else result + bias).to(input1.dtype)
+
+
+@functional
+def grouped_mm(
+    mat_a: Tensor,
+    mat_b: Tensor,
+    *,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: dtypes.dtype | None = None,
+) -> Tensor:
+    """One product for each group. A 3D operand has a matrix for each; `offs` holds where each ends in a 2D one."""
+    ranks = mat_a.dim(), mat_b.dim()
+    if not {*ranks} <= {2, 3} or (offs is None) != (ranks == (3, 3)):
+        raise RuntimeError("grouped_mm takes 2D or 3D operands, with offsets exactly when one of them is 2D")
+    if bias is not None or out_dtype not in (None, mat_a.dtype):
+        raise RuntimeError("grouped_mm supports no bias, and its output dtype must match mat_a's")
+    if offs is None:
+        return mat_a.bmm(mat_b)
+    if (
+        offs.dtype != dtypes.int32
+        or offs.dim() != 1
+        or any(m.dim() == 3 and len(m) != len(offs) for m in (mat_a, mat_b))
+    ):
+        raise RuntimeError("offs has to be a 1D int32 tensor with one entry for each group")
+    ends = [0] * len(offs) if offs.is_meta else offs.tolist()
+    groups = list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
+    if ranks == (2, 2):
+        return ops.stack([mat_a[:, group] @ mat_b[group] for group in groups])
+    if ranks == (3, 2):
+        return grouped_mm(mat_b.mT, mat_a.mT, offs=offs).mT.contiguous()
+    # In a mixture of experts most groups are empty. The first always takes part, to keep the result differentiable.
+    used = [mat_a[group] @ mat_b[i] for i, group in enumerate(groups) if group.stop > group.start or i == 0]
+    return ops.cat([*used, mat_a.new_zeros(len(mat_a) - ends[-1], mat_b.shape[-1])])

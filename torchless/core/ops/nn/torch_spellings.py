@@ -1,0 +1,101 @@
+"""The `torch.*` spellings of functions in `torch.nn.functional`, which order or encode their arguments differently."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torchless.core.forms.registry import op
+from torchless.core.ops.nn import batch_norm, ctc, dropout, embedding, gates, losses, pooling, resampling
+from torchless.core.ops.nn.loss_reduction import NAMES
+from torchless.core.tensor import Tensor
+
+_GRID_MODES = ("bilinear", "nearest", "bicubic")
+_GRID_PADDING_MODES = ("zeros", "border", "reflection")
+
+
+def _serve_norm(norm: Callable[..., Tensor]) -> None:
+    @op(f"torch.{norm.__name__}")
+    def reordered(
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        training: bool,
+        momentum: float,
+        eps: float,
+        cudnn_enabled: bool,
+    ) -> Tensor:
+        return norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+def _serve_dropout(name: str, dropout: Callable[..., Tensor]) -> None:
+    @op(f"torch.{name}", f"torch.{name}_")
+    def drop(input: Tensor, p: float, train: bool) -> Tensor:
+        if not 0 <= p <= 1:
+            raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {p}")
+        return dropout(input, p, train)
+
+
+_serve_norm(batch_norm.batch_norm)
+_serve_norm(batch_norm.instance_norm)
+_serve_dropout("dropout", dropout.dropout)
+_serve_dropout("feature_dropout", dropout.dropout2d)
+_serve_dropout("alpha_dropout", dropout.alpha_dropout)
+_serve_dropout("feature_alpha_dropout", dropout.feature_alpha_dropout)
+for _rank in (1, 2, 3):
+    op(f"torch.max_pool{_rank}d")(functools.partial(pooling.max_pool, _rank))
+op("torch.max_pool1d_with_indices")(functools.partial(pooling.max_pool, 1, return_indices=True))
+op("torch.adaptive_max_pool1d")(functools.partial(pooling.adaptive_max_pool, 1, return_indices=True))
+op("torch.avg_pool1d")(functools.partial(pooling.avg_pool, 1))
+op("torch.adaptive_avg_pool1d")(functools.partial(pooling.adaptive_avg_pool, 1))
+op("torch.affine_grid_generator")(resampling.affine_grid)
+
+
+@op("torch.embedding")
+def look_up(
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Tensor:
+    padding = None if padding_idx < 0 else padding_idx
+    return embedding.embedding(indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
+
+
+@op("torch.grid_sampler", "torch.grid_sampler_2d", "torch.grid_sampler_3d")
+def grid_sampler(
+    input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Tensor:
+    return resampling.grid_sample(
+        input, grid, _GRID_MODES[interpolation_mode], _GRID_PADDING_MODES[padding_mode], align_corners
+    )
+
+
+@op("torch._grouped_mm")
+def grouped_mm(
+    input: Tensor, mat2: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: Any = None
+) -> Tensor:
+    return gates.grouped_mm(input, mat2, offs=offs, bias=bias, out_dtype=out_dtype)
+
+
+@op("torch.kl_div")
+def kl_div(input: Tensor, target: Tensor, reduction: int = 1, *, log_target: bool = False) -> Tensor:
+    return losses.kl_div(input, target, reduction=NAMES[reduction], log_target=log_target)
+
+
+@op("torch.binary_cross_entropy_with_logits")
+def binary_cross_entropy_with_logits(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, pos_weight: Tensor | None = None, reduction: int = 1
+) -> Tensor:
+    return losses.binary_cross_entropy_with_logits(input, target, weight, None, None, NAMES[reduction], pos_weight)
+
+
+@op("torch.ctc_loss")
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: ctc.Lengths,
+    target_lengths: ctc.Lengths,
+    blank: int = 0,
+    reduction: int = 1,
+    zero_infinity: bool = False,
+) -> Tensor:
+    return ctc.ctc_loss(log_probs, targets, input_lengths, target_lengths, blank, NAMES[reduction], zero_infinity)

@@ -1,0 +1,194 @@
+"""Samplers that return a new tensor."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from torchless.core import host
+from torchless.core.autograd import graph
+from torchless.core.forms.registry import op
+from torchless.core.ops import creation, sampling
+from torchless.core.primitives import writing
+from torchless.core.primitives.checks import require_floats
+from torchless.core.random import rejection
+from torchless.core.random.generator import stream_for
+from torchless.core.random.twister import Twister
+from torchless.core.tensor import Tensor, dtypes, empty, memory_formats, uninitialised
+from torchless.core.tensor.layout import broadcast_shapes
+from torchless.core.tensor.limits import finfo
+
+
+def _sampled(blank: Tensor, sampler: Callable[..., Tensor], *args: Any, generator: Any) -> Tensor:
+    """Fill what a factory made, which may already require a gradient."""
+    with graph.grad_enabled(False):
+        sampler(blank, *args, generator=generator)
+    blank._storage.version = 0
+    return blank
+
+
+@op("torch.rand")
+def rand(*size: Any, generator: Any = None, **options: Any) -> Tensor:
+    return _sampled(creation.empty(*size, **options), sampling.uniform_, generator=generator)
+
+
+@op("torch.randn")
+def randn(*size: Any, generator: Any = None, **options: Any) -> Tensor:
+    return _sampled(creation.empty(*size, **options), sampling.normal_, generator=generator)
+
+
+@op("torch.rand_like")
+def rand_like(input: Tensor, *, generator: Any = None, **options: Any) -> Tensor:
+    return _sampled(creation.empty_like(input, **options), sampling.uniform_, generator=generator)
+
+
+@op("torch.randn_like")
+def randn_like(input: Tensor, *, generator: Any = None, **options: Any) -> Tensor:
+    return _sampled(creation.empty_like(input, **options), sampling.normal_, generator=generator)
+
+
+def _bounds(name: str, given: list[Any], options: dict[str, Any]) -> list[Any]:
+    bounds = [*given, *(options.pop(key) for key in ("low", "high") if key in options)]
+    if len(bounds) not in (1, 2):
+        raise TypeError(f"{name}() received an invalid combination of arguments - expected high, or low and high")
+    return bounds
+
+
+@op("torch.randint")
+def randint(*args: Any, size: Any = None, generator: Any = None, dtype: Any = None, **options: Any) -> Tensor:
+    *given, size = args if size is None else (*args, size)
+    if not isinstance(size, tuple | list):
+        raise TypeError(f"randint(): argument 'size' must be tuple of ints, not {type(size).__name__}")
+    bounds = _bounds("randint", given, options)
+    blank = creation.empty(size, dtype=dtype or dtypes.int64, **options)
+    return _sampled(blank, sampling.random_, *bounds, generator=generator)
+
+
+@op("torch.randint_like")
+def randint_like(input: Tensor, *args: Any, generator: Any = None, **options: Any) -> Tensor:
+    bounds = [int(bound) if isinstance(bound, Tensor) else bound for bound in _bounds("randint_like", [*args], options)]
+    return _sampled(creation.empty_like(input, **options), sampling.random_, *bounds, generator=generator)
+
+
+@op("torch.randperm")
+def randperm(n: int, *, generator: Any = None, dtype: Any = None, **options: Any) -> Tensor:
+    if (n := operator.index(n)) < 0:
+        raise RuntimeError(f"n must be non-negative, got {n}")
+
+    def shuffle(blank: Tensor, generator: Any) -> Tensor:
+        return sampling.fill(blank, generator, lambda stream, count, _: stream.permutation(count))
+
+    return _sampled(creation.empty(n, dtype=dtype or dtypes.int64, **options), shuffle, generator=generator)
+
+
+@op("torch.normal")
+def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, generator: Any = None, **options: Any) -> Tensor:
+    tensors = [value for value in (mean, std) if isinstance(value, Tensor)]
+    if not tensors and size is not None:
+        return _sampled(creation.empty(size, **options), sampling.normal_, mean, std, generator=generator)
+    if not tensors or size is not None or options:
+        raise TypeError("normal() received an invalid combination of arguments - give a tensor, or numbers and a size")
+    noise = empty(broadcast_shapes(*(tensor.shape for tensor in tensors)), tensors[0].dtype, tensors[0].device)
+    if isinstance(std, Tensor):
+        if std.dtype.is_complex or (std.device.type != "meta" and not (std >= 0).all()):
+            raise RuntimeError("normal expects all elements of std >= 0.0")
+        sampling.normal_(noise, generator=generator).mul_(std.detach())
+    else:
+        sampling.normal_(noise, 0.0, std, generator=generator)
+    return _without_gradient(noise.add_(mean.detach() if isinstance(mean, Tensor) else mean), "Normal", *tensors)
+
+
+def _without_gradient(result: Tensor, name: str, *inputs: Tensor) -> Tensor:
+    """A sample stays in its parameters' graph, and gives them a gradient of zero."""
+    return graph.record(
+        result, name, *[(input, lambda gradient: gradient.new_zeros(gradient.shape)) for input in inputs]
+    )
+
+
+@op("bernoulli")
+def bernoulli(input: Tensor, p: float | None = None, *, generator: Any = None) -> Tensor:
+    blank = empty(input.shape, input.dtype, input.device)
+    sampling.bernoulli_(blank, input if p is None else p, generator=generator)
+    return _without_gradient(blank, "Bernoulli", input)
+
+
+def _require_distributions(weights: Tensor) -> None:
+    least, most = weights.amin(-1), weights.amax(-1)
+    if not ((least >= 0) & (most < math.inf) & (most > 0)).all():
+        if (least == most).any() and (least >= 0).all() and (most < math.inf).all():
+            raise RuntimeError("invalid multinomial distribution (sum of probabilities <= 0)")
+        raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
+
+
+@op("multinomial")
+def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, generator: Any = None) -> Tensor:
+    if input.ndim not in (1, 2):
+        raise RuntimeError("prob_dist must be 1 or 2 dim")
+    if not input.dtype.is_floating_point:
+        raise RuntimeError(f"multinomial only supports floating-point dtypes for input, got: {input.dtype._label}")
+    if num_samples <= 0:
+        raise RuntimeError("cannot sample n_sample <= 0 samples")
+    if not replacement and num_samples > input.shape[-1]:
+        raise RuntimeError("cannot sample n_sample > prob_dist.size(-1) samples without replacement")
+    if input.shape[-1] > 1 << 24:
+        raise RuntimeError("number of categories cannot exceed 2^24")
+    weights, shape = input.detach(), (*input.shape[:-1], num_samples)
+    if input.device.type == "meta" or not math.prod(shape):
+        return empty(shape, dtypes.int64, input.device)
+    _require_distributions(weights)
+    if replacement and num_samples > 1:
+        rows = weights.reshape(-1, input.shape[-1])
+        return stream_for(input.device, generator).categories(rows, num_samples).to(input.device).view(shape)
+    # The first to arrive, in a race of exponential waiting times, is a sample without replacement.
+    waits = uninitialised(memory_formats.like(input._layout, input.dtype, input.device))
+    speeds = weights / sampling.exponential_(waits, generator=generator)
+    return speeds.argmax(-1, keepdim=True) if num_samples == 1 else speeds.topk(num_samples)[1]
+
+
+writing.EXACT_OUT.add(multinomial)
+
+
+def _by_rejection(
+    name: str, sampler: Callable[..., float], input: Tensor, generator: Any, dtype: dtypes.dtype, *others: Tensor
+) -> Tensor:
+    require_floats(name, input.dtype)
+
+    def draw(*parameters: np.ndarray) -> np.ndarray:
+        stream = stream_for(input.device, generator)
+        if not isinstance(stream, Twister):
+            stream = Twister(stream.integers(1, dtypes.int64, 0, 1 << 32, False).item())
+        each = zip(*(parameter.ravel().tolist() for parameter in parameters))
+        return np.array([sampler(stream, *values) for values in each], np.float64)
+
+    return host.on_host(name, draw, [tensor.detach() for tensor in (input, *others)], [(input.shape, dtype)])[0]
+
+
+@op("torch.poisson")
+def poisson(input: Tensor, generator: Any = None) -> Tensor:
+    counts = _by_rejection("poisson", rejection.poisson, input, generator, input.dtype)
+    return _without_gradient(counts, "Poisson", input)
+
+
+@op("torch.binomial")
+def binomial(count: Tensor, prob: Tensor, generator: Any = None) -> Tensor:
+    return _by_rejection("binomial", rejection.binomial, count, generator, count.dtype, prob.expand(count.shape))
+
+
+@op("torch._standard_gamma")
+def _standard_gamma(input: Tensor, generator: Any = None) -> Tensor:
+    def backward(gradient: Tensor, shape: Tensor, sample: Tensor) -> Tensor:
+        slope, operands = np.vectorize(rejection.gamma_slope, "d"), [shape, shape.double().digamma(), sample]
+        return gradient * host.on_host("standard_gamma", slope, operands, [(shape.shape, shape.dtype)])[0]
+
+    result = _by_rejection("standard_gamma", rejection.gamma, input, generator, input.dtype)
+    result = result.clamp(min=finfo(input.dtype).tiny)
+    return graph.record(result, "StandardGamma", (input, backward, input, result))
+
+
+@op("torch._sample_dirichlet")
+def _sample_dirichlet(input: Tensor, generator: Any = None) -> Tensor:
+    parts = _by_rejection("dirichlet", rejection.gamma, input, generator, dtypes.float64)
+    parts, limits = parts.clamp(min=finfo(dtypes.float64).tiny), finfo(input.dtype)
+    return (parts / parts.sum(-1, keepdim=True)).to(input.dtype).clamp(limits.tiny, 1 - limits.eps / 2)

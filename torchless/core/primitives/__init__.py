@@ -1,0 +1,1 @@
+"""What families of primitives share: elementwise calls, views, writes, reductions, gathers and transfers."""

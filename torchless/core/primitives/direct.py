@@ -1,0 +1,45 @@
+"""Runs a small elementwise op at once, from its plan. The usual operands get a function without loops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchless.core.lazy.launch import start
+from torchless.core.tensor import Tensor, allocated
+from torchless.core.tensor.layout import Layout
+from torchless.engine.runtime.device import Launch
+
+Converter = Callable[[Any], Any]
+Recorder = Callable[[Tensor, Sequence[Any]], None]
+
+
+def function(
+    plan: Launch, layout: Layout, numbers: Sequence[Converter | None], record: Recorder
+) -> Callable[..., Tensor]:
+    """`numbers` has None for each operand that is a tensor. `record` is called when autograd may be concerned."""
+
+    def one_tensor(input: Tensor) -> Tensor:
+        start(plan, result := allocated(layout), input)
+        if input._storage.tracked:
+            record(result, (input,))
+        return result
+
+    def two_tensors(input: Tensor, other: Tensor) -> Tensor:
+        start(plan, result := allocated(layout), input, other)
+        if input._storage.tracked or other._storage.tracked:
+            record(result, (input, other))
+        return result
+
+    def any_operands(*operands: Any) -> Tensor:
+        values, tracked = list(operands), False
+        for at, convert in enumerate(numbers):
+            if convert is None:
+                tracked = tracked or operands[at]._storage.tracked
+            else:
+                values[at] = convert(operands[at])
+                tracked = tracked or isinstance(operands[at], Tensor)
+        start(plan, result := allocated(layout), *values)
+        if tracked:
+            record(result, operands)
+        return result
+
+    return any_operands if any(numbers) or len(numbers) > 2 else (one_tensor, two_tensors)[len(numbers) - 1]

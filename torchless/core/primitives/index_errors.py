@@ -1,0 +1,74 @@
+"""How kernels report an index out of range: at once on the CPU, and on a GPU when the CPU next waits for it."""
+
+import threading
+
+import numpy as np
+
+from torchless.core.lazy import fusion
+from torchless.core.primitives import transfer
+from torchless.core.tensor import devices
+from torchless.core.tensor.storage import Storage
+
+
+class DeviceIndexError(IndexError, RuntimeError):
+    """PyTorch reports this as a RuntimeError on a GPU, and for most ops as an IndexError on the CPU."""
+
+
+class Record:
+    """Three int64 that kernels fill in: whether they met a bad index, the index, and the size that it missed."""
+
+    def __init__(self, device: devices.device) -> None:
+        self.storage = Storage(devices.backend(device), 24)
+        self._on_cpu = device is devices.CPU
+        self._unread = False
+        if self.storage.backend is not None:
+            self._block = fusion.expose(self.storage)
+            self._values = (self._block.array[:24] if self._on_cpu else np.empty(24, np.uint8)).view(np.int64)
+            self._clear()
+
+    def _clear(self) -> None:
+        self.storage.backend.upload(self._block, np.zeros(24, np.uint8))  # type: ignore[union-attr]
+
+    def after_launch(self, error: type[Exception]) -> None:
+        if not self._on_cpu:
+            self._unread = True
+        elif self._values[0]:
+            raise error(self._take_message())
+
+    def check_device(self) -> None:
+        if self._unread and self.storage.backend is not None:
+            self._unread = False
+            self.storage.backend.download(self._values.view(np.uint8), self._block)
+            if self._values[0]:
+                raise DeviceIndexError(
+                    f"CUDA error: device-side assert triggered: {self._take_message()}. An earlier indexing op met it, "
+                    "so its result is not valid; run on the CPU to see which."
+                )
+
+    def _take_message(self) -> str:
+        _, index, size = self._values.tolist()
+        self._clear()
+        return f"index {index} is out of bounds for dimension with size {size}"
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.record = Record(devices.CPU)
+
+
+_thread = _Thread()
+_of_device: dict[devices.device, Record] = {}
+
+
+def record_for(device: devices.device) -> Record:
+    if device is devices.CPU:
+        return _thread.record
+    return _of_device.get(device) or _of_device.setdefault(device, Record(device))
+
+
+def _check(device: devices.device) -> None:
+    if (record := _of_device.get(device)) is not None:
+        record.check_device()
+
+
+transfer.after_read_back.append(_check)

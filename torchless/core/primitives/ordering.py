@@ -1,0 +1,65 @@
+"""Stable sorting and bisection along the last dimension."""
+
+import math
+
+import numpy as np
+
+from torchless.core.lazy import fusion
+from torchless.core.primitives.pointwise import elementwise, positions
+from torchless.core.primitives.selection import stored
+from torchless.core.primitives.transfer import as_array, from_array
+from torchless.core.tensor import Tensor, devices, dtypes, empty, strides
+from torchless.core.tensor.layout import expanded
+from torchless.mappings.kernels.common import merge_sort
+
+_SHARE = 16  # values that a GPU thread merges after one bisection, about the logarithm of a long row
+
+
+def sorted_order(input: Tensor, descending: bool = False, count: int | None = None) -> Tensor:
+    """The positions of each row's first `count` values in sorted order. Equal values keep their order."""
+    if input.dtype.is_complex:
+        raise RuntimeError("Sorting does not support complex dtypes")
+    *outer, length = input._layout.shape
+    count = length if count is None else count
+    if input._layout.backend is None or not input.numel() or not count:
+        return empty((*outer, count), dtypes.int64, input.device)
+    keys = elementwise(merge_sort.sort_key, descending=descending)(input.detach()).reshape(math.prod(outer), length)
+    if input.device is not devices.CPU:
+        return _merge_sorted(keys.contiguous())[:, :count].contiguous().view(*outer, count)
+    if input.dtype.itemsize > 4 or length >> 32:
+        return from_array(as_array(keys).argsort(kind="stable")[:, :count].reshape(*outer, count))
+    # With its position in the low bits each key is unique, so numpy's much faster unstable sort will do.
+    keys = keys << 32 | positions(length, keys.device)
+    tagged = as_array(keys)
+    if count < length:
+        tagged.partition(count - 1)
+    return from_array((np.sort(tagged[:, :count]) & 0xFFFFFFFF).reshape(*outer, count))
+
+
+def _merge_sorted(keys: Tensor) -> Tensor:
+    length = keys.shape[1]
+    order = positions(length, keys.device).expand(keys.shape).clone()
+    current = [stored(tensor, tensor._layout) for tensor in (keys, order)]
+    spare = [empty(keys.shape, dtypes.int64, keys.device) for _ in current]
+    for stage in range((length - 1).bit_length()):
+        fusion.launch(merge_sort.merge_runs, spare, *current, 1 << stage, min(2 << stage, _SHARE), stage + 1)
+        current, spare = spare, current
+    return current[1]
+
+
+def insertion_points(rows: Tensor, values: Tensor, right: bool, dtype: dtypes.dtype = dtypes.int64) -> Tensor:
+    """Where `values` belong in one sorted vector, or in a sorted row for each of theirs. Their dtypes are the same."""
+    shape, length = values._layout.shape, rows._layout.shape[-1]
+    per_value = rows._layout if rows.ndim == 1 else strides.unsqueezed(rows._layout, -2)
+    result, steps = empty(shape, dtype, values.device), length.bit_length()
+    fusion.launch(
+        merge_sort.search,
+        [result],
+        stored(values, values._layout),
+        stored(rows, expanded(per_value, (*shape, length))),
+        steps,
+        batch=len(shape),
+        work=values.numel() * (steps + 1),
+        right=right,
+    )
+    return result

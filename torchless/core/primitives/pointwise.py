@@ -1,0 +1,336 @@
+"""Calls an elementwise mapping on tensors: promotion, broadcasting, the result's layout, deferral and the gradient."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchless.core.autograd import graph
+from torchless.core.lazy import fusion
+from torchless.core.lazy.fusion import Number, Pending
+from torchless.core.lazy.plans import Step, make_plan
+from torchless.core.primitives import direct
+from torchless.core.tensor import Tensor, devices, dtypes, uninitialised
+from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, broadcast_shapes, expanded, packed, result_order
+from torchless.engine.codegen import gradient
+from torchless.engine.codegen.builder import Builder
+from torchless.mappings.kernels.common.copy_loops import store
+from torchless.mappings.language.declare import COMPLEX_FORMS, DECLARATIONS, OWN_GRADIENTS, Declaration
+from torchless.mappings.language.formats import placeholder
+from torchless.mappings.language.pairs import Value, from_parts, parts
+
+DEFER_FROM = os.environ.get("TORCHLESS_FUSE_FROM")
+"""Takes the place of each device's `fuses_from`."""
+
+
+def _integer(number: Any) -> int:
+    """As a signed 64-bit argument, which also carries the upper half of uint64."""
+    whole = int(number)
+    if -(1 << 63) <= whole < 1 << 63:
+        return whole
+    if not 0 <= whole < 1 << 64:
+        raise OverflowError("int too big to convert")
+    return whole - (1 << 64)
+
+
+_NUMBER_TYPES: dict[str, Callable[[Any], Any]] = {"b": bool, "i": _integer, "f": float, "c": complex}
+
+
+class NotAnOperand(TypeError):
+    """Lets an operator return NotImplemented."""
+
+
+class Formula:
+    """A step, with the dtype of each operand, from which its gradients follow."""
+
+    def __init__(self, step: Step, operand_dtypes: Sequence[dtypes.dtype]) -> None:
+        self.step, self.operand_dtypes = step, operand_dtypes
+
+    @functools.cache  # noqa: B019  (formulas are themselves cached for good)
+    def gradient(self, wanted: int) -> tuple["Formula", list[int]]:
+        """The formula for one operand's gradient, and which of (gradient, result, *operands) it takes."""
+        all_dtypes = [self.step.dtype, self.step.dtype, *self.operand_dtypes]
+
+        def derive(k: Builder | None, values: list[Value]) -> Value:
+            seed, stored, *operands = (
+                from_parts([gradient.distinct(part) for part in parts(value)]) for value in values
+            )
+            result = parts(self.step.compute(k, operands))
+            stand_ins = dict(zip(result, parts(stored), strict=False))
+            seeds = list(zip(result, parts(seed), strict=False))
+            return from_parts(gradient.pull_back(seeds, parts(operands[wanted]), OWN_GRADIENTS, stand_ins))
+
+        blanks = [placeholder(dtype._format, position) for position, dtype in enumerate(all_dtypes)]
+        traced = parts(derive(None, blanks))
+        used = [
+            at
+            for at, blank in enumerate(blanks)
+            if not at or any(gradient.depends_on(traced, part) for part in parts(blank))
+        ]
+
+        def compute(k: Builder | None, values: list[Value]) -> Value:
+            given = dict(zip(used, values, strict=True))
+            return derive(k, [given.get(position, blank) for position, blank in enumerate(blanks)])
+
+        step = Step(f"d{wanted}({self.step.key})", compute, all_dtypes[wanted + 2])
+        return Formula(step, [all_dtypes[position] for position in used]), used
+
+    def __call__(self, *operands: Any) -> Tensor:
+        return _formula_call(self, *map(_signature, operands)).run(*operands)
+
+
+class Call:
+    """A formula on operands of given layouts; a number's place has None. `run` takes the operands."""
+
+    def __init__(self, formula: Formula, name: str | None, layouts: Sequence[Layout | None], result: Layout) -> None:
+        """Without a `name`, autograd is not told."""
+        self.formula, self.name, self.result = formula, name, result
+        self.views = [layout and expanded(layout, result.shape) for layout in layouts]
+        self.number_types = [_NUMBER_TYPES[dtype._kind] for dtype in formula.operand_dtypes]
+        self.immediate = result.backend is not None and result.numel < int(DEFER_FROM or result.backend.fuses_from)
+        is_direct = self.immediate and result.numel and not any(dtype.is_complex for dtype in formula.operand_dtypes)
+        self.run: Callable[..., Tensor] = self.direct() if is_direct else self._run_later
+
+    def direct(self) -> Callable[..., Tensor]:
+        """The short way for small tensors: one plan, with nothing folded in."""
+        entries = [view or dtype for view, dtype in zip(self.views, self.formula.operand_dtypes, strict=True)]
+        recipe = (self.result, *entries, (self.formula.step, *range(1, len(entries) + 1)))
+        arguments = ((0, None), (len(recipe) - 1, self.result.shape))
+        plan = make_plan(store, recipe, arguments, len(self.result.shape), None, ())
+        numbers = [None if view else convert for view, convert in zip(self.views, self.number_types, strict=True)]
+        return direct.function(plan, self.result, numbers, self.record)
+
+    def _run_later(self, *operands: Any) -> Tensor:
+        result = uninitialised(self.result)
+        if self.result.backend is not None and self.result.numel:
+            self._defer(result, operands)
+        for operand in operands:
+            if isinstance(operand, Tensor) and operand._storage.tracked:
+                self.record(result, operands)
+                break
+        return result
+
+    def _defer(self, result: Tensor, operands: Sequence[Any]) -> None:
+        now = self.immediate
+        sources: list[Any] = []
+        for position, (operand, view) in enumerate(zip(operands, self.views, strict=True)):
+            if view is None:
+                sources.append(Number(self.number_types[position](operand), self.formula.operand_dtypes[position]))
+                continue
+            if operand._storage.exposed and operand._layout.numel * 16 <= view.numel:
+                operand = _snapshot(operand._layout)(operand)
+                view = expanded(operand._layout, view.shape)
+            # A small view must not keep a large storage alive.
+            now = now or operand._storage.exposed or operand._storage.nbytes > 8 * max(self.result.nbytes, 1 << 20)
+            sources.append((operand._storage, view, operand._offset))
+        fusion.defer(result._storage, Pending(self.formula.step, self.result, sources))
+        if now:
+            fusion.readable(result._storage)
+
+    def record(self, result: Tensor, operands: Sequence[Any]) -> None:
+        if not graph.mode.enabled or self.name is None or self.result.dtype._kind not in "fc":
+            return
+        rules = []
+        for position, operand in enumerate(operands):
+            if isinstance(operand, Tensor) and graph.requires_grad(operand):
+                formula, used = self.formula.gradient(position)
+                rules.append((operand, formula, *[result if at == 1 else operands[at - 2] for at in used[1:]]))
+        graph.record(result, self.name, *rules)
+
+
+def _signature(operand: Any) -> Any:
+    return operand._layout if isinstance(operand, Tensor) else type(operand)
+
+
+def _place(signatures: Sequence[Any]) -> tuple[list[Layout | None], devices.device]:
+    """The operands' layouts and the result's device. A CPU tensor without dimensions joins any device, as a number."""
+    layouts = [signature if isinstance(signature, Layout) else None for signature in signatures]
+    places = [layout.device for layout in layouts if layout and (layout.shape or layout.device is not devices.CPU)]
+    for place in places:
+        if place is not places[0]:
+            raise devices.mismatch(places[0], place)
+    device = places[0] if places else devices.CPU
+    return [layout if layout and layout.device is device else None for layout in layouts], device
+
+
+def _result_layout(layouts: Sequence[Layout | None], dtype: dtypes.dtype, device: devices.device) -> Layout:
+    tensors = [layout for layout in layouts if layout]
+    shape = broadcast_shapes(*(layout.shape for layout in tensors))
+    return packed(shape, dtype, device, result_order([expanded(layout, shape) for layout in tensors]))
+
+
+@functools.lru_cache(CACHE_ENTRIES)
+def _formula_call(formula: Formula, *signatures: Any) -> Call:
+    layouts, device = _place(signatures)
+    return Call(formula, "Gradient", layouts, _result_layout(layouts, formula.step.dtype, device))
+
+
+class Pointwise:
+    """A mapping as a function of tensors and numbers, with its keyword-only options fixed."""
+
+    def __init__(self, declaration: Declaration, options: dict[str, Any]) -> None:
+        self.declaration, self.options = declaration, options
+        code = inspect.unwrap(declaration.function).__code__
+        self.parameters = code.co_varnames[: code.co_argcount]
+        self.name = declaration.function.__name__
+        self._calls: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
+        self._formulas: dict[tuple[Any, ...], Formula] = {}
+
+    def __call__(self, *operands: Any) -> Tensor:
+        key = (dtypes.default, *map(_signature, operands))
+        return (self._calls.get(key) or self._remember(key))(*operands)
+
+    def of_one(self, input: Any) -> Tensor:
+        """The same as a call, and quicker."""
+        key = dtypes.default, input._layout if isinstance(input, Tensor) else type(input)
+        return (self._calls.get(key) or self._remember(key))(input)
+
+    def of_two(self, input: Any, other: Any) -> Tensor:
+        first = input._layout if isinstance(input, Tensor) else type(input)
+        key = dtypes.default, first, other._layout if isinstance(other, Tensor) else type(other)
+        return (self._calls.get(key) or self._remember(key))(input, other)
+
+    def _remember(self, key: tuple[Any, ...]) -> Callable[..., Tensor]:
+        if len(self._calls) > CACHE_ENTRIES // 8:
+            self._calls.clear()
+        call = self._calls[key] = self._prepare(key[1:])
+        return call
+
+    def _prepare(self, signatures: Sequence[Any]) -> Callable[..., Tensor]:
+        names = [
+            name for name, signature in zip(self.parameters, signatures, strict=True) if signature is not type(None)
+        ]
+        if len(names) < len(signatures):
+            if signatures[0] is type(None) or not self._may_omit(set(self.parameters) - set(names)):
+                raise NotAnOperand(f"{self.name}(): an operand must be a Tensor or a number, not NoneType")
+            call = self._prepare_given(names, [signature for signature in signatures if signature is not type(None)])
+            return lambda *operands: call.run(*[operand for operand in operands if operand is not None])
+        return self._prepare_given(names, signatures).run
+
+    def _may_omit(self, names: set[str]) -> bool:
+        annotations = inspect.get_annotations(inspect.unwrap(self.declaration.function))
+        return all("None" in str(annotations[name]) or "Optional" in str(annotations[name]) for name in names)
+
+    def _prepare_given(self, names: list[str], signatures: Sequence[Any]) -> Call:
+        common = self._common_dtype(names, signatures)
+        layouts, device = _place(signatures)
+        masks = self.declaration.masks
+        given = tuple(
+            layout.dtype if layout else dtypes.bool if name in masks else dtypes.computed(common)
+            for name, layout in zip(names, layouts, strict=True)
+        )
+        # Numbers, and tensors without dimensions, may be more precise than the dtype that the others decide.
+        rounded = names if self.declaration.rounds_numbers is True else self.declaration.rounds_numbers or ()
+        exact = tuple(
+            name not in rounded and not (layout and layout.shape) for name, layout in zip(names, layouts, strict=True)
+        )
+        key = (tuple(names), given, exact, common)
+        if key not in self._formulas:
+            self._formulas[key] = self._formula(*key)
+        formula = self._formulas[key]
+        name = self.name.title().replace("_", "") if self.declaration.differentiable else None
+        return Call(formula, name, layouts, _result_layout(layouts, formula.step.dtype, device))
+
+    def _require_tensors(self, names: list[str], signatures: Sequence[Any]) -> None:
+        numbers = [at for at, signature in enumerate(signatures) if not isinstance(signature, Layout)]
+        rule = self.declaration.numbers if len(names) > 1 else "none"
+        if {"not all": len(numbers) == len(names), "not first": 0 in numbers, "none": numbers}.get(rule):
+            name, given = names[numbers[0]], signatures[numbers[0]].__name__
+            raise NotAnOperand(f"{self.name}(): argument '{name}' must be Tensor, not {given}")
+
+    def _common_dtype(self, names: list[str], signatures: Sequence[Any]) -> dtypes.dtype:
+        declaration = self.declaration
+        groups: tuple[list[dtypes.dtype], ...] = [], [], []
+        for name, signature in zip(names, signatures, strict=True):
+            is_tensor = isinstance(signature, Layout)
+            if (dtype := signature.dtype if is_tensor else dtypes.of_number(signature)) is None:
+                raise NotAnOperand(f"{self.name}(): argument '{name}' must be Tensor, not {signature.__name__}")
+            if name in declaration.masks and dtype not in (dtypes.bool, dtypes.uint8):
+                raise RuntimeError(f"{self.name} expected {name} to hold booleans, not values of {dtype._label}")
+            if name not in declaration.masks and name not in declaration.parameters:
+                groups[2 if not is_tensor else 0 if signature.shape else 1].append(dtype)
+        self._require_tensors(names, signatures)
+        common = dtypes.result_type(*groups)
+        if declaration.promote == "float" and common._kind in "bi":
+            common = dtypes.default
+        accepted = common._kind in declaration.kinds or (common.is_complex and declaration.function in COMPLEX_FORMS)
+        if not accepted or (common.is_floating_point and common.itemsize == 1 and not declaration.takes_float8):
+            raise NotImplementedError(f"\"{self.name}\" not implemented for '{common._label}'")
+        return common
+
+    def _formula(
+        self, names: Sequence[str], given: Sequence[dtypes.dtype], exact: Sequence[bool], common: dtypes.dtype
+    ) -> Formula:
+        declaration, format = self.declaration, common._format
+        function = (common.is_complex and COMPLEX_FORMS.get(declaration.function)) or declaration.function
+
+        def promoted(k: Builder | None, value: Value, position: int) -> Value:
+            if names[position] in declaration.masks:
+                return dtypes.bool._format.widen(value)
+            value = format.widen(value)
+            if k is not None and not exact[position] and given[position] is not common:
+                rounded = format.round(value, k.native_half)
+                return (
+                    value
+                    if rounded is value
+                    else from_parts(list(map(gradient.straight_through, parts(value), parts(rounded))))
+                )
+            return value
+
+        def compute(k: Builder | None, values: list[Value]) -> Value:
+            operands = {name: promoted(k, values[position], position) for position, name in enumerate(names)}
+            return function(*map(operands.get, self.parameters), **self.options)
+
+        result = {"same": common, "real": common.to_real(), "complex": common.to_complex()}.get(declaration.result)
+        key = f"{declaration.function.__module__}.{self.name}{names}{self.options}{given}{exact}{common}"
+        return Formula(Step(key, compute, result or dtypes.BY_NAME[declaration.result]), given)
+
+
+@functools.cache
+def elementwise(mapping: Callable[..., Any], **options: Any) -> Pointwise:
+    """The function of tensors that a `@pointwise` mapping defines. It takes every operand, by position."""
+    return Pointwise(DECLARATIONS[mapping], options)
+
+
+@functools.cache
+def _conversion(source: dtypes.dtype, target: dtypes.dtype) -> Formula:
+    return Formula(Step(f"{source} to {target}", lambda k, values: target._format.widen(values[0]), target), [source])
+
+
+@functools.lru_cache(CACHE_ENTRIES)
+def _copy_call(source: Layout, result: Layout) -> Call:
+    return Call(_conversion(source.dtype, result.dtype), "Copy", [source], result)
+
+
+def copied(source: Tensor, layout: Layout) -> Tensor:
+    """The values of `source`, broadcast and converted, in a new dense tensor on the same device."""
+    return _copy_call(source._layout, layout).run(source)
+
+
+@functools.lru_cache(CACHE_ENTRIES)
+def _snapshot(layout: Layout) -> Callable[..., Tensor]:
+    copy = packed(layout.shape, layout.dtype, layout.device)
+    return Call(_conversion(layout.dtype, layout.dtype), None, [layout], copy).direct()
+
+
+def filled(value: Any, layout: Layout) -> Tensor:
+    """A new dense tensor that holds one number. It takes no memory until it is written or read whole."""
+    carrier = dtypes.computed(layout.dtype)
+    number = _NUMBER_TYPES[carrier._kind](
+        value.real if isinstance(value, complex) and not carrier.is_complex else value
+    )
+    return _generated(layout, _conversion(carrier, layout.dtype), Number(number, carrier))
+
+
+def positions(count: int, device: devices.device) -> Tensor:
+    """0, 1, 2 ... as int64. Like `filled`, it costs nothing inside another kernel."""
+    layout = packed((count,), dtypes.int64, device)
+    return _generated(layout, _conversion(dtypes.int64, dtypes.int64), (None, layout, 0))
+
+
+def _generated(layout: Layout, formula: Formula, source: Any) -> Tensor:
+    result = uninitialised(layout)
+    if layout.backend is not None and layout.numel:
+        fusion.defer(result._storage, Pending(formula.step, layout, [source]))
+    return result

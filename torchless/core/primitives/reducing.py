@@ -1,0 +1,120 @@
+"""Runs the reduction kernel, in stages where one would be inaccurate or leave the device idle."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from torchless.core.lazy import fusion
+from torchless.core.lazy.launch import start
+from torchless.core.primitives.pointwise import filled, positions
+from torchless.core.tensor import Tensor, allocated, devices, dtypes, empty, uninitialised, wrap
+from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, packed, strided, wrap_dims
+from torchless.engine.runtime.device import Launch
+from torchless.mappings.kernels.common import reduce_loops
+
+_ENOUGH_RESULTS = 1 << 14  # to keep a GPU busy with one thread or team for each
+
+
+def reduced_dims(input: Tensor, dim: Any) -> Shape:
+    """A `dim` argument, wrapped. No dimensions mean all of them."""
+    rank = len(input._layout.shape)
+    if type(dim) is int and -rank <= dim < rank:
+        return (dim % rank,)
+    named = () if dim is None else wrap_dims(dim, rank)
+    return named if named and rank else tuple(range(rank))
+
+
+def count_over(input: Tensor, dims: Shape) -> int:
+    return math.prod(map(input._layout.shape.__getitem__, dims))
+
+
+def kept_shape(shape: Shape, dims: Shape) -> Shape:
+    return tuple(1 if dim in dims else size for dim, size in enumerate(shape))
+
+
+def positions_along(input: Tensor, dim: int) -> Tensor:
+    """0, 1, 2 ... along one dimension, shaped to broadcast with `input`."""
+    return positions(input.shape[dim], input.device).view(input.shape[dim], *[1] * (input.ndim - dim - 1))
+
+
+class _Geometry(NamedTuple):
+    result: Layout
+    spread: Layout  # the result in the input's shape
+    values: int  # that make one result
+    part: int  # how many of them a first stage should combine; 0 if one stage is best
+
+
+def _part(kind: str, layout: Layout, dims: Shape, dtype: dtypes.dtype, count: int) -> int:
+    results, rounds = layout.numel // count, kind == "sum" and dtype._kind in "fc"
+    if layout.device is devices.CPU:
+        longest = 1 << 14 if rounds else 1 << 18 if results < 16 else count
+        return 2048 if count > longest else 0
+    innermost = min((dim for dim, size in enumerate(layout.shape) if size > 1), key=layout.strides.__getitem__)
+    part = 2048 if innermost in dims else 128  # a team shares a row; a column has one thread
+    return part if count > (4 if results < _ENOUGH_RESULTS else 32) * part else 0
+
+
+@functools.lru_cache(CACHE_ENTRIES)
+def _geometry(kind: str, layout: Layout, dims: Shape, dtype: dtypes.dtype, keepdim: bool) -> _Geometry:
+    kept = packed(kept_shape(layout.shape, dims), dtype, layout.device)
+    strides = tuple(0 if dim in dims else stride for dim, stride in enumerate(kept.strides))
+    remaining = tuple(size for dim, size in enumerate(layout.shape) if dim not in dims)
+    count = math.prod(layout.shape[dim] for dim in dims)
+    return _Geometry(
+        kept if keepdim else packed(remaining, dtype, layout.device),
+        strided(layout.shape, strides, dtype, layout.device),
+        count,
+        _part(kind, layout, dims, dtype, count) if layout.numel > 1 and layout.backend is not None else 0,
+    )
+
+
+def reduced(
+    kind: str, input: Tensor, dims: Shape, dtype: dtypes.dtype, keepdim: bool = True, divisor: float | None = None
+) -> Tensor:
+    """`sum`, `product`, `max` or `min` over wrapped `dims`. A sum may have a `divisor`. Autograd is not told."""
+    layout, spread, count, part = _geometry(kind, input._layout, dims, dtype, keepdim)
+    if not count:
+        return filled(int(kind == "product") if divisor is None else math.nan, layout)
+    if part:
+        return reduced(kind, _partial_results(kind, input.detach(), dims, dtype, part), dims, dtype, keepdim, divisor)
+    if input._storage.block and (plan := _plan(kind, spread, input._layout, count, divisor is not None)):
+        out, numbers = allocated(layout), () if divisor is None else (float(divisor),)
+        start(plan, out, input, *numbers)
+        return out
+    out = uninitialised(layout)
+    given = () if divisor is None else (fusion.Number(float(divisor), dtypes.computed(dtype).to_real()),)
+    fusion.launch(reduce_loops.reduce, [wrap(out._storage, spread)], input, *given, **_settings(kind, spread, count))
+    return out
+
+
+def _settings(kind: str, spread: Layout, count: int) -> dict[str, Any]:
+    return {"batch": len(spread.shape), "kind": kind, "long_rows": count >= 128 and spread.device is not devices.CPU}
+
+
+@functools.lru_cache(CACHE_ENTRIES)
+def _plan(kind: str, spread: Layout, source: Layout, count: int, divides: bool) -> Launch | None:
+    """The short way, for a source that is stored."""
+    numbers = [dtypes.computed(spread.dtype).to_real()] * divides
+    return fusion.stored_plan(
+        reduce_loops.reduce, spread, source, *numbers, work=None, **_settings(kind, spread, count)
+    )
+
+
+def _partial_results(kind: str, input: Tensor, dims: Shape, dtype: dtypes.dtype, part: int) -> Tensor:
+    layout, precise = input._layout, dtypes.computed(dtype)
+    inner_first = [dim for dim in reversed(layout.order()) if dim in dims]
+    inside, run = [], 1
+    while run * layout.shape[inner_first[0]] <= part:
+        run *= layout.shape[inner_first[0]]
+        inside.append(inner_first.pop(0))
+    # The next dimension is cut into parts, and what is left over makes one more.
+    cut, length = inner_first[0], max(part // run, 2)
+    parts, rest = divmod(layout.shape[cut], length)
+    body = input.narrow(cut, 0, parts * length).unflatten(cut, (parts, length))
+    partial = reduced(kind, body, (cut + 1, *(dim + (dim > cut) for dim in inside)), precise).squeeze(cut + 1)
+    if not rest:
+        return partial
+    joined = empty(tuple(size + (dim == cut) for dim, size in enumerate(partial.shape)), precise, layout.device)
+    joined.narrow(cut, 0, parts).copy_(partial)
+    joined.narrow(cut, parts, 1).copy_(reduced(kind, input.narrow(cut, parts * length, rest), (cut, *inside), precise))
+    return joined

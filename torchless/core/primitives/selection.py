@@ -1,0 +1,238 @@
+"""The elements of a tensor that index tensors select. Every gather and scatter reads or writes a `Selection`."""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchless.core.autograd import graph
+from torchless.core.lazy import fusion
+from torchless.core.primitives import index_errors, settings, writing
+from torchless.core.primitives.pointwise import copied, filled
+from torchless.core.primitives.transfer import from_array, to_array
+from torchless.core.tensor import Tensor, devices, dtypes, empty, strides, uninitialised, wrap
+from torchless.core.tensor.layout import Layout, Shape, expanded, packed, result_order, strided
+from torchless.mappings.kernels.common import gather_scatter
+
+_BUSY_GPU = 1 << 14  # threads
+_MOST_OWNERS = 128
+_ORDERED_UP_TO = 1024  # on a GPU, longer assignments give up the CPU's rule that the last duplicate stays
+_MASK_BLOCK = 512
+
+
+class Selection(NamedTuple):
+    shape: Shape
+    """Of the selected values."""
+    follows: tuple[int | None, ...]
+    """For each of their dimensions, the tensor's dimension that runs along with it, if any."""
+    indexed: Shape
+    """The tensor's dimension for each index tensor."""
+    trailing: int = 0
+    """Index tensors broadcast to `shape` without this many last dimensions."""
+    wraps: bool = False
+    """Whether a negative index counts from the end."""
+    error: type[Exception] = IndexError
+
+
+def _bits(dtype: dtypes.dtype) -> dtypes.dtype:
+    """Values that are only moved go as bits, so that dtypes of one size share a kernel."""
+    return dtypes.UNSIGNED.get(dtype.itemsize, dtype)
+
+
+class _Layouts(NamedTuple):
+    values: Layout
+    tensor: Layout
+    fault: Layout
+    indices: list[Layout]
+
+
+@strides.cached
+def _layouts(selection: Selection, dtype: dtypes.dtype, values: Layout, tensor: Layout, *indices: Layout) -> _Layouts:
+    """Each operand as the kernels take it."""
+    shape, device = selection.shape, tensor.device
+    sizes = tuple(tensor.shape[dim] for dim in selection.indexed)
+    if 0 in sizes and 0 not in shape:
+        raise selection.error("index is out of bounds for dimension with size 0")
+    for other in (values, *indices):
+        if other.device is not device:
+            raise devices.mismatch(device, other.device)
+    steps = tuple(0 if dim is None else tensor.strides[dim] for dim in (*selection.follows, *selection.indexed))
+    return _Layouts(
+        strided(shape, expanded(values, shape).strides, dtype, device),
+        strided(shape + sizes, steps, dtype, device),
+        strided(shape, (0,) * len(shape), dtypes.int64, device),
+        [_spread(selection, index) for index in indices],
+    )
+
+
+def _spread(selection: Selection, index: Layout) -> Layout:
+    leading = expanded(index, selection.shape[: len(selection.shape) - selection.trailing])
+    return strides.like(index, selection.shape, leading.strides + (0,) * selection.trailing)
+
+
+@strides.cached
+def _layout_like_operands(selection: Selection, tensor: Layout, *indices: Layout) -> Layout:
+    steps = [0 if dim is None else tensor.strides[dim] for dim in selection.follows]
+    operands = [strides.like(tensor, selection.shape, steps), *(_spread(selection, index) for index in indices)]
+    return packed(selection.shape, tensor.dtype, tensor.device, result_order(operands))
+
+
+def stored(tensor: Tensor, layout: Layout) -> Tensor:
+    """A view without history whose values are in memory, so that a kernel reads them and does not compute them."""
+    storage = tensor._storage
+    if storage.pending is not None:
+        fusion.readable(storage)
+    return wrap(storage, layout, tensor._offset)
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    own = tensor._layout
+    return stored(tensor, strided(own.shape, own.strides, _bits(own.dtype), own.device))
+
+
+def read(input: Tensor, selection: Selection, *indices: Tensor, keeps_order: bool = False) -> Tensor:
+    """The selected values: contiguous, or with `keeps_order` laid out as an elementwise result would be."""
+    own, index_layouts = input._layout, [index._layout for index in indices]
+    result = uninitialised(
+        _layout_like_operands(selection, own, *index_layouts)
+        if keeps_order
+        else packed(selection.shape, own.dtype, own.device)
+    )
+    layouts = _layouts(selection, _bits(own.dtype), result._layout, own, *index_layouts)
+    record = index_errors.record_for(own.device)
+    fusion.launch(
+        gather_scatter.gather,
+        [wrap(result._storage, layouts.values), wrap(record.storage, layouts.fault)],
+        stored(input, layouts.tensor),
+        *map(stored, indices, layouts.indices),
+        batch=len(selection.shape),
+        work=layouts.values.numel,
+        wraps=selection.wraps,
+    )
+    record.after_launch(selection.error)
+    if input._storage.tracked:
+        graph.record(result, "Index", (input, _summed_into_zeros, own.shape, selection, *indices))
+    return result
+
+
+def _summed_into_zeros(gradient: Tensor, shape: Shape, selection: Selection, *indices: Tensor) -> Tensor:
+    return write(filled(0, packed(shape, gradient.dtype, gradient.device)), selection, indices, gradient, "sum")
+
+
+def number_like(value: Any, tensor: Tensor) -> Tensor:
+    """A number, or a tensor that holds one, without dimensions and in the dtype and on the device of `tensor`."""
+    if isinstance(value, Tensor):
+        return value.reshape(()).to(tensor.device, tensor.dtype)
+    return empty((), tensor.dtype, tensor.device).fill_(value)
+
+
+def write(target: Tensor, selection: Selection, indices: Any, values: Tensor, kind: str = "assign") -> Tensor:
+    """Combine `values` into the selected elements in place, by `assign`, `sum`, `prod`, `amax` or `amin`."""
+    if graph.tracking(target, values):
+        return writing.in_place(written, target, selection, indices, values, kind)
+    own = target._layout
+    writing.require_writable(target, may_repeat=True)
+    dtype = _bits(own.dtype) if kind == "assign" else own.dtype
+    layouts = _layouts(selection, dtype, values._layout, own, *[index._layout for index in indices])
+    record, count = index_errors.record_for(own.device), layouts.values.numel
+    outputs = [wrap(target._storage, layouts.tensor, target._offset), wrap(record.storage, layouts.fault)]
+    source, places = stored(values, layouts.values), map(stored, indices, layouts.indices)
+    options: dict[str, Any] = {"batch": len(selection.shape), "work": count, "wraps": selection.wraps}
+    target._storage.version += target._counts_writes
+    if own.backend is None or own.backend.is_host:
+        fusion.launch(gather_scatter.scatter, outputs, source, 1, *places, kind=kind, **options)
+    else:
+        turns = math.prod(size for size, dim in zip(selection.shape, selection.follows, strict=True) if dim is None)
+        if kind == "assign" and turns > _ORDERED_UP_TO and not settings.deterministic:
+            fusion.launch(gather_scatter.scatter_at_once, outputs, source, *places, **options)
+        else:
+            owners = max(min(_BUSY_GPU * turns // max(count, 1), _MOST_OWNERS, turns), 1)
+            fusion.launch(
+                gather_scatter.scatter, outputs, source, 1 << owners.bit_length() - 1, *places, kind=kind, **options
+            )
+    record.after_launch(selection.error)
+    return target
+
+
+def written(input: Tensor, selection: Selection, indices: Any, values: Tensor, kind: str = "assign") -> Tensor:
+    """`write` into a copy."""
+    with graph.grad_enabled(False):
+        result = write(input.clone(), selection, indices, values, kind)
+    if not graph.tracking(input, values):
+        return result
+    needed = {"assign": (), "sum": (), "prod": (input, values)}.get(kind, (input, values, result))
+
+    def rule(function: Any) -> tuple[Any, ...]:
+        def apply(gradient: Tensor, *saved: Tensor) -> Any:
+            return function(_Backward(selection, saved[len(needed) :]), gradient, *saved[: len(needed)])
+
+        return apply, *needed, *indices
+
+    for_input, for_values = _GRADIENTS[kind]
+    return graph.record(result, "Scatter", (input, *rule(for_input)), (values, *rule(for_values)))
+
+
+writing.READS_FIRST.add(written)
+
+
+class _Backward(NamedTuple):
+    """The gradients of `written`."""
+
+    selection: Selection
+    indices: tuple[Tensor, ...]
+
+    def read(self, tensor: Tensor) -> Tensor:
+        return read(tensor, self.selection, *self.indices)
+
+    def written(self, tensor: Tensor, values: Tensor, kind: str) -> Tensor:
+        return written(tensor, self.selection, self.indices, values.to(tensor.dtype), kind)
+
+    def overwritten_input(self, gradient: Tensor) -> Tensor:
+        return self.written(gradient, number_like(0, gradient), "assign")
+
+    def product_input(self, gradient: Tensor, input: Tensor, values: Tensor) -> Tensor:
+        return self.written(gradient, values.conj(), "prod")
+
+    def product_values(self, gradient: Tensor, input: Tensor, values: Tensor) -> Tensor:
+        is_zero = values == 0
+        factors = values.masked_fill(is_zero, 1)
+        zeros = self.written(input.new_zeros(input.shape, dtype=dtypes.int64), is_zero, "sum")
+        others = self.read(self.written(input, factors, "prod")) / factors
+        return (self.read(gradient) * others.conj()).masked_fill(self.read(zeros) > is_zero, 0)
+
+    def _share(self, gradient: Tensor, input: Tensor, values: Tensor, result: Tensor) -> Tensor:
+        """Equal extremes share the gradient."""
+        return gradient / self.written((input == result).to(gradient.dtype), values == self.read(result), "sum")
+
+    def extreme_input(self, gradient: Tensor, input: Tensor, values: Tensor, result: Tensor) -> Tensor:
+        return (input == result) * self._share(gradient, input, values, result)
+
+    def extreme_values(self, gradient: Tensor, input: Tensor, values: Tensor, result: Tensor) -> Tensor:
+        return (values == self.read(result)) * self.read(self._share(gradient, input, values, result))
+
+
+_GRADIENTS: dict[str, tuple[Any, Any]] = {
+    "assign": (_Backward.overwritten_input, _Backward.read),
+    "sum": (lambda _, gradient: gradient, _Backward.read),
+    "prod": (_Backward.product_input, _Backward.product_values),
+    "amax": (_Backward.extreme_input, _Backward.extreme_values),
+    "amin": (_Backward.extreme_input, _Backward.extreme_values),
+}
+
+
+def true_coordinates(mask: Tensor) -> Tensor:
+    """A row for each value that is not zero. How many there are is read back."""
+    shape, device = mask._layout.shape, mask._layout.device
+    if mask._layout.backend is None:
+        raise NotImplementedError("The result's shape depends on the values, and a meta tensor has no data")
+    if mask.dtype is not dtypes.bool or not mask._layout.contiguous:
+        mask = copied(mask.detach(), packed(shape, dtypes.bool, device))
+    flat = stored(mask, packed((mask.numel(),), dtypes.bool, device))
+    counts = empty((-(-mask.numel() // _MASK_BLOCK),), dtypes.int64, device)
+    fusion.launch(gather_scatter.count_true, [counts], flat, _MASK_BLOCK)
+    starts = np.concatenate([[0], to_array(counts).cumsum()])
+    rows = operator.index(starts[-1])
+    result = uninitialised(packed((rows, len(shape)), dtypes.int64, device, (1, 0)))
+    fusion.launch(gather_scatter.list_true, [result], flat, from_array(starts[:-1], None, device), _MASK_BLOCK, *shape)
+    return result

@@ -1,0 +1,83 @@
+"""Moves values between devices, and between tensors and numpy."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from torchless.core.autograd import graph
+from torchless.core.lazy import fusion
+from torchless.core.primitives.pointwise import copied
+from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, uninitialised, wrap
+from torchless.core.tensor.layout import Layout, packed, strided
+from torchless.core.tensor.storage import borrow
+
+
+def moved(source: Tensor, layout: Layout) -> Tensor:
+    """The values of `source` in a new dense tensor, on any device."""
+    own = source._layout
+    if own.device is layout.device:
+        return copied(source, layout)
+    result = uninitialised(layout)
+    if layout.backend is not None and own.backend is None:
+        raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+    if layout.backend is not None and layout.numel:
+        # Converting is left to the CPU side, which has every dtype, unless that would send more bytes.
+        converts_there = layout.device is devices.CPU and own.dtype.itemsize < layout.dtype.itemsize
+        sent = strided(layout.shape, layout.strides, own.dtype if converts_there else layout.dtype, own.device)
+        result = uninitialised(strided(layout.shape, layout.strides, sent.dtype, layout.device))
+        _send(source.detach(), sent, result)
+        result = copied(result, layout) if converts_there else result
+    return graph.record(result, "ToCopy", (source, lambda gradient: gradient))
+
+
+def _send(source: Tensor, sent: Layout, result: Tensor) -> None:
+    origin, destination = sent.backend, result._layout.backend
+    assert origin is not None and destination is not None
+    own = source._layout
+    if (own.strides, own.dtype) != (sent.strides, sent.dtype) or (source._offset and not origin.is_host):
+        source = copied(source, sent)
+    block, target = fusion.readable(source._storage), fusion.readable(result._storage)
+    if origin.is_host:
+        destination.upload(target, block.array[source._offset * sent.dtype.itemsize :][: sent.nbytes])
+    elif destination.is_host:
+        origin.download(target.array[: sent.nbytes], block)
+    else:
+        origin.download(staged := np.empty(sent.nbytes, np.uint8), block)
+        destination.upload(target, staged)
+    for check in after_read_back if sent.device is not devices.CPU else ():
+        check(sent.device)
+
+
+after_read_back: list[Callable[[devices.device], None]] = []
+"""Functions of a device, called whenever the CPU has waited for it, which raise what its kernels reported."""
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """A numpy view of a CPU tensor, valid while the tensor lives and is not written. Bits, if numpy lacks the dtype."""
+    layout = tensor._layout
+    size = layout.dtype.itemsize
+    kind = layout.dtype._numpy or dtypes.UNSIGNED[size]._numpy
+    if not layout.numel:
+        return np.empty(layout.shape, kind)
+    memory = fusion.readable(tensor._storage).array
+    return np.ndarray(layout.shape, kind, memory, tensor._offset * size, [stride * size for stride in layout.strides])
+
+
+def to_array(tensor: Tensor) -> np.ndarray:
+    """A copy of any tensor's values. Dtypes that numpy lacks arrive widened."""
+    dtype = tensor.dtype if tensor.dtype._numpy else dtypes.computed(tensor.dtype)
+    if tensor.device is not devices.CPU or dtype is not tensor.dtype:
+        tensor = moved(tensor.detach(), memory_formats.like(tensor._layout, dtype, devices.CPU))
+    return as_array(tensor).copy()
+
+
+def from_array(values: np.ndarray, dtype: dtypes.dtype | None = None, device: devices.device = devices.CPU) -> Tensor:
+    """A contiguous copy of a numpy array."""
+    own = dtypes.FROM_NUMPY[values.dtype.newbyteorder("=")]
+    if dtype in (None, own) and device is devices.CPU:
+        result = uninitialised(packed(values.shape, own, device))
+        as_array(result)[...] = values
+        return result
+    values = np.asarray(values, own._numpy, order="C")
+    source = wrap(borrow(values.reshape(-1).view(np.uint8)), packed(values.shape, own, devices.CPU))
+    return moved(source, packed(values.shape, dtype or own, device))

@@ -1,0 +1,152 @@
+"""Writes into existing tensors. Every in-place and `out=` form computes a new result and then comes here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchless.core.autograd import graph, view_gradients
+from torchless.core.lazy import fusion
+from torchless.core.tensor import Tensor, devices, dtypes, wrap
+from torchless.core.tensor.layout import expanded, packed
+from torchless.core.tensor.storage import Storage
+from torchless.mappings.kernels.common.copy_loops import store
+
+READS_FIRST: set[Callable[..., Any]] = set()
+"""Ops whose in-place form lets an operand overlap the target."""
+EXACT_OUT: set[Callable[..., Any]] = set()
+"""Ops whose `out=` must have the result's very dtype."""
+
+
+def require_writable(target: Tensor, may_repeat: bool = False) -> None:
+    if target._storage.inference and not graph.mode.inference and target._counts_writes:
+        raise RuntimeError(
+            "Inplace update to inference tensor outside InferenceMode is not allowed. Make a clone first."
+        )
+    if not target._layout.dense and target._layout.numel and not may_repeat and target._layout.repeats():
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor refers to a single memory location. "
+            "Please clone() the tensor before performing the operation."
+        )
+
+
+def require_apart(target: Tensor, *sources: Any, may_coincide: bool = False) -> None:
+    """PyTorch refuses the overlaps that it can tell at a glance: those of dense tensors.
+    Others are read before the write.
+    """
+    own = target._layout
+    for source in sources:
+        if isinstance(source, Tensor) and source._storage is target._storage and own.backend is not None:
+            other = source._layout
+            start, other_start = target._offset * own.dtype.itemsize, source._offset * other.dtype.itemsize
+            if may_coincide and (start, own.nbytes, own.strides) == (other_start, other.nbytes, other.strides):
+                continue
+            if (
+                own.dense
+                and other.dense
+                and max(start, other_start) < min(start + own.nbytes, other_start + other.nbytes)
+            ):
+                raise RuntimeError(
+                    "unsupported operation: some elements of the input tensor and the written-to tensor refer to a "
+                    "single memory location. Please clone() the tensor before performing the operation."
+                )
+
+
+def write(target: Tensor, source: Tensor, temporary: bool = False) -> Tensor:
+    """Copy `source`, which is on the same device, broadcasting and converting it.
+    Nobody else holds a `temporary` one.
+    """
+    require_writable(target)
+    tracked = (target._storage.tracked or source._storage.tracked) and graph.tracking(target, source)
+    if tracked:
+        view_gradients.require_overwritable(target)
+    layout, storage, spare = target._layout, target._storage, source._storage if temporary else None
+    spread = expanded(source._layout, layout.shape)
+    whole = layout.dense and layout.nbytes == storage.nbytes and not storage.exposed and type(storage) is Storage
+    if (
+        whole
+        and spare
+        and not tracked
+        and spread is layout
+        and spare.nbytes == storage.nbytes
+        and _may_take_over(storage, spare)
+    ):
+        fusion.take_over(storage, spare)
+    else:
+        # Backward may hold the source, and then its operands must keep their values too.
+        fusion.launch(
+            store,
+            [target],
+            wrap(source._storage, spread, source._offset),
+            batch=len(layout.shape),
+            spare=None if tracked else spare,
+        )
+    storage.version += target._counts_writes
+    if tracked:
+        view_gradients.record_write(target, source)
+    return target
+
+
+def _may_take_over(storage: Storage, result: Storage) -> bool:
+    """Work still deferred on stored values is better done where they are, with no second block."""
+    return not result.exposed and not result.tracked and (result.pending is None or storage.block is None)
+
+
+def in_place(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    operand, arguments = input, (*args, *kwargs.values()) if kwargs else args
+    for argument in arguments:
+        if isinstance(argument, Tensor) and argument._storage is input._storage and function not in READS_FIRST:
+            require_apart(input, argument, may_coincide=True)
+    if graph.mode.enabled and graph.tracking(input, *arguments):
+        view_gradients.require_overwritable(input)
+        operand = input.clone()  # backward may need the values that are about to be overwritten
+        args = tuple(operand if argument is input else argument for argument in args)
+    result = function(operand, *args, **kwargs)
+    if result is input:
+        return input
+    if result._layout is not input._layout:
+        if result._layout.shape != input._layout.shape:
+            raise RuntimeError(
+                f"output with shape {list(input.shape)} doesn't match the broadcast shape {list(result.shape)}"
+            )
+        _require_same_kind(result, input)
+    is_new = result._storage is not input._storage
+    for argument in arguments:
+        is_new = is_new and not (isinstance(argument, Tensor) and argument._storage is result._storage)
+    return write(input, result, is_new)
+
+
+def _require_same_kind(result: Tensor, target: Tensor) -> None:
+    if not dtypes.can_cast(result.dtype, target.dtype):
+        raise RuntimeError(
+            f"result type {result.dtype._label} can't be cast to the desired output type {target.dtype._label}"
+        )
+    if result.device is not target.device:
+        raise devices.mismatch(result.device, target.device)
+
+
+def into_out(out: Any, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    targets = [out] if isinstance(out, Tensor) else out
+    if graph.tracking(*args, *kwargs.values(), *targets):
+        raise RuntimeError(
+            f"{name}(): functions with out=... arguments don't support automatic differentiation, but one of the "
+            "arguments requires grad."
+        )
+    results = function(*args, **kwargs)
+    for target, result in zip(targets, [results] if isinstance(out, Tensor) else results, strict=True):
+        _require_same_kind(result, target)
+        if function in EXACT_OUT and target.dtype is not result.dtype:
+            raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {target.dtype} instead")
+        alike = [operand for operand in args if isinstance(operand, Tensor) and operand.shape == result.shape]
+        require_apart(target, *alike, may_coincide=True)
+        if target._layout.shape != result._layout.shape:
+            resize(target, result._layout.shape)
+        write(target, result)
+    return out if isinstance(out, Tensor) else type(results)(out)
+
+
+def resize(target: Tensor, shape: tuple[int, ...]) -> None:
+    """Make a tensor contiguous in a new shape, growing its storage if need be and keeping the bytes in it."""
+    layout = packed(shape, target.dtype, target.device)
+    needed = layout.nbytes + target._offset * layout.dtype.itemsize
+    if layout.numel and needed > target._storage.nbytes:
+        fusion.resize(target._storage, needed, target.device)
+    target._layout = layout

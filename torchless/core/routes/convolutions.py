@@ -1,0 +1,196 @@
+"""Computes convolutions and their two adjoints, over any number of dimensions. Autograd is not told.
+
+Results are in the computed dtype and in any memory order: adding the bias, which is deferred, puts that right.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchless.core.lazy import fusion
+from torchless.core.primitives.reducing import reduced
+from torchless.core.routes import winograd
+from torchless.core.routes.matmul import multiply
+from torchless.core.tensor import Tensor, devices, dtypes, empty
+from torchless.core.tensor.layout import Layout, Shape, image_pieces, packed
+from torchless.mappings.kernels.common import depthwise
+
+_CPU_SCRATCH, _GPU_SCRATCH = 1 << 21, 1 << 26  # values of unfolded input at a time
+
+
+class Geometry(NamedTuple):
+    stride: Shape
+    before: Shape  # padding, which may be negative
+    after: Shape
+    dilation: Shape
+    groups: int
+
+    def output_shape(self, sizes: Shape, kernel: Shape) -> Shape:
+        terms = zip(sizes, kernel, *self[:4], strict=True)
+        return tuple(
+            (size + before + after - gap * (taps - 1) - 1) // step + 1 for size, taps, step, before, after, gap in terms
+        )
+
+
+def padded(input: Tensor, before: Shape, after: Shape, value: float = 0) -> Tensor:
+    """The last dimensions padded with a number, or cut where the padding is negative."""
+    first = input.ndim - len(before)
+    shape = (*input.shape[:first], *map(sum, zip(input.shape[first:], before, after, strict=True)))
+    return _placed(input, input.new_full(shape, value), before)
+
+
+def _placed(input: Tensor, canvas: Tensor, before: Shape) -> Tensor:
+    inside = canvas
+    for dim, start in enumerate(before, input.ndim - len(before)):
+        length = max(min(input.shape[dim] + min(start, 0), canvas.shape[dim] - max(start, 0)), 0)
+        start = start if length else 0  # an empty copy still links the result to the input's history
+        input, inside = input.narrow(dim, max(-start, 0), length), inside.narrow(dim, max(start, 0), length)
+    inside.copy_(input)
+    return canvas
+
+
+def _windows(input: Tensor, kernel: Shape, geometry: Geometry) -> Tensor:
+    """A view of the padded input as (groups, channels of a group, *kernel, images, *output)."""
+    output = geometry.output_shape(input.shape[2:], kernel)
+    if any(geometry.before) or any(geometry.after):
+        input = padded(input, geometry.before, geometry.after)
+    if input._layout.backend is not None:
+        fusion.readable(input._storage)
+    image, channel, *spatial = input.stride()
+    per_group = input.shape[1] // geometry.groups
+    taps, steps = (map(int.__mul__, spatial, factors) for factors in (geometry.dilation, geometry.stride))
+    return input.as_strided(
+        (geometry.groups, per_group, *kernel, len(input), *output), (channel * per_group, channel, *taps, image, *steps)
+    )
+
+
+def _unfolded(windows: Tensor, rank: int, filters: int) -> Iterator[tuple[slice, slice, Tensor]]:
+    """The windows as matrices (groups, taps, positions), for some images and rows of the output at a time."""
+    images, rows = windows.shape[rank + 2 : rank + 4]
+    depth = math.prod(windows.shape[: rank + 2])
+    # Each piece reads all the weights, so it is at least as large as they are.
+    limit = max(_CPU_SCRATCH if windows._layout.backend.is_host else _GPU_SCRATCH, depth * filters // len(windows))  # type: ignore[union-attr]
+    for some, band in image_pieces(images, rows, depth * math.prod(windows.shape[rank + 4 :]), limit):
+        piece = windows[(*[slice(None)] * (rank + 2), some, band)]
+        yield some, band, piece.reshape(len(windows), depth // len(windows), -1)
+
+
+def _by_group(tensor: Tensor, groups: int) -> Tensor:
+    """(images, channels, ...) as matrices (groups, channels of a group, positions)."""
+    return tensor.transpose(0, 1).reshape(groups, tensor.shape[1] // groups, -1)
+
+
+def in_one_gpu_kernel(
+    out: Layout, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
+) -> Tensor | None:
+    from torchless.core.routes import tiling
+
+    route = tiling.convolution(out, weight._layout, input._layout, None if bias is None else bias._layout, geometry)
+    return route and route(weight, input, bias)
+
+
+def correlate(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    (filters, per_group, *sizes), groups, precise = weight.shape, geometry.groups, dtypes.computed(input.dtype)
+    kernel, rank = tuple(sizes), len(sizes)
+    shape = (len(input), filters, *geometry.output_shape(input.shape[2:], kernel))
+    if input._layout.backend is None or not math.prod(shape) * per_group:
+        return input.new_zeros(shape, dtype=precise)
+    if _suits_winograd(input, weight.shape, geometry, shape):
+        return winograd.correlate(input, weight, geometry.before, shape)
+    matrices = weight.reshape(groups, filters // groups, -1)
+    if (
+        math.prod(kernel) == 1
+        and geometry == ((1,) * rank, (0,) * rank, (0,) * rank, geometry.dilation, 1)
+        and math.prod(shape[2:]) >= 128
+    ):
+        return multiply(matrices.expand(len(input), -1, -1), input.flatten(2), precise).view(shape)
+    if per_group == 1 and groups > 1:
+        return _by_channel(input.to(precise), weight.to(precise).view(groups, -1, *kernel), geometry).flatten(1, 2)
+    if not input._layout.backend.is_host:
+        out = packed(shape, precise, input.device)
+        if (result := in_one_gpu_kernel(out, input, matrices.view(weight.shape), None, geometry)) is not None:
+            return result
+    result = empty(shape, precise, input.device)
+    for some, band, columns in _unfolded(_windows(input, kernel, geometry), rank, filters):
+        target = result[some, :, band]
+        piece = multiply(matrices, columns, precise).view(filters, len(target), *target.shape[2:]).transpose(0, 1)
+        if target.shape == shape:
+            return piece
+        target.copy_(piece)
+    return result
+
+
+def _by_channel(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    """A depthwise convolution with weights (groups, copies, *kernel), as (images, groups, copies, *output)."""
+    kernel, rank = weight._layout.shape[2:], weight.ndim - 2
+    windows = _windows(input.contiguous(), kernel, geometry).squeeze(1)
+    if math.prod(kernel) > depthwise.MOST_TAPS or input.is_complex():
+        terms = windows.unsqueeze(1) * weight.view(*weight.shape, *[1] * (rank + 1))
+        return reduced("sum", terms, tuple(range(2, rank + 2)), input.dtype, keepdim=False).movedim(2, 0)
+    output, steps = windows.shape[-rank:], windows.stride()[-rank:]
+    # Short rows vectorise badly. Without strides they are one long run, of which the padding's part is thrown away.
+    is_one_run = set(geometry.stride) == {1} and input.device is devices.CPU
+    if is_one_run:
+        length = 1 + sum((size - 1) * step for size, step in zip(output, steps, strict=True))
+        windows = windows.as_strided((*windows.shape[:-rank], length), (*windows.stride()[:-rank], 1))
+    result = empty((len(input), *weight.shape[:2], *windows.shape[rank + 2 :]), input.dtype, input.device)
+    fusion.readable(weight._storage)
+    fusion.launch(depthwise.slide, [result], windows, weight, work=windows.numel() // 4, taps=kernel)
+    return result.as_strided((*result.shape[:3], *output), (*result.stride()[:3], *steps)) if is_one_run else result
+
+
+def spread(gradient: Tensor, weight: Tensor, geometry: Geometry, sizes: Shape) -> Tensor:
+    """The adjoint in the input, which has spatial `sizes`: a transposed convolution."""
+    (filters, per_group, *kernel), groups, precise = weight.shape, geometry.groups, dtypes.computed(gradient.dtype)
+    rank, shape = len(kernel), (len(gradient), per_group * groups, *sizes)
+    if gradient._layout.backend is None or not gradient.numel() * per_group:
+        return gradient.new_zeros(shape, dtype=precise)
+    if set(geometry.stride) == {1}:
+        reach = [gap * (taps - 1) for gap, taps in zip(geometry.dilation, kernel, strict=True)]
+        before = tuple(map(int.__sub__, reach, geometry.before))
+        after = tuple(
+            size - own + pad for size, own, pad in zip(sizes, gradient.shape[2:], geometry.before, strict=True)
+        )
+        reverse = geometry._replace(before=before, after=after)
+        if _suits_winograd(gradient, (per_group, filters, *kernel), reverse, shape):
+            return winograd.correlate(gradient, weight.transpose(0, 1), before, shape, mirrored=True)
+        mirrored = weight.flip(tuple(range(2, rank + 2))) if max(kernel) > 1 else weight
+        return correlate(gradient, mirrored.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1), reverse)
+    matrices = weight.reshape(groups, filters // groups, -1).transpose(1, 2)
+    columns = multiply(matrices, _by_group(gradient, groups), precise).view(
+        shape[1], *kernel, len(gradient), *gradient.shape[2:]
+    )
+    reached = [
+        (own - 1) * step + gap * (taps - 1) + 1
+        for own, step, gap, taps in zip(gradient.shape[2:], geometry.stride, geometry.dilation, kernel, strict=True)
+    ]
+    canvas = gradient.new_zeros((shape[1], shape[0], *reached), dtype=precise)
+    for tap in itertools.product(*map(range, kernel)):
+        terms = zip(tap, geometry.dilation, geometry.stride, gradient.shape[2:], strict=True)
+        canvas[:, :, *(slice(at * gap, at * gap + (own - 1) * step + 1, step) for at, gap, step, own in terms)].add_(
+            columns[:, *tap]
+        )
+    return _placed(canvas.transpose(0, 1), canvas.new_zeros(shape), tuple(-pad for pad in geometry.before))
+
+
+def weigh(input: Tensor, gradient: Tensor, geometry: Geometry, kernel: Shape) -> Tensor:
+    """The adjoint in the weight."""
+    shape, precise = (gradient.shape[1], input.shape[1] // geometry.groups, *kernel), dtypes.computed(input.dtype)
+    if input._layout.backend is None or not gradient.numel() * input.numel():
+        return input.new_zeros(shape, dtype=precise)
+    if _suits_winograd(input, shape, geometry, gradient.shape) and winograd.pays_for_weights(gradient.shape):
+        return winograd.weigh(input, gradient, geometry.before)
+    total = None
+    for some, band, columns in _unfolded(_windows(input, kernel, geometry), len(kernel), shape[0]):
+        piece = multiply(_by_group(gradient[some, :, band], geometry.groups), columns.transpose(1, 2), precise)
+        total = piece if total is None else total.add_(piece)
+    assert total is not None
+    return total.view(shape)
+
+
+def _suits_winograd(input: Tensor, weight: Shape, geometry: Geometry, result: Shape) -> bool:
+    plain = weight[2:] == (3, 3) and geometry.stride == geometry.dilation == (1, 1) and geometry.groups == 1
+    large = min(input.shape[2:]) >= 2 and weight[1] >= 16 and math.prod(result) * weight[1] >= 1 << 19
+    on_cpu = input._layout.backend is not None and input._layout.backend.is_host
+    return on_cpu and plain and large and min(geometry.before) >= 0 and dtypes.computed(input.dtype) is dtypes.float32

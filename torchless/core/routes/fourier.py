@@ -1,0 +1,98 @@
+"""Unscaled, differentiable Fourier transforms along the last dimension: by numpy on the CPU, by kernels on a GPU."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from torchless.core.autograd.graph import record
+from torchless.core.host import by_numpy
+from torchless.core.lazy import fusion
+from torchless.core.primitives.pointwise import positions
+from torchless.core.primitives.transfer import from_array
+from torchless.core.tensor import Tensor, devices, dtypes, empty
+from torchless.mappings.kernels.common import stockham
+
+_LARGEST_RADIX = 256  # a pass costs its radix for each value; beyond this, three transforms of another length cost less
+
+
+def resized(input: Tensor, length: int) -> Tensor:
+    """Cut, or padded with zeros, at the end of the last dimension."""
+    if length <= input.shape[-1]:
+        return input.narrow(-1, 0, length)
+    padded = input.new_zeros((*input.shape[:-1], length))
+    padded.narrow(-1, 0, input.shape[-1]).copy_(input)
+    return padded
+
+
+def _by_numpy(routine: Callable[..., np.ndarray], input: Tensor, length: int, dtype: dtypes.dtype) -> Tensor:
+    return by_numpy(routine, [input], [((*input.shape[:-1], length), dtype)])[0]
+
+
+def _radices(length: int) -> Iterator[int]:
+    while length > 1:
+        radix = next((radix for radix in (8, 4, *range(2, _LARGEST_RADIX)) if length % radix == 0), length)
+        length //= radix
+        yield radix
+
+
+@functools.lru_cache(64)
+def _roots(length: int, sign: int, dtype: dtypes.dtype, device: devices.device) -> Tensor:
+    return from_array(np.exp(sign * 2j * np.pi / length * np.arange(length)), dtype, device)
+
+
+def _in_passes(input: Tensor, sign: int) -> Tensor:
+    total = input.shape[-1]
+    if max(radices := list(_radices(total)), default=1) > _LARGEST_RADIX:
+        return _as_convolution(input, sign)
+    rows, roots, length = input.numel() // total, _roots(total, sign, input.dtype, input.device), 1
+    values = input if radices else input.clone()
+    for radix in radices:
+        groups = total // (length * radix)
+        merged = empty((rows, groups, radix, length), input.dtype, input.device)
+        fusion.launch(stockham.merge_transforms, [merged], values.reshape(rows, radix, groups, length), roots[::groups])
+        values, length = merged, length * radix
+    return values.view(input.shape).detach()
+
+
+def _as_convolution(input: Tensor, sign: int) -> Tensor:
+    """Bluestein's algorithm, which serves any length with transforms whose length is a power of two."""
+    length = input.shape[-1]
+    padded = 1 << (2 * length - 1).bit_length()
+    distances = np.minimum(np.arange(padded), np.arange(padded, 0, -1))
+    chirp = from_array(np.exp(sign * 1j * np.pi / length * (distances**2 % (2 * length))), input.dtype, input.device)
+    spectrum = _in_passes(resized(input * chirp[:length], padded), -1) * _in_passes(chirp.conj(), -1)
+    return _in_passes(spectrum, 1)[..., :length] * chirp[:length] / padded
+
+
+def transform(input: Tensor, inverse: bool) -> Tensor:
+    """Complex to complex."""
+    if input.device is not devices.CPU:
+        result = _in_passes(input.detach(), 1 if inverse else -1)
+    else:
+        routine = functools.partial(np.fft.ifft, norm="forward") if inverse else np.fft.fft
+        result = _by_numpy(routine, input, input.shape[-1], input.dtype)
+    return record(result, "FftC2C", (input, transform, not inverse))
+
+
+def from_real(input: Tensor) -> Tensor:
+    """The forward transform, without the negative frequencies."""
+    length, dtype = input.shape[-1], input.dtype.to_complex()
+    if input.device is not devices.CPU:
+        return resized(transform(input.to(dtype), False), length // 2 + 1).contiguous()
+    result = _by_numpy(np.fft.rfft, input, length // 2 + 1, dtype)
+    return record(result, "FftR2C", (input, lambda gradient: transform(resized(gradient, length), True).real))
+
+
+def to_real(input: Tensor, length: int) -> Tensor:
+    """The inverse transform of a real signal's `length // 2 + 1` frequencies."""
+
+    def with_mirror_images(spectrum: Tensor) -> Tensor:
+        frequencies = positions(length // 2 + 1, spectrum.device)
+        return spectrum * (1 + ((frequencies > 0) & (frequencies * 2 < length)))
+
+    if input.device is not devices.CPU:
+        return transform(resized(with_mirror_images(input), length), True).real.contiguous()
+    routine = functools.partial(np.fft.irfft, n=length, norm="forward")
+    result = _by_numpy(routine, input, length, input.dtype.to_real())
+    return record(result, "FftC2R", (input, lambda gradient: with_mirror_images(from_real(gradient))))

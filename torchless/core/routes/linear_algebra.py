@@ -1,0 +1,81 @@
+"""What the linear algebra ops share: checks of their operands, errors, and gradients of several results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from torchless.core.autograd import graph
+from torchless.core.host import on_host
+from torchless.core.primitives.pointwise import positions
+from torchless.core.tensor import Tensor, dtypes
+from torchless.core.tensor.layout import Shape
+
+
+class LinAlgError(RuntimeError):
+    """A matrix is singular or not positive-definite, or an algorithm did not converge."""
+
+    __module__ = "torch.linalg"
+
+
+def require_matrices(name: str, A: Tensor, square: bool = False) -> None:
+    if A.ndim < 2:
+        raise RuntimeError(f"{name}: The input tensor A must have at least 2 dimensions.")
+    if square and A.shape[-1] != A.shape[-2]:
+        raise RuntimeError(
+            f"{name}: A must be batches of square matrices, but they are {A.shape[-2]} by {A.shape[-1]} matrices"
+        )
+
+
+def require_factorable(name: str, A: Tensor, square: bool = False) -> None:
+    require_matrices(name, A, square)
+    if A.dtype._kind in "bi":
+        raise RuntimeError(f"{name}: Expected a floating point or complex tensor as input. Got {A.dtype._label}")
+    if dtypes.computed(A.dtype) is not A.dtype:
+        raise NotImplementedError(f"{name}: Low precision dtypes not supported. Got {A.dtype._label}")
+
+
+def by_lapack(
+    name: str, routine: Callable[..., Any], inputs: Sequence[Tensor], *results: tuple[Shape, dtypes.dtype]
+) -> tuple[Tensor, ...]:
+    """Matrices among the results are stored by columns, as PyTorch's are."""
+    try:
+        found = on_host(name, routine, inputs, results)
+    except np.linalg.LinAlgError as error:
+        raise LinAlgError(f"{name}: The algorithm failed; the input may be ill-conditioned or not finite") from error
+    rank = max(inputs[0].ndim, 2)
+    return tuple(
+        part.mT.contiguous().mT.detach() if part.ndim >= rank and part.dtype._kind in "fc" else part for part in found
+    )
+
+
+def raise_on_failure(name: str, info: Tensor, problem: str) -> None:
+    """`info` is LAPACK's, for each matrix. The first that is not zero fills the gap in `problem`."""
+    for at, code in enumerate(() if info.is_meta else info.reshape(-1).tolist()):
+        if code:
+            raise LinAlgError(f"{name}: {f'(Batch element {at}): ' if info.ndim else ''}{problem.format(code)}")
+
+
+def on_diagonal(like: Tensor, rows: int, columns: int) -> Tensor:
+    return positions(rows, like.device).unsqueeze(1) == positions(columns, like.device)
+
+
+def identity(like: Tensor, rows: int, columns: int) -> Tensor:
+    return on_diagonal(like, rows, columns).to(like.dtype)
+
+
+def record_factors(
+    name: str, A: Tensor, factors: Sequence[Tensor], redo: Callable[[Tensor], Any], *rules: Callable[..., Tensor]
+) -> None:
+    """Each rule is `rule(gradient of its factor, *factors)`.
+
+    The factors cannot hold each other's histories, so a gradient that is itself differentiated gets them from `redo`.
+    """
+
+    def pull_back(gradient: Tensor, rule: Callable[..., Tensor], A: Tensor, *saved: Tensor) -> Tensor:
+        return rule(gradient, *(redo(A) if graph.mode.enabled else saved))
+
+    if graph.tracking(A):
+        saved = [factor.detach() for factor in factors]
+        for factor, rule in zip(factors, rules, strict=True):
+            graph.record(factor, name, (A, pull_back, rule, A, *saved))

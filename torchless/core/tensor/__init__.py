@@ -1,0 +1,140 @@
+"""The `Tensor` class. Its methods are the ops that `core.ops` registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, cast
+
+from torchless.core.tensor import devices, dtypes
+from torchless.core.tensor.layout import Layout, Shape, Size, packed, wrap_dim
+from torchless.core.tensor.storage import Storage
+
+if TYPE_CHECKING:
+    from torchless.core.autograd.graph import Attached, History
+
+    _method: Any = ...  # stands for any method
+
+    class _Base(Any):
+        """Methods are added at run time. Unless operators are listed, type checkers take `2 * tensor` for an int."""
+
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _method
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = __rmatmul__ = _method
+        __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __rand__ = __ror__ = __rxor__ = __rlshift__ = _method
+        __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _method
+
+else:
+    _Base = object
+
+
+class Tensor(_Base):
+    """A strided view of a storage. Nothing of ours goes in `__dict__`, which libraries copy as keyword arguments."""
+
+    __module__ = "torch"
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_attached",
+        "_base",
+        "_counts_writes",
+        "_history",
+        "_layout",
+        "_offset",
+        "_storage",
+    )
+    __array_priority__ = 1000
+
+    _storage: Storage
+    _layout: Layout
+    _offset: int  # in elements
+    _base: Tensor | None  # for a view, the tensor whose history a write through it changes
+    _history: History | None
+    _attached: Attached  # unset until it has a `.grad` or hooks
+    _counts_writes: bool  # False for `.data`, whose writes autograd does not notice
+
+    # Getters that run no Python code.
+    shape = cast("Size", property(attrgetter("_layout.size")))
+    dtype = cast("dtypes.dtype", property(attrgetter("_layout.dtype")))
+    device = cast("devices.device", property(attrgetter("_layout.device")))
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    def dim(self) -> int:
+        return len(self._layout.shape)
+
+    def numel(self) -> int:
+        return self._layout.numel
+
+    def size(self, dim: int | None = None) -> Any:
+        return self._layout.size if dim is None else self._layout.shape[self._existing_dim(dim)]
+
+    def stride(self, dim: int | None = None) -> Any:
+        return self._layout.strides if dim is None else self._layout.strides[self._existing_dim(dim)]
+
+    def storage_offset(self) -> int:
+        return self._offset
+
+    def _existing_dim(self, dim: int) -> int:
+        if not self._layout.shape:
+            raise IndexError(f"Dimension specified as {dim} but tensor has no dimensions")
+        return wrap_dim(dim, len(self._layout.shape))
+
+    def __len__(self) -> int:
+        if not self._layout.shape:
+            raise TypeError("len() of a 0-d tensor")
+        return self._layout.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self._layout.shape:
+            raise TypeError("iteration over a 0-d tensor")
+        return iter(self.unbind(0))
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    ndimension = dim
+    nelement = numel
+
+
+_new = object.__new__
+_SURELY_POSSIBLE = 1 << 31  # bytes
+
+
+def wrap(storage: Storage, layout: Layout, offset: int = 0, cls: type[Tensor] = Tensor) -> Tensor:
+    """A tensor without history."""
+    tensor = _new(cls)
+    tensor._storage = storage
+    tensor._layout = layout
+    tensor._offset = offset
+    tensor._base = tensor._history = None
+    tensor._counts_writes = True
+    return tensor
+
+
+def uninitialised(layout: Layout) -> Tensor:
+    """It takes no memory until it is used."""
+    storage = Storage(layout.backend, layout.nbytes)
+    if layout.nbytes > _SURELY_POSSIBLE:
+        storage.require_possible()
+    return wrap(storage, layout)
+
+
+def allocated(layout: Layout) -> Tensor:
+    """Uninitialised, and with its block. Every small op comes here, so `wrap` is spelled out."""
+    tensor = _new(Tensor)
+    tensor._storage = storage = Storage(layout.backend, layout.nbytes)
+    try:
+        storage.block = layout.shelf.pop() if layout.shelf else storage.allocate()
+    except IndexError:  # another thread took the last one
+        storage.block = storage.allocate()
+    tensor._layout = layout
+    tensor._offset = 0
+    tensor._base = tensor._history = None
+    tensor._counts_writes = True
+    return tensor
+
+
+def empty(shape: Shape, dtype: dtypes.dtype, device: devices.device) -> Tensor:
+    return uninitialised(packed(tuple(shape), dtype, device))

@@ -1,0 +1,124 @@
+"""The memory that tensors view."""
+
+import operator
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from torchless.core.tensor.thread_state import mode
+from torchless.engine.backends import hardware
+from torchless.engine.backends.cpu.cpu_device import host, host_block
+from torchless.engine.runtime.device import Device
+from torchless.engine.runtime.memory_pool import Block
+from torchless.errors import OutOfMemoryError
+
+if TYPE_CHECKING:
+    from torchless.core.lazy.fusion import Pending
+
+
+class Storage:
+    """Bytes on one device. They are in `block`, or still to be computed by `pending`, or with neither, uninitialised.
+
+    Use `fusion.readable` and `fusion.writable` to get at them.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_fixed",
+        "_reach",
+        "backend",
+        "block",
+        "exposed",
+        "has_readers",
+        "inference",
+        "nbytes",
+        "pending",
+        "tracked",
+        "version",
+    )
+
+    materialise: ClassVar[Callable[["Storage"], Block]]  # `fusion.readable`, for the launch that `fusion` builds on
+    _reach: int
+
+    def __init__(self, backend: Device | None, nbytes: int) -> None:
+        self.block: Block | None = None
+        self.pending: Pending | None = None
+        self.backend = backend
+        self.nbytes = nbytes
+        self.version = 0
+        self.exposed = False  # outside code knows its address, and may write to it at any time
+        self.has_readers = False  # deferred work may read it
+        self.inference = mode.inference
+        self.tracked = False  # some tensor on it has required a gradient
+
+    # A finalizer written in Python would swallow Ctrl-C. Without a block there is no such attribute, and none runs.
+    __del__ = property(operator.attrgetter("block.give_back"))
+
+    def allocate(self) -> Block:
+        """A block of this size. It is not yet this storage's own."""
+        if self.backend is None:
+            raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+        try:
+            return self.backend.memory.allocate(self.nbytes)
+        except MemoryError:
+            raise self._no_room(self.backend) from None
+
+    def fix(self) -> None:
+        """Others share the memory, so it can no longer be resized."""
+        self._fixed = True
+
+    @property
+    def is_fixed(self) -> bool:
+        return hasattr(self, "_fixed")
+
+    @property
+    def reach(self) -> int:
+        """How many bytes its tensors may view: the largest size that it has had."""
+        return getattr(self, "_reach", self.nbytes)
+
+    def set_size(self, nbytes: int) -> None:
+        self._reach, self.nbytes = max(self.reach, nbytes), nbytes
+        self.__class__ = _Shrunk if nbytes < self._reach else Storage
+
+    def require_possible(self) -> None:
+        """Memory is taken on first use, but a size that could never be had is an error at once."""
+        if self.backend is host:
+            self.allocate().give_back()  # untouched pages cost nothing
+        elif self.backend is not None and 0 < hardware.report(self.backend).total_memory < self.nbytes:
+            raise self._no_room(self.backend)
+
+    def _no_room(self, backend: Device) -> RuntimeError:
+        if backend is host:
+            return RuntimeError(
+                f"DefaultCPUAllocator: can't allocate memory: you tried to allocate {self.nbytes} bytes."
+            )
+        return OutOfMemoryError(
+            f"CUDA out of memory. Tried to allocate {self.nbytes / 2**20:.2f} MiB, with "
+            f"{backend.memory.allocated / 2**20:.2f} MiB already allocated on {backend.name}."
+        )
+
+
+class _Shrunk(Storage):
+    """Kernels trust a tensor's layout, so it keeps room for the tensors that viewed it before, or refuses them."""
+
+    __slots__ = ()
+
+    def allocate(self) -> Block:
+        if not self.nbytes:
+            raise RuntimeError("This tensor's storage was resized to 0 bytes. Resize it back before using the tensor.")
+        return Storage(self.backend, self.reach).allocate()
+
+
+pinned: weakref.WeakSet[Storage] = weakref.WeakSet()
+"""Those that `pin_memory` made. They are ordinary memory: every back end stages its own uploads."""
+
+
+def borrow(memory: np.ndarray) -> Storage:
+    """A CPU storage on outside memory, given as a flat array of bytes."""
+    storage = Storage(host, memory.nbytes)
+    storage.exposed = True
+    storage.fix()
+    storage.block = host_block(memory)
+    return storage

@@ -1,0 +1,106 @@
+"""The layout of each basic view. These are cached, since a model asks the same questions at every step."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, packed_strides, strided, wrap_dim, wrap_dims
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def cached(function: Function) -> Function:
+    return cast(Function, functools.lru_cache(CACHE_ENTRIES // 4)(function))
+
+
+def like(layout: Layout, shape: Any, strides: Any) -> Layout:
+    return strided(tuple(shape), tuple(strides), layout.dtype, layout.device)
+
+
+@cached
+def inferred(shape: Shape, count: int) -> Shape:
+    """`shape` with its -1 filled in, checked to hold `count` elements."""
+    if shape.count(-1) > 1:
+        raise RuntimeError("only one dimension can be inferred")
+    if min(shape, default=0) < -1:
+        raise RuntimeError(f"invalid shape dimension {min(shape)}")
+    known = math.prod(size for size in shape if size != -1)
+    if -1 in shape and not known and not count:
+        raise RuntimeError(
+            f"cannot reshape tensor of 0 elements into shape {list(shape)} because the unspecified dimension size -1 "
+            "can be any value and is ambiguous"
+        )
+    result = tuple(count // known if size == -1 and known else size for size in shape)
+    if math.prod(result) != count:
+        raise RuntimeError(f"shape '{list(shape)}' is invalid for input of size {count}")
+    return result
+
+
+@cached
+def reshaped(layout: Layout, shape: Shape) -> Layout | None:
+    """None if no strides give that shape without moving values."""
+    shape = inferred(shape, layout.numel)
+    if not layout.numel or not layout.shape:
+        return layout if shape == layout.shape else like(layout, shape, packed_strides(shape, range(len(shape))))
+    # Each run of dimensions that is evenly spaced in memory must be covered by whole new dimensions.
+    strides, dim = [0] * len(shape), len(shape) - 1
+    step, run, covered = layout.strides[-1], 1, 1
+    for old in reversed(range(len(layout.shape))):
+        run *= layout.shape[old]
+        if old and (layout.shape[old - 1] == 1 or layout.strides[old - 1] == run * step):
+            continue
+        while dim >= 0 and (covered < run or shape[dim] == 1):
+            strides[dim] = covered * step
+            covered *= shape[dim]
+            dim -= 1
+        if covered != run:
+            return None
+        step, run, covered = layout.strides[old - 1], 1, 1
+    return like(layout, shape, strides)
+
+
+@cached
+def permuted(layout: Layout, dims: Shape) -> Layout:
+    if len(dims) != len(layout.shape):
+        raise RuntimeError(f"permute: the tensor has {len(layout.shape)} dimensions, and the ordering has {len(dims)}")
+    dims = wrap_dims(dims, len(dims))
+    return like(layout, [layout.shape[dim] for dim in dims], [layout.strides[dim] for dim in dims])
+
+
+@cached
+def transposed(layout: Layout, first: int, second: int) -> Layout:
+    rank = len(layout.shape)
+    swap = {wrap_dim(first, rank): wrap_dim(second, rank), wrap_dim(second, rank): wrap_dim(first, rank)}
+    return permuted(layout, tuple(swap.get(dim, dim) for dim in range(rank)))
+
+
+def replaced(layout: Layout, dim: int, count: int, *new: tuple[int, int]) -> Layout:
+    """`layout` with (size, stride) pairs in place of `count` dimensions from `dim` on."""
+    shape, strides = list(layout.shape), list(layout.strides)
+    shape[dim : dim + count], strides[dim : dim + count] = [size for size, _ in new], [stride for _, stride in new]
+    return like(layout, shape, strides)
+
+
+@cached
+def unsqueezed(layout: Layout, dim: int) -> Layout:
+    dim = wrap_dim(dim, len(layout.shape) + 1)
+    return replaced(layout, dim, 0, (1, layout.shape[dim] * layout.strides[dim] if dim < len(layout.shape) else 1))
+
+
+@cached
+def squeezed(layout: Layout, dims: Shape | None) -> Layout:
+    rank = len(layout.shape)
+    named = range(rank) if dims is None else wrap_dims(dims, rank)
+    kept = [dim for dim in range(rank) if layout.shape[dim] != 1 or dim not in named]
+    return like(layout, [layout.shape[dim] for dim in kept], [layout.strides[dim] for dim in kept])
+
+
+@cached
+def resized(layout: Layout, dim: int, size: int, step: int = 1) -> Layout:
+    return replaced(layout, dim, 1, (size, layout.strides[dim] * step))
+
+
+@cached
+def dropped(layout: Layout, dim: int) -> Layout:
+    return replaced(layout, dim, 1)

@@ -1,0 +1,1 @@
+"""One folder for each back end: its driver, memory, compiler options and capabilities."""

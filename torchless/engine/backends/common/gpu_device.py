@@ -1,0 +1,185 @@
+"""A GPU that tinygrad drives, as a device. Subclasses launch faster where the driver can be called directly."""
+
+import copy
+import math
+import operator
+import os
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from tinygrad import dtypes
+from tinygrad.device import Buffer, BufferSpec, Compiled, TinyELF
+from tinygrad.renderer.cstyle import CStyleLanguage
+from tinygrad.renderer.llvmir import LLVMRenderer
+from tinygrad.uop.ops import Ops
+
+from torchless.engine.codegen import llvm
+from torchless.engine.codegen.builder import Blueprint, Builder, evaluate
+from torchless.engine.codegen.gpu_builder import GpuBuilder
+from torchless.engine.runtime.device import Device, Launch
+from torchless.engine.runtime.memory_pool import Block, MemoryPool
+from torchless.engine.runtime.totals import totals
+from torchless.errors import DeviceError
+
+_UNPOOLED = BufferSpec(nolru=True)
+_CARRIERS = {"P": dtypes.uint8, "f": dtypes.int32, "i": dtypes.int32, "d": dtypes.int64, "q": dtypes.int64}
+_SMALLEST_TEAM, _BUSY_THREADS = 64, 1 << 17
+
+
+class Dispatch(NamedTuple):
+    """A kernel with all that does not change from launch to launch."""
+
+    program: Any
+    letters: str  # `struct`'s, for each parameter. Buffers come first
+    groups: tuple[int, ...]
+    lanes: tuple[int, ...]
+    arrange: Callable[[Sequence[Any]], Sequence[Any]]  # from a launch's arguments to the first parameters
+    sizes: tuple[int, ...] = ()  # the last parameters
+
+
+class Allocation(Block):
+    __slots__ = ("opaque",)
+
+    def __init__(self, handle: Any, size: int, opaque: Any) -> None:
+        super().__init__(handle, size)
+        self.opaque = opaque  # what tinygrad's allocator knows it by
+
+
+class GpuDevice(Device):
+    is_host = has_blas = False
+    builder_class = GpuBuilder
+
+    def __init__(self, runtime: Compiled) -> None:
+        super().__init__()
+        self.runtime, self.tinygrad_name = runtime, runtime.device
+        self.backend = runtime.device.partition(":")[0]
+        self.name = getattr(runtime, "device_name", f"{self.backend} {runtime.arch}")
+        self.renderer = runtime.renderer
+        if not isinstance(self.renderer, CStyleLanguage | LLVMRenderer):
+            raise DeviceError(f"{self.backend} has no kernel compiler here")
+        driver = getattr(runtime, "driver_version", "")
+        self.identity = f"{type(self.renderer).__name__} {self.renderer.target} {self.name} {driver}"
+        self.memory = MemoryPool(self._create_block, self._destroy_block, math.inf)
+        self._exact_renderer = exact = copy.copy(self.renderer)
+        exact.code_for_op = {Ops.FDIV: lambda a, b, dtype: f"({a}/{b})"} | exact.code_for_op
+        if isinstance(exact, LLVMRenderer):
+            exact.string_rewrite = llvm.IEEE_FLOATS + exact.string_rewrite
+        self._lock = threading.RLock()  # tinygrad's runtimes are not thread-safe
+        self._programs: dict[str, Any] = {}  # kept for good, since queues and graphs know them by address
+        self._forked = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._forked = True
+
+    def _require_own_process(self) -> None:
+        if self._forked:
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess. Use the 'spawn' start method instead")
+
+    # Memory.
+
+    def _handle(self, opaque: Any) -> Any:
+        return opaque
+
+    def _create_block(self, size: int) -> Block:
+        self._require_own_process()
+        with self._lock:
+            opaque = self.runtime.allocator.alloc(size, _UNPOOLED)
+        return Allocation(self._handle(opaque), size, opaque)
+
+    def _destroy_block(self, block: Any) -> None:
+        self.synchronize()
+        self.runtime.allocator.free(block.opaque, block.size, _UNPOOLED)
+
+    def borrow(self, buffer: Buffer) -> Block:
+        return Allocation(self._handle(buffer._buf), buffer.nbytes, buffer._buf)
+
+    def upload(self, block: Block, data: np.ndarray) -> None:
+        self.flush()
+        with self._lock:
+            self._write(block, data)
+
+    def _write(self, block: Any, data: np.ndarray) -> None:
+        self.runtime.allocator._copyin(block.opaque, np.require(data, requirements="W").data)
+
+    def download(self, data: np.ndarray, block: Block) -> None:
+        self.flush()
+        totals.read_backs += 1
+        with self._lock:
+            self._read(data, block)
+
+    def _read(self, data: np.ndarray, block: Any) -> None:
+        self.runtime.allocator._copyout(data.data, block.opaque)
+
+    def flush(self) -> None:
+        self._require_own_process()
+
+    def synchronize(self) -> None:
+        self.flush()
+        with self._lock:
+            self.runtime.synchronize()
+
+    # Kernels.
+
+    def _builder(self, wide: bool) -> Builder:
+        return self.builder_class(self._exact_renderer, dtypes.int64 if wide else dtypes.int32)
+
+    def _binary(self, source: str) -> bytes:
+        return self.compile(source)
+
+    def _program(self, name: str, source: str, letters: str) -> Any:
+        self._require_own_process()
+        if source not in self._programs:
+            signature = tuple((None, slot, _CARRIERS[letter], ()) for slot, letter in enumerate(letters))
+            binary = self._binary(source)
+            with self._lock:
+                self._programs[source] = self.runtime.runtime(TinyELF(binary, name, self.renderer.target, signature))
+        return self._programs[source]
+
+    def load(self, blueprint: Blueprint) -> Any:
+        given = blueprint.arguments
+        order = sorted(range(len(given)), key=lambda position: given[position] != "P")
+        letters = "".join(given[position] for position in order) + "iq"[blueprint.wide] * len(blueprint.sizes)
+        return self._program(blueprint.name, blueprint.source, letters), letters, operator.itemgetter(*order)
+
+    def bind(self, blueprint: Blueprint, program: Any, sizes: Sequence[int], work: int) -> Launch:
+        program, letters, arrange = program
+        if not (groups := evaluate(blueprint.items, sizes)):
+            return lambda *arguments: None
+        lanes = blueprint.lanes or self._team_size(groups, work)
+        fixed = tuple([*sizes, lanes][position] for position in blueprint.sizes)
+        return self._launcher(Dispatch(program, letters, (groups, 1, 1), (lanes, 1, 1), arrange, fixed))
+
+    def _team_size(self, teams: int, work: int) -> int:
+        """Larger where a few teams have much to do, as in a group norm."""
+        size = _SMALLEST_TEAM
+        while size < self.builder_class.largest_team and teams * size < min(_BUSY_THREADS, work // 32):
+            size *= 4
+        return size
+
+    def load_fixed(
+        self, name: str, source: str, buffers: int, groups: Any, lanes: Any
+    ) -> Callable[[Sequence[Any]], None]:
+        program = self._program(name, source, "P" * buffers)
+        launch = self._launcher(Dispatch(program, "P" * buffers, tuple(groups), tuple(lanes or (1, 1, 1)), tuple))
+        return lambda handles: launch(*handles)
+
+    def _launcher(self, dispatch: Dispatch) -> Launch:
+        program, letters, groups, lanes, arrange, sizes = dispatch
+        buffers = letters.count("P")
+        numbers = struct.Struct(letters[buffers:])
+        as_integers = struct.Struct(letters[buffers:].replace("f", "i").replace("d", "q")).unpack
+
+        def launch(*arguments: Any) -> None:
+            self._require_own_process()
+            parameters = arrange(arguments)
+            values = as_integers(numbers.pack(*parameters[buffers:], *sizes))
+            totals.gpu_launches += 1
+            with self._lock:
+                program(*parameters[:buffers], global_size=groups, local_size=lanes, vals=values)
+
+        return launch

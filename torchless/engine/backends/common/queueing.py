@@ -1,0 +1,91 @@
+"""GPUs whose driver our own native code calls. A launch is a record of bytes, which can wait in a queue."""
+
+import ctypes
+import functools
+import struct
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tinygrad.device import Compiled
+
+from torchless.engine import compiled
+from torchless.engine.backends.common.gpu_device import Dispatch, GpuDevice
+from torchless.engine.backends.cpu.cpu_device import host
+from torchless.engine.runtime.device import Launch
+from torchless.engine.runtime.totals import totals
+
+BATCH = 128
+"""A full queue is submitted, so that the GPU works while Python goes on."""
+
+# It keeps the GIL, so the arguments that one thread sets on a kernel are the ones that it launches with.
+_Native = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
+
+
+def address(pointer: Any) -> int:
+    """Of a C function, or what a C pointer holds."""
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
+
+
+class QueueingDevice(GpuDevice):
+    _SUBMIT: str  # LLVM for `i32 (state, records, count)`, which returns the driver's first error code
+    _state: bytes
+
+    def __init__(self, runtime: Compiled) -> None:
+        super().__init__(runtime)
+        self._submit: Callable[..., Any] = _Native(host.load_source(self._SUBMIT))
+        self._waiting: list[bytes] = []
+        self._failure = 0
+        compiled.queues.append(self._submit_waiting)
+
+    @abstractmethod
+    def _header(self, dispatch: Dispatch, nbytes: int) -> bytes:
+        """What comes before the parameters in a record. They take `nbytes`, as a C structure, padded to 8."""
+
+    @abstractmethod
+    def _check(self, status: int) -> None: ...
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._waiting.clear()
+        self._submit = lambda *launches: self._require_own_process()
+
+    def _launcher(self, dispatch: Dispatch) -> Launch:
+        letters, arrange, waiting, thread = dispatch.letters, dispatch.arrange, self._waiting, compiled.thread
+        varying = struct.Struct(letters[: len(letters) - len(dispatch.sizes)])
+        head, pack = self._header(dispatch, struct.calcsize(letters)), varying.pack
+        tail = struct.pack(letters + "0q", *[0] * (len(letters) - len(dispatch.sizes)), *dispatch.sizes)[varying.size :]
+
+        def launch(*arguments: Any) -> None:
+            record = head + pack(*arrange(arguments)) + tail
+            totals.gpu_launches += 1
+            if waiting or thread.mode.replays:
+                waiting.append(record)
+                if len(waiting) >= BATCH or not thread.mode.replays:
+                    self.flush()
+            elif status := self._submit(self._state, record, 1):
+                self._check(status)
+
+        return launch
+
+    def flush(self) -> None:
+        super().flush()
+        self._submit_waiting()
+        self._check(self._failure)
+
+    def _submit_waiting(self) -> None:
+        if not self._waiting:
+            return
+        with self._lock:
+            if records := self._waiting[:]:
+                submit = self._prepare(records)
+                # No Python runs inside `submit`, so after a Ctrl-C each launch is either waiting or submitted.
+                try:
+                    # The ops have returned, so their results exist: after a failure nothing may be read again.
+                    self._failure = self._failure or submit()
+                finally:
+                    del self._waiting[: len(records)]
+        self._check(self._failure)
+
+    def _prepare(self, records: Sequence[bytes]) -> Callable[[], int]:
+        return functools.partial(self._submit, self._state, b"".join(records), len(records))

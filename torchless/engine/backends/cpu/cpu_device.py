@@ -1,0 +1,197 @@
+"""The CPU as a device: ordinary memory, kernels compiled by llvmlite, and a pool of threads."""
+
+import contextlib
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from tinygrad import UOp, dtypes
+from tinygrad.device import Buffer
+from tinygrad.dtype import DType
+from tinygrad.renderer.llvmir import ldt
+from tinygrad.uop.ops import Ops
+
+from torchless.engine.backends.cpu import blas, native_call
+from torchless.engine.backends.cpu.threads import Pool
+from torchless.engine.codegen import llvm
+from torchless.engine.codegen.builder import Blueprint, Builder, Index, Memory, evaluate
+from torchless.engine.codegen.simd import VectorInstructions
+from torchless.engine.environment import using_tinygrad
+from torchless.engine.runtime.device import Device, Launch
+from torchless.engine.runtime.memory_pool import Block, MemoryPool
+
+_ALIGNMENT = 64
+_IDLE_BYTES = 96 << 20
+_WORK_PER_THREAD = 1 << 14  # below this, handing over costs more than it saves
+_ROW_MAJOR, _AS_STORED, _TRANSPOSED = 101, 111, 112  # CBLAS's constants
+
+Matrix = tuple[Memory, Index, Index, Index]  # memory, position of the first value, row stride, column stride
+
+
+class CpuBuilder(Builder):
+    """A launch covers a range of items, which the pool divides among its threads."""
+
+    on_gpu = False
+    _instructions = VectorInstructions
+    _code: VectorInstructions
+
+    def __init__(self, renderer: llvm.CpuRenderer) -> None:
+        super().__init__(renderer, dtypes.int64)
+        self.native_half, self.lanes = llvm.converts_half(), llvm.vector_lanes()
+        self._first, self._end = self._scalar(998, dtypes.int64, "first"), self._scalar(999, dtypes.int64, "end")
+
+    def _carrier(self, letter: str) -> DType:
+        return dtypes.int64 if letter == "q" else dtypes.float64
+
+    def _parameters(self, sizes: list[UOp]) -> list[UOp]:
+        return [*self._arguments, *sizes, self._first, self._end]
+
+    def _accumulate(self, op: Ops, total: UOp, value: UOp) -> UOp:
+        if op is Ops.MAX or not dtypes.is_float(total.dtype):
+            return total.alu(op, value)
+        return self._code.emit(op, total, value, arg=llvm.REORDERABLE)
+
+    @contextlib.contextmanager
+    def _each_item(self, count: UOp) -> Iterator[UOp]:
+        with self.loop(self._end - self._first) as step:
+            yield self.settle(self._first + step)
+
+    def prefetch(self, memory: Memory, position: Index) -> None:
+        text = "  call void @llvm.prefetch.p0(ptr {0}, i32 0, i32 3, i32 1)"
+        self._code.emit(Ops.CUSTOM, memory.address(position), arg=text, dtype=dtypes.void)
+
+    def vector(self, memory: Memory, position: Index) -> UOp:
+        return self._code.load(memory.address(position), self.lanes)
+
+    def join(self, values: Sequence[UOp | float]) -> UOp:
+        return self._code.join([self.settle(value, dtypes.float32) for value in values])
+
+    def split(self, vector: UOp) -> list[UOp]:
+        return self._code.split(self.settle(vector))
+
+    def total(self, vector: UOp) -> UOp:
+        return self._code.total(self.settle(vector))
+
+    def gemm(self, out: Matrix, left: Matrix, right: Matrix, sizes: Sequence[Index], keep: UOp | float = 0.0) -> None:
+        library, dtype = blas.find(), out[0].dtype
+        assert library is not None
+        integer = dtypes.int64 if library.integer_bits == 64 else dtypes.int32
+
+        def number(value: UOp | float, kind: DType = integer) -> tuple[str, UOp]:
+            return ldt(kind), self.settle(value, kind)
+
+        def by_rows(matrix: Matrix) -> bool:
+            return isinstance(matrix[3], int) and matrix[3] == 1
+
+        def place(matrix: Matrix) -> list[tuple[str, UOp]]:
+            return [("ptr", matrix[0].address(matrix[1])), number(matrix[2] if by_rows(matrix) else matrix[3])]
+
+        orders = [_ROW_MAJOR, *(_AS_STORED if by_rows(matrix) else _TRANSPOSED for matrix in (left, right))]
+        operands = [*(number(order, dtypes.int32) for order in orders), *map(number, sizes), number(1.0, dtype)]
+        operands += [*place(left), *place(right), number(keep, dtype), *place(out)]
+        listed = ", ".join(f"{kind} {{{position + 1}}}" for position, (kind, _) in enumerate(operands))
+        text = f"  {{result}} = inttoptr i64 {{0}} to ptr\n  call {llvm.ABI}void {{result}}({listed})"
+        routine = self.size(-2 if dtype == dtypes.float32 else -1)
+        self._code.emit(Ops.CUSTOM, routine, *(value for _, value in operands), arg=text, dtype=dtypes.void)
+
+
+def host_block(array: np.ndarray) -> Block:
+    """Wrap bytes that already exist."""
+    return Block(array.__array_interface__["data"][0], array.nbytes, array)
+
+
+def _create_block(size: int) -> Block:
+    try:
+        padded = np.empty(size + _ALIGNMENT, np.uint8)
+    except (ValueError, OverflowError) as error:
+        raise MemoryError(str(error)) from None
+    address = padded.__array_interface__["data"][0]
+    skipped = -address % _ALIGNMENT
+    return Block(address + skipped, size, padded[skipped : skipped + size])
+
+
+class CpuDevice(Device):
+    backend = name = "CPU"
+    is_host = True
+
+    def __init__(self, tinygrad_name: str = "CPU") -> None:
+        super().__init__()
+        self.tinygrad_name = tinygrad_name
+        self.renderer = llvm.CpuRenderer()
+        # A stand-in for a GPU reports its memory, and so counts every block.
+        self.memory = MemoryPool(_create_block, lambda block: None, _IDLE_BYTES, shelves=tinygrad_name == "CPU")
+
+    @property
+    def identity(self) -> str:  # type: ignore[override]
+        library = blas.find()
+        return f"{llvm.target_identity()} {library and library.integer_bits}"
+
+    @property
+    def has_blas(self) -> bool:  # type: ignore[override]
+        return blas.find() is not None
+
+    def _builder(self, wide: bool) -> Builder:
+        return CpuBuilder(llvm.FloatIntrinsicsRenderer())
+
+    def load(self, blueprint: Blueprint) -> int:
+        return self.load_source(blueprint.source)
+
+    def load_source(self, source: str) -> int:
+        with using_tinygrad():
+            return llvm.load(self.compile(source))
+
+    def bind(self, blueprint: Blueprint, program: Any, sizes: Sequence[int], work: int) -> Launch:
+        items = evaluate(blueprint.items, sizes)
+        # Negative positions name BLAS's routines, whose addresses differ from one process to the next.
+        library = blas.find() if blueprint.sizes and blueprint.sizes[0] < 0 else None
+        known = [*sizes, *library.routines] if library else sizes
+        fixed = struct.pack(f"{len(blueprint.sizes)}q", *(known[position] for position in blueprint.sizes))
+        if work < 2 * _WORK_PER_THREAD and len(blueprint.arguments) + len(blueprint.sizes) <= native_call.MOST_CELLS:
+            launch = native_call.builtin(host.load_source, program, items, blueprint.arguments, fixed)
+        else:
+            launch = _on_the_pool(program, items, blueprint.arguments, fixed, work)
+        return _holding(library, launch) if library else launch
+
+    def load_fixed(
+        self, name: str, source: str, buffers: int, groups: Any, lanes: Any
+    ) -> Callable[[Sequence[Any]], None]:
+        entry, pack = llvm.Entry(self.load_source(source)), struct.Struct("P" * buffers).pack
+        return lambda handles: entry(pack(*handles), 0, 1)
+
+    def borrow(self, buffer: Buffer) -> Block:
+        return host_block(np.frombuffer(buffer.as_memoryview(force_zero_copy=True), np.uint8))
+
+    def upload(self, block: Block, data: np.ndarray) -> None:
+        block.array[: data.nbytes] = data
+
+    def download(self, data: np.ndarray, block: Block) -> None:
+        data[:] = block.array[: data.nbytes]
+
+    def synchronize(self) -> None:
+        """Launches on the CPU return when they are done."""
+
+
+def _on_the_pool(program: int, items: int, letters: str, fixed: bytes, work: int) -> Launch:
+    entry, pack = llvm.Entry(program), struct.Struct(letters.replace("f", "d")).pack
+    chunks_per_thread = min(max(work // (_WORK_PER_THREAD * 16), 1), 16)
+
+    def launch(*arguments: Any) -> None:
+        if items < 2 or pool.count == 1:
+            entry(pack(*arguments) + fixed, 0, items)
+        else:
+            pool.run(program, pack(*arguments) + fixed, items, chunks_per_thread)
+
+    return launch
+
+
+def _holding(library: blas.Blas, launch: Callable[..., None]) -> Launch:
+    def held(*arguments: Any) -> None:
+        with library:
+            launch(*arguments)
+
+    return held
+
+
+host = CpuDevice()
+pool = Pool(host.load_source)

@@ -1,0 +1,1 @@
+"""NVIDIA's GPUs, through CUDA or tinygrad's own driver."""

@@ -1,0 +1,192 @@
+"""tinygrad's CUDA devices. A sequence of kernels that comes again is launched as one CUDA graph."""
+
+import contextlib
+import ctypes
+import functools
+import struct
+import sys
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tinygrad.runtime.ops_cuda import check, cuda
+
+from torchless.engine.backends import hardware
+from torchless.engine.backends.common.gpu_device import Dispatch
+from torchless.engine.backends.common.queueing import QueueingDevice, address
+from torchless.engine.backends.nvidia import nvidia_device
+from torchless.engine.codegen import llvm
+from torchless.engine.runtime.totals import totals
+
+_SHORTEST_GRAPH, _REMEMBERED = 8, 256
+
+# The state: cuCtxSetCurrent, cuLaunchKernel, cuGraphExecKernelNodeSetParams, the context; then a graph and a node for
+# each record, or null. With a graph, records are not launched but become its nodes' parameters.
+# A record: the first 36 bytes of CUDA_KERNEL_NODE_PARAMS, and the length of the parameters.
+_HEADER = struct.Struct("P3I3III")
+_SUBMIT = f"""
+%Driver = type {{ptr, ptr, ptr, ptr, ptr}}
+%Header = type {{ptr, i32, i32, i32, i32, i32, i32, i32, i32}}
+define {llvm.ABI}i32 @submit(ptr %state, ptr %records, i64 %count) {llvm.ATTRIBUTES} {{
+start:
+  %nbytes = alloca i64
+  %extra = alloca {{i64, ptr, i64, ptr, i64}}
+  %node_parameters = alloca {{%Header, ptr, ptr}}
+  %driver = load %Driver, ptr %state, align 1
+  %select = extractvalue %Driver %driver, 0
+  %launch_kernel = extractvalue %Driver %driver, 1
+  %set_node = extractvalue %Driver %driver, 2
+  %context = extractvalue %Driver %driver, 3
+  %graph = extractvalue %Driver %driver, 4
+  %nodes = getelementptr %Driver, ptr %state, i64 1
+  %selected = call {llvm.ABI}i32 %select(ptr %context)
+  br label %test
+test:
+  %status = phi i32 [%selected, %start], [%launched, %launch], [%updated, %update]
+  %record = phi ptr [%records, %start], [%next, %launch], [%next, %update]
+  %at = phi i64 [0, %start], [%next_at, %launch], [%next_at, %update]
+  %sound = icmp eq i32 %status, 0
+  %any = icmp slt i64 %at, %count
+  %more = and i1 %sound, %any
+  br i1 %more, label %each, label %done
+each:
+  %header = load %Header, ptr %record, align 1
+  %parameters = getelementptr %Header, ptr %record, i64 1
+  %narrow = extractvalue %Header %header, 8
+  %length = zext i32 %narrow to i64
+  store i64 %length, ptr %nbytes
+  %extra1 = insertvalue {{i64, ptr, i64, ptr, i64}} {{i64 1, ptr null, i64 2, ptr null, i64 0}}, ptr %parameters, 1
+  %extra2 = insertvalue {{i64, ptr, i64, ptr, i64}} %extra1, ptr %nbytes, 3
+  store {{i64, ptr, i64, ptr, i64}} %extra2, ptr %extra
+  %past = add i64 %length, 7
+  %padded = and i64 %past, -8
+  %next = getelementptr i8, ptr %parameters, i64 %padded
+  %next_at = add i64 %at, 1
+  %direct = icmp eq ptr %graph, null
+  br i1 %direct, label %launch, label %update
+launch:
+  %function = extractvalue %Header %header, 0
+{"".join(f"  %size{field} = extractvalue %Header %header, {field}{chr(10)}" for field in range(1, 7))}
+  %launched = call {llvm.ABI}i32 %launch_kernel(ptr %function, i32 %size1, i32 %size2, i32 %size3, i32 %size4,
+                                                i32 %size5, i32 %size6, i32 0, ptr null, ptr null, ptr %extra)
+  br label %test
+update:
+  %node1 = insertvalue {{%Header, ptr, ptr}} zeroinitializer, %Header %header, 0
+  %node2 = insertvalue {{%Header, ptr, ptr}} %node1, ptr %extra, 2
+  store {{%Header, ptr, ptr}} %node2, ptr %node_parameters
+  %node_at = getelementptr ptr, ptr %nodes, i64 %at
+  %node = load ptr, ptr %node_at, align 1
+  %updated = call {llvm.ABI}i32 %set_node(ptr %graph, ptr %node, ptr %node_parameters)
+  br label %test
+done:
+  ret i32 %status
+}}
+"""
+
+
+def find_driver() -> None:
+    """tinygrad searches a few folders, where it may miss the driver or meet a toolkit's stub. The loader knows."""
+    if "cuInit" not in vars(cuda.dll):
+        with contextlib.suppress(OSError):
+            nvidia_device.load_library(cuda.dll, "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+class _Graph:
+    """A chain of kernels. Changing its nodes does not affect the launches of it that are under way."""
+
+    def __init__(self, records: Sequence[bytes]) -> None:
+        self.template, self.instance = cuda.CUgraph(), cuda.CUgraphExec()
+        self.records, self.nodes = list(records), []
+        check(cuda.cuGraphCreate(ctypes.byref(self.template), 0))
+        earlier = None
+        for record in records:
+            nbytes = ctypes.c_size_t(_HEADER.unpack_from(record)[-1])
+            extra = (ctypes.c_void_p * 5)(1, address(record) + _HEADER.size, 2, ctypes.addressof(nbytes), 0)
+            parameters = cuda.CUDA_KERNEL_NODE_PARAMS_v1.from_buffer_copy(
+                record[: _HEADER.size] + struct.pack("PP", 0, ctypes.addressof(extra))
+            )
+            node = cuda.CUgraphNode()
+            check(
+                cuda.cuGraphAddKernelNode(
+                    ctypes.byref(node), self.template, earlier, int(earlier is not None), ctypes.byref(parameters)
+                )
+            )
+            earlier = ctypes.pointer(node)
+            self.nodes.append(struct.pack("P", address(node)))
+        check(cuda.cuGraphInstantiate_v2(ctypes.byref(self.instance), self.template, None, None, 0))
+
+    def destroy(self) -> None:
+        check(cuda.cuGraphExecDestroy(self.instance))
+        check(cuda.cuGraphDestroy(self.template))
+
+
+class CudaDevice(QueueingDevice, nvidia_device.NvidiaDevice):
+    _SUBMIT = _SUBMIT
+    _check = staticmethod(check)
+    fuses_from = 1 << 21  # below this a kernel takes less time than Python does to defer it
+
+    def __init__(self, runtime: Any) -> None:
+        super().__init__(runtime)
+        report = hardware.report(self)
+        self.name, self.units = report.name, report.multi_processor_count
+        functions = cuda.dll.cuCtxSetCurrent, cuda.dll.cuLaunchKernel, cuda.dll.cuGraphExecKernelNodeSetParams
+        self._driver = struct.pack("4P", *map(address, (*functions, runtime.context)))
+        self._state = self._driver + struct.pack("P", 0)
+        launch_graph = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
+        self._launch_graph = launch_graph(address(cuda.dll.cuGraphLaunch))
+        self._graphs: OrderedDict[bytes, _Graph | None] = OrderedDict()  # None for a sequence that came once
+        self._uses_graphs = True
+
+    def _has_older_driver(self) -> bool:
+        check(cuda.cuDriverGetVersion(ctypes.byref(version := ctypes.c_int32())))
+        return version.value // 1000 < nvidia_device.compiler_version()[0]
+
+    def _select(self) -> None:
+        check(cuda.cuCtxSetCurrent(self.runtime.context))  # type: ignore[attr-defined]
+
+    def _handle(self, opaque: Any) -> int:
+        return int(opaque.value)
+
+    def _write(self, block: Any, data: np.ndarray) -> None:
+        """The driver stages pageable memory before it returns. tinygrad would pin new memory for every size."""
+        self._select()
+        check(cuda.cuMemcpyHtoDAsync_v2(block.handle, data.ctypes.data, data.nbytes, None))
+
+    def _read(self, data: np.ndarray, block: Any) -> None:
+        """This waits for the device's own queue. tinygrad would wait for every GPU."""
+        self._select()
+        check(cuda.cuMemcpyDtoH_v2(data.ctypes.data, block.handle, data.nbytes))
+
+    def _header(self, dispatch: Dispatch, nbytes: int) -> bytes:
+        return _HEADER.pack(address(dispatch.program.prg), *dispatch.groups, *dispatch.lanes, 0, nbytes)
+
+    def _prepare(self, records: Sequence[bytes]) -> Callable[[], int]:
+        if self._uses_graphs and len(records) >= _SHORTEST_GRAPH:
+            try:
+                if graph := self._graph_of(records):
+                    totals.graph_launches += 1
+                    return functools.partial(self._launch_graph, address(graph.instance), None)
+            except RuntimeError as error:
+                self._uses_graphs = False
+                warnings.warn(f"CUDA refused a graph, so kernels are launched one by one: {error}", stacklevel=1)
+        return super()._prepare(records)
+
+    def _graph_of(self, records: Sequence[bytes]) -> _Graph | None:
+        """One with these records as its nodes, if the same kernels have come before."""
+        key = b"".join([record[:8] for record in records])
+        self._select()
+        came_before = key in self._graphs
+        graph = self._graphs.pop(key, None)  # an update that is interrupted leaves no graph behind
+        if graph is not None:
+            changed = [at for at, record in enumerate(records) if record != graph.records[at]]
+            state = [self._driver, struct.pack("P", address(graph.instance)), *(graph.nodes[at] for at in changed)]
+            check(self._submit(b"".join(state), b"".join([records[at] for at in changed]), len(changed)))
+            graph.records = list(records)
+        elif came_before:
+            graph = _Graph(records)
+        self._graphs[key] = graph
+        if len(self._graphs) > _REMEMBERED and (oldest := self._graphs.popitem(last=False)[1]):
+            oldest.destroy()
+        return graph

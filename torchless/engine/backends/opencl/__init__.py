@@ -1,0 +1,1 @@
+"""Any GPU with an OpenCL driver."""

@@ -1,0 +1,1 @@
+"""What every device has: memory, the kernel cache and plans."""

@@ -1,0 +1,116 @@
+"""What every device offers: memory, and kernels that are compiled once and launched directly."""
+
+import dataclasses
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tinygrad.device import Buffer
+from tinygrad.dtype import DType, dtypes
+from tinygrad.renderer import Renderer
+
+from torchless.engine.codegen.builder import Blueprint, Builder
+from torchless.engine.environment import using_tinygrad
+from torchless.engine.runtime import cache, progress
+from torchless.engine.runtime.memory_pool import Block, MemoryPool
+from torchless.engine.runtime.totals import totals
+
+Launch = Callable[..., None]
+"""Runs a kernel. Takes the kernel's buffers (as handles) and numbers, in the order in which it declared them."""
+
+
+class Device(ABC):
+    backend: str  # tinygrad's name for it
+    name: str
+    identity: str  # everything about it that changes compiled code
+    is_host: bool
+    has_blas: bool
+    has_fragments = False  # its kernels are `mappings.kernel.TensorCoreKernel`s
+    fuses_from = 8192  # smaller results are computed at once, since deferring costs more than a launch
+    units = 64  # multiprocessors of a GPU: a guess, where the driver is not asked
+    tinygrad_name: str  # the same device, to tinygrad's own tensors
+    renderer: Renderer
+    memory: MemoryPool
+
+    def __init__(self) -> None:
+        self._kernels: dict[str, tuple[Blueprint, Any]] = {}
+
+    def supports(self, dtype: DType) -> bool:
+        return dtype in self.renderer.supported_dtypes()
+
+    def has_tensor_cores(self, dtype: DType) -> bool:
+        """Whether it has units that multiply matrices of this narrow dtype into float32."""
+        cores = self.renderer.tensor_cores
+        return dtype.itemsize < 4 and any((core.dtype_in, core.dtype_out) == (dtype, dtypes.float32) for core in cores)
+
+    def plan(
+        self, name: str, key: str, write: Callable[[Builder], None], sizes: Sequence[int], work: int, wide: bool
+    ) -> Launch:
+        """Fix the sizes of the kernel that `write` describes. `key` stands for `write`, in this and later processes.
+
+        `work` is about the number of values that a launch handles. `wide` asks for 64-bit indices, slow on a GPU.
+        """
+        wide = wide or self.is_host
+        key = f"{wide} {key}"
+        if key not in self._kernels:
+            began = time.perf_counter()
+            with using_tinygrad():
+                stored = cache.cached(
+                    f"{self.identity} {cache.code_version()} {key}", lambda: self._trace(name, write, wide)
+                )
+                blueprint = Blueprint(**json.loads(stored))
+                self._kernels[key] = blueprint, self.load(blueprint)
+            totals.loaded += 1
+            totals.build_seconds += time.perf_counter() - began
+        return self.bind(*self._kernels[key], sizes, work)
+
+    def _trace(self, name: str, write: Callable[[Builder], None], wide: bool) -> bytes:
+        builder = self._builder(wide)
+        write(builder)
+        return json.dumps(dataclasses.asdict(builder.finish(name))).encode()
+
+    def compile(self, source: str, compiler: Callable[[str], bytes] | None = None) -> bytes:
+        def run_compiler() -> bytes:
+            with progress.compiling():
+                return (compiler or self.renderer.compiler.compile)(source)
+
+        before = totals.compiled
+        binary = cache.cached(f"{self.identity} {source}", run_compiler)
+        totals.cache_hits += totals.compiled == before
+        return binary
+
+    @abstractmethod
+    def _builder(self, wide: bool) -> Builder: ...
+
+    @abstractmethod
+    def load(self, blueprint: Blueprint) -> Any: ...
+
+    @abstractmethod
+    def bind(self, blueprint: Blueprint, program: Any, sizes: Sequence[int], work: int) -> Launch: ...
+
+    @abstractmethod
+    def load_fixed(
+        self, name: str, source: str, buffers: int, groups: Any, lanes: Any
+    ) -> Callable[[Sequence[Any]], None]:
+        """A kernel that tinygrad scheduled, which takes nothing but a list of handles."""
+
+    @abstractmethod
+    def upload(self, block: Block, data: np.ndarray) -> None:
+        """Copy bytes to the start of a block. `data` may change as soon as this returns."""
+
+    @abstractmethod
+    def download(self, data: np.ndarray, block: Block) -> None:
+        """Wait for earlier launches, and fill `data` from the start of a block."""
+
+    @abstractmethod
+    def borrow(self, buffer: Buffer) -> Block:
+        """The memory of one of tinygrad's buffers, which the caller keeps alive."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Hand the driver any launches that wait in a queue."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
