@@ -140,7 +140,7 @@ def _by_channel(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     return result.as_strided((*result.shape[:3], *output), (*result.stride()[:3], *steps)) if is_one_run else result
 
 
-def spread(gradient: Tensor, weight: Tensor, geometry: Geometry, sizes: Shape) -> Tensor:
+def input_gradient(gradient: Tensor, weight: Tensor, geometry: Geometry, sizes: Shape) -> Tensor:
     """The adjoint in the input, which has spatial `sizes`: a transposed convolution."""
     (filters, per_group, *kernel), groups, precise = weight.shape, geometry.groups, dtypes.computed(gradient.dtype)
     rank, shape = len(kernel), (len(gradient), per_group * groups, *sizes)
@@ -174,13 +174,13 @@ def spread(gradient: Tensor, weight: Tensor, geometry: Geometry, sizes: Shape) -
     return _placed(canvas.transpose(0, 1), canvas.new_zeros(shape), tuple(-pad for pad in geometry.before))
 
 
-def weigh(input: Tensor, gradient: Tensor, geometry: Geometry, kernel: Shape) -> Tensor:
+def weight_gradient(input: Tensor, gradient: Tensor, geometry: Geometry, kernel: Shape) -> Tensor:
     """The adjoint in the weight."""
     shape, precise = (gradient.shape[1], input.shape[1] // geometry.groups, *kernel), dtypes.computed(input.dtype)
     if input._layout.backend is None or not gradient.numel() * input.numel():
         return input.new_zeros(shape, dtype=precise)
     if _suits_winograd(input, shape, geometry, gradient.shape) and winograd.pays_for_weights(gradient.shape):
-        return winograd.weigh(input, gradient, geometry.before)
+        return winograd.weight_gradient(input, gradient, geometry.before)
     total = None
     for some, band, columns in _unfolded(_windows(input, kernel, geometry), len(kernel), shape[0]):
         piece = multiply(_by_group(gradient[some, :, band], geometry.groups), columns.transpose(1, 2), precise)

@@ -68,7 +68,7 @@ def pays_for_weights(result: Shape) -> bool:
     return result[0] * _covering(result[2], 4) * _covering(result[3], 4) >= 32 and result[1] >= 16
 
 
-def weigh(input: Tensor, gradient: Tensor, before: Shape) -> Tensor:
+def weight_gradient(input: Tensor, gradient: Tensor, before: Shape) -> Tensor:
     """The adjoint of `correlate` in the weight."""
     filters, channels, across, total = gradient.shape[1], input.shape[1], _covering(gradient.shape[3], 4), None
     for some, band in _pieces(gradient.shape, channels):
