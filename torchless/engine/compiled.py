@@ -17,6 +17,8 @@ EAGER, COMPILED = Mode(), Mode(most_steps=24, window=64)
 
 class _Thread(threading.local):
     mode = EAGER
+    # In a compiled call whose Python is running, each module is called through this, and may be replayed on its own.
+    module_caller: Callable[..., Any] | None = None
 
 
 thread = _Thread()
