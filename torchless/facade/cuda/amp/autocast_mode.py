@@ -1,7 +1,6 @@
-"""The older spellings of `torch.amp`, for `cuda` alone."""
+"""`torch.autocast` and its decorators for `cuda`."""
 
 import functools
-from typing import Any
 
 import torch
 
@@ -9,11 +8,6 @@ import torch
 class autocast(torch.amp.autocast):
     def __init__(self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True) -> None:
         super().__init__("cuda", dtype, enabled, cache_enabled)
-
-
-class GradScaler(torch.amp.GradScaler):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__("cuda", *args, **kwargs)
 
 
 custom_fwd = functools.partial(torch.amp.custom_fwd, device_type="cuda")
