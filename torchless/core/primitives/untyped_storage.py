@@ -211,13 +211,15 @@ class UntypedStorage:
     def share_memory_(self) -> UntypedStorage:
         """Move the bytes to memory that other processes can share with this one."""
         if self.device is devices.CPU and not self.is_shared():
-            descriptor = _memory_file(size := max(self.nbytes(), 1))
-            memory = np.frombuffer(map_file(descriptor, size, shared=True), np.uint8)[: self.nbytes()]
-            memory[:] = fusion.expose(self._storage).array[: self.nbytes()]
-            self._storage.block = host_block(memory)
-            self._storage.fix()
-            keep_descriptor(self._storage, descriptor)
+            self._move_to_file(_memory_file(max(self.nbytes(), 1)))
         return self
+
+    def _move_to_file(self, descriptor: int) -> None:
+        memory = np.frombuffer(map_file(descriptor, max(self.nbytes(), 1), shared=True), np.uint8)[: self.nbytes()]
+        memory[:] = fusion.expose(self._storage).array[: self.nbytes()]
+        self._storage.block = host_block(memory)
+        self._storage.fix()
+        keep_descriptor(self._storage, descriptor)
 
     def __copy__(self) -> UntypedStorage:
         return self.clone()
