@@ -7,6 +7,8 @@ import pickle
 import random
 import re
 import stat
+import struct
+import tarfile
 import tempfile
 import tracemalloc
 import zipfile
@@ -197,6 +199,99 @@ def test_bad_files_name_their_cause(cause):
 def test_saved_attributes_cannot_move_a_tensor():
     arguments = (*view(0, (4,), (1,)).recipe[:1], torch.Tensor, view(0, (4,), (1,)).recipe[1], {"_offset": 1 << 40})
     assert loaded(saved(Calls(torch._tensor._rebuild_from_type_v2, arguments))).tolist() == [1] * 4
+
+
+class Summing:
+    """Reads its tensor while it is being unpickled."""
+
+    def __init__(self):
+        self.values = torch.arange(1000.0)
+
+    def __setstate__(self, state):
+        self.total = state["values"].sum().item()
+
+
+# What PyTorch writes for torch.tensor([1 + 2j, 3 + 4j]).conj(): the values as they were, and a flag.
+def conjugated():
+    storage = torch.tensor([1 + 2j, 3 + 4j]).storage()
+    return Calls(torch._utils._rebuild_tensor_v2, (storage, 0, (2,), (1,), False, {}, {"conj": True}))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_storages_are_filled_before_anything_can_read_them(form):
+    assert loaded(saved(conjugated(), form)).tolist() == [1 - 2j, 3 - 4j]
+    assert loaded(saved(Summing(), form), weights_only=False).total == 499500
+    seen = []
+    loaded(saved(torch.arange(3, dtype=torch.uint8), form), map_location=lambda storage, _: seen.extend(storage))
+    assert seen == [0, 1, 2]
+
+
+def test_legacy_checkpoints_follow_one_another_in_a_stream():
+    stream = io.BytesIO(saved(torch.ones(2), "legacy") + saved(torch.arange(2), "legacy"))
+    assert [torch.load(stream).tolist() for _ in range(2)] == [[1, 1], [0, 1]]
+
+
+def tar_checkpoint(count=6, **replaced):
+    """A 2 x 2 tensor on a view of the last four of a storage's six values."""
+    pickler = pickle.Pickler(index := io.BytesIO(), 2)
+    pickler.persistent_id = lambda value: "3" if value is Settings else None
+    pickler.dump({"weight": Settings})
+    storage = pickle.dumps((1, "cpu", torch.FloatStorage), 2) + struct.pack("<q6f", count, *range(6))
+    members = {
+        "sys_info": pickle.dumps({"protocol_version": 1000}, 2),
+        "pickle": index.getvalue(),
+        "tensors": pickle.dumps(1, 2) + pickle.dumps((3, 2, None), 2) + struct.pack("<6q", 2, 2, 2, 1, 2, 0),
+        "storages": pickle.dumps(1, 2) + storage + pickle.dumps([(2, 1, 2, 4)], 2),
+    }
+    with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as archive:
+        for name, content in (members | replaced).items():
+            (entry := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    return stream.getvalue()
+
+
+def test_the_tar_format(device, tmp_path, expect):
+    (path := tmp_path / "old.pth").write_bytes(tar_checkpoint())
+    expect(torch.load(path, weights_only=False)["weight"].to(device))
+    expect.raises(lambda: torch.load(path))
+
+
+@pytest.mark.parametrize("data", [lambda: tar_checkpoint(1 << 40), lambda: tar_checkpoint()[:3100]])
+def test_a_damaged_tar_checkpoint_is_refused(data):
+    with pytest.raises(RuntimeError, match="truncated or corrupt"):
+        loaded(data(), weights_only=False)
+
+
+def test_unsafe_globals_are_listed_without_being_run(tmp_path, expect):
+    data = saved([Calls(os.mkdir, (str(tmp_path / "made"),)), Settings, torch.ones(1), {1}])
+    expect([sorted(torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))), os.listdir(tmp_path)])
+    expect.raises(lambda: torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(saved(1, "legacy"))))
+
+
+def test_programs_replace_and_call_the_functions_that_rebuild_tensors(monkeypatch, tmp_path, expect):
+    torch.save(torch.arange(6.0)[2:], path := tmp_path / "a.pt")
+    plain = torch._utils._rebuild_tensor
+    monkeypatch.setattr(torch._utils, "_rebuild_tensor", lambda *arguments: 2 * plain(*arguments))
+    expect(torch.load(path))
+    stand_in = torch.storage.TypedStorage(dtype=torch.half, device="meta", _internal=True)
+    expect(torch._utils._rebuild_tensor_v2(stand_in, 1, (2, 3), (3, 1), False, backward_hooks={}).shape)
+    reader = torch.PyTorchFileReader(str(path))
+    expect(reader.get_storage_from_record("data/0", 24, torch.UntypedStorage).untyped_storage().tolist())
+    expect([reader.has_record("data/1"), reader.get_record("byteorder"), reader.get_record_offset("data/0") % 64])
+
+
+OLD_LAYERS = {
+    "recompute_scale_factor": lambda: torch.nn.Upsample(scale_factor=1.7, mode="linear"),
+    "padding_mode": lambda: torch.nn.Conv1d(2, 2, 3, padding=1),
+    "proj_size": lambda: torch.nn.LSTM(4, 2),
+    "activation": lambda: torch.nn.TransformerEncoderLayer(4, 2, 4).eval(),
+}
+
+
+@pytest.mark.parametrize("setting", OLD_LAYERS)
+def test_layers_pickled_before_a_setting_existed(setting, expect):
+    delattr(layer := OLD_LAYERS[setting](), setting)
+    expect(loaded(saved(layer), weights_only=False)(torch.randn(1, 2, 4)))
 
 
 def test_a_checkpoint_that_was_zipped_again_loads():

@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
+from torch._helpers import *  # noqa: F403
 from torch.storage import TypedStorage, UntypedStorage
+from torchless.core.primitives.transfer import from_array
 from torchless.core.tensor import Tensor, dtypes, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, strided
 
@@ -30,10 +32,12 @@ def _view(storage: Any, dtype: Any, offset: int, size: Any, stride: Any) -> Tens
         raise TypeError(f"a tensor needs a storage, not {type(storage).__name__}")
     layout = _checked_layout(size, stride, offset, dtype or storage.dtype, storage.device)  # type: ignore[union-attr]
     if layout.numel and (needed := layout.nbytes + offset * layout.dtype.itemsize) > storage.nbytes():
-        raise RuntimeError(
-            f"sizes {size}, strides {stride} and offset {offset} need {needed} bytes, "
-            f"and so reach outside their storage of {storage.nbytes()} bytes"
-        )
+        if not getattr(storage, "_grows", False):
+            raise RuntimeError(
+                f"sizes {size}, strides {stride} and offset {offset} need {needed} bytes, "
+                f"and so reach outside their storage of {storage.nbytes()} bytes"
+            )
+        storage.untyped().resize_(needed)  # scanners and lazy loaders rebuild tensors on empty stand-ins
     return wrap(storage.untyped()._storage, layout, offset)
 
 
@@ -42,17 +46,33 @@ def _rebuild_tensor(storage: TypedStorage, storage_offset: int, size: Any, strid
 
 
 def _rebuild_tensor_v2(
-    storage: Any, offset: int, size: Any, stride: Any, requires_grad: bool, hooks: Any, metadata: Any = None
+    storage: Any,
+    storage_offset: int,
+    size: Any,
+    stride: Any,
+    requires_grad: bool,
+    backward_hooks: Any,
+    metadata: Any = None,
 ) -> Tensor:
-    return _rebuild_tensor_v3(storage, offset, size, stride, requires_grad, hooks, None, metadata)
+    return _finished(_rebuild_tensor(storage, storage_offset, size, stride), requires_grad, metadata)
 
 
 def _rebuild_tensor_v3(
-    storage: Any, offset: int, size: Any, stride: Any, requires_grad: bool, hooks: Any, dtype: Any, metadata: Any = None
+    storage: Any,
+    storage_offset: int,
+    size: Any,
+    stride: Any,
+    requires_grad: bool,
+    backward_hooks: Any,
+    dtype: Any,
+    metadata: Any = None,
 ) -> Tensor:
-    tensor = _view(storage, dtype, offset, size, stride)
+    return _finished(_view(storage, dtype, storage_offset, size, stride), requires_grad, metadata)
+
+
+def _finished(tensor: Tensor, requires_grad: bool, metadata: Any) -> Tensor:
     if metadata and (metadata.get("conj") or metadata.get("neg")):  # PyTorch had not yet applied these to the values
-        if tensor._layout.may_overlap() and tensor.numel() > storage.nbytes():
+        if tensor._layout.may_overlap() and tensor.numel() > tensor.untyped_storage().nbytes():
             raise RuntimeError("a conjugated or negated tensor has more elements than its storage")
         tensor = tensor.conj() if metadata.get("conj") else tensor
         tensor = -tensor if metadata.get("neg") else tensor
@@ -70,11 +90,19 @@ def _rebuild_device_tensor_from_cpu_tensor(data: Tensor, dtype: Any, device: Any
     return data.requires_grad_(requires_grad)
 
 
-def _rebuild_parameter(data: Tensor, requires_grad: bool, hooks: Any) -> Tensor:
+def _rebuild_device_tensor_from_numpy(data: Any, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
+    """Older files from such devices hold arrays, in float32 where numpy lacks the dtype."""
+    return from_array(data).to(dtypes.parse(dtype)).requires_grad_(requires_grad)
+
+
+_rebuild_xla_tensor = _rebuild_device_tensor_from_numpy
+
+
+def _rebuild_parameter(data: Tensor, requires_grad: bool, backward_hooks: Any) -> Tensor:
     return torch.nn.Parameter(data, requires_grad)
 
 
-def _rebuild_parameter_with_state(data: Tensor, requires_grad: bool, hooks: Any, state: Any) -> Tensor:
+def _rebuild_parameter_with_state(data: Tensor, requires_grad: bool, backward_hooks: Any, state: Any) -> Tensor:
     return _set_obj_state(torch.nn.Parameter(data, requires_grad), state)
 
 

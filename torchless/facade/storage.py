@@ -20,6 +20,7 @@ _FORWARDED = ("_cdata", "data_ptr", "device", "filename", "get_device", "is_cuda
 class TypedStorage:
     dtype: dtypes.dtype
     is_sparse = False
+    _grows = True  # to fit a tensor that is rebuilt on it. One that came from a file does not
 
     def __init__(
         self,

@@ -1,18 +1,27 @@
 """`torch.save` and `torch.load`, in PyTorch's zip and legacy formats."""
 
 import contextlib
+import io
 import os
 import pickle
-from typing import Any
+from typing import IO, Any
 
-from torch._refusal import refusing
-from torch.serialization import _reading, _writing
-from torch.serialization._allowed import add_safe_globals, clear_safe_globals, get_safe_globals, safe_globals
+from torch.serialization import _formats, _writing
+from torch.serialization._allowed import (
+    add_safe_globals,
+    allowed_names,
+    clear_safe_globals,
+    full_name,
+    get_safe_globals,
+    safe_globals,
+)
+from torch.serialization._archive import ZIP_MAGIC, PyTorchFileReader, open_checkpoint
 from torch.serialization._locations import MAP_LOCATION, default_restore_location, location_tag
+from torch.serialization._reading import Window, blaming_the_file
+from torch.serialization._survey import Survey
 from torch.serialization._writing import DEFAULT_PROTOCOL, MAGIC_NUMBER, PROTOCOL_VERSION
 from torchless.core.tensor.memory_formats import LAYOUTS
 
-PyTorchFileReader = refusing("torch", "PyTorchFileReader", "use torch.load, with mmap=True to read lazily")
 _TRUE = ("1", "y", "yes", "true")
 
 
@@ -61,9 +70,39 @@ def load(
         return _load_safetensors(f, map_location)
     if mmap and not is_path:
         raise ValueError("mmap=True needs a path, not a stream")
-    with open(f, "rb") if is_path else contextlib.nullcontext(f) as stream:
+    with _open_file_like(f, "rb") as stream:
         trusted = None if weights_only else pickle_module or pickle
-        return _reading.read(stream, map_location, trusted, bool(mmap), {"encoding": "utf-8", **pickle_load_args})
+        return _formats.read(stream, map_location, trusted, bool(mmap), {"encoding": "utf-8", **pickle_load_args})
+
+
+def get_unsafe_globals_in_checkpoint(f: Any) -> list[str]:
+    """The classes and functions that the file names and `weights_only` does not allow. None of them is run."""
+    with _open_file_like(f, "rb") as stream:
+        if not _is_zipfile(stream):
+            raise ValueError("get_unsafe_globals_in_checkpoint needs a file in torch.save's zip format")
+        pickled = open_checkpoint(stream).get_record("data.pkl")
+    with blaming_the_file():
+        named = {full_name(*each) for each in Survey(Window(io.BytesIO(pickled))).globals}
+    return sorted(named - allowed_names().keys())
+
+
+def _open_file_like(name_or_buffer: Any, mode: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+    is_path = isinstance(name_or_buffer, str | os.PathLike)
+    return open(name_or_buffer, mode) if is_path else contextlib.nullcontext(name_or_buffer)
+
+
+def _open_zipfile_reader(name_or_buffer: Any) -> contextlib.AbstractContextManager[PyTorchFileReader]:
+    return contextlib.nullcontext(PyTorchFileReader(name_or_buffer))
+
+
+def _is_zipfile(f: IO[bytes]) -> bool:
+    start, head = f.tell(), f.read(len(ZIP_MAGIC))
+    f.seek(start)
+    return head == ZIP_MAGIC
+
+
+def _is_torchscript_zip(zip_file: PyTorchFileReader) -> bool:
+    return zip_file.has_record("constants.pkl")
 
 
 def _load_safetensors(path: Any, map_location: MAP_LOCATION) -> Any:

@@ -59,11 +59,12 @@ def _of_contents(kind: type) -> Callable[..., Any]:
 
 
 def _built_in() -> dict[str, Any]:
-    rebuilders = [function for name, function in vars(_utils).items() if name.startswith("_rebuild_")]
-    rebuilders += [_tensor._rebuild_from_type_v2, torch.serialization._get_layout]
+    rebuilders = [_tensor._rebuild_from_type_v2, torch.serialization._get_layout]
     classes = [*_CONTAINERS, complex, torch.device, torch.Tensor, torch.nn.Parameter, TypedStorage, UntypedStorage]
     classes += [*NAMED_TYPES.values(), *_legacy_types.on("cpu").values()]
     named = _by_name(rebuilders + classes)
+    # By the names that they stand under, since programs replace them.
+    named |= {f"torch._utils.{name}": each for name, each in vars(_utils).items() if name.startswith("_rebuild_")}
     named |= {str(value): value for value in (*dtypes.BY_NAME.values(), *memory_formats.LAYOUTS.values())}
     named |= {f"torch.cuda.{kind.__name__}": kind for kind in NAMED_TYPES.values()}
     return (
@@ -71,6 +72,14 @@ def _built_in() -> dict[str, Any]:
         | {f"builtins.{kind.__name__}": _of_contents(kind) for kind in (bytes, bytearray)}
         | {"_codecs.encode": _encode}
     )
+
+
+def allowed_names() -> dict[str, Any]:
+    return _by_name(get_safe_globals()) | _built_in()
+
+
+def full_name(module: str, name: str) -> str:
+    return f"{'builtins' if module == '__builtin__' else module}.{name}"
 
 
 class Refusal(pickle.UnpicklingError):
@@ -91,14 +100,13 @@ class WeightsUnpickler(pickle._Unpickler):
     def __init__(self, file: Any, **options: Any) -> None:
         super().__init__(file, **options)
         self._added = _by_name(get_safe_globals())
-        self._known = self._added | _built_in()
+        self._known = allowed_names()
         self._known_ids = set(map(id, self._known.values()))
 
     def find_class(self, module: str, name: str) -> Any:
-        full_name = f"{'builtins' if module == '__builtin__' else module}.{name}"
-        if full_name not in self._known:
-            raise Refusal(f"Unsupported global: GLOBAL {full_name} is not an allowed global")
-        return self._known[full_name]
+        if (wanted := full_name(module, name)) not in self._known:
+            raise Refusal(f"Unsupported global: GLOBAL {wanted} is not an allowed global")
+        return self._known[wanted]
 
     def _check_call(self, function: Any, arguments: Any) -> None:
         if id(function) not in self._known_ids or type(arguments) is not tuple:

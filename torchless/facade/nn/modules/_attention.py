@@ -11,6 +11,8 @@ from torch.nn.modules.module import Module
 
 
 class MultiheadAttention(Module):
+    _old_defaults = {"_qkv_same_embed_dim": True}
+
     def __init__(
         self,
         embed_dim: int,

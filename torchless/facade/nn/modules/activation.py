@@ -47,6 +47,7 @@ class _Shrink(Module):
 
 class _AlongDim(Layer):
     _printed = ("dim",)
+    _old_defaults = {"dim": None}
 
     def __init__(self, dim: int | None = None) -> None:
         super().__init__()

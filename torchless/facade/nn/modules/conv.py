@@ -19,6 +19,8 @@ _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
 class _ConvNd(Module):
+    _old_defaults = {"padding_mode": "zeros"}
+
     def __init__(
         self,
         in_channels: int,

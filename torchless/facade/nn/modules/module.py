@@ -108,6 +108,7 @@ class Module(_Base):
     call_super_init = False
     forward: Callable[..., Any] = _forward_unimplemented
     _version = 1
+    _old_defaults: dict[str, Any] = {}  # settings that a layer lacks if an old release pickled it
     _compiled_call_impl: Callable[..., Any] | None = None
     _is_full_backward_hook: bool | None
     _forward_hooks: Hooks
@@ -150,6 +151,7 @@ class Module(_Base):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(_fresh_state() | state)  # older pickles lack the newer kinds of hook
+        self.__dict__.update({name: value for name, value in self._old_defaults.items() if not hasattr(self, name)})
 
     def register_forward_pre_hook(
         self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False

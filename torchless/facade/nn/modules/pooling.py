@@ -68,6 +68,8 @@ class _MaxUnpoolNd(_WindowPool):
 
 
 class _AvgPoolNd(_WindowPool):
+    _old_defaults = {"padding": 0, "ceil_mode": False, "count_include_pad": True}
+
     def __init__(
         self,
         kernel_size: Size,

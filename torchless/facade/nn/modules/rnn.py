@@ -70,6 +70,8 @@ class _Recurrent(Module):
 
 
 class RNNBase(_Recurrent):
+    _old_defaults = {"proj_size": 0}
+
     def __init__(
         self,
         mode: str,
@@ -138,6 +140,14 @@ class RNNBase(_Recurrent):
         names = [name for names in self._all_weights for name in names]
         flat = {"_flat_weights_names": names, "_flat_weights": [self._parameters.get(name) for name in names]}
         return super().__getstate__() | flat
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        groups = state.get("all_weights") or self._all_weights
+        if not isinstance(groups[0][0], str):  # the first releases listed the parameters themselves
+            names = {id(parameter): name for name, parameter in self._parameters.items()}
+            groups = [[names[id(parameter)] for parameter in group] for group in groups]
+        self._all_weights = groups
 
     def flatten_parameters(self) -> None:
         """Nothing to do: only cuDNN wants the weights in one block."""

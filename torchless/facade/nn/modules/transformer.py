@@ -37,6 +37,8 @@ def _get_activation_fn(activation: str) -> Callable[[Tensor], Tensor]:
 
 
 class _TransformerLayer(Module):
+    _old_defaults = {"activation": F.relu}
+
     _attention_names: tuple[str, ...]
 
     def __init__(

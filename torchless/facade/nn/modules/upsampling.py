@@ -11,6 +11,8 @@ __all__ = ["Upsample", "UpsamplingBilinear2d", "UpsamplingNearest2d"]
 
 
 class Upsample(Module):
+    _old_defaults = {"recompute_scale_factor": True}
+
     def __init__(
         self,
         size: Size | None = None,

@@ -1,0 +1,104 @@
+"""Reads the zip format."""
+
+import io
+import os
+import struct
+import zipfile
+from typing import IO, Any
+
+from torch.serialization._reading import DamagedFile, Reader, Window, blaming_the_file, fill
+from torch.storage import UntypedStorage
+from torchless.core.primitives import untyped_storage
+from torchless.core.tensor import Tensor, dtypes
+from torchless.errors import UnsupportedError
+
+ZIP_MAGIC = b"PK\x03\x04"
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_BEST_COMPRESSION = 1032  # that deflate can reach
+
+
+class PyTorchFileReader:
+    """The records of a checkpoint, by their names below its one folder. Lazy loaders use it directly."""
+
+    def __init__(self, file: str | os.PathLike[str] | IO[bytes]) -> None:
+        with blaming_the_file():
+            self._archive = zipfile.ZipFile(file)  # closes a file that it opened, when it is collected
+        self.stream: IO[bytes] = self._archive.fp  # type: ignore[assignment]
+        self._window, records = Window(self.stream), self._archive.infolist()
+        self._records = {record.filename.partition("/")[2]: record for record in records}
+        if sum(record.compress_size for record in records) > self._window.end:
+            raise DamagedFile(f"its records claim more than the file's {self._window.end} bytes")
+
+    def get_all_records(self) -> list[str]:
+        return list(self._records)
+
+    def has_record(self, name: str) -> bool:
+        return name in self._records
+
+    def get_record_size(self, name: str) -> int:
+        if name not in self._records:
+            raise DamagedFile(f"the record {name} is missing")
+        return self._records[name].file_size
+
+    def get_record(self, name: str) -> bytes:
+        with blaming_the_file():
+            return self.open(name, size := self.get_record_size(name)).read(size)
+
+    def get_record_offset(self, name: str) -> int:
+        if self.open(name, 0) is not self.stream:
+            raise RuntimeError(f"the record {name} is compressed, so its bytes are at no offset in the file")
+        return self.stream.tell()
+
+    def get_storage_from_record(self, name: str, numel: int, dtype: Any) -> Tensor:
+        """`UntypedStorage` stands for bytes."""
+        dtype = dtype if isinstance(dtype, dtypes.dtype) else dtypes.uint8
+        with blaming_the_file():
+            stream = self.open(name, nbytes := numel * dtype.itemsize)
+            fill(storage := UntypedStorage(nbytes), stream)
+        return storage._as_tensor(dtype)
+
+    def open(self, name: str, nbytes: int) -> IO[bytes]:
+        """A stream at the start of a record that holds at least `nbytes`."""
+        if (size := self.get_record_size(name)) < nbytes:
+            raise DamagedFile(f"a storage of {nbytes} bytes reaches outside its record of {size}")
+        record = self._records[name]
+        if record.compress_type != zipfile.ZIP_STORED:
+            if record.compress_type != zipfile.ZIP_DEFLATED or size > record.compress_size * _BEST_COMPRESSION:
+                raise DamagedFile(f"{record.filename} claims a compression that is not possible")
+            return self._archive.open(record)
+        self.stream.seek(record.header_offset)
+        magic, *lengths = _LOCAL_HEADER.unpack(self._window.read(_LOCAL_HEADER.size))
+        self._window.read(sum(lengths))
+        if magic != ZIP_MAGIC or size > min(record.compress_size, self._window.left()):
+            raise DamagedFile(f"{record.filename} reaches outside the file")
+        return self.stream
+
+
+def open_checkpoint(stream: IO[bytes]) -> PyTorchFileReader:
+    archive = PyTorchFileReader(stream)
+    if archive.has_record("constants.pkl"):
+        raise UnsupportedError(
+            "This file is a TorchScript archive, which holds a program for PyTorch's own interpreter. "
+            "With PyTorch, save torch.jit.load(file).state_dict() and load that."
+        )
+    if not archive.has_record("data.pkl"):
+        raise RuntimeError("torch.load failed: the file is a zip archive, but no checkpoint: it has no data.pkl")
+    return archive
+
+
+class ZipReader(Reader):
+    def read(self, mapped: bool) -> Any:
+        stream = self._window.stream
+        self._archive = archive = open_checkpoint(stream)
+        if archive.has_record("byteorder") and archive.get_record("byteorder") == b"big":
+            raise UnsupportedError("This file is big-endian. Load it with PyTorch and save it again.")
+        self._mapping = memoryview(untyped_storage.map_file(stream.fileno(), self._window.end)) if mapped else None
+        return self._unpickle(io.BytesIO(archive.get_record("data.pkl")))
+
+    def _storage(self, key: str, nbytes: int) -> UntypedStorage:
+        with blaming_the_file():
+            stream = self._archive.open(f"data/{key}", nbytes)
+            if self._mapping is not None and stream is self._archive.stream:
+                return untyped_storage.on_memory(self._mapping[stream.tell() :][:nbytes])
+            fill(storage := self._blank(nbytes), stream)
+        return storage
