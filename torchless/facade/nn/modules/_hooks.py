@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import warnings
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from torchless.core.autograd.handles import Hook, Hooks, add_hook
 
@@ -90,13 +89,19 @@ def call_with_hooks(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any
 
             taps = GradientTaps(module, before, full)
             args = taps.tap_inputs(args)
-        result = module.forward(*args, **kwargs)
+        last_step = None
+        if partial:
+            from torch.nn.modules._last_step import LastStep
+
+            last_step = LastStep(module, partial)
+        with last_step or contextlib.nullcontext():
+            result = module.forward(*args, **kwargs)
         for hook_id, hook in (*_global_forward_hooks.items(), *module._forward_hooks.items()):
             result = run_forward_hook(hook_id, hook)
         if taps:
             result = taps.tap_outputs(result)
-        if partial:
-            _hook_last_operation(module, result, partial)
+        if last_step:
+            last_step.attach(result)
         return result
     except Exception:
         for hook_id, hook in (*_global_forward_hooks.items(), *module._forward_hooks.items()):
@@ -133,18 +138,3 @@ def _backward_hooks(module: Module) -> tuple[list[Hook], list[Hook]]:
         (partial if hook_id in _global_partial_backward_hooks else full).append(hook)
     (full if module._is_full_backward_hook else partial).extend(module._backward_hooks.values())
     return full, partial
-
-
-def _hook_last_operation(module: Module, result: Any, hooks: list[Hook]) -> None:
-    while not isinstance(result, Tensor):
-        result = next(v for v in result.values() if isinstance(v, Tensor)) if isinstance(result, dict) else result[0]
-    if result.grad_fn is not None:
-        if next(module.parameters(), None) is not None:
-            warnings.warn(
-                "register_backward_hook shows the gradients of a module's last step, whose inputs may not be those of "
-                "PyTorch's last step. grad_output is the same; for grad_input, use register_full_backward_hook.",
-                FutureWarning,
-                stacklevel=2,
-            )
-        for hook in hooks:
-            result.grad_fn.register_hook(functools.partial(hook, module))
