@@ -5,7 +5,7 @@ from typing import Any
 
 import torch  # as in PyTorch, where libraries have come to write `torch.torch.Tensor`
 import torchless.core.ops
-from torch import _C, _legacy_types, _tensor, _utils, storage, version
+from torch import _C, _legacy_types, _tensor, _utils, multiprocessing, storage, version
 from torch._gpus import get_device_module
 from torch._legacy_types import set_default_tensor_type
 from torch._refusal import missing_op as _missing_op

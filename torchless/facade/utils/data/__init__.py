@@ -1,9 +1,9 @@
 """Datasets, samplers and the DataLoader."""
 
 from torch._submodules import import_on_access
-from torch.utils.data._fetch import get_worker_info
 from torch.utils.data._utils.collate import default_collate, default_convert
-from torch.utils.data.dataloader import DataLoader
+from torch.utils.data._utils.worker import get_worker_info
+from torch.utils.data.dataloader import DataLoader, _DatasetKind
 from torch.utils.data.dataset import (
     ChainDataset,
     ConcatDataset,

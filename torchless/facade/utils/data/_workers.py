@@ -14,20 +14,20 @@ import pickle
 import queue
 import random
 import signal
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import torch
-from torch.utils.data import _fetch
-from torch.utils.data._fetch import Fetcher, WorkerInfo
+from torch._utils import ExceptionWrapper
+from torch.utils.data._utils import worker as this_worker
+from torch.utils.data._utils.fetch import _DatasetKind
+from torch.utils.data._utils.worker import WorkerInfo
 
 if TYPE_CHECKING:
     from torch.utils.data.dataloader import DataLoader
@@ -42,34 +42,13 @@ class _Signal(enum.Enum):
     EXHAUSTED = enum.auto()
 
 
-@dataclass
-class _Failure:
-    """A worker's exception as text, since exceptions need not pickle."""
-
-    kind: type[Exception]
-    message: str
-
-    @classmethod
-    def of(cls, error: Exception, worker: int) -> _Failure:
-        kind = RuntimeError if "<locals>" in type(error).__qualname__ else type(error)
-        trace = "".join(traceback.format_exception(error))
-        return cls(kind, f"Caught {type(error).__name__} in DataLoader worker process {worker}.\nOriginal {trace}")
-
-    def exception(self) -> Exception:
-        try:
-            return self.kind(self.message)
-        except Exception:  # the class wants other arguments
-            return RuntimeError(self.message)
-
-
 def _become_worker(info: WorkerInfo) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the main process hears Ctrl-C and stops its workers
-    _fetch.current_worker = info
+    this_worker._worker_info = info
     torch.set_num_threads(1)
     torch.manual_seed(info.seed)
     random.seed(info.seed)
-    high, low = divmod(info.seed - info.id, 2**32)
-    np.random.seed(np.random.SeedSequence([info.id, low, high, 0]).generate_state(4))
+    np.random.seed(this_worker._generate_state(info.seed - info.id, info.id))
 
 
 def _requests_while_parent_lives(requests: Any) -> Iterator[Any]:
@@ -81,39 +60,38 @@ def _requests_while_parent_lives(requests: Any) -> Iterator[Any]:
 
 
 def _serve(
-    fetcher: Fetcher, info: WorkerInfo, setup: Callable[[int], None] | None, requests: Any, answers: Connection
+    recipe: tuple[Any, ...], info: WorkerInfo, setup: Callable[[int], None] | None, requests: Any, answers: Connection
 ) -> None:
+    """`recipe` has the arguments of `create_fetcher`."""
     _become_worker(info)
     sender = ThreadPoolExecutor(1)  # so that the next batch is read while this one waits to be collected
-    rewind_first = False
+    fetcher, where = None, f"in DataLoader worker process {info.id}"
     for request in _requests_while_parent_lives(requests):
         if request is _Signal.QUIT:
             break
         if request is _Signal.REWIND:
-            rewind_first = True
+            fetcher = None
             continue
         try:
             if setup is not None:
                 setup(info.id)
                 setup = None
-            if rewind_first:
-                fetcher.rewind()
-                rewind_first = False
+            fetcher = fetcher or _DatasetKind.create_fetcher(*recipe)
             answer = pickle.dumps(fetcher.fetch(request), pickle.HIGHEST_PROTOCOL)
         except Exception as error:
-            ended = isinstance(error, StopIteration) and fetcher.stream is not None
-            answer = pickle.dumps(_Signal.EXHAUSTED if ended else _Failure.of(error, info.id))
+            ended = isinstance(error, StopIteration) and recipe[0] == _DatasetKind.Iterable
+            answer = pickle.dumps(_Signal.EXHAUSTED if ended else ExceptionWrapper(where=where))
         sender.submit(answers.send_bytes, answer)
 
 
 class _Worker:
-    def __init__(self, context: Any, fetcher: Fetcher, info: WorkerInfo, setup: Callable[[int], None] | None) -> None:
+    def __init__(
+        self, context: Any, recipe: tuple[Any, ...], info: WorkerInfo, setup: Callable[[int], None] | None
+    ) -> None:
         self.requests = context.Queue()
         self.requests.cancel_join_thread()
         self.answers, their_end = context.Pipe(duplex=False)
-        self.process = context.Process(
-            target=_serve, args=(fetcher, info, setup, self.requests, their_end), daemon=True
-        )
+        self.process = context.Process(target=_serve, args=(recipe, info, setup, self.requests, their_end), daemon=True)
         self.process.start()
         their_end.close()
 
@@ -136,7 +114,7 @@ def _stop(workers: list[_Worker], awaited: deque[_Worker], owner: int) -> None:
 class WorkerPool:
     """Deals a sampler's indices to the workers in turn, and keeps a fixed number of batches on order."""
 
-    def __init__(self, loader: DataLoader[Any], fetcher: Fetcher, base_seed: int) -> None:
+    def __init__(self, loader: DataLoader[Any], recipe: tuple[Any, ...], base_seed: int) -> None:
         self._prefetch = loader.num_workers * (loader.prefetch_factor or 1)
         self._timeout, self._in_order = loader.timeout, loader.in_order
         self._workers: list[_Worker] = []
@@ -147,11 +125,15 @@ class WorkerPool:
         context = loader.multiprocessing_context or multiprocessing
         for number in range(loader.num_workers):
             info = WorkerInfo(number, loader.num_workers, base_seed + number, loader.dataset)
-            self._workers.append(_Worker(context, fetcher, info, loader.worker_init_fn))
+            self._workers.append(_Worker(context, recipe, info, loader.worker_init_fn))
 
     @property
     def running(self) -> bool:
         return self._finalizer.alive
+
+    @property
+    def processes(self) -> list[Any]:
+        return [worker.process for worker in self._workers]
 
     def stop(self) -> None:
         self._finalizer()
@@ -171,8 +153,8 @@ class WorkerPool:
             if answer is _Signal.EXHAUSTED and worker in self._turns:
                 self._turns.remove(worker)
             self._order_one()
-            if isinstance(answer, _Failure):
-                raise answer.exception()
+            if isinstance(answer, ExceptionWrapper):
+                answer.reraise()
             if answer is not _Signal.EXHAUSTED:
                 return answer
         raise StopIteration

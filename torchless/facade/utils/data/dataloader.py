@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import itertools
 import multiprocessing
+import os
+import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic
 
 import torch
-from torch.utils.data._fetch import Fetcher
-from torch.utils.data._utils.collate import default_collate, default_convert, pin
+from torch._utils import ExceptionWrapper as ExceptionWrapper
+from torch.utils.data import _utils
+from torch.utils.data._utils.collate import default_collate as default_collate
+from torch.utils.data._utils.collate import default_convert as default_convert
+from torch.utils.data._utils.fetch import _DatasetKind
+from torch.utils.data._utils.worker import get_worker_info as get_worker_info
+from torch.utils.data.dataset import Dataset as Dataset
 from torch.utils.data.dataset import IterableDataset, T_co
 from torch.utils.data.sampler import BatchSampler, RandomSampler, Sampler, SequentialSampler, _batch_count, _draw_seed
 
+_collate_fn_t = Callable[[list[T_co]], Any]
+_worker_init_fn_t = Callable[[int], None]
 _FIXED_AFTER_INIT = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "persistent_workers"})
 
 
@@ -86,13 +96,23 @@ class DataLoader(Generic[T_co]):
 
         self.dataset, self.sampler, self.batch_sampler, self.generator = dataset, sampler, batch_sampler, generator
         self.batch_size, self.drop_last = batch_size, drop_last
-        self.collate_fn = collate_fn or (default_collate if self._auto_collation else default_convert)
+        self.collate_fn = collate_fn or (
+            _utils.collate.default_collate if self._auto_collation else _utils.collate.default_convert
+        )
         self.pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
         self.num_workers, self.persistent_workers, self.worker_init_fn = num_workers, persistent_workers, worker_init_fn
         self.prefetch_factor = 2 if prefetch_factor is None and num_workers else prefetch_factor
         self.multiprocessing_context, self.timeout, self.in_order = multiprocessing_context, timeout, in_order
-        self._iterator: _MultiProcessingDataLoaderIter | None = None
+        self._dataset_kind = _DatasetKind.Iterable if is_stream else _DatasetKind.Map
+        self._IterableDataset_len_called: int | None = None
+        self._iterator: Any = None
         self.__initialized = True
+        self.check_worker_number_rationality()
+
+    def check_worker_number_rationality(self) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        if cores and self.num_workers > cores:
+            warnings.warn(f"This DataLoader has {self.num_workers} workers for {cores} cores.", stacklevel=3)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self.__initialized and name in _FIXED_AFTER_INIT:
@@ -108,30 +128,48 @@ class DataLoader(Generic[T_co]):
         return self.batch_sampler if self._auto_collation else self.sampler
 
     def __len__(self) -> int:
-        if not isinstance(self.dataset, IterableDataset):
+        if self._dataset_kind == _DatasetKind.Map:
             return len(self._index_sampler)
-        return _batch_count(len(self.dataset), self.batch_size or 1, self.drop_last)  # type: ignore[arg-type]
+        self._IterableDataset_len_called = length = len(self.dataset)
+        return _batch_count(length, self.batch_size or 1, self.drop_last)
+
+    def _get_iterator(self) -> _BaseDataLoaderIter:
+        return _MultiProcessingDataLoaderIter(self) if self.num_workers else _SingleProcessDataLoaderIter(self)
 
     def __iter__(self) -> _BaseDataLoaderIter:
-        if not self.num_workers:
-            return _SingleProcessDataLoaderIter(self)
-        if not self.persistent_workers:
-            return _MultiProcessingDataLoaderIter(self)
-        if self._iterator is not None and self._iterator._pool.running:
-            self._iterator._pool.begin_epoch(iter(self._index_sampler))
+        if not (self.persistent_workers and self.num_workers):
+            return self._get_iterator()
+        if self._iterator is None or getattr(self._iterator, "_shutdown", False):
+            self._iterator = self._get_iterator()
         else:
-            self._iterator = _MultiProcessingDataLoaderIter(self)
+            self._iterator._reset(self)
         return self._iterator
 
 
 class _BaseDataLoaderIter:
+    """Programs subclass the iterators and read their private members, so these have PyTorch's names and meanings."""
+
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._index_sampler = loader._index_sampler
-        self._indices = iter(self._index_sampler)
+        self._dataset, self._dataset_kind, self._collate_fn = loader.dataset, loader._dataset_kind, loader.collate_fn
+        self._auto_collation, self._drop_last = loader._auto_collation, loader.drop_last
+        self._num_workers, self._timeout = loader.num_workers, loader.timeout
+        self._persistent_workers, self._index_sampler = loader.persistent_workers, loader._index_sampler
+        self._sampler_iter, self._num_yielded = iter(self._index_sampler), 0
         # Drawn even without workers, since PyTorch's random stream advances here.
         self._base_seed = _draw_seed(loader.generator)
-        self._fetcher = Fetcher(loader.dataset, loader.collate_fn, loader._auto_collation, loader.drop_last)
         self._pin_memory = loader.pin_memory and torch.cuda.is_available()
+
+    def _fetcher_arguments(self) -> tuple[Any, ...]:
+        return self._dataset_kind, self._dataset, self._auto_collation, self._collate_fn, self._drop_last
+
+    def _pinned(self, batch: Any) -> Any:
+        return _utils.pin_memory.pin_memory(batch) if self._pin_memory else batch
+
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        self._sampler_iter, self._num_yielded = iter(self._index_sampler), 0
+
+    def _next_index(self) -> Any:
+        return next(self._sampler_iter)
 
     def _next_data(self) -> Any:
         raise NotImplementedError
@@ -141,7 +179,8 @@ class _BaseDataLoaderIter:
 
     def __next__(self) -> Any:
         batch = self._next_data()
-        return pin(batch) if self._pin_memory else batch
+        self._num_yielded += 1
+        return batch
 
     def __len__(self) -> int:
         return len(self._index_sampler)
@@ -150,10 +189,10 @@ class _BaseDataLoaderIter:
 class _SingleProcessDataLoaderIter(_BaseDataLoaderIter):
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader)
-        self._fetcher.rewind()
+        self._dataset_fetcher = _DatasetKind.create_fetcher(*self._fetcher_arguments())
 
     def _next_data(self) -> Any:
-        return self._fetcher.fetch(next(self._indices))
+        return self._pinned(self._dataset_fetcher.fetch(self._next_index()))
 
 
 class _MultiProcessingDataLoaderIter(_BaseDataLoaderIter):
@@ -161,15 +200,27 @@ class _MultiProcessingDataLoaderIter(_BaseDataLoaderIter):
         from torch.utils.data._workers import WorkerPool
 
         super().__init__(loader)
-        self._persistent = loader.persistent_workers
-        self._pool = WorkerPool(loader, self._fetcher, self._base_seed)
+        self._pool = WorkerPool(loader, self._fetcher_arguments(), self._base_seed)
+        self._workers = self._pool.processes
         # PyTorch asks the sampler for a second iterator here, which shows if its `__iter__` draws at once.
-        self._pool.begin_epoch(iter(self._index_sampler))
+        self._reset(loader, first_iter=True)
+
+    @property
+    def _shutdown(self) -> bool:
+        return not self._pool.running
+
+    def _shutdown_workers(self) -> None:
+        self._pool.stop()
+
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        super()._reset(loader, first_iter)
+        this = weakref.proxy(self)  # the workers stop as soon as the iterator is dropped
+        self._pool.begin_epoch(iter(lambda: this._next_index(), object()))
 
     def _next_data(self) -> Any:
         try:
-            return self._pool.next_batch()
+            return self._pinned(self._pool.next_batch())
         except StopIteration:
-            if not self._persistent:
-                self._pool.stop()
+            if not self._persistent_workers:
+                self._shutdown_workers()
             raise

@@ -24,7 +24,11 @@ def _require_flag(name: str, value: Any, error: type[Exception] = ValueError) ->
 
 
 def _draw_seed(generator: torch.Generator | None = None) -> int:
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator).item())
+    return int(
+        torch.empty((), dtype=torch.int64, device=generator.device if generator else "cpu")
+        .random_(generator=generator)
+        .item()
+    )
 
 
 class Sampler(Generic[T_co]):

@@ -1,3 +1,3 @@
 """The parts of the DataLoader that users import from this private place in PyTorch."""
 
-from torch.utils.data._utils import collate
+from torch.utils.data._utils import collate, fetch, pin_memory, worker

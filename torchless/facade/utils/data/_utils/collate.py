@@ -1,6 +1,7 @@
 """Turning samples into batches of tensors, whatever containers hold them."""
 
 import copy
+import re
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -8,7 +9,12 @@ import numpy as np
 
 import torch
 
-_NON_NUMERIC_KINDS = "SUO"
+np_str_obj_array_pattern = re.compile("[SaUO]")
+default_collate_err_msg_format = (
+    "default_collate cannot batch {}. Return tensors, arrays, numbers or text, or pass a collate_fn"
+)
+Batch = Sequence[Any]
+Handlers = dict[Any, Callable[..., Any]]
 
 
 def _like_mapping(model: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
@@ -42,35 +48,61 @@ def _map_contents(function: Callable[[Any], Any], data: Any) -> Any:
 
 def default_convert(data: Any) -> Any:
     """Replace numpy's arrays and scalars in one sample by tensors."""
-    if isinstance(data, (np.ndarray, np.generic)) and data.dtype.kind not in _NON_NUMERIC_KINDS:
+    if isinstance(data, (np.ndarray, np.generic)) and not np_str_obj_array_pattern.search(data.dtype.str):
         return torch.as_tensor(data)
     return _map_contents(default_convert, data)
 
 
-def pin(data: Any) -> Any:
-    return data.pin_memory() if hasattr(data, "pin_memory") else _map_contents(pin, data)
-
-
-def default_collate(batch: Sequence[Any]) -> Any:
-    """Stack samples along a new first dimension, field by field."""
-    first = batch[0]
-    if isinstance(first, torch.Tensor):
-        return torch.stack(list(batch))
-    if isinstance(first, (str, bytes)):
-        return batch
-    if isinstance(first, np.ndarray) and first.dtype.kind not in _NON_NUMERIC_KINDS:
-        return torch.stack([torch.as_tensor(array) for array in batch])
-    if isinstance(first, float):
-        return torch.tensor(batch, dtype=torch.float64)
-    if isinstance(first, (int, np.number, np.bool_)):
-        return torch.tensor(batch)
+def collate(batch: Batch, *, collate_fn_map: Handlers | None = None) -> Any:
+    """Batch samples field by field, with the handler of a field's own type, or else of the first that fits it."""
+    first, handlers = batch[0], collate_fn_map or {}
+    for kind in (type(first),) if type(first) in handlers else handlers:
+        if isinstance(first, kind):
+            return handlers[kind](batch, collate_fn_map=collate_fn_map)
     if isinstance(first, Mapping):
-        return _like_mapping(first, {key: default_collate([sample[key] for sample in batch]) for key in first})
-    if isinstance(first, Sequence):
-        if any(len(sample) != len(first) for sample in batch):
-            raise RuntimeError("default_collate needs sequences of equal size. Pad them, or pass a collate_fn")
-        return _like_sequence(first, [default_collate(field) for field in zip(*batch, strict=True)])
-    found = first.dtype if isinstance(first, np.ndarray) else type(first)
-    raise TypeError(
-        f"default_collate cannot batch {found}. Return tensors, arrays, numbers or text, or pass a collate_fn"
-    )
+        fields = {key: collate([sample[key] for sample in batch], collate_fn_map=collate_fn_map) for key in first}
+        return _like_mapping(first, fields)
+    if not isinstance(first, Sequence):
+        raise TypeError(default_collate_err_msg_format.format(type(first)))
+    if any(len(sample) != len(first) for sample in batch):
+        raise RuntimeError("default_collate needs sequences of equal size. Pad them, or pass a collate_fn")
+    return _like_sequence(first, [collate(field, collate_fn_map=collate_fn_map) for field in zip(*batch)])
+
+
+def collate_tensor_fn(batch: Batch, *, collate_fn_map: Handlers | None = None) -> Any:
+    return torch.stack(list(batch))
+
+
+def collate_numpy_array_fn(batch: Batch, *, collate_fn_map: Handlers | None = None) -> Any:
+    if np_str_obj_array_pattern.search(batch[0].dtype.str):
+        raise TypeError(default_collate_err_msg_format.format(batch[0].dtype))
+    return collate([torch.as_tensor(array) for array in batch], collate_fn_map=collate_fn_map)
+
+
+def collate_float_fn(batch: Batch, *, collate_fn_map: Handlers | None = None) -> Any:
+    return torch.tensor(batch, dtype=torch.float64)
+
+
+def collate_int_fn(batch: Batch, *, collate_fn_map: Handlers | None = None) -> Any:
+    return torch.tensor(batch)
+
+
+def collate_str_fn(batch: Batch, *, collate_fn_map: Handlers | None = None) -> Any:
+    return batch
+
+
+collate_numpy_scalar_fn = collate_int_fn
+default_collate_fn_map: Handlers = {
+    torch.Tensor: collate_tensor_fn,
+    np.ndarray: collate_numpy_array_fn,
+    (np.bool_, np.number, np.object_): collate_numpy_scalar_fn,
+    float: collate_float_fn,
+    int: collate_int_fn,
+    str: collate_str_fn,
+    bytes: collate_str_fn,
+}
+
+
+def default_collate(batch: Batch) -> Any:
+    """Stack samples along a new first dimension. Programs add their own types to `default_collate_fn_map`."""
+    return collate(batch, collate_fn_map=default_collate_fn_map)

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch._streams import StreamContext
+from torch._submodules import import_on_access
 from torchless.core.lazy import fusion
 
 stream = StreamContext
+__getattr__ = import_on_access(__name__)
 
 
 class Stream(torch.Stream):
