@@ -1,10 +1,14 @@
 """`torch.fx` finds PyTorch's graph, and runs it after edits."""
 
 import copy
+import math
+import pickle
 
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
+from torch.fx.experimental.optimization import fuse
+from torch.fx.passes.shape_prop import ShapeProp
 
 
 class Model(nn.Module):
@@ -60,3 +64,71 @@ def positive_sum(x):
 def test_a_wrapped_function_is_one_node(expect):
     traced = fx.symbolic_trace(lambda x: positive_sum(x) / len(x))
     expect([[node.name for node in traced.graph.nodes], traced(-torch.ones(2)), "len" in globals()])
+
+
+def names(module):
+    return [node.name for node in module.graph.nodes]
+
+
+def test_every_kind_of_parameter(expect):
+    def function(x, *rest, double=False, shift=None, **named):
+        scaled = x * 2 if double else x
+        return scaled[:, : rest[0]] / math.sqrt(x.size(1)) + named["bias"], x.clamp(max=math.inf)
+
+    traced, x = fx.symbolic_trace(function, {"double": True, "shift": None}), torch.randn(2, 3)
+    expect(traced(x, True, None, 2, bias=1))
+    expect.raises(lambda: traced(x, False, None, 2, bias=1))
+    expect.raises(lambda: traced(x, True, 1, 2, bias=1))
+
+
+def test_a_traced_module_is_pickled_traced_again_and_printed(expect):
+    traced, x = fx.symbolic_trace(Model()), torch.randn(3, 4)
+    expect([pickle.loads(pickle.dumps(traced))(x), names(fx.symbolic_trace(traced)), list(traced.state_dict())])
+    small = fx.symbolic_trace(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    expect([str(small.graph), small.code.strip()])
+
+
+def test_a_pattern_is_replaced_wherever_nothing_else_uses_its_insides(expect):
+    def function(x, y):
+        shared = y + 1
+        return torch.relu(torch.relu(x + y) + y) * torch.relu(shared) + shared
+
+    traced = fx.symbolic_trace(function)
+    matches = fx.replace_pattern(traced, lambda a, b: torch.relu(a + b), lambda a, b: torch.maximum(a, b).neg())
+    expect([len(matches), names(traced), traced(torch.randn(3), torch.randn(3))])
+
+
+def test_an_interpreter_and_a_transformer(expect):
+    class Swap(fx.Transformer):
+        def call_function(self, target, args, kwargs):
+            return torch.sigmoid(args[0]) * 2 if target is F.relu else super().call_function(target, args, kwargs)
+
+    traced, x = fx.symbolic_trace(Model()), torch.randn(3, 4)
+    expect(ShapeProp(traced).propagate(x))
+    expect(
+        {
+            node.name: node.meta["tensor_meta"].shape
+            for node in list(traced.graph.nodes)[2:-1]
+            if "tensor_meta" in node.meta
+        }
+    )
+    swapped = Swap(traced).transform()
+    expect([names(swapped), swapped(x)])
+
+
+def test_a_graph_is_cut_and_extended_by_hand(expect):
+    traced, x = fx.symbolic_trace(Model()), torch.randn(3, 4)
+    linear, output = traced.graph.find_nodes(op="call_module")[0], traced.graph.output_node()
+    traced.add_submodule("extra.act", nn.Softplus())
+    with traced.graph.inserting_before(output):
+        output.args = (traced.graph.call_module("extra.act", (torch.cos(fx.Proxy(linear) * 3).node,)),)
+    expect(traced.graph.eliminate_dead_code())
+    traced.delete_all_unused_submodules()
+    traced.recompile()
+    expect([names(traced), [path for path, _ in traced.named_modules()], traced(x)])
+
+
+def test_batch_norm_is_folded(expect):
+    model = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3), nn.ReLU())
+    model(x := torch.randn(2, 2, 3, 3))
+    expect([names(folded := fuse(model.eval())), folded(x)])

@@ -1,11 +1,26 @@
-"""The core of torch.fx: trace a module into a graph, edit the graph, and run it. There are no passes and no code."""
+"""Trace a module into a graph, edit the graph, and run it as Python."""
 
 from torch._submodules import import_on_access
 from torch.fx._symbolic_trace import Tracer, symbolic_trace, wrap
 from torch.fx.graph import Graph
 from torch.fx.graph_module import GraphModule
-from torch.fx.node import Node, map_arg
+from torch.fx.interpreter import Interpreter, Transformer
+from torch.fx.node import Node, has_side_effect, map_arg
 from torch.fx.proxy import Proxy
+from torch.fx.subgraph_rewriter import replace_pattern
 
-__all__ = ["Graph", "GraphModule", "Node", "Proxy", "Tracer", "map_arg", "symbolic_trace", "wrap"]
+__all__ = [
+    "Graph",
+    "GraphModule",
+    "Interpreter",
+    "Node",
+    "Proxy",
+    "Tracer",
+    "Transformer",
+    "has_side_effect",
+    "map_arg",
+    "replace_pattern",
+    "symbolic_trace",
+    "wrap",
+]
 __getattr__ = import_on_access(__name__)

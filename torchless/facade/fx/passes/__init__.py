@@ -1,0 +1,3 @@
+"""Analyses of graphs."""
+
+from torch.fx.passes import shape_prop
