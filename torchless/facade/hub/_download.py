@@ -12,13 +12,10 @@ from urllib.parse import urlparse
 from urllib.request import Request, urlopen
 
 import torch
-from torch._refusal import refusing
 
 HASH_REGEX = re.compile(r"-([a-f0-9]*)\.")
 _CHUNK = 1 << 20
 _chosen_dir: str | None = None
-
-load = refusing(__name__, "load", "it runs code from a repository; install that package and build its model directly")
 
 
 def _get_torch_home() -> str:
