@@ -1,5 +1,7 @@
 """Switching torchless on and off, each time in a new environment."""
 
+import configparser
+import shutil
 import zipfile
 
 import pytest
@@ -132,7 +134,7 @@ def test_install_and_uninstall(env, flags):
     assert env.output("-c", PROBE, TORCHLESS="0") == OFF
 
     assert env.torchless("uninstall").returncode == 0
-    assert env.files() == before
+    assert env.files() == before and not (env.root / "venv/pip.conf").exists()
     assert env.output("-c", PROBE) == OFF
 
 
@@ -173,17 +175,58 @@ def test_a_shadowed_sitecustomize_is_reported(env):
     assert f"{other} shadows" in env.torchless("install", "--sitecustomize", PYTHONPATH=str(other.parent)).stderr
 
 
-def test_pip_takes_the_placeholder_for_torch(env):
-    wheel = env.root / "dependent-1-py3-none-any.whl"
-    with zipfile.ZipFile(wheel, "w") as archive:
-        metadata = "Metadata-Version: 2.1\nName: dependent\nVersion: 1\nRequires-Dist: torch>=2.6\n"
-        archive.writestr("dependent-1.dist-info/METADATA", metadata)
-        archive.writestr(
-            "dependent-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-        )
-        archive.writestr("dependent-1.dist-info/RECORD", "")
-    env.torchless("install")
-    for command in (("install", "--no-index", wheel), ("check",)):
-        result = run_python("-m", "pip", "--isolated", "--python", env.executable, *command)
+def write_wheel(folder, name, version, requirement=None):
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as archive:
+        info, needs = f"{name}-{version}.dist-info", f"Requires-Dist: {requirement}\n" if requirement else ""
+        archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{info}/RECORD", "")
+
+
+def test_pip_settles_on_releases_that_take_the_placeholder_and_keeps_the_users_constraints(tmp_path):
+    env = Environment(tmp_path / "with a space")
+    for wheel in (
+        *(("torch", "2.14.1"), ("vision", "28", "torch==2.13.0"), ("vision", "29", "torch==2.14.1")),
+        *(("dependent", "1", "torch>=2.6"), ("dependent", "2", "torch>=2.6")),
+    ):
+        write_wheel(tmp_path, *wheel)
+    (tmp_path / "pip").mkdir()
+    (tmp_path / "pip/pip.conf").write_text(f"[global]\nconstraint = {tmp_path / 'mine.txt'}\n")
+    (tmp_path / "mine.txt").write_text("dependent<2\n")
+    env.add_distribution("torch", "2.13.0.1+torchless")  # as an earlier release wrote it
+    shutil.rmtree(env.site / "torch")
+    settings = {"XDG_CONFIG_HOME": str(tmp_path), "PIP_CONSTRAINT": "", "PIP_FIND_LINKS": str(tmp_path)}
+    assert env.torchless("install", **settings).stderr == ""
+    for command in (("install", "--no-index", "vision", "dependent"), ("check",)):
+        result = run_python("-m", "pip", "--python", env.executable, *command, **settings)
         assert result.returncode == 0, result.stdout + result.stderr
-    assert not (env.site / "torch").exists()
+    installed = {path.stem for path in env.site.glob("*.dist-info")}
+    assert installed == {"torch-2.13.0+torchless", "vision-28", "dependent-1"}
+
+
+@pytest.mark.parametrize(
+    ("text", "own"),
+    [
+        (b"# mine\n[global]\ntimeout = 9", []),
+        (b"[install]\r\n  no-compile = true\r\n[list]\r\nformat = json\r\n", []),
+        (b"[install]\n; why\nconstraint =\n    a.txt\n    b.txt\n", ["a.txt", "b.txt"]),
+        (b"[install]\nconstraint=a.txt\n", ["a.txt"]),
+    ],
+)
+def test_the_environments_pip_settings_are_kept_byte_for_byte(env, text, own):
+    def settings():
+        (parser := configparser.RawConfigParser()).read(config)
+        return {(section, key): value.split() for section in parser for key, value in parser[section].items()}
+
+    (config := env.root / "venv/pip.conf").write_bytes(text)
+    ours = (env.site / "torchless-constraints.txt").as_uri()
+    wanted = settings() | {("install", "constraint"): [ours, *own]}
+    for _ in range(2):
+        env.torchless("install")
+        assert settings() == wanted
+    env.torchless("uninstall")
+    assert config.read_bytes() == text
+
+
+def test_a_variable_that_overrides_the_constraint_is_reported(env):
+    assert "PIP_CONSTRAINT overrides" in env.torchless("install", PIP_CONSTRAINT="other.txt").stderr

@@ -44,8 +44,10 @@ def install(options: argparse.Namespace) -> int:
     print(f"Turned torchless on for this environment in {switch}. TORCHLESS=0 overrides it.")
     if pytorch := real_pytorch():
         print(f"Left PyTorch {pytorch} as it is. TORCHLESS=0 selects it.")
+        installation.constraint.remove()
     else:
         print(f"Wrote {installation.add_placeholder()}, so that pip installs no PyTorch.")
+        _constrain(installation)
     if options.sitecustomize:
         first, *shadowed = installation.sitecustomize_files()
         if not first.samefile(switch):
@@ -55,13 +57,27 @@ def install(options: argparse.Namespace) -> int:
     return 0
 
 
+def _constrain(installation: Installation) -> None:
+    constraint = installation.constraint
+    advice = f"Add {constraint.file} to PIP_CONSTRAINT, or a package that pins another torch will bring PyTorch."
+    if installation.for_user or not os.access(constraint.config.parent, os.W_OK):
+        constraint.write_file()
+        _warn(f"pip's settings are shared with other environments, and were left as they are. {advice}")
+        return
+    constraint.add()
+    print(f"Named {constraint.file} in {constraint.config}, so that pip chooses releases that fit the placeholder.")
+    print(f"For uv, set UV_CONSTRAINT={constraint.file.as_uri()}")
+    if variable := constraint.overridden_by():
+        _warn(f"{variable} overrides {constraint.config}. {advice}")
+
+
 def uninstall(options: argparse.Namespace) -> int:
     installation = Installation()
     switches = installation.switches()
     for switch in switches:
         installation.remove_switch(switch)
     lines = [f"Removed the switch in {switch}." for switch in switches]
-    lines += [f"Removed {placeholder}." for placeholder in installation.remove_placeholders()]
+    lines += [f"Removed {what}." for what in (*installation.remove_placeholders(), *installation.constraint.remove())]
     print("\n".join(lines) or "`torchless install` has left nothing in this environment.")
     return 0
 

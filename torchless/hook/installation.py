@@ -11,10 +11,8 @@ from importlib.metadata import Distribution
 from importlib.util import cache_from_source
 from pathlib import Path
 
-from torchless.hook.metadata import TORCH_RELEASE, core_metadata
-
-# Not "2.13.0+torchless": that would satisfy `pip install torch==2.13.0`, which must replace the placeholder.
-PLACEHOLDER_VERSION = f"{TORCH_RELEASE}.1+torchless"
+from torchless.hook.metadata import TORCH_VERSION, core_metadata
+from torchless.hook.pip_constraint import PipConstraint
 
 # This may outlive the package (`pip uninstall torchless`), so it looks before it imports.
 _START_LINE = (
@@ -53,11 +51,12 @@ class Installation:
 
     def __init__(self) -> None:
         shipped = startup_file()
-        for_user = shipped is not None and shipped.parent == Path(site.getusersitepackages())
-        self.folder = Path(site.getusersitepackages() if for_user else sysconfig.get_path("purelib"))
+        self.for_user = shipped is not None and shipped.parent == Path(site.getusersitepackages())
+        self.folder = Path(site.getusersitepackages() if self.for_user else sysconfig.get_path("purelib"))
         # Such files run in name order, and this one needs the path that an editable install adds before it.
         self.pth = self.folder / "torchless_on.pth"
         self.sitecustomize = self.folder / "sitecustomize.py"
+        self.constraint = PipConstraint(self.folder)
 
     def switches(self) -> list[Path]:
         """The files that turn torchless on."""
@@ -96,9 +95,9 @@ class Installation:
     def add_placeholder(self) -> Path:
         """Write metadata with no code, which tells pip and uv that `torch` is installed."""
         self.remove_placeholders()
-        folder = self.folder / f"torch-{PLACEHOLDER_VERSION}.dist-info"
+        folder = self.folder / f"torch-{TORCH_VERSION}.dist-info"
         files = {
-            "METADATA": core_metadata(PLACEHOLDER_VERSION, "A placeholder. `torchless uninstall` removes it."),
+            "METADATA": core_metadata(TORCH_VERSION, "A placeholder. `torchless uninstall` removes it."),
             "WHEEL": "Wheel-Version: 1.0\nGenerator: torchless\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
             "INSTALLER": "torchless\n",
         }
