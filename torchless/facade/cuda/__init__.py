@@ -7,11 +7,11 @@ import torch
 from torch import _gpus, _legacy_types
 from torch._gpus import Selecting as device
 from torch._gpus import current_device, device_count, is_available, set_device, synchronize
-from torch._refusal import refusing
 from torch._streams import GpuEvent as Event
 from torch._streams import GpuStream as Stream
 from torch._streams import StreamContext, current_stream, default_stream, set_stream
 from torch._submodules import import_on_access
+from torch.cuda.graphs import CUDAGraph, graph, graph_pool_handle, is_current_stream_capturing, make_graphed_callables
 from torch.cuda.memory import *
 from torch.cuda.random import *
 from torchless.core.random.generator import default_for
@@ -20,10 +20,6 @@ from torchless.errors import OutOfMemoryError
 
 stream = StreamContext
 _submodule = import_on_access(__name__)
-
-_NO_CAPTURE = "launches cannot be captured by hand; use torch.compile"
-CUDAGraph = refusing(__name__, "CUDAGraph", _NO_CAPTURE)
-graph = refusing(__name__, "graph", _NO_CAPTURE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,10 +67,6 @@ def get_arch_list() -> list[str]:
 def can_device_access_peer(device: Any, peer_device: Any) -> bool:
     """Copies between GPUs pass through the host."""
     _gpus.resolve(device), _gpus.resolve(peer_device)
-    return False
-
-
-def is_current_stream_capturing() -> bool:
     return False
 
 

@@ -32,6 +32,7 @@ from torch.nn.modules._state import _EXTRA_STATE_KEY_SUFFIX, _IncompatibleKeys
 from torch.nn.modules._tree import with_tree
 from torch.nn.parameter import Parameter
 from torch.utils.hooks import RemovableHandle
+from torchless.engine.compiled import thread as _compiled
 
 if TYPE_CHECKING:
     from torch.nn.modules._tree import ModuleTree as _Base
@@ -124,6 +125,8 @@ class Module(_Base):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._compiled_call_impl is not None:
             return self._compiled_call_impl(*args, **kwargs)
+        if _compiled.module_caller is not None:
+            return _compiled.module_caller(Module.__dispatch, self, args, kwargs)
         return self.__dispatch(args, kwargs)
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
