@@ -8,6 +8,7 @@ from torchless.core.routes import tiling
 from torchless.engine.backends import discovery
 from torchless.engine.runtime.totals import totals
 
+pytestmark = pytest.mark.filterwarnings("error:.*failed its trial")
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 attention = functional.scaled_dot_product_attention
 
@@ -23,70 +24,100 @@ def gpu(device):
 @pytest.fixture
 def check(gpu, monkeypatch):
     monkeypatch.setattr(tiling, "LARGE", 0)
-    monkeypatch.setattr(tiling, "_MANY_SCORES", 0)
+    monkeypatch.setattr(tiling, "MANY_SCORES", 0)
+    bind, launched = gpu.bind, []
 
-    def check(function, dtype, *shapes, units=1):
+    def noting(blueprint, *arguments):
+        launch = bind(blueprint, *arguments)
+        return lambda *values: (launched.append(blueprint.name.removesuffix("_kernel")), launch(*values))
+
+    monkeypatch.setattr(gpu, "bind", noting)
+
+    def check(kernels, function, dtype, *shapes, units=1):
         monkeypatch.setattr(gpu, "units", units)
         operands = [torch.randn(shape).to(dtype) for shape in shapes]
-        got, wanted = function(*(x.cuda() for x in operands)), function(*(x.double() for x in operands))
+        for _ in range(2):  # the first call may launch a trial
+            launched.clear()
+            got = function(*(x.cuda() for x in operands)).cpu()
+        assert set(kernels.split()) <= set(launched)
+        wanted, tolerance = function(*(x.double() for x in operands)), TOLERANCES[dtype]
         assert got.dtype == dtype and got.stride() == wanted.stride()
-        tolerance = TOLERANCES[dtype]
-        torch.testing.assert_close(got.cpu().double(), wanted, rtol=tolerance, atol=tolerance * wanted.std().item())
+        torch.testing.assert_close(got.double(), wanted, rtol=tolerance, atol=tolerance * wanted.std().item())
 
     return check
 
 
 def test_tiled_products_of_every_size_share_a_kernel(check, device):
-    check(functional.linear, torch.float16, (77, 40), (136, 40), (136,))
+    check("tiled_product", functional.linear, torch.float16, (77, 40), (136, 40), (136,))
     before = totals.loaded
-    check(functional.linear, torch.float16, (131, 104), (70, 104), (70,))
+    check("tiled_product", functional.linear, torch.float16, (131, 104), (70, 104), (70,))
     assert totals.loaded == before
 
 
 def test_tiled_products_take_any_strides_and_offsets(check, device):
     check(
-        lambda a, b: a[:, 1:].mT @ b.flatten()[3:323].view(40, 8).expand(2, 40, 8), torch.bfloat16, (2, 41, 72), (330,)
+        "tiled_product",
+        lambda a, b: a[:, 1:].mT @ b.flatten()[3:323].view(40, 8).expand(2, 40, 8),
+        torch.bfloat16,
+        (2, 41, 72),
+        (330,),
     )
 
 
 def test_tiled_products_cut_a_long_depth_into_parts(check, device):
-    check(functional.linear, torch.float32, (9, 801), (70, 801), (70,), units=64)
+    check("tiled_product reduce", functional.linear, torch.float32, (9, 801), (70, 801), (70,), units=64)
 
 
 def test_tiled_convolutions(check, device):
     def convolve(*operands):
         return functional.conv2d(*operands, stride=(2, 1), padding=(1, 3), dilation=(1, 2), groups=2)
 
-    check(convolve, torch.float16, (3, 16, 9, 7), (140, 8, 3, 2), (140,))
-    check(functional.conv1d, torch.float16, (2, 16, 136), (24, 16, 1), (24,))
+    check("tiled_convolution", convolve, torch.float16, (3, 16, 9, 7), (140, 8, 3, 2), (140,))
+    check("tiled_product", functional.conv1d, torch.float16, (2, 16, 136), (24, 16, 1), (24,))
 
 
 def test_tiled_causal_attention_with_shared_heads(check, device):
     def attend(*operands):
         return attention(*(x.transpose(1, 2) for x in operands), is_causal=True, enable_gqa=True)
 
-    check(attend, torch.float16, (1, 135, 4, 24), (1, 135, 2, 24), (1, 135, 2, 24))
+    check("attend_in_groups", attend, torch.float16, (1, 135, 4, 24), (1, 135, 2, 24), (1, 135, 2, 24))
 
 
 def test_tiled_attention_with_a_mask_that_hides_a_whole_row(check, device):
     mask = torch.rand(5, 77) > 0.5
     mask[2], mask[3, :70] = False, False
     shapes = (2, 5, 12), (2, 77, 12), (2, 77, 6)
-    check(lambda *operands: attention(*operands, mask.to(operands[0].device)), torch.bfloat16, *shapes)
+    check(
+        "attend_in_groups", lambda *operands: attention(*operands, mask.to(operands[0].device)), torch.bfloat16, *shapes
+    )
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_tiled_attention_for_one_token_divides_the_keys_and_shares_them_among_heads(masked, check, device):
+    mask = torch.rand(2, 6, 1, 801) > 0.5
+    mask[0, 1], mask[1, 2, :, :600] = False, False
+
+    def attend(*operands):
+        return attention(*operands, mask.to(operands[0].device) if masked else None, enable_gqa=True)
+
+    shapes = (2, 6, 1, 16), (2, 2, 801, 16), (2, 2, 801, 16)
+    check("attend_in_groups join_parts", attend, torch.float16, *shapes, units=8)
 
 
 def test_tiled_kernels_with_the_indices_of_huge_tensors(check, gpu, device, monkeypatch):
     plan = gpu.plan
     monkeypatch.setattr(gpu, "plan", lambda *arguments, wide: plan(*arguments, wide=True))
-    check(functional.conv1d, torch.float16, (1, 8, 11), (3, 8, 2))
+    check("tiled_convolution", functional.conv1d, torch.float16, (1, 8, 11), (3, 8, 2))
 
 
 def test_a_few_long_rows_get_larger_teams(check, device):
-    check(lambda x: x.softmax(-1), torch.float32, (2, 9001))
+    check("softmax", lambda x: x.softmax(-1), torch.float32, (2, 9001))
 
 
-def test_attention_stores_no_scores(gpu, device):
+def test_attention_stores_no_scores(gpu, device, monkeypatch):
+    monkeypatch.setattr(gpu, "units", 1)
     x = torch.ones(1, 1, 1024, 8).cuda()
+    attention(x, x, x).cpu()  # the first call may launch a trial
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     assert attention(x, x, x).cpu().eq(1).all()

@@ -73,17 +73,15 @@ def test_tensor_core_kernels_that_fail_their_trial_are_not_used():
     program = """
 import mock_cuda; mock_cuda.install()
 import torch
-from torchless.core.routes import trials
-from torchless.core.routes import tiling
 from torchless.engine.backends import discovery
-from torchless.engine.backends.nvidia import nvidia_device
+from torchless.engine.backends.nvidia import nvidia_builder
 discovery.gpus()[0].identity += " with a planted fault"
-nvidia_device._FUNCTIONS["multiply_bf16"] = nvidia_device._FUNCTIONS["multiply_bf16"].replace("{%8,%9}", "{%9,%8}")
-x = torch.ones(8, 8).bfloat16().cuda()._layout
-print(tiling.product(x, x, x), trials.has_sound_fragments(x.device))
+nvidia_builder._FUNCTIONS["multiply_bf16"] = nvidia_builder._FUNCTIONS["multiply_bf16"].replace("{%8,%9}", "{%9,%8}")
+x = torch.arange(24.0).view(3, 8).bfloat16()
+print((x.cuda() @ x.cuda().T).cpu().equal(x @ x.T))
 """
     result = run("-c", program)
-    assert result.stdout == "None False\n" and result.stderr.count("a product gave wrong values") == 1
+    assert result.stdout == "True\n" and result.stderr.count("is not used: it gave wrong values") == 2
 
 
 @needs_mock
@@ -93,10 +91,10 @@ import mock_cuda; mock_cuda.install()
 import torch
 from torchless.engine.backends import discovery
 torch.manual_seed(0), torch.cuda.empty_cache()
-print(torch.cuda.device_count(), len(discovery.in_use()))
+print(torch.cuda.is_available() * torch.cuda.device_count(), len(discovery.in_use()))
 print((torch.tensor([1], device="cuda:0").to("cuda:5") + 1).item(), len(discovery.in_use()))
 """
-    assert run("-c", program, MOCK_CUDA_DEVICES="8").stdout == "8 1\n2 2\n"
+    assert run("-c", program, MOCK_CUDA_DEVICES="8").stdout == "8 0\n2 2\n"
 
 
 @needs_mock
@@ -105,9 +103,9 @@ def test_a_driver_without_a_compiler_is_reported():
     program = """
 import mock_cuda; mock_cuda.install()
 import sys, torch
-from torchless.engine.backends.nvidia import nvidia_device
+from torchless.engine.backends.nvidia import nvrtc_compiler
 sys.modules["nvidia"] = None
-nvidia_device.nvrtc.dll._loaded_.discard("nvrtc")
+nvrtc_compiler.nvrtc.dll._loaded_.discard("nvrtc")
 print(torch.cuda.is_available())
 """
     result = run("-c", program, TORCHLESS_DEVICE="auto")

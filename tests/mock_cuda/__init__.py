@@ -18,8 +18,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from torchless.core.routes import trials
-from torchless.engine.backends.nvidia import nvidia_device
+from torchless.core.routes import tuning
+from torchless.engine.backends.nvidia import nvidia_device, nvrtc_compiler
 from torchless.engine.runtime import cache
 
 HERE = Path(__file__).parent
@@ -30,7 +30,7 @@ sources = []
 
 def is_available():
     try:
-        nvidia_device.find_compiler()
+        nvrtc_compiler.find_compiler()
     except RuntimeError:
         return False
     return (sys.platform, platform.machine()) == ("linux", "x86_64") and shutil.which("g++") is not None
@@ -89,4 +89,4 @@ def install(executes=True):
 
     nvidia_device.NvidiaDevice._binary = binary
     if not executes:
-        trials.has_sound_fragments = lambda device: True
+        tuning._is_sound, tuning.BUDGET_SECONDS = lambda problem, candidate: True, 0

@@ -93,7 +93,7 @@ int cuDeviceGetName(char* name, int, int) { strcpy(name, "Mock of an H100"); ret
 int cuDeviceComputeCapability(int* major, int* minor, int) { *major = 9, *minor = 0; return 0; }
 int cuDeviceGetAttribute(int* value, int attribute, int) { *value = attribute == 16 ? 132 : 0; return 0; }
 int cuDeviceCanAccessPeer(int* can, int, int) { *can = 0; return 0; }
-int cuCtxCreate_v2(void** made, unsigned, int) { context = *made = &blocks; return 0; }
+int cuDevicePrimaryCtxRetain(void** primary, int) { *primary = &blocks; return 0; }  // and there is no cuCtxCreate
 int cuCtxSetCurrent(void* chosen) { context = chosen; return chosen == &blocks ? 0 : INVALID_CONTEXT; }
 int cuCtxSynchronize() { return context ? 0 : INVALID_CONTEXT; }
 

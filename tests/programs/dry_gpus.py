@@ -6,74 +6,34 @@ No kernel runs. CUDA's go through NVRTC to a mock driver, AMD's through llvmlite
 import json
 import re
 import sys
-import types
 
-import llvmlite.binding as llvm
+import mock_amd
 import mock_cuda
+import mock_metal
 from diffusers import AutoencoderKL, EulerDiscreteScheduler, UNet2DConditionModel
-from tinygrad.device import Compiler
-from tinygrad.helpers import Target
-from tinygrad.renderer.cstyle import MetalRenderer
-from tinygrad.renderer.llvmir import AMDLLVMRenderer
 from transformers import CLIPTextConfig, CLIPTextModel, LlamaConfig, LlamaForCausalLM
 
 import torch
+from torchless.core.routes import tuning
 from torchless.engine.backends import discovery
-from torchless.engine.backends.common import gpu_device
-from torchless.engine.backends.metal import metal_device
-from torchless.engine.backends.nvidia import nvidia_device
+from torchless.engine.backends.nvidia import nvrtc_compiler
 from torchless.engine.runtime.totals import totals
 
 launched = []  # the identity of each launch's program
 
 
-class AmdCompiler(Compiler):
-    def compile(self, src):
-        llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
-        machine = llvm.Target.from_triple("amdgcn-amd-amdhsa").create_target_machine("gfx1100", "+cumode", opt=1)
-        module = llvm.parse_assembly(src)
-        module.triple = machine.triple
-        passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
-        passes.getModulePassManager().run(module, passes)
-        return machine.emit_assembly(module).encode()
-
-
-def mock_runtime(name, renderer):
-    class Anything:
-        max_total_threads, offset = 1024, 0
-
-        def __getattr__(self, name):
-            return self
-
-        def __call__(self, *args, **kwargs):
-            return self
-
-    runtime = Anything()
-    vars(runtime).update(device=name, device_name=f"Mock of {name}", driver_version="", renderer=renderer)
-    runtime.runtime = lambda program: Anything()
-    runtime._copyout = lambda data, buffer: data.__setitem__(slice(None), bytes(len(data)))
-    return runtime
-
-
 def open_device(target):
-    if target == "CUDA":
-        mock_cuda.install(executes=False)
-        return discovery.open_backend("CUDA")[0]
-    stubs = {
-        "ops_metal": {"MetalCompiler": Compiler},
-        "autogen.metal": {"MTLSize": lambda *sizes: sizes},
-        "support.compiler_llvm": {"AMDLLVMCompiler": lambda arch: AmdCompiler()},
-    }
-    sys.modules.update({f"tinygrad.runtime.{name}": types.SimpleNamespace(**own) for name, own in stubs.items()})
+    tuning._is_sound, tuning.BUDGET_SECONDS = lambda problem, candidate: True, 0
     if target == "AMD":
-        return gpu_device.GpuDevice(mock_runtime("AMD", AMDLLVMRenderer(Target("AMD", arch="gfx1100"))))
-    return metal_device.MetalDevice(mock_runtime("METAL", MetalRenderer(Target("METAL", arch="Apple9"))))
+        return mock_amd.device()
+    mock_cuda.install(executes=False) if target == "CUDA" else mock_metal.install()
+    return discovery.open_backend(target)[0]
 
 
 def instructions(device, source):
     if device.backend == "CUDA":
-        return nvidia_device.Nvrtc("sm_90", for_older_driver=True).compile(source).decode()
-    return device.compile(source).decode()
+        return nvrtc_compiler.Nvrtc("sm_90", for_older_driver=True).compile(source).decode()
+    return device._binary(source).decode()
 
 
 def uses_tensor_cores(device, op):

@@ -3,7 +3,6 @@
 import importlib.metadata
 import os
 import platform
-import sys
 from typing import Any
 
 import torchless
@@ -13,16 +12,6 @@ from torchless.hook.extensions import hidden_extensions
 from torchless.hook.installation import Installation, real_pytorch, startup_file
 
 _PACKAGES = ("torch", "tinygrad", "llvmlite", "numpy", "safetensors", "accelerate", "diffusers", "transformers")
-_NVRTC = "and a kernel compiler: the CUDA toolkit, or torchless's `cuda` extra"
-_REQUIREMENTS = {
-    "CUDA": f"NVIDIA's driver, {_NVRTC}",
-    "NV": f"NVIDIA's Linux driver, {_NVRTC}",
-    "AMD": "Linux's amdgpu driver (/dev/kfd), and ROCm's compiler or LLVM",
-    "HIP": "ROCm",
-    "METAL": "macOS",
-    "QCOM": "an Adreno GPU",
-    "CL": "an OpenCL driver; PoCL (Debian: pocl-opencl-icd) is one for the CPU",
-}
 
 
 def examine() -> dict[str, Any]:
@@ -108,21 +97,16 @@ def _devices(problems: list[str]) -> list[dict[str, Any]]:
 
 
 def _device(name: str) -> dict[str, Any]:
-    import torch
     from torchless.core.tensor import devices, dtypes
     from torchless.mappings.language.formats import FORMATS
 
     backend = devices.backend(devices.resolve(name))
     assert backend
-    if name != "cpu":
-        memory = torch.cuda.get_device_properties(name).total_memory
-    else:
-        memory = None if sys.platform == "win32" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return {
         "device": name,
         "backend": backend.backend,
         "name": backend.name,
-        "memory": memory,
+        "memory": backend.report().total_memory or None,
         "dtypes": [kind for kind in dtypes.BY_NAME if kind in FORMATS and backend.supports(FORMATS[kind].computed)],
         "self_test": _self_test(name),
     }
@@ -148,6 +132,6 @@ def _backends() -> dict[str, dict[str, Any]]:
         try:
             return {"devices": [device.name for device in discovery.open_backend(backend)]}
         except DeviceError as error:
-            return {"devices": [], "reason": str(error), "needs": _REQUIREMENTS[backend]}
+            return {"devices": [], "reason": str(error), "needs": discovery.described(backend).needs}
 
-    return {backend: state(backend) for backend in _REQUIREMENTS}
+    return {backend: state(backend) for backend in discovery.FOLDERS}

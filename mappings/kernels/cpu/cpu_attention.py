@@ -25,7 +25,7 @@ def attend(
             with k.loop(width) as column:
                 out[*batch, first + row, column] = out[*batch, first + row, column] * factor
 
-        def weigh(row: UOp, start: UOp, count: UOp) -> None:
+        def softmax_step(row: UOp, start: UOp, count: UOp) -> None:
             """Turn a row of scores into weights, relative to the largest score that its query has met."""
 
             def score(column: UOp) -> UOp:
@@ -80,7 +80,7 @@ def attend(
             count = k.settle((keys - start).minimum(KEYS))
             find_scores(start, count)
             with k.loop(rows) as row:
-                weigh(row, start, count)
+                softmax_step(row, start, count)
             add_values(start, count)
         with k.loop(rows) as row:
             total = totals[row]

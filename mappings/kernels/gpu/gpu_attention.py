@@ -9,12 +9,12 @@ from torchless.mappings.kernels.gpu.warps import WARP, Reading, Tile, Totals, mu
 from torchless.mappings.language.gpu_kernel import GpuKernel
 from torchless.mappings.language.kernel import Array, Index
 
-QUERIES = 64  # of a work group: 16 for each warp
-THREADS = QUERIES // 16 * WARP
+STATISTICS = 2  # after the sums of a query's part: its largest score, and the total of its weights
 _LOG2_E = math.log2(math.e)
 
 
 class Heads(NamedTuple):
+    queries: int  # of a work group: 16 for each warp
     keys: int  # in a tile
     depth: int  # of a key, rounded up to a multiple of 16
     width: int  # of a value, likewise
@@ -27,6 +27,20 @@ def _larger(first: UOp, second: UOp) -> UOp:
     return (first > second).where(first, second)
 
 
+def _exp(difference: UOp, masked: bool) -> UOp:
+    """Without a mask, whose lowest values would overflow, the scores are already logarithms to base 2."""
+    return (difference * _LOG2_E if masked else difference).exp2()
+
+
+def _reference(top: UOp) -> UOp:
+    return top.eq(-math.inf).where(0, top)
+
+
+def _share(total: UOp) -> UOp:
+    """A query whose keys are all hidden gives zeros."""
+    return total.eq(0).where(0, 1 / total)
+
+
 def attend_in_groups(
     k: GpuKernel,
     out: Array,
@@ -34,32 +48,36 @@ def attend_in_groups(
     key: Array,
     value: Array,
     scale: UOp,
+    span: UOp,
     *mask: Array,
     causal: bool,
     heads: Heads,
 ) -> None:
-    """A mask is added to the scores."""
-    *batch_shape, queries, width = out.shape
-    keys, depth = key.shape[-2:]
+    """A mask is added to the scores. After its batch dimensions `out` has one for parts of the keys, each `span` long.
+
+    With several parts, `join_parts` makes the result of them.
+    """
+    *batch_shape, parts, queries, _ = out.shape
+    (keys, depth), width = key.shape[-2:], value.shape[-1]
+    threads, in_parts = heads.queries // 16 * WARP, not isinstance(parts, int)
     dtype, lowest = query.format.computed, -math.inf
     key_tile = Tile(k, key, Reading(True, heads.in_chunks), heads.cores, heads.keys, heads.depth)
     value_tile = Tile(k, value, Reading(False, heads.in_chunks), heads.cores, heads.width, heads.keys)
-    with k.groups([*batch_shape, (queries + QUERIES - 1) // QUERIES], THREADS) as (*batch, band):
-        warps = multiplier(k, THREADS, heads.cores)
-        first = k.settle(band * QUERIES + k.thread // WARP * 16)
-        end = k.settle((band * QUERIES + QUERIES).minimum(keys) if causal else keys, k.index_dtype)
+    bands = (queries + heads.queries - 1) // heads.queries
+    with k.groups([*batch_shape, parts, bands], threads) as (*batch, part, band):
+        warps = multiplier(k, threads, heads.cores)
+        first = k.settle(band * heads.queries + k.thread // WARP * 16)
+        end = k.settle((band * heads.queries + heads.queries).minimum(keys) if causal else keys, k.index_dtype)
+        begin = k.settle(part * span if in_parts else 0, k.index_dtype)
+        end = k.settle(end.minimum(begin + span)) if in_parts else end
 
         def fetch(tile: Tile, array: Array, start: Index) -> None:
             def locate(outer: UOp, at: UOp) -> tuple[Index, UOp]:
                 row, column = (start + outer, at) if tile is key_tile else (start + at, outer)
                 return array.position((*batch, row, column)), (row < end) & (column < array.shape[-1])
 
-            tile.fetch(THREADS, 0, locate)()
+            tile.fetch(threads, 0, locate)()
             warps.close_fetches()
-
-        def exp(difference: UOp) -> UOp:
-            """Without a mask, whose lowest values would overflow, the scores are already logarithms to base 2."""
-            return (difference * _LOG2_E if mask else difference).exp2()
 
         def nearest_query(row: UOp) -> UOp:
             return (first + row).minimum(queries - 1)
@@ -67,7 +85,7 @@ def attend_in_groups(
         def query_value(row: UOp, at: UOp) -> UOp:
             return (at < depth).where(query[*batch, nearest_query(row), at.minimum(depth - 1)], 0)
 
-        def weigh(scores: Totals, start: UOp) -> None:
+        def softmax_step(scores: Totals, start: UOp) -> None:
             """Turn scores into weights, relative to the largest score that each query has met."""
             with scores.rows() as (row, lower), scores.columns() as (column, along):
                 score = scores[row, column] * (scale if mask else scale * _LOG2_E)
@@ -86,35 +104,52 @@ def attend_in_groups(
             warps.across_rows(new_tops, _larger)
             with scores.rows() as (row, _):
                 top = new_tops[row]
-                reference = k.settle(top.eq(lowest).where(0, top))
-                fading = k.settle(exp(tops[row] - reference))
+                reference = k.settle(_reference(top))
+                fading = k.settle(_exp(tops[row] - reference, bool(mask)))
                 tops[row], sums[row] = top, sums[row] * fading
                 with scores.columns() as (column, _):
-                    scores[row, column] = weight = k.settle(exp(scores[row, column] - reference))
+                    scores[row, column] = weight = k.settle(_exp(scores[row, column] - reference, bool(mask)))
                     sums[row] = sums[row] + weight
                 with results.columns() as (column, _):
                     results[row, column] = results[row, column] * fading
 
-        fetch(key_tile, key, 0)
+        fetch(key_tile, key, begin)
         asking = warps.held(query_value, heads.depth)
         results, tops, sums = Totals(k, dtype, 1, heads.width // 8), k.scratch(dtype, 2), k.scratch(dtype, 2)
         with k.unrolled(2) as row:
             tops[row], sums[row] = lowest, 0
-        with k.loop((end + heads.keys - 1) // heads.keys) as block:
-            start = k.settle(block * heads.keys)
+        with k.loop((end - begin + heads.keys - 1) // heads.keys) as block:
+            start = k.settle(begin + block * heads.keys)
             warps.await_fetches(0)
             fetch(value_tile, value, start)
             scores = Totals(k, dtype, 1, heads.keys // 8)
             warps.add_product(scores, asking, key_tile)
-            weigh(scores, start)
+            softmax_step(scores, start)
             weights = warps.reused(scores)
             warps.await_fetches(0)
             fetch(key_tile, key, start + heads.keys)
             warps.add_product(results, weights, value_tile)
         warps.await_fetches(0)
         warps.across_rows(sums, UOp.add)
-        with results.rows() as (row, lower):
-            total = sums[row]
-            share = k.settle(total.eq(0).where(0, 1 / total))
-            with results.columns() as (column, along), k.when((first + lower < queries) & (along < width)):
-                out[*batch, first + lower, along] = results[row, column] * share
+        with results.rows() as (row, lower), k.when(first + lower < queries):
+            share = 1 if in_parts else k.settle(_share(sums[row]))
+            with results.columns() as (column, along), k.when(along < width):
+                out[*batch, part, first + lower, along] = results[row, column] * share
+            if in_parts:
+                with k.when((k.thread % 4).eq(0)):
+                    out[*batch, part, first + lower, width] = tops[row]
+                    out[*batch, part, first + lower, width + 1] = sums[row]
+
+
+def join_parts(k: GpuKernel, out: Array, partial: Array, *, masked: bool) -> None:
+    width, dtype, parts = out.shape[-1], partial.format.computed, [partial.shape[-3]]
+    with k.parallel(out.shape) as (*batch, query, column):
+        reference = k.settle(_reference(k.fold("max", dtype, parts, lambda part: partial[*batch, part, query, width])))
+
+        def total(at: Index) -> UOp:
+            def term(part: UOp) -> UOp:
+                return partial[*batch, part, query, at] * _exp(partial[*batch, part, query, width] - reference, masked)
+
+            return k.fold("sum", dtype, parts, term)
+
+        out[*batch, query, column] = total(column) * _share(total(width + 1))

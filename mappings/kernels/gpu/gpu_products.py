@@ -18,9 +18,10 @@ MOST_TAPS = 31  # of a convolution, added up over its dimensions
 
 
 class Tiling(NamedTuple):
-    side: int  # of a tile of the result
+    rows: int  # of a tile of the result
+    columns: int
     depth: int
-    warps_across: int  # there are two down
+    warps: tuple[int, int]  # down and across
     stages: int  # of the operands, which are fetched while an earlier one is multiplied
     cores: str | None
 
@@ -42,11 +43,14 @@ def _multiply(
     span: UOp,
     write: Callable[[Sequence[UOp], UOp, UOp, UOp], None],
 ) -> None:
-    side, stages, threads = tiling.side, tiling.stages, 2 * tiling.warps_across * WARP
-    tiles = [Tile(k, operand.array, operand.reading, tiling.cores, side, tiling.depth, stages) for operand in operands]
-    counts = [(operand.outer + side - 1) // side for operand in operands]
+    sides, stages, threads = (tiling.rows, tiling.columns), tiling.stages, math.prod(tiling.warps) * WARP
+    tiles = [
+        Tile(k, operand.array, operand.reading, tiling.cores, side, tiling.depth, stages)
+        for operand, side in zip(operands, sides)
+    ]
+    counts = [(operand.outer + side - 1) // side for operand, side in zip(operands, sides)]
     with k.groups([*leading, *counts], threads) as (*batch, part, down, across):
-        warps, corner = multiplier(k, threads, tiling.cores), (k.settle(down * side), k.settle(across * side))
+        warps, corner = multiplier(k, threads, tiling.cores), (k.settle(down * sides[0]), k.settle(across * sides[1]))
         start = k.settle(part * span)
         end = k.settle((start + span).minimum(depth))
 
@@ -67,9 +71,9 @@ def _multiply(
             warps.close_fetches()
             return unfinished
 
-        height, width = side // 2, side // tiling.warps_across
-        top = k.settle(k.thread // (WARP * tiling.warps_across) * height)
-        left = k.settle(k.thread // WARP % tiling.warps_across * width)
+        height, width = tiling.rows // tiling.warps[0], tiling.columns // tiling.warps[1]
+        top = k.settle(k.thread // (WARP * tiling.warps[1]) * height)
+        left = k.settle(k.thread // WARP % tiling.warps[1] * width)
         totals = Totals(k, operands[0].array.format.computed, height // 16, width // 8)
         with k.unrolled(stages - 1) as step:
             for finish in fetch(step):

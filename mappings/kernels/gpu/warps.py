@@ -30,7 +30,7 @@ class Reading(NamedTuple):
 
 
 def tile_values(outer: int, depth: int, along_depth: bool, itemsize: int) -> int:
-    """Each line has a chunk to spare, which spreads a column over the banks of the group's memory."""
+    """Each line has a chunk to spare, which avoids bank conflicts in the group's memory."""
     lines, run = (outer, depth) if along_depth else (depth, outer)
     return lines * (run + CHUNK_BYTES // itemsize)
 

@@ -6,31 +6,17 @@ Results are in the computed dtype and in any memory order: adding the bias, whic
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from torchless.core.lazy import fusion
 from torchless.core.primitives.reducing import reduced
 from torchless.core.routes import winograd
+from torchless.core.routes.geometry import Geometry
 from torchless.core.routes.matmul import multiply
 from torchless.core.tensor import Tensor, devices, dtypes, empty
 from torchless.core.tensor.layout import Layout, Shape, image_pieces, packed
 from torchless.mappings.kernels.common import depthwise
 
 _CPU_SCRATCH, _GPU_SCRATCH = 1 << 21, 1 << 26  # values of unfolded input at a time
-
-
-class Geometry(NamedTuple):
-    stride: Shape
-    before: Shape  # padding, which may be negative
-    after: Shape
-    dilation: Shape
-    groups: int
-
-    def output_shape(self, sizes: Shape, kernel: Shape) -> Shape:
-        terms = zip(sizes, kernel, *self[:4], strict=True)
-        return tuple(
-            (size + before + after - gap * (taps - 1) - 1) // step + 1 for size, taps, step, before, after, gap in terms
-        )
 
 
 def padded(input: Tensor, before: Shape, after: Shape, value: float = 0) -> Tensor:
@@ -84,7 +70,7 @@ def _by_group(tensor: Tensor, groups: int) -> Tensor:
 def in_one_gpu_kernel(
     out: Layout, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
 ) -> Tensor | None:
-    from torchless.core.routes import tiling
+    from torchless.core.routes import tiling  # only a GPU needs it loaded
 
     route = tiling.convolution(out, weight._layout, input._layout, None if bias is None else bias._layout, geometry)
     return route and route(weight, input, bias)

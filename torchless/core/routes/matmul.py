@@ -34,7 +34,7 @@ def route(left: Layout, right: Layout, dtype: dtypes.dtype) -> Route:
         return lambda first, second: filled(0, out)
     work, is_float = out.numel * depth, dtype.is_floating_point
     if not backend.is_host:
-        from torchless.core.routes import gpu_matmul
+        from torchless.core.routes import gpu_matmul  # only a GPU needs it loaded
 
         return gpu_matmul.route(out, left, right) or _launched(
             matmul_loops.dot_products, out, left, right, work=work, teamed=gpu_matmul.streams(left, right)

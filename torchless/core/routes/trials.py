@@ -1,74 +1,153 @@
-"""Tries the tiled kernels on a GPU's tensor cores before any result depends on them."""
+"""Checks a candidate on the GPU against numpy before any result depends on it. A pass is kept on disk.
 
-import threading
-import warnings
+The operands are miniatures of the real ones: a little over one tile, and stored alike, so that the same kernel serves.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from torchless.core.primitives import transfer
-from torchless.core.tensor import Tensor, devices, dtypes
-from torchless.core.tensor.layout import packed
+from torchless.core.routes import tile_plans
+from torchless.core.routes.geometry import Geometry
+from torchless.core.routes.tile_plans import CHUNK, Route
+from torchless.core.tensor import Tensor, dtypes, wrap
+from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, expanded, packed, strided
 from torchless.engine.runtime import cache
-from torchless.engine.runtime.device import Device
-from torchless.errors import OutOfMemoryError
+from torchless.engine.runtime.candidates import AttentionTiles, Tiles
 
-_lock = threading.RLock()
-_tried: set[Device] = set()
+_ROUNDING = 2.0**-7  # of a result, which may be bfloat16. Sums of small integers have no other error
 
 
-def has_sound_fragments(device: devices.device) -> bool:
-    """A pass is kept on disk. After a failure, tinygrad's scheduler uses the tensor cores instead."""
-    backend = devices.backend(device)
-    if backend is None or not backend.has_fragments:
-        return False
-    with _lock:
-        if backend not in _tried:
-            _tried.add(backend)  # the trial itself asks
-            try:
-                cache.cached(f"{backend.identity} {backend.name} {cache.code_version()} trial", lambda: _try(device))
-            except (KeyboardInterrupt, MemoryError, OutOfMemoryError):
-                _tried.remove(backend)
-                raise
-            except Exception as error:  # the compiler and the driver fail in their own ways
-                backend.has_fragments = False
-                warnings.warn(
-                    f"torchless's tensor-core kernels failed their trial on {backend.name}, so slower ones are used: "
-                    f"{error}",
-                    stacklevel=1,
-                )
-    return backend.has_fragments
+def _beyond(tile: int, size: int) -> int:
+    """A size that ends inside a second tile, and is a whole number of chunks if `size` is."""
+    return 1 if size == 1 else tile + (3 if size % CHUNK else CHUNK)
 
 
-def _try(device: devices.device) -> bytes:
-    """Between them the three kernels use every instruction, in both dtypes. Small integers multiply exactly."""
-    from torchless.core.routes import tiling
-    from torchless.core.routes.convolutions import Geometry
+def _few(sizes: Sequence[int]) -> Shape:
+    return tuple(min(size, 2) for size in sizes)
 
-    random = np.random.default_rng(0)
 
-    def drawn(dtype: dtypes.dtype, *shape: int) -> tuple[np.ndarray, Tensor]:
-        values = random.integers(-2, 3, shape).astype(np.float32)
-        return values, transfer.from_array(values, dtype, device)
+def _miniature(layout: Layout, shape: Shape) -> Layout:
+    """Of another shape, with the same order in memory, broadcasts, gaps and misalignment."""
+    steps, reach, real_reach = [0] * len(shape), 1, 1
+    for dim in sorted(range(len(shape)), key=layout.strides.__getitem__):
+        if (stride := layout.strides[dim]) and shape[dim] > 1:
+            steps[dim] = reach if stride == real_reach else (reach // CHUNK + 1) * CHUNK + stride % CHUNK
+            reach, real_reach = steps[dim] * shape[dim], stride * layout.shape[dim]
+    return strided(shape, tuple(steps), layout.dtype, layout.device)
 
-    def compare(name: str, got: Tensor | None, wanted: np.ndarray, tolerance: float = 0.0) -> None:
-        if got is None or not np.abs(transfer.to_array(got) - wanted).max() <= tolerance:
-            raise ArithmeticError(f"{name} gave wrong values")
 
-    (a, left), (b, right) = drawn(dtypes.bfloat16, 70, 168), drawn(dtypes.bfloat16, 168, 72)
-    route = tiling.product(packed((70, 72), dtypes.float32, device), left._layout, right._layout)
-    compare("a product", route and route(left, right), a @ b)
+def _described(argument: Any) -> Any:
+    if isinstance(argument, Layout):
+        return argument.shape, argument.strides, argument.dtype
+    return getattr(argument, "__name__", argument)
 
-    (a, weight), (b, input) = drawn(dtypes.float16, 20, 16, 3), drawn(dtypes.float16, 2, 16, 37)
-    out, geometry = packed((2, 20, 37), dtypes.float16, device), Geometry((1,), (1,), (1,), (1,), 1)
-    route = tiling.convolution.__wrapped__(out, weight._layout, input._layout, None, geometry)
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(b, [(0, 0), (0, 0), (1, 1)]), 3, -1)
-    compare("a convolution", route and route(weight, input), np.einsum("fct,ncxt->nfx", a, windows))
 
-    (a, query), (b, key), (c, value) = (drawn(dtypes.float16, 2, 70, 16) for _ in range(3))
-    weights = np.exp(a @ b.mT / 4)
-    try:
-        got = tiling.attention(query._layout, [query, key, value], causal=False, scale=0.25)
-    finally:
-        tiling.heads.cache_clear()
-    compare("attention", got, weights / weights.sum(-1, keepdims=True) @ c, 0.01)
-    return b"passed"
+@functools.lru_cache(CACHE_ENTRIES)
+def _once(trial: Callable[..., None], out: Layout, *arguments: Any) -> None:
+    assert out.backend is not None
+    key = f"{out.backend.identity} {cache.code_version()} {[*map(_described, (trial, out, *arguments))]}"
+
+    def attempt() -> bytes:
+        trial(out, *arguments)
+        return b"passed"
+
+    cache.cached(key, attempt)
+
+
+def _drawn(*layouts: Layout | None) -> tuple[list[np.ndarray], list[Tensor]]:
+    random, arrays, tensors = np.random.default_rng(0), [], []
+    for layout in filter(None, layouts):
+        stored = random.integers(-2, 3, layout.span).astype(np.float32)
+        arrays.append(as_strided(stored, layout.shape, [step * stored.itemsize for step in layout.strides]))
+        tensors.append(wrap(transfer.from_array(stored, layout.dtype, layout.device)._storage, layout))
+    return arrays, tensors
+
+
+def _compare(got: Tensor, wanted: np.ndarray, slack: float = 0.0) -> None:
+    if not np.allclose(transfer.to_array(got), wanted, rtol=_ROUNDING, atol=slack):
+        raise ArithmeticError("it gave wrong values")
+
+
+def product(tiles: Tiles, parts: int, out: Layout, left: Layout, right: Layout, bias: Layout | None) -> None:
+    """Raises unless the route that `tile_plans.product` makes of these arguments is sound."""
+    batch, depth = _few(out.shape[:-2]), _beyond(tiles.depth * tiles.stages, left.shape[-1])
+    rows, columns = _beyond(tiles.rows, out.shape[-2]), _beyond(tiles.columns, out.shape[-1])
+    small = packed((*batch, rows, columns), out.dtype, out.device)
+    operands = _miniature(left, (*batch, rows, depth)), _miniature(right, (*batch, depth, columns))
+    bias = bias and _miniature(expanded(bias, out.shape), small.shape)
+    _once(_try_product, small, *operands, bias, tiles, min(parts, 2))
+
+
+def _try_product(out: Layout, left: Layout, right: Layout, bias: Layout | None, tiles: Tiles, parts: int) -> None:
+    (first, second, *added), tensors = _drawn(left, right, bias)
+    _compare(tile_plans.product(tiles, parts, out, left, right, bias)(*tensors), first @ second + sum(added))
+
+
+def scheduled_product(route_for: Callable[..., Route], left: Layout, tensor_cores: bool) -> None:
+    """tinygrad makes a kernel for each shape, so one small product stands for them all."""
+    _once(_try_scheduled, packed((32, 32), left.dtype, left.device), route_for, tensor_cores)
+
+
+def _try_scheduled(square: Layout, route_for: Callable[..., Route], tensor_cores: bool) -> None:
+    (first, second), tensors = _drawn(square, square)
+    _compare(route_for(square, square, square, tensor_cores)(*tensors), first @ second)
+
+
+def convolution(
+    tiles: Tiles, parts: int, out: Layout, weight: Layout, input: Layout, bias: Layout | None, geometry: Geometry
+) -> None:
+    (filters, channels, *taps), groups, rank = weight.shape, min(geometry.groups, 2), len(weight.shape) - 2
+    filters = groups * _beyond(tiles.rows, filters // geometry.groups)
+    channels = min(channels, channels % CHUNK + CHUNK * -(-tiles.depth // (CHUNK * math.prod(taps))))
+    images, side = min(out.shape[0], 2), math.ceil((tiles.columns / min(out.shape[0], 2) + 1) ** (1 / rank))
+    terms = zip(input.shape[2:], taps, *geometry[:4], strict=True)
+    sizes = tuple(
+        min(size, max((side - 1) * step + gap * (count - 1) + 1 - before - after, 2))
+        for size, count, step, before, after, gap in terms
+    )
+    small = packed((images, filters, *geometry.output_shape(sizes, tuple(taps))), out.dtype, out.device)
+    operands = _miniature(weight, (filters, channels, *taps)), _miniature(input, (images, groups * channels, *sizes))
+    bias, geometry = bias and _miniature(bias, (filters,)), geometry._replace(groups=groups)
+    _once(_try_convolution, small, *operands, bias, geometry, tiles, min(parts, 2))
+
+
+def _try_convolution(
+    out: Layout, weight: Layout, input: Layout, bias: Layout | None, geometry: Geometry, tiles: Tiles, parts: int
+) -> None:
+    (filters, values, *added), tensors = _drawn(weight, input, bias)
+    margins, groups = [(0, 0), (0, 0), *zip(geometry.before, geometry.after, strict=True)], geometry.groups
+    values = np.pad(values, np.maximum(margins, 0))
+    values = values[tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in margins)]
+    reach = tuple(gap * (taps - 1) + 1 for gap, taps in zip(geometry.dilation, weight.shape[2:], strict=True))
+    windows = sliding_window_view(values, reach, tuple(range(2, values.ndim)))
+    windows = windows[:, :, *(slice(None, None, step) for step in geometry.stride + geometry.dilation)]
+    windows = windows.reshape(len(values), groups, weight.shape[1], math.prod(out.shape[2:]), -1)
+    filters = filters.reshape(groups, -1, weight.shape[1], windows.shape[-1])
+    wanted = np.einsum("gfct,ngcpt->ngfp", filters, windows) + sum(own.reshape(groups, -1, 1) for own in added)
+    got = tile_plans.convolution(tiles, parts, out, weight, input, bias, geometry)(*tensors)
+    _compare(got, wanted.reshape(out.shape))
+
+
+def attention(tiles: AttentionTiles, parts: int, out: Layout, layouts: Sequence[Layout], causal: bool) -> None:
+    batch, (depth, width) = _few(out.shape[:-2]), (layout.shape[-1] for layout in layouts[1:3])
+    queries = 1 if out.shape[-2] == 1 else tiles.queries + 3
+    keys = 1 if layouts[1].shape[-2] == 1 else 2 * tiles.keys + 3
+    matrices = (queries, depth), (keys, depth), (keys, width), (queries, keys)
+    operands = [_miniature(layout, (*batch, *sizes)) for layout, sizes in zip(layouts, matrices)]
+    _once(_try_attention, _miniature(out, (*batch, queries, width)), tiles, min(parts, 2), causal, *operands)
+
+
+def _try_attention(out: Layout, tiles: AttentionTiles, parts: int, causal: bool, *layouts: Layout) -> None:
+    (query, key, value, *mask), tensors = _drawn(*layouts)
+    scale = 0.5 / math.sqrt(query.shape[-1])
+    weights = np.exp((query @ key.mT).astype(np.float64) * scale + sum(mask))
+    weights = np.tril(weights) if causal else weights
+    got = tile_plans.attention(tiles, parts, out, layouts, causal)(scale, *tensors)
+    slack = 2 * _ROUNDING if out.dtype is not dtypes.computed(out.dtype) else 1e-4  # its weights may be rounded
+    _compare(got, weights / weights.sum(-1, keepdims=True) @ value, slack)

@@ -106,7 +106,7 @@ def backend(place: device) -> Device | None:
         raise AssertionError(
             "Torch not compiled with CUDA enabled: torchless found no GPU. `torchless doctor` says why"
         )
-    if place.type != "cuda" and not (place.type == "mps" and gpus and gpus[0].backend == "METAL"):
+    if place.type != "cuda" and not (gpus and place.type == gpus[0].other_type):
         raise RuntimeError(f"PyTorch is not linked with support for {place.type} devices; torchless calls its GPU cuda")
     if (place.index or 0) >= len(gpus):
         raise RuntimeError(f"CUDA error: invalid device ordinal: {place} was asked for, and there are {len(gpus)}")

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from torchless.core.tensor.thread_state import mode
-from torchless.engine.backends import hardware
 from torchless.engine.backends.cpu.cpu_device import host, host_block
 from torchless.engine.runtime.device import Device
 from torchless.engine.runtime.memory_pool import Block
@@ -86,7 +85,7 @@ class Storage:
         """Memory is taken on first use, but a size that could never be had is an error at once."""
         if self.backend is host:
             self.allocate().give_back()  # untouched pages cost nothing
-        elif self.backend is not None and 0 < hardware.report(self.backend).total_memory < self.nbytes:
+        elif self.backend is not None and 0 < self.backend.report().total_memory < self.nbytes:
             raise self._no_room(self.backend)
 
     def _no_room(self, backend: Device) -> RuntimeError:

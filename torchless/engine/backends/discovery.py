@@ -1,33 +1,33 @@
 """Finds the devices behind `cuda`, as `TORCHLESS_DEVICE` asks."""
 
 import contextlib
-import ctypes
 import functools
 import itertools
 import os
-import pkgutil
-import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
-from typing import Any
-
-import tinygrad
+from typing import TYPE_CHECKING, Any
 
 from torchless.engine.backends.cpu.cpu_device import CpuDevice
 from torchless.engine.environment import using_tinygrad
 from torchless.engine.runtime.device import Device
 from torchless.errors import DeviceError
 
-BACKENDS = ("CUDA", "NV", "AMD", "HIP", "METAL", "QCOM", "CL", "CPU")
-# Without a named interface, NV and AMD go on to tinygrad's PCI drivers, which unbind the kernel's own.
-_TARGETS = {"NV": "NVK+NV", "AMD": "KFD+AMD"}
-_CLASSES = {
-    "CUDA": "nvidia.cuda_device:CudaDevice",
-    "NV": "nvidia.nvidia_device:NvidiaDevice",
-    "METAL": "metal.metal_device:MetalDevice",
-    "CL": "opencl.opencl_device:OpenClDevice",
+if TYPE_CHECKING:
+    from torchless.engine.backends.common.backend import Backend
+
+FOLDERS = {
+    "METAL": "metal",
+    "CUDA": "nvidia",
+    "NV": "nvidia",
+    "AMD": "amd",
+    "HIP": "amd",
+    "QCOM": "opencl",
+    "CL": "opencl",
 }
+"""Of the GPUs' back ends, in the order in which `auto` tries them."""
+BACKENDS = (*FOLDERS, "CPU")
 _CHOICES = f"Choose auto, none or one of {', '.join(BACKENDS)}."
 
 
@@ -55,15 +55,18 @@ def open_backend(backend: str) -> Sequence[Device]:
             raise DeviceError(f"TORCHLESS_DEVICE_COUNT={count} is not a positive number")
         return [CpuDevice(f"CPU:{index + 1}") for index in _visible(backend, int(count))]
     with _opening(backend):
-        device_class = _prepared(backend)
-        found = _OnDemand(backend, device_class, _visible(backend, tinygrad.Device[backend].count()))
-    return found if found and found[0] else ()  # the first shows whether the back end works
+        return _OnDemand(backend, _visible(backend, described(backend).device_class.count(backend)))
+
+
+def described(backend: str) -> "Backend":
+    return getattr(import_module(f"{__package__}.{FOLDERS[backend]}"), backend)
 
 
 @contextlib.contextmanager
 def _opening(backend: str) -> Iterator[None]:
+    interface = described(backend).interface
     try:
-        with using_tinygrad(DEV=_TARGETS.get(backend, backend)):
+        with using_tinygrad(DEV=f"{interface}+{backend}" if interface else backend):
             yield
     except Exception as error:  # each driver fails in its own way
         while isinstance(error, ExceptionGroup):
@@ -74,8 +77,8 @@ def _opening(backend: str) -> Iterator[None]:
 class _OnDemand(Sequence[Device]):
     """Opening a GPU takes time and some of its memory, and another program may have it to itself."""
 
-    def __init__(self, backend: str, device_class: Callable[[Any], Device], indices: list[int]) -> None:
-        self._backend, self._device_class, self._indices = backend, device_class, indices
+    def __init__(self, backend: str, indices: list[int]) -> None:
+        self._backend, self._indices, self.device_class = backend, indices, described(backend).device_class
         self.opened: dict[int, Device] = {}
 
     def __len__(self) -> int:
@@ -84,8 +87,7 @@ class _OnDemand(Sequence[Device]):
     def __getitem__(self, position: Any) -> Any:
         if (index := self._indices[position]) not in self.opened:
             with _opening(self._backend):
-                if index not in self.opened:  # another thread may have come first
-                    self.opened[index] = self._device_class(tinygrad.Device[f"{self._backend}:{index}"])
+                self.opened[index] = self.device_class.open(self._backend, index)
         return self.opened[index]
 
 
@@ -95,19 +97,16 @@ def in_use() -> Sequence[Device]:
     return list(found.opened.values()) if isinstance(found, _OnDemand) else found
 
 
-def _prepared(backend: str) -> Callable[[Any], Device]:
-    """Find what a back end needs before tinygrad opens it, and return the class of its devices."""
-    if backend == "CUDA":
-        import_module("torchless.engine.backends.nvidia.cuda_device").find_driver()
-    if backend in ("CUDA", "NV") and _DRIVERS[backend]():
-        import_module("torchless.engine.backends.nvidia.nvidia_device").find_compiler()
-    return pkgutil.resolve_name("torchless.engine.backends." + _CLASSES.get(backend, "common.gpu_device:GpuDevice"))
+def toolkit() -> tuple[str, str] | None:
+    """`Device.toolkit` of the GPUs, without opening one."""
+    found = gpus()
+    return found.device_class.toolkit() if found and isinstance(found, _OnDemand) else None
 
 
 def _visible(backend: str, count: int) -> list[int]:
     """`CUDA_VISIBLE_DEVICES` lists positions, up to the first entry that names no device."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None or backend in ("CUDA", "HIP"):  # their drivers have applied it
+    if listed is None or (backend in FOLDERS and described(backend).hides_devices):
         return list(range(count))
     entries = itertools.takewhile(lambda entry: entry.strip().isdecimal() and int(entry) < count, listed.split(","))
     return list(dict.fromkeys(map(int, entries)))
@@ -116,9 +115,9 @@ def _visible(backend: str, count: int) -> list[int]:
 def _first_real_gpus() -> Sequence[Device]:
     """Only back ends whose driver is present are tried, since loading the others takes long."""
     reasons = []
-    for backend, is_present in _DRIVERS.items():
+    for backend in FOLDERS:
         try:
-            if is_present() and (devices := open_backend(backend)):
+            if described(backend).is_present() and (devices := open_backend(backend)):
                 break
         except DeviceError as error:
             reasons.append(f"{backend}: {error}")
@@ -128,35 +127,3 @@ def _first_real_gpus() -> Sequence[Device]:
         outcome = f"uses {backend} instead" if devices else "has no GPU"
         warnings.warn(f"torchless found a GPU driver that it cannot use, and {outcome}. {reasons[0]}", stacklevel=1)
     return devices
-
-
-def _has_library(*names: str) -> ctypes.CDLL | None:
-    for name in names:
-        try:
-            return ctypes.CDLL(name)
-        except OSError:
-            continue
-    return None
-
-
-def _has_opencl_gpu() -> bool:
-    """Whether the platform that tinygrad would use has a GPU. PoCL's devices are CPUs."""
-    if sys.platform == "linux" and not any(
-        map(os.path.exists, ("/dev/dri", "/dev/dxg", "/dev/mali0", "/dev/kgsl-3d0"))
-    ):
-        return False
-    if (opencl := _has_library("libOpenCL.so.1", "OpenCL.dll")) is None:
-        return False
-    platform, count, gpu_type = ctypes.c_void_p(), ctypes.c_uint32(), ctypes.c_uint64(1 << 2)
-    if opencl.clGetPlatformIDs(1, ctypes.byref(platform), None) != 0:
-        return False
-    return opencl.clGetDeviceIDs(platform, gpu_type, 0, None, ctypes.byref(count)) == 0 and count.value > 0
-
-
-_DRIVERS: dict[str, Callable[[], object]] = {
-    "METAL": lambda: sys.platform == "darwin",
-    "CUDA": lambda: _has_library("libcuda.so.1", "nvcuda.dll"),
-    "NV": lambda: os.path.exists("/dev/nvidiactl"),
-    "AMD": lambda: os.path.exists("/dev/kfd"),
-    "CL": _has_opencl_gpu,
-}

@@ -1,6 +1,6 @@
 """Builds a kernel, statement by statement, from a function that loops over run-time sizes.
 
-`mappings.declare.Kernel` describes the part that mappings use. A subclass for each kind of device spreads the work.
+`mappings.language.kernel` describes the part that mappings use. A subclass for each kind of device divides the work.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ class Blueprint:
     arguments: str  # a letter for each argument of a launch: P for a buffer, q, f or d for a number
     sizes: list[int]  # positions of the plan's sizes that the kernel reads
     items: Formula  # how many independent pieces of work there are
-    lanes: int = 1  # threads in a work group, or 0 if each plan chooses
+    lanes: int = 1  # threads in a work group, unless it is one of `gpu_builder`'s marks
     wide: bool = True  # whether sizes have 64 bits
 
 
@@ -171,7 +171,7 @@ class Builder(ABC):
     def _accumulate(self, op: Ops, total: UOp, value: UOp) -> UOp:
         return total.alu(op, value)
 
-    # Spreading the work. A kernel has exactly one of `parallel`, `tiles`, `elements` and `teams`, outermost.
+    # Dividing the work. A kernel has exactly one of `parallel`, `tiles`, `elements` and `teams`, outermost.
 
     @abstractmethod
     def _each_item(self, count: UOp) -> contextlib.AbstractContextManager[UOp]: ...

@@ -1,4 +1,4 @@
-"""Spreads a kernel's work over a GPU's threads. `mappings.kernel.GpuKernel` describes what it adds for mappings."""
+"""Divides a kernel's work among a GPU's threads. `mappings.language.gpu_kernel` describes what it adds."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -9,8 +9,9 @@ from tinygrad.uop.ops import Ops
 
 from torchless.engine.codegen.builder import Builder, Index, Memory
 
-TEAM_SIZE = -1  # the position of a size that the device supplies
-_WARP = 32
+WARP = 32
+FOR_TEAMS, FOR_ITEMS = 0, -1  # a blueprint's `lanes`, where each plan chooses how many threads a group has
+_GROUP_SIZE = -1  # the position of that choice among the sizes
 
 
 class GpuBuilder(Builder):
@@ -18,7 +19,7 @@ class GpuBuilder(Builder):
 
     on_gpu = True
     largest_team = 256
-    _LANES = 128
+    item_threads = 128
     thread: UOp
     _team_size: UOp | None = None
 
@@ -38,8 +39,8 @@ class GpuBuilder(Builder):
 
     @contextlib.contextmanager
     def _each_item(self, count: UOp) -> Iterator[UOp]:
-        self._items = self._formula((count + self._LANES - 1) // self._LANES)
-        item = self.settle(self._start(self._LANES) * self._LANES + self.thread)
+        item = self.settle(self._start(self.item_threads) * self.size(_GROUP_SIZE) + self.thread)
+        self._lanes = FOR_ITEMS
         with self.when(item < count):
             yield item
 
@@ -60,7 +61,7 @@ class GpuBuilder(Builder):
     @contextlib.contextmanager
     def teams(self, shape: Sequence[Index]) -> Iterator[tuple[UOp, ...]]:
         with self.groups(shape, self.largest_team) as index:
-            self._lanes, self._team_size = 0, self.size(TEAM_SIZE)
+            self._lanes, self._team_size = FOR_TEAMS, self.size(_GROUP_SIZE)
             yield index
 
     @contextlib.contextmanager
@@ -76,11 +77,22 @@ class GpuBuilder(Builder):
         parts = self.group_memory(dtypes.uint8 if dtype == dtypes.bool else dtype, self.largest_team)
         parts[self.thread] = self._fold(kind, dtype, self.shared(shape), term)
         self.barrier()
-        with self.when(self.thread < _WARP):
-            warps = self._team_size // _WARP
-            parts[self.thread] = self.fold(kind, dtype, [warps], lambda warp: parts[warp * _WARP + self.thread])
+        with self.when(self.thread < WARP):
+            warps = self._team_size // WARP
+            parts[self.thread] = self.fold(kind, dtype, [warps], lambda warp: parts[warp * WARP + self.thread])
         self.barrier()
-        return self.fold(kind, dtype, [_WARP], parts.__getitem__)
+        return self.fold(kind, dtype, [WARP], parts.__getitem__)
 
     def leader(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._team_size is None else self.when(self.thread.eq(0))
+
+
+class UnrollingBuilder(GpuBuilder):
+    """For the dialects of C++ that have `#pragma unroll`."""
+
+    def _text(self, text: str, *sources: UOp, dtype: DType = dtypes.void) -> UOp:
+        return self._code.emit(Ops.CUSTOM, *sources, arg=text, dtype=dtype)
+
+    def unrolled(self, count: int) -> contextlib.AbstractContextManager[UOp]:
+        self._text("#pragma unroll")
+        return self.loop(count)

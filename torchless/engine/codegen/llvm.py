@@ -15,6 +15,8 @@ from tinygrad.helpers import Target
 from tinygrad.renderer.llvmir import LLVMRenderer, base_rewrite, ldt
 from tinygrad.uop.ops import Ops, PatternMatcher, UPat
 
+from torchless.engine.tinygrad_compat import WrappingLlvmRenderer
+
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 ABI = "win64cc " if sys.platform == "win32" else ""
 ATTRIBUTES = 'nounwind "no-builtins" "no-trapping-math"="true"'
@@ -72,7 +74,7 @@ class LlvmliteCompiler(Compiler):
         return bytes(machine.emit_object(module))
 
 
-class CpuRenderer(LLVMRenderer):
+class CpuRenderer(WrappingLlvmRenderer):
     has_local = has_shared = supports_float4 = False
     global_max = None
     code_for_op = LLVMRenderer.code_for_op | dict.fromkeys([Ops.SQRT, Ops.TRUNC], lambda: None)
@@ -95,16 +97,11 @@ class CpuRenderer(LLVMRenderer):
     def supported_dtypes(self) -> set[DType]:
         return super().supported_dtypes() - set(dtypes.fp8s) - (set() if converts_half() else {dtypes.half})
 
-    def render(self, uops: list[UOp]) -> str:
-        return self._render_kernel(uops)[1]
-
-    def _render_fn(
-        self, name: str, args: list[tuple[str, UOp]], kernel: list[str], prefix: list[str] | None = None
-    ) -> str:
+    def wrap(self, parameters: list[tuple[str, UOp]], body: list[str]) -> str:
         """Wrap the body in an `Entry`. Parameters named first and end are the entry's own; the rest are cells."""
         declared, passed = [], []
         loads: list[str] = []
-        for register, parameter in args:
+        for register, parameter in parameters:
             is_buffer = parameter.addrspace is AddrSpace.GLOBAL
             kind = "ptr" if is_buffer else ldt(parameter.dtype)
             declared.append(f"{kind}{' noalias' if is_buffer else ''} {register}")
@@ -120,7 +117,7 @@ class CpuRenderer(LLVMRenderer):
                 *loads,
                 f"  call void @body({', '.join(passed)})\n  ret void\n}}",
                 f"define internal void @body({', '.join(declared)}) alwaysinline {ATTRIBUTES} {{",
-                *(line + ", align 64" if " = alloca " in line and "align" not in line else line for line in kernel),
+                *(line + ", align 64" if " = alloca " in line and "align" not in line else line for line in body),
                 "  ret void\n}",
             ]
         )

@@ -117,6 +117,10 @@ class Instructions:
                     return self.emit(Ops.MULACC, *(self.value(source, dtype) for source in (*product.src, addend)))
         return None
 
+    def _is_native(self, op: Ops, dtype: DType) -> bool:
+        """Whether the target has this transcendental function."""
+        return op in self._native
+
     def _is_open(self, node: UOp, op: Ops) -> bool:
         return node.op is op and node not in self._emitted
 
@@ -135,6 +139,6 @@ class Instructions:
             return self.value((floordiv_to_idiv if op is Ops.FLOORDIV else floormod_to_mod)(first, last), dtype)
         if op is Ops.POW:
             return self.value(transcendental.xpow(first, last), dtype)
-        if op in _POLYNOMIALS and op not in self._native:
+        if op in _POLYNOMIALS and not self._is_native(op, dtype):
             return self.value(_POLYNOMIALS[op](first), dtype)
         return self.emit(op, *operands)

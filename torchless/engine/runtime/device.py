@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 from tinygrad.device import Buffer
-from tinygrad.dtype import DType, dtypes
+from tinygrad.dtype import DType
 from tinygrad.renderer import Renderer
 
 from torchless.engine.codegen.builder import Blueprint, Builder
 from torchless.engine.environment import using_tinygrad
 from torchless.engine.runtime import cache, progress
+from torchless.engine.runtime.candidates import Candidates
+from torchless.engine.runtime.hardware_report import Report
 from torchless.engine.runtime.memory_pool import Block, MemoryPool
 from torchless.engine.runtime.totals import totals
 
@@ -28,7 +30,10 @@ class Device(ABC):
     identity: str  # everything about it that changes compiled code
     is_host: bool
     has_blas: bool
-    has_fragments = False  # its kernels are `mappings.kernel.TensorCoreKernel`s
+    other_type: str | None = None  # a type of `torch.device` that names it, besides cuda
+    capability = (0, 0)  # NVIDIA's compute capability, or AMD's as ROCm gives it
+    most_threads = 1  # in a work group
+    group_memory = 0  # bytes that a work group can share
     fuses_from = 8192  # smaller results are computed at once, since deferring costs more than a launch
     units = 64  # multiprocessors of a GPU: a guess, where the driver is not asked
     tinygrad_name: str  # the same device, to tinygrad's own tensors
@@ -41,10 +46,22 @@ class Device(ABC):
     def supports(self, dtype: DType) -> bool:
         return dtype in self.renderer.supported_dtypes()
 
-    def has_tensor_cores(self, dtype: DType) -> bool:
-        """Whether it has units that multiply matrices of this narrow dtype into float32."""
-        cores = self.renderer.tensor_cores
-        return dtype.itemsize < 4 and any((core.dtype_in, core.dtype_out) == (dtype, dtypes.float32) for core in cores)
+    def candidates(self, dtype: DType) -> Candidates:
+        """The tiled kernels that it offers for operands of a floating dtype."""
+        return Candidates()
+
+    @classmethod
+    def toolkit(cls) -> tuple[str, str] | None:
+        """Its vendor's attribute of `torch.version`, and the version."""
+        return None
+
+    def report(self) -> Report:
+        found = self._ask_driver()
+        unreserved = max(found.total_memory - self.memory.reserved, 0)
+        return found._replace(free_memory=unreserved) if found.free_memory is None else found
+
+    @abstractmethod
+    def _ask_driver(self) -> Report: ...
 
     def plan(
         self, name: str, key: str, write: Callable[[Builder], None], sizes: Sequence[int], work: int, wide: bool

@@ -1,7 +1,6 @@
 """Plans for functions over whole tinygrad tensors, which tinygrad schedules and optimises for fixed sizes."""
 
 import contextlib
-import copy
 import json
 import signal
 import threading
@@ -13,10 +12,10 @@ from typing import Any
 from tinygrad import Device as Devices
 from tinygrad import Tensor, UOp
 from tinygrad.codegen import do_to_program
-from tinygrad.device import Compiler
 from tinygrad.dtype import DType, strong_dtype
 from tinygrad.uop.ops import Ops
 
+from torchless.engine import tinygrad_compat
 from torchless.engine.environment import using_tinygrad
 from torchless.engine.runtime import cache
 from torchless.engine.runtime.device import Device
@@ -64,8 +63,7 @@ def _schedule(device: Device, function: Callable[..., Tensor], operands: Sequenc
     out = Tensor.empty(result.shape, dtype=result.dtype, device=_NOWHERE)
     slots: dict[UOp, int] = {tensor.uop.base: slot for slot, tensor in enumerate([out, *stored])}
     given = len(slots)
-    renderer = copy.copy(device.renderer)
-    renderer.compiler = Compiler()  # only the source is wanted here
+    renderer = tinygrad_compat.without_compiler(device.renderer)
     kernels = []
     for call in out.assign(result).schedule_linear().src:
         body, *buffers = call.src

@@ -15,7 +15,7 @@ from torch.cuda.graphs import CUDAGraph, graph, graph_pool_handle, is_current_st
 from torch.cuda.memory import *
 from torch.cuda.random import *
 from torchless.core.random.generator import default_for
-from torchless.engine.backends import discovery, hardware
+from torchless.engine.backends import discovery
 from torchless.errors import OutOfMemoryError
 
 stream = StreamContext
@@ -29,14 +29,15 @@ class _CudaDeviceProperties:
     minor: int
     total_memory: int
     multi_processor_count: int
+    clock_rate: int
     memory_clock_rate: int
     memory_bus_width: int
     is_integrated: bool
 
 
 def get_device_properties(device: Any = None) -> _CudaDeviceProperties:
-    figures = hardware.report(_gpus.backend(device))._asdict()
-    del figures["free_memory"]
+    figures = _gpus.backend(device).report()._asdict()
+    del figures["free_memory"], figures["driver"]
     major, minor = get_device_capability(device)
     return _CudaDeviceProperties(major=major, minor=minor, **figures)
 
@@ -47,7 +48,7 @@ def get_device_name(device: Any = None) -> str:
 
 def get_device_capability(device: Any = None) -> tuple[int, int]:
     """(0, 0) for a GPU that is neither NVIDIA's nor AMD's."""
-    return hardware.capability(_gpus.backend(device))
+    return _gpus.backend(device).capability
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
@@ -61,7 +62,7 @@ def is_tf32_supported() -> bool:
 
 def get_arch_list() -> list[str]:
     """Kernels are compiled here, for the GPUs that are present."""
-    return sorted({gpu.renderer.target.arch for gpu in discovery.gpus() if hardware.capability(gpu) > (0, 0)})
+    return sorted({gpu.renderer.target.arch for gpu in discovery.gpus() if gpu.capability > (0, 0)})
 
 
 def can_device_access_peer(device: Any, peer_device: Any) -> bool:

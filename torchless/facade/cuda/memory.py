@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import _gpus
 from torchless.core.lazy import fusion
-from torchless.engine.backends import discovery, hardware
+from torchless.engine.backends import discovery
 from torchless.engine.runtime.memory_pool import MemoryPool
 
 __all__ = [
@@ -83,7 +83,7 @@ memory_cached, max_memory_cached = memory_reserved, max_memory_reserved
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:
     """Free and total bytes."""
-    report = hardware.report(_gpus.backend(device))
+    report = _gpus.backend(device).report()
     return report.free_memory or 0, report.total_memory
 
 

@@ -1,32 +1,37 @@
 """A GPU that tinygrad drives, as a device. Subclasses launch faster where the driver can be called directly."""
 
-import copy
 import math
 import operator
 import os
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import tinygrad
 from tinygrad import dtypes
-from tinygrad.device import Buffer, BufferSpec, Compiled, TinyELF
+from tinygrad.device import Buffer, BufferSpec, TinyELF
+from tinygrad.dtype import DType
 from tinygrad.renderer.cstyle import CStyleLanguage
 from tinygrad.renderer.llvmir import LLVMRenderer
 from tinygrad.uop.ops import Ops
 
+from torchless.engine import tinygrad_compat
+from torchless.engine.backends.common import portable_tiles
 from torchless.engine.codegen import llvm
 from torchless.engine.codegen.builder import Blueprint, Builder, evaluate
-from torchless.engine.codegen.gpu_builder import GpuBuilder
+from torchless.engine.codegen.gpu_builder import FOR_ITEMS, FOR_TEAMS, WARP, GpuBuilder
+from torchless.engine.runtime.candidates import Candidates, Scheduled
 from torchless.engine.runtime.device import Device, Launch
 from torchless.engine.runtime.memory_pool import Block, MemoryPool
 from torchless.engine.runtime.totals import totals
-from torchless.errors import DeviceError
+from torchless.errors import DeviceError, OutOfMemoryError, UnsupportedError
 
 _UNPOOLED = BufferSpec(nolru=True)
 _CARRIERS = {"P": dtypes.uint8, "f": dtypes.int32, "i": dtypes.int32, "d": dtypes.int64, "q": dtypes.int64}
 _SMALLEST_TEAM, _BUSY_THREADS = 64, 1 << 17
+_opened: dict[Any, Any] = {}
 
 
 class Dispatch(NamedTuple):
@@ -51,8 +56,9 @@ class Allocation(Block):
 class GpuDevice(Device):
     is_host = has_blas = False
     builder_class = GpuBuilder
+    most_threads = 256
 
-    def __init__(self, runtime: Compiled) -> None:
+    def __init__(self, runtime: Any) -> None:
         super().__init__()
         self.runtime, self.tinygrad_name = runtime, runtime.device
         self.backend = runtime.device.partition(":")[0]
@@ -63,15 +69,37 @@ class GpuDevice(Device):
         driver = getattr(runtime, "driver_version", "")
         self.identity = f"{type(self.renderer).__name__} {self.renderer.target} {self.name} {driver}"
         self.memory = MemoryPool(self._create_block, self._destroy_block, math.inf)
-        self._exact_renderer = exact = copy.copy(self.renderer)
-        exact.code_for_op = {Ops.FDIV: lambda a, b, dtype: f"({a}/{b})"} | exact.code_for_op
-        if isinstance(exact, LLVMRenderer):
-            exact.string_rewrite = llvm.IEEE_FLOATS + exact.string_rewrite
+        self.group_memory = self.renderer.shared_max
+        self._exact_renderer = tinygrad_compat.extended(
+            self.renderer,
+            {Ops.FDIV: lambda a, b, dtype: f"({a}/{b})"},
+            llvm.IEEE_FLOATS if isinstance(self.renderer, LLVMRenderer) else None,
+        )
         self._lock = threading.RLock()  # tinygrad's runtimes are not thread-safe
         self._programs: dict[str, Any] = {}  # kept for good, since queues and graphs know them by address
         self._forked = False
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
+
+    @classmethod
+    def count(cls, backend: str) -> int:
+        """How many devices the back end has. Raises if it does not work."""
+        return cls.open(backend, 0).runtime.count()
+
+    @classmethod
+    def open(cls, backend: str, index: int) -> Self:
+        """Under `using_tinygrad`. tinygrad has one device of a name, and so do we."""
+        runtime = tinygrad.Device[f"{backend}:{index}"]
+        if runtime not in _opened:
+            _opened[runtime] = cls(runtime)
+        return _opened[runtime]
+
+    def candidates(self, dtype: DType) -> Candidates:
+        """Tensor cores for which we have no tiles are left to tinygrad's scheduler."""
+        cores = self.renderer.tensor_cores
+        if dtype.itemsize == 2 and any((core.dtype_in, core.dtype_out) == (dtype, dtypes.float32) for core in cores):
+            return Candidates((Scheduled(tensor_cores=True),))
+        return portable_tiles.candidates(dtype, prefers_large=self.renderer.shared_max >= 48 << 10)
 
     def _after_fork(self) -> None:
         self._forked = True
@@ -96,7 +124,8 @@ class GpuDevice(Device):
         self.runtime.allocator.free(block.opaque, block.size, _UNPOOLED)
 
     def borrow(self, buffer: Buffer) -> Block:
-        return Allocation(self._handle(buffer._buf), buffer.nbytes, buffer._buf)
+        opaque = tinygrad_compat.opaque_of(buffer)
+        return Allocation(self._handle(opaque), buffer.nbytes, opaque)
 
     def upload(self, block: Block, data: np.ndarray) -> None:
         self.flush()
@@ -104,7 +133,7 @@ class GpuDevice(Device):
             self._write(block, data)
 
     def _write(self, block: Any, data: np.ndarray) -> None:
-        self.runtime.allocator._copyin(block.opaque, np.require(data, requirements="W").data)
+        tinygrad_compat.copy_in(self.runtime, self._copied(block, data), np.require(data, requirements="W").data)
 
     def download(self, data: np.ndarray, block: Block) -> None:
         self.flush()
@@ -113,7 +142,11 @@ class GpuDevice(Device):
             self._read(data, block)
 
     def _read(self, data: np.ndarray, block: Any) -> None:
-        self.runtime.allocator._copyout(data.data, block.opaque)
+        tinygrad_compat.copy_out(self.runtime, data.data, self._copied(block, data))
+
+    def _copied(self, block: Any, data: np.ndarray) -> Any:
+        """What to name to the allocator, for a copy of `data` that may not fill the block."""
+        return block.opaque
 
     def flush(self) -> None:
         self._require_own_process()
@@ -135,10 +168,30 @@ class GpuDevice(Device):
         self._require_own_process()
         if source not in self._programs:
             signature = tuple((None, slot, _CARRIERS[letter], ()) for slot, letter in enumerate(letters))
-            binary = self._binary(source)
-            with self._lock:
-                self._programs[source] = self.runtime.runtime(TinyELF(binary, name, self.renderer.target, signature))
+            code = TinyELF(self._binary(source), name, self.renderer.target, signature)
+            if (program := self._loaded(code)) is None:
+                self.memory.trim()
+                if (program := self._loaded(code)) is None:
+                    raise OutOfMemoryError(f"CUDA out of memory. {self.name} has no room to load the kernel {name}.")
+            self._programs[source] = program
         return self._programs[source]
+
+    def _loaded(self, code: TinyELF) -> Any:
+        """None if the driver has no room for it."""
+        try:
+            with self._lock:
+                return self.runtime.runtime(code)
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError) or self._is_out_of_memory(error):
+                return None
+            raise
+
+    def _is_out_of_memory(self, error: Exception) -> bool:
+        return False
+
+    def _thread_limit(self, program: Any) -> int:
+        """In a work group. A kernel that takes many registers may have a lower one than the device."""
+        return self.most_threads
 
     def load(self, blueprint: Blueprint) -> Any:
         given = blueprint.arguments
@@ -150,7 +203,14 @@ class GpuDevice(Device):
         program, letters, arrange = program
         if not (groups := evaluate(blueprint.items, sizes)):
             return lambda *arguments: None
-        lanes = blueprint.lanes or self._team_size(groups, work)
+        lanes, limit = blueprint.lanes, self._thread_limit(program)
+        if lanes == FOR_ITEMS:
+            lanes = min(self.builder_class.item_threads, limit)
+            groups = -(-groups // lanes)
+        elif lanes == FOR_TEAMS:
+            lanes = max(min(self._team_size(groups, work), limit // WARP * WARP), WARP)
+        if lanes > limit:
+            raise UnsupportedError(f"{blueprint.name} needs {lanes} threads in a group, and {self.name} allows {limit}")
         fixed = tuple([*sizes, lanes][position] for position in blueprint.sizes)
         return self._launcher(Dispatch(program, letters, (groups, 1, 1), (lanes, 1, 1), arrange, fixed))
 

@@ -18,8 +18,10 @@ from torchless.engine.runtime.totals import totals
 BATCH = 128
 """A full queue is submitted, so that the GPU works while Python goes on."""
 
-# It keeps the GIL, so the arguments that one thread sets on a kernel are the ones that it launches with.
-_Native = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
+KEEPING_GIL, RELEASING_GIL = (
+    kind(ctypes.c_int32, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
+    for kind in (ctypes.PYFUNCTYPE, ctypes.CFUNCTYPE)
+)
 
 
 def address(pointer: Any) -> int:
@@ -29,11 +31,12 @@ def address(pointer: Any) -> int:
 
 class QueueingDevice(GpuDevice):
     _SUBMIT: str  # LLVM for `i32 (state, records, count)`, which returns the driver's first error code
+    _Native: Any  # its type. A driver whose queue is full blocks, so it releases the GIL if it can
     _state: bytes
 
     def __init__(self, runtime: Compiled) -> None:
         super().__init__(runtime)
-        self._submit: Callable[..., Any] = _Native(host.load_source(self._SUBMIT))
+        self._submit: Callable[..., Any] = self._Native(host.load_source(self._SUBMIT))
         self._waiting: list[bytes] = []
         self._failure = 0
         compiled.queues.append(self._submit_waiting)

@@ -19,6 +19,7 @@ from torchless.engine.codegen.builder import Blueprint, Builder, Index, Memory, 
 from torchless.engine.codegen.simd import VectorInstructions
 from torchless.engine.environment import using_tinygrad
 from torchless.engine.runtime.device import Device, Launch
+from torchless.engine.runtime.hardware_report import Report, sharing_host_memory
 from torchless.engine.runtime.memory_pool import Block, MemoryPool
 
 _ALIGNMENT = 64
@@ -130,6 +131,9 @@ class CpuDevice(Device):
     @property
     def has_blas(self) -> bool:  # type: ignore[override]
         return blas.find() is not None
+
+    def _ask_driver(self) -> Report:
+        return sharing_host_memory(self.name)
 
     def _builder(self, wide: bool) -> Builder:
         return CpuBuilder(llvm.FloatIntrinsicsRenderer())

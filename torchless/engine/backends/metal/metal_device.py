@@ -1,13 +1,19 @@
 """tinygrad's Metal device. A Metal kernel has 31 parameters at most, so all its numbers travel as one."""
 
+import ctypes
+import platform
 import re
 import struct
 from typing import Any
 
+import numpy as np
+
+from torchless.engine import tinygrad_compat
 from torchless.engine.backends.common.gpu_device import Dispatch, GpuDevice
 from torchless.engine.codegen.builder import Blueprint
-from torchless.engine.codegen.gpu_builder import GpuBuilder
+from torchless.engine.codegen.gpu_builder import UnrollingBuilder
 from torchless.engine.runtime.device import Launch
+from torchless.engine.runtime.hardware_report import Report
 from torchless.engine.runtime.totals import totals
 from torchless.errors import UnsupportedError
 
@@ -15,7 +21,7 @@ _MOST_BUFFERS = 30
 _NUMBER = re.compile(r"constant (\w+)& (\w+), ")
 
 
-class MetalBuilder(GpuBuilder):
+class MetalBuilder(UnrollingBuilder):
     def finish(self, name: str) -> Blueprint:
         blueprint = super().finish(name)
         if blueprint.arguments.count("P") > _MOST_BUFFERS:
@@ -30,18 +36,47 @@ class MetalBuilder(GpuBuilder):
 
 
 class MetalDevice(GpuDevice):
-    builder_class = MetalBuilder
+    builder_class, other_type = MetalBuilder, "mps"
+
+    def _ask_driver(self) -> Report:
+        from tinygrad.runtime.ops_metal import from_ns_str
+
+        gpu, driver = self.runtime.sysdevice, f"macOS {platform.mac_ver()[0]}"
+        return Report(from_ns_str(gpu.name()), gpu.recommendedMaxWorkingSetSize(), is_integrated=True, driver=driver)
+
+    def _copied(self, block: Any, data: np.ndarray) -> Any:
+        """Its allocator copies the whole of a buffer."""
+        return tinygrad_compat.leading_bytes(self.runtime, block.opaque, data.nbytes)
+
+    def _thread_limit(self, program: Any) -> int:
+        return int(program.max_total_threads)
 
     def _launcher(self, dispatch: Dispatch) -> Launch:
+        """A command buffer and an encoder come autoreleased. tinygrad's own launch releases them without retaining
+        them, which holds only while no autorelease pool is ever drained.
+        """
         from tinygrad.runtime.autogen.metal import MTLSize
+        from tinygrad.runtime.support import objc
 
         program, letters, groups, lanes, arrange, sizes = dispatch
-        buffers, runtime = letters.count("P"), program.dev
-        if buffers == len(letters):
-            return super()._launcher(dispatch)
-        if lanes[0] > program.max_total_threads:
-            raise UnsupportedError(f"{program.name} needs {lanes[0]} threads in a group, more than {self.name} has")
+        buffers, runtime, retain = letters.count("P"), self.runtime, objc.msg("retain")
         pack = struct.Struct(letters[buffers:] + "0q").pack
+        push, drain = objc.lib["objc_autoreleasePoolPush"], objc.lib["objc_autoreleasePoolPop"]
+        push.restype, drain.restype, drain.argtypes = ctypes.c_void_p, None, [ctypes.c_void_p]
+
+        def submit(handles: Any, numbers: bytes) -> None:
+            commands = runtime.mtl_queue.commandBuffer()
+            encoder = commands.computeCommandEncoder()
+            encoder.setComputePipelineState(program.pipeline_state)
+            for slot, buffer in enumerate(handles):
+                encoder.setBuffer_offset_atIndex(buffer.buf, buffer.offset, slot)
+            if numbers:
+                encoder.setBytes_length_atIndex(numbers, len(numbers), buffers)
+            encoder.dispatchThreadgroups_threadsPerThreadgroup(MTLSize(*groups), MTLSize(*lanes))
+            encoder.endEncoding()
+            commands.commit()
+            retain(commands)
+            tinygrad_compat.await_at_synchronize(runtime, commands.retained())  # which only arranges the release
 
         def launch(*arguments: Any) -> None:
             self._require_own_process()
@@ -49,15 +84,10 @@ class MetalDevice(GpuDevice):
             numbers = pack(*parameters[buffers:], *sizes)
             totals.gpu_launches += 1
             with self._lock:
-                commands = runtime.mtl_queue.commandBuffer().retained()
-                encoder = commands.computeCommandEncoder().retained()
-                encoder.setComputePipelineState(program.pipeline_state)
-                for slot, buffer in enumerate(parameters[:buffers]):
-                    encoder.setBuffer_offset_atIndex(buffer.buf, buffer.offset, slot)
-                encoder.setBytes_length_atIndex(numbers, len(numbers), buffers)
-                encoder.dispatchThreadgroups_threadsPerThreadgroup(MTLSize(*groups), MTLSize(*lanes))
-                encoder.endEncoding()
-                commands.commit()
-                runtime.mtl_buffers_in_flight.append(commands)
+                pool = push()
+                try:
+                    submit(parameters[:buffers], numbers)
+                finally:
+                    drain(pool)
 
         return launch

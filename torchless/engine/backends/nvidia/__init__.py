@@ -1,1 +1,21 @@
 """NVIDIA's GPUs, through CUDA or tinygrad's own driver."""
+
+import os
+
+from torchless.engine.backends.common.backend import Backend, first_library
+
+_COMPILER = "and a kernel compiler: the CUDA toolkit, or torchless's `cuda` extra"
+
+CUDA = Backend(
+    f"{__name__}.cuda_device:CudaDevice",
+    f"NVIDIA's driver, {_COMPILER}",
+    lambda: first_library("libcuda.so.1", "nvcuda.dll"),
+    hides_devices=True,
+)
+# Without a named interface, tinygrad goes on to its PCI driver, which unbinds the kernel's own.
+NV = Backend(
+    f"{__name__}.nv_device:NvDevice",
+    f"NVIDIA's Linux driver, a GPU of sm_86, sm_89 or sm_120, {_COMPILER}",
+    lambda: os.path.exists("/dev/nvidiactl"),
+    interface="NVK",
+)

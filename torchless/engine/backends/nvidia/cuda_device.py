@@ -8,16 +8,18 @@ import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from tinygrad.runtime.ops_cuda import check, cuda
 
-from torchless.engine.backends import hardware
+from torchless.engine import tinygrad_compat
 from torchless.engine.backends.common.gpu_device import Dispatch
-from torchless.engine.backends.common.queueing import QueueingDevice, address
-from torchless.engine.backends.nvidia import nvidia_device
+from torchless.engine.backends.common.queueing import RELEASING_GIL, QueueingDevice, address
+from torchless.engine.backends.nvidia import nvrtc_compiler
+from torchless.engine.backends.nvidia.nvidia_device import NvidiaDevice
 from torchless.engine.codegen import llvm
+from torchless.engine.runtime.hardware_report import Report
 from torchless.engine.runtime.totals import totals
 
 _SHORTEST_GRAPH, _REMEMBERED = 8, 256
@@ -86,11 +88,16 @@ done:
 """
 
 
-def find_driver() -> None:
+def _find_driver() -> None:
     """tinygrad searches a few folders, where it may miss the driver or meet a toolkit's stub. The loader knows."""
-    if "cuInit" not in vars(cuda.dll):
+    if not tinygrad_compat.was_called(cuda.dll, "cuInit"):
         with contextlib.suppress(OSError):
-            nvidia_device.load_library(cuda.dll, "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+            tinygrad_compat.load_library(cuda.dll, "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _driver_version() -> tuple[int, int]:
+    check(cuda.cuDriverGetVersion(ctypes.byref(version := ctypes.c_int32())))
+    return divmod(version.value // 10, 100)
 
 
 class _Graph:
@@ -122,14 +129,15 @@ class _Graph:
         check(cuda.cuGraphDestroy(self.template))
 
 
-class CudaDevice(QueueingDevice, nvidia_device.NvidiaDevice):
+class CudaDevice(QueueingDevice, NvidiaDevice):
     _SUBMIT = _SUBMIT
     _check = staticmethod(check)
+    _Native = RELEASING_GIL
     fuses_from = 1 << 21  # below this a kernel takes less time than Python does to defer it
 
     def __init__(self, runtime: Any) -> None:
         super().__init__(runtime)
-        report = hardware.report(self)
+        report = self.report()
         self.name, self.units = report.name, report.multi_processor_count
         functions = cuda.dll.cuCtxSetCurrent, cuda.dll.cuLaunchKernel, cuda.dll.cuGraphExecKernelNodeSetParams
         self._driver = struct.pack("4P", *map(address, (*functions, runtime.context)))
@@ -139,12 +147,50 @@ class CudaDevice(QueueingDevice, nvidia_device.NvidiaDevice):
         self._graphs: OrderedDict[bytes, _Graph | None] = OrderedDict()  # None for a sequence that came once
         self._uses_graphs = True
 
+    @classmethod
+    def count(cls, backend: str) -> int:
+        """It opens no device, since a context takes hundreds of megabytes of a GPU that may never be used."""
+        _find_driver()
+        check(cuda.cuInit(0))
+        nvrtc_compiler.find_compiler()
+        check(cuda.cuDeviceGetCount(ctypes.byref(count := ctypes.c_int())))
+        return count.value
+
+    @classmethod
+    def open(cls, backend: str, index: int) -> Self:
+        with tinygrad_compat.primary_cuda_contexts():
+            return super().open(backend, index)
+
+    def _ask_driver(self) -> Report:
+        def attribute(name: str) -> int:
+            value, code = ctypes.c_int(), getattr(cuda, f"CU_DEVICE_ATTRIBUTE_{name}")
+            check(cuda.cuDeviceGetAttribute(ctypes.byref(value), code, self.runtime.cu_device))
+            return value.value
+
+        name, free, total = ctypes.create_string_buffer(256), ctypes.c_size_t(), ctypes.c_size_t()
+        self._select()
+        check(cuda.cuDeviceGetName(name, len(name), self.runtime.cu_device))
+        check(cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)))
+        return Report(
+            name.value.decode(),
+            total.value,
+            free.value,
+            multi_processor_count=attribute("MULTIPROCESSOR_COUNT"),
+            clock_rate=attribute("CLOCK_RATE"),
+            memory_clock_rate=attribute("MEMORY_CLOCK_RATE"),
+            memory_bus_width=attribute("GLOBAL_MEMORY_BUS_WIDTH"),
+            is_integrated=bool(attribute("INTEGRATED")),
+            driver="CUDA {}.{}".format(*_driver_version()),
+        )
+
     def _has_older_driver(self) -> bool:
-        check(cuda.cuDriverGetVersion(ctypes.byref(version := ctypes.c_int32())))
-        return version.value // 1000 < nvidia_device.compiler_version()[0]
+        return _driver_version()[0] < nvrtc_compiler.compiler_version()[0]
+
+    def _is_out_of_memory(self, error: Exception) -> bool:
+        return "CUDA_ERROR_OUT_OF_MEMORY" in str(error)
 
     def _select(self) -> None:
-        check(cuda.cuCtxSetCurrent(self.runtime.context))  # type: ignore[attr-defined]
+        check(cuda.cuCtxSetCurrent(self.runtime.context))
 
     def _handle(self, opaque: Any) -> int:
         return int(opaque.value)

@@ -2,18 +2,18 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from tinygrad.device import Compiler
-from tinygrad.runtime.ops_cl import check, cl
+from tinygrad.device import CompileError
+from tinygrad.helpers import to_char_p_p
+from tinygrad.runtime.ops_cl import BP_CB, check, checked, cl
 
-from torchless.engine.backends import hardware
-from torchless.engine.backends.common.gpu_device import Dispatch, GpuDevice
-from torchless.engine.backends.common.queueing import QueueingDevice, address
+from torchless.engine import tinygrad_compat
+from torchless.engine.backends.common.gpu_device import Dispatch
+from torchless.engine.backends.common.queueing import KEEPING_GIL, QueueingDevice, address
 from torchless.engine.codegen import llvm
-from torchless.engine.runtime.device import Device, Launch
+from torchless.engine.runtime.hardware_report import Report
 
 _STAGED_LIMIT = 256 << 20
 _NO_WARNINGS = '#ifdef __clang__\n#pragma clang diagnostic ignored "-Weverything"\n#endif\n'  # PoCL prints them
@@ -75,32 +75,47 @@ done:
 _HEADER = struct.Struct("PPq3q3q")
 
 
-class _CachedBuild(Compiler):
-    """OpenCL builds a program when it loads one; this sends that step through our cache."""
-
-    def __init__(self, device: Device, compiler: Compiler) -> None:
-        super().__init__()
-        self._device, self._compiler = device, compiler
-
-    def compile(self, src: str) -> bytes:
-        return self._device.compile(src, lambda source: self._compiler.compile(_NO_WARNINGS + source))
-
-
 class OpenClDevice(QueueingDevice):
     _SUBMIT = _SUBMIT
     _check = staticmethod(check)
+    _Native = KEEPING_GIL  # so the arguments that one thread sets on a kernel are the ones that it launches with
 
     def __init__(self, runtime: Any) -> None:
         super().__init__(runtime)
-        runtime.cl_compiler = _CachedBuild(self, runtime.cl_compiler)
-        report = hardware.report(self)
-        self.memory.limit = report.total_memory  # OpenCL would fail only at a buffer's first use
-        self.units = report.multi_processor_count
+        # By default float32 division may be off by 2.5 units in the last place, and a square root by 3.
+        can_round = self._figure("SINGLE_FP_CONFIG") & cl.CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._options = b"-cl-fp32-correctly-rounded-divide-sqrt" if can_round else b""
+        self.identity += f" {self._options.decode()}"
+        tinygrad_compat.replace_opencl_build(runtime, lambda source: self.compile(source, self._build))
+        self.memory.limit = self._figure("GLOBAL_MEM_SIZE")  # OpenCL would fail only at a buffer's first use
+        self.units = self._figure("MAX_COMPUTE_UNITS", ctypes.c_uint32)
+        self.group_memory = self._figure("LOCAL_MEM_SIZE")
+        along_each = (ctypes.c_size_t * self._figure("MAX_WORK_ITEM_DIMENSIONS", ctypes.c_uint32))()
+        self._ask("MAX_WORK_ITEM_SIZES", along_each)
+        self.most_threads = min(self._figure("MAX_WORK_GROUP_SIZE", ctypes.c_size_t), along_each[0])
         self._state = struct.pack(
             "PPP", *map(address, (cl.dll.clSetKernelArg, cl.dll.clEnqueueNDRangeKernel, runtime.queue))
         )
         self._widths: dict[str, ctypes.Array[ctypes.c_char]] = {}
         self._staged = 0
+
+    def _ask(self, name: str, answer: Any) -> None:
+        code = getattr(cl, f"CL_DEVICE_{name}")
+        check(cl.clGetDeviceInfo(self.runtime.cl_dev, code, ctypes.sizeof(answer), ctypes.byref(answer), None))
+
+    def _figure(self, name: str, kind: Any = ctypes.c_uint64) -> int:
+        self._ask(name, answer := kind())
+        return int(answer.value)
+
+    def _ask_driver(self) -> Report:
+        return Report(
+            self.name,
+            self._figure("GLOBAL_MEM_SIZE"),
+            multi_processor_count=self._figure("MAX_COMPUTE_UNITS", ctypes.c_uint32),
+            clock_rate=self._figure("MAX_CLOCK_FREQUENCY", ctypes.c_uint32) * 1000,
+            is_integrated=bool(self._figure("HOST_UNIFIED_MEMORY", ctypes.c_uint32)),
+            driver=f"OpenCL {self.runtime.driver_version}",
+        )
 
     def _handle(self, opaque: Any) -> int:
         return address(opaque)
@@ -115,25 +130,36 @@ class OpenClDevice(QueueingDevice):
     def _binary(self, source: str) -> bytes:
         return source.encode()
 
-    def _launcher(self, dispatch: Dispatch) -> Launch:
-        """A plan's first launch is tinygrad's own. A driver may compile for its sizes then, so it frees the GIL, and
-        tools that watch tinygrad's programs see each of them run.
-        """
-        native, buffers, is_new = super()._launcher(dispatch), dispatch.letters.count("P"), True
+    def _build(self, source: str) -> bytes:
+        """tinygrad's own build takes no options."""
+        device, text, status = self.runtime.cl_dev, to_char_p_p([(_NO_WARNINGS + source).encode()]), ctypes.c_int32()
+        program, size = (
+            checked(cl.clCreateProgramWithSource(self.runtime.context, 1, text, None, status), status),
+            ctypes.c_size_t(),
+        )
+        try:
+            if failure := cl.clBuildProgram(program, 1, device, self._options, BP_CB(), None):
+                cl.clGetProgramBuildInfo(program, device, cl.CL_PROGRAM_BUILD_LOG, 0, None, size)
+                log = ctypes.create_string_buffer(size.value + 1)
+                cl.clGetProgramBuildInfo(program, device, cl.CL_PROGRAM_BUILD_LOG, size.value, log, None)
+                raise CompileError(f"OpenCL could not build a kernel ({failure}): {log.value.decode(errors='replace')}")
+            check(
+                cl.clGetProgramInfo(program, cl.CL_PROGRAM_BINARY_SIZES, ctypes.sizeof(size), ctypes.byref(size), None)
+            )
+            binary = ctypes.create_string_buffer(size.value)
+            place = ctypes.c_void_p(ctypes.addressof(binary))
+            check(cl.clGetProgramInfo(program, cl.CL_PROGRAM_BINARIES, ctypes.sizeof(place), ctypes.byref(place), None))
+            return binary.raw
+        finally:
+            cl.clReleaseProgram(program)
 
-        def with_objects(arguments: Sequence[Any]) -> list[Any]:
-            parameters = dispatch.arrange(arguments)
-            return [*(ctypes.cast(handle, cl.cl_mem) for handle in parameters[:buffers]), *parameters[buffers:]]
+    def _is_out_of_memory(self, error: Exception) -> bool:
+        return any(name in str(error) for name in ("CL_OUT_OF_RESOURCES", "CL_MEM_OBJECT_ALLOCATION_FAILURE"))
 
-        def launch(*arguments: Any) -> None:
-            nonlocal is_new
-            if not is_new:
-                return native(*arguments)
-            self.flush()
-            GpuDevice._launcher(self, dispatch._replace(arrange=with_objects))(*arguments)
-            is_new = False
-
-        return launch
+    def _thread_limit(self, program: Any) -> int:
+        limit, asked = ctypes.c_size_t(), (program.kernel, self.runtime.cl_dev, cl.CL_KERNEL_WORK_GROUP_SIZE)
+        check(cl.clGetKernelWorkGroupInfo(*asked, ctypes.sizeof(limit), ctypes.byref(limit), None))
+        return min(limit.value, self.most_threads)
 
     def _header(self, dispatch: Dispatch, nbytes: int) -> bytes:
         widths = ctypes.create_string_buffer(bytes(map(struct.calcsize, dispatch.letters)))

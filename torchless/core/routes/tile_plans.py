@@ -1,0 +1,184 @@
+"""Fits one tiled GPU kernel to its operands' layouts. Autograd is not told.
+
+`parts` cuts the depth of a product, or the keys of attention, among work groups, whose results a second kernel adds.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchless.core.lazy import fusion
+from torchless.core.lazy.launch import start
+from torchless.core.primitives.reducing import reduced
+from torchless.core.routes.geometry import Geometry
+from torchless.core.tensor import Tensor, dtypes, strides, wrap
+from torchless.core.tensor.layout import Layout, expanded, packed, strided
+from torchless.core.tensor.storage import Storage
+from torchless.engine.runtime.candidates import AttentionTiles, Tiles
+from torchless.engine.runtime.device import Launch
+from torchless.mappings.kernels.gpu import gpu_attention, gpu_products
+from torchless.mappings.kernels.gpu.warps import CHUNK_BYTES, WARP, Reading, tile_values
+
+Route = Callable[..., Tensor]
+"""Takes the tensors whose layouts it was made for. Of these it uses only the storages and offsets."""
+
+CHUNK = CHUNK_BYTES // 2  # half-precision values
+
+
+def _covering(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+def _itemsize(tiles: Tiles | AttentionTiles, dtype: dtypes.dtype) -> int:
+    return (dtype if tiles.tensor_cores else dtypes.computed(dtype)).itemsize
+
+
+def _in_chunks(tiles: Tiles | AttentionTiles, operand: Layout, dim: int) -> bool:
+    steps = zip(operand.shape, operand.strides, strict=True)
+    others = [stride for at, (size, stride) in enumerate(steps, -len(operand.shape)) if at != dim and size > 1]
+    is_aligned = operand.strides[dim] == 1 and not any(count % CHUNK for count in (operand.shape[dim], *others))
+    return is_aligned and tiles.tensor_cores
+
+
+def _reading(tiles: Tiles, operand: Layout) -> Reading:
+    along_depth = operand.strides[-1] <= operand.strides[-2] or operand.shape[-2] == 1
+    return Reading(along_depth, _in_chunks(tiles, operand, -1 if along_depth else -2))
+
+
+def product_needs(tiles: Tiles, dtype: dtypes.dtype) -> tuple[int, int]:
+    """A work group's threads, and the most bytes that it shares."""
+    itemsize = _itemsize(tiles, dtype)
+    values = sum(
+        max(tile_values(outer, tiles.depth, along_depth, itemsize) for along_depth in (False, True))
+        for outer in (tiles.rows, tiles.columns)
+    )
+    return tiles.warps[0] * tiles.warps[1] * WARP, values * itemsize * tiles.stages
+
+
+def _multiplying(
+    kernel: Callable[..., None],
+    tiles: Tiles,
+    parts: int,
+    out: Layout,
+    operands: tuple[Layout, Layout],
+    bias: Layout | None,
+    arranged: Callable[[Layout], Layout],
+    readings: tuple[Reading, Reading],
+    **options: Any,
+) -> Route:
+    """`arranged` turns (parts, *out) into the kernel's view, whose batch dimensions the operands have."""
+    *batch, _, depth = operands[0].shape
+    span = _covering(-(-depth // parts), tiles.depth)
+    parts = -(-depth // span)
+    whole = packed((parts, *out.shape), dtypes.computed(out.dtype) if parts > 1 else out.dtype, out.device)
+    entries = arranged(whole), *operands, span, *[bias] * bool(bias)
+    cores = operands[0].dtype._name if tiles.tensor_cores else None
+    tiling = gpu_products.Tiling(tiles.rows, tiles.columns, tiles.depth, tiles.warps, tiles.stages, cores)
+
+    @functools.cache
+    def plan(*is_aligned: bool) -> Launch:
+        own = tuple(Reading(along, chunks and aligned) for (along, chunks), aligned in zip(readings, is_aligned))
+        return fusion.stored_plan(kernel, *entries, batch=len(batch), work=None, tiling=tiling, readings=own, **options)  # type: ignore[return-value]
+
+    def run(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+        storage, added = Storage(out.backend, whole.nbytes), () if bias is None else (bias,)
+        start(plan(not left._offset % CHUNK, not right._offset % CHUNK), wrap(storage, whole), left, right, *added)
+        return reduced("sum", wrap(storage, whole), (0,), out.dtype, False) if parts > 1 else wrap(storage, out)
+
+    return run
+
+
+def product(tiles: Tiles, parts: int, out: Layout, left: Layout, right: Layout, bias: Layout | None) -> Route:
+    right, rank = strides.transposed(right, -1, -2), len(left.shape) - 2
+    return _multiplying(
+        gpu_products.tiled_product,
+        tiles,
+        parts,
+        out,
+        (left, right),
+        bias and expanded(bias, out.shape),
+        lambda whole: strides.permuted(whole, (*range(1, rank + 1), 0, rank + 1, rank + 2)),
+        (_reading(tiles, left), _reading(tiles, right)),
+    )
+
+
+def filter_matrices(weight: Layout, groups: int) -> Layout | None:
+    return strides.reshaped(weight, (groups, weight.shape[0] // groups, -1))
+
+
+def convolution(
+    tiles: Tiles, parts: int, out: Layout, weight: Layout, input: Layout, bias: Layout | None, geometry: Geometry
+) -> Route:
+    groups, matrices = geometry.groups, filter_matrices(weight, geometry.groups)
+    assert matrices is not None
+
+    def by_group(layout: Layout, dim: int) -> Layout:
+        size, stride = layout.shape[dim] // groups, layout.strides[dim]
+        return strides.replaced(layout, dim, 1, (groups, size * stride), (size, stride))
+
+    return _multiplying(
+        gpu_products.tiled_convolution,
+        tiles,
+        parts,
+        out,
+        (matrices, strides.transposed(by_group(input, 1), 0, 1)),
+        bias and by_group(bias, 0),
+        lambda whole: strides.permuted(by_group(whole, 2), (2, 0, 3, 1, *range(4, len(out.shape) + 2))),
+        (_reading(tiles, matrices), Reading(along_depth=False, in_chunks=False)),
+        window=gpu_products.Window(weight.shape[2:], geometry.stride, geometry.before, geometry.dilation),
+    )
+
+
+def attention_needs(tiles: AttentionTiles, key: Layout, value: Layout) -> tuple[int, int]:
+    """A work group's threads, and the bytes that it shares."""
+    (depth, width), itemsize = (_covering(own.shape[-1], 16) for own in (key, value)), _itemsize(tiles, key.dtype)
+    threads = tiles.queries // 16 * WARP
+    values = tile_values(tiles.keys, depth, True, itemsize) + tile_values(width, tiles.keys, False, itemsize)
+    passing = 0 if tiles.tensor_cores else tiles.queries * (tiles.keys + 4) + 4 * threads
+    return threads, (values + passing) * itemsize
+
+
+def attention(tiles: AttentionTiles, parts: int, out: Layout, layouts: Sequence[Layout], causal: bool) -> Route:
+    """The route takes the scale, then a query, a key, a value and perhaps a mask. `out` is dense."""
+    (*batch, queries, width), (_, key, value, *mask), precise = out.shape, layouts, dtypes.computed(out.dtype)
+    span = _covering(-(-key.shape[-2] // parts), tiles.keys)
+    parts = -(-key.shape[-2] // span)
+    partial = packed((*batch, parts, queries, width + gpu_attention.STATISTICS), precise, out.device)
+    target = partial if parts > 1 else strides.unsqueezed(out, len(batch))
+    heads = gpu_attention.Heads(
+        tiles.queries,
+        tiles.keys,
+        _covering(key.shape[-1], 16),
+        _covering(width, 16),
+        key.dtype._name if tiles.tensor_cores else None,
+        _in_chunks(tiles, key, -1) and _in_chunks(tiles, value, -1),
+    )
+    unaligned, settings = heads._replace(in_chunks=False), dict[str, Any](batch=len(batch), causal=causal)
+
+    def run(scale: float, *operands: Tensor) -> Tensor:
+        views = [wrap(operand._storage, own, operand._offset) for operand, own in zip(operands, layouts, strict=True)]
+        for view in views[:3]:
+            fusion.readable(view._storage)
+        written = wrap(Storage(out.backend, target.nbytes), target)
+        inputs: Any = *views[:3], fusion.Number(scale, precise), span, *views[3:]
+        own = unaligned if (views[1]._offset | views[2]._offset) % CHUNK else heads
+        fusion.launch(gpu_attention.attend_in_groups, [written], *inputs, heads=own, **settings)
+        if parts == 1:
+            return wrap(written._storage, out)
+        result = wrap(Storage(out.backend, out.nbytes), out)
+        fusion.launch(gpu_attention.join_parts, [result], written, batch=len(batch), masked=bool(mask))
+        return result
+
+    return run
+
+
+def with_heads_as_queries(out: Layout, layouts: Sequence[Layout]) -> tuple[Layout, Sequence[Layout]]:
+    """Heads that have one query each and share their keys are as good as queries, which read those keys once."""
+    query, key, value, *mask = layouts
+    if len(out.shape) < 3 or out.shape[-2] > 1 or key.strides[-3] or value.strides[-3]:
+        return out, layouts
+    out, query, *mask = (strides.transposed(own, -3, -2) for own in (out, query, *mask))
+    shared = [
+        strided((*own.shape[:-3], 1, *own.shape[-2:]), own.strides, own.dtype, own.device) for own in (key, value)
+    ]
+    return out, [query, *shared, *mask]

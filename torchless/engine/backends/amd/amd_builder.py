@@ -1,0 +1,50 @@
+"""Kernels for AMD's GPUs as LLVM, where ROCm's compiler is missing."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from tinygrad import UOp, dtypes
+from tinygrad.dtype import DType
+from tinygrad.renderer import Renderer
+from tinygrad.uop.ops import Ops
+
+from torchless.engine.codegen.builder import Blueprint
+from torchless.engine.codegen.gpu_builder import GpuBuilder
+from torchless.engine.codegen.lowering import Instructions
+
+_ALLOCA = re.compile(r"(?m)^  (%\w+) = alloca (.*)$")
+
+
+def with_private_arrays(source: str) -> str:
+    """An array that stays out of registers must be in address space 5, or LLVM ends the process."""
+    return _ALLOCA.sub(
+        r"  \1.own = alloca \2, addrspace(5)\n  \1 = addrspacecast ptr addrspace(5) \1.own to ptr", source
+    )
+
+
+class _AmdInstructions(Instructions):
+    def _is_native(self, op: Ops, dtype: DType) -> bool:
+        return dtype != dtypes.float64 and super()._is_native(op, dtype)
+
+
+class AmdLlvmBuilder(GpuBuilder):
+    _instructions = _AmdInstructions
+
+    def __init__(self, renderer: Renderer, index_dtype: DType) -> None:
+        super().__init__(renderer, index_dtype)
+        self._unrolled: list[int] = []
+
+    @contextlib.contextmanager
+    def unrolled(self, count: int) -> Iterator[UOp]:
+        with self.loop(count) as counter:
+            self._unrolled.append(counter.arg[0])
+            yield counter
+
+    def finish(self, name: str) -> Blueprint:
+        blueprint = super().finish(name)
+        for node, loop in enumerate(self._unrolled):
+            back_edge = f"loop_footer_{loop}:\n  br label %loop_latch_{loop}"
+            blueprint.source = blueprint.source.replace(back_edge, f"{back_edge}, !llvm.loop !{node}")
+            blueprint.source += f'\n!{node} = distinct !{{!{node}, !{{!"llvm.loop.unroll.full"}}}}'
+        return blueprint

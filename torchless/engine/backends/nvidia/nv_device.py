@@ -1,0 +1,33 @@
+"""NVIDIA's GPUs through tinygrad's own driver, which talks to the kernel's module."""
+
+from typing import Any
+
+from tinygrad.runtime.ops_nv import nv_gpu
+
+from torchless.engine.backends.nvidia import NV, nvrtc_compiler
+from torchless.engine.backends.nvidia.nvidia_device import NvidiaDevice
+from torchless.engine.runtime.hardware_report import Report
+
+
+class NvDevice(NvidiaDevice):
+    def __init__(self, runtime: Any) -> None:
+        super().__init__(runtime)
+        self.units = runtime.num_gpcs * runtime.num_tpc_per_gpc * runtime.num_sm_per_tpc
+
+    @classmethod
+    def count(cls, backend: str) -> int:
+        if NV.is_present():
+            nvrtc_compiler.find_compiler()
+        try:
+            return super().count(backend)
+        except* StopIteration:  # tinygrad looks for the card's engines among those that it knows
+            raise RuntimeError("NV does not know this GPU, as with an A100 or an H100; CUDA serves it") from None
+
+    def _ask_driver(self) -> Report:
+        names = ("HEAP_SIZE", "HEAP_FREE", "BUS_WIDTH")
+        query = nv_gpu.NV2080_CTRL_FB_GET_INFO_V2_PARAMS(fbInfoListSize=len(names))
+        for position, name in enumerate(names):
+            query.fbInfoList[position].index = getattr(nv_gpu, f"NV2080_CTRL_FB_INFO_INDEX_{name}")
+        self.runtime.iface.rm_control(self.runtime.subdevice, nv_gpu.NV2080_CTRL_CMD_FB_GET_INFO_V2, query)
+        total_kib, free_kib, bus = (query.fbInfoList[position].data for position in range(len(names)))
+        return Report(self.name, total_kib << 10, free_kib << 10, self.units, memory_bus_width=bus)

@@ -1,0 +1,96 @@
+"""Kernels for NVIDIA's GPUs, with the instructions that tinygrad's renderer does not offer one by one."""
+
+from collections.abc import Sequence
+
+from tinygrad import UOp, dtypes
+
+from torchless.engine.backends.nvidia.nvrtc_compiler import EXACT
+from torchless.engine.codegen.builder import Blueprint, Index, Memory
+from torchless.engine.codegen.gpu_builder import UnrollingBuilder
+
+Place = tuple[Memory, Index]
+
+_INLINE = "__device__ __forceinline__"
+# Stands in for cuda_fp16.h, which takes longer to compile than a kernel does.
+_HALF = """struct half {
+  unsigned short bits;
+  half() = default;
+  __device__ half(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+  __device__ operator float() const { float value; asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits)); return value; }
+};"""
+_SHARED = "(unsigned)__cvta_generic_to_shared"
+_FUNCTIONS = {
+    **{
+        f"multiply_{kind}": f"""void multiply_{kind}(float* c, const unsigned* a, const unsigned* b) {{
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, "
+      "{{%0,%1,%2,%3}};" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}}"""
+        for kind in ("f16", "bf16")
+    },
+    **{
+        f"pair_{kind}": f"""unsigned pair_{kind}(float low, float high) {{
+  unsigned both;
+  asm("cvt.rn.{kind}x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  return both;
+}}"""
+        for kind in ("f16", "bf16")
+    },
+    **{
+        name: f"""void {name}(unsigned* to, const void* line) {{
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4{turn}.shared.b16 {{%0,%1,%2,%3}}, [%4];"
+      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"({_SHARED}(line)) : "memory");
+}}"""
+        for name, turn in (("load_squares", ""), ("load_squares_turned", ".trans"))
+    },
+    "start_copy": f"""void start_copy(void* to, const void* from, bool wanted) {{
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+      : : "r"({_SHARED}(to)), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+}}""",
+}
+_KINDS = {"float16": "f16", "bfloat16": "bf16"}
+
+
+class NvidiaBuilder(UnrollingBuilder):
+    """Its methods need sm_80. `mappings.language.gpu_kernel.TensorCoreKernel` describes them."""
+
+    native_half = True
+    largest_team = 1024
+    item_threads = 256  # a GPU starts only so many work groups in a second
+
+    def _call(self, name: str, places: Sequence[Place], *values: UOp) -> None:
+        sources = [*(memory.address(position) for memory, position in places), *map(self.settle, values)]
+        self._text(f"{name}({', '.join(['{}'] * len(sources))});", *sources)
+
+    def multiply_fragments(self, kind: str, total: Place, left: Place, right: Place) -> None:
+        self._call(f"multiply_{_KINDS[kind]}", [total, left, right])
+
+    def load_squares(self, fragments: Place, line: Place, turned: bool) -> None:
+        self._call("load_squares_turned" if turned else "load_squares", [fragments, line])
+
+    def pair(self, kind: str, low: UOp, high: UOp) -> UOp:
+        return self._text(f"pair_{_KINDS[kind]}({{}}, {{}})", self.settle(low), self.settle(high), dtype=dtypes.uint32)
+
+    def exchange(self, value: UOp, distance: int) -> UOp:
+        return self._text(f"__shfl_xor_sync(0xffffffffu, {{}}, {distance})", self.settle(value), dtype=value.dtype)
+
+    def from_lane(self, value: UOp, lane: UOp) -> UOp:
+        return self._text("__shfl_sync(0xffffffffu, {}, {})", self.settle(value), self.settle(lane), dtype=value.dtype)
+
+    def start_copy(self, to: Place, source: Place, wanted: UOp) -> None:
+        self._call("start_copy", [to, source], wanted)
+
+    def close_copies(self) -> None:
+        self._text('asm volatile("cp.async.commit_group;" : : : "memory");')
+
+    def await_copies(self, unfinished: int) -> None:
+        self._text(f'asm volatile("cp.async.wait_group {unfinished};" : : : "memory");')
+
+    def finish(self, name: str) -> Blueprint:
+        blueprint = super().finish(name)
+        source = blueprint.source.replace("#include <cuda_fp16.h>", _HALF)
+        if blueprint.lanes == 256:  # few enough registers for two groups, one of which computes while the other waits
+            source = source.replace("__launch_bounds__(256)", "__launch_bounds__(256, 2)")
+        called = [f"{_INLINE} {text}\n" for function, text in _FUNCTIONS.items() if f"{function}(" in source]
+        blueprint.source = "".join([EXACT, *called, source])
+        return blueprint

@@ -1,0 +1,66 @@
+"""Finds NVRTC, NVIDIA's compiler, and sets its options."""
+
+import ctypes
+import importlib.util
+import os
+import re
+from pathlib import Path
+
+from tinygrad.runtime.autogen import nvrtc
+from tinygrad.runtime.support import compiler_cuda
+
+from torchless.engine import tinygrad_compat
+from torchless.errors import DeviceError
+
+EXACT = "// Each operation is rounded.\n"
+"""Starts a source whose multiplications and additions must not be fused."""
+
+
+def find_compiler() -> None:
+    """tinygrad looks for NVRTC in a CUDA toolkit only. The one from the `cuda` extra is preferred."""
+    packages = importlib.util.find_spec("nvidia")
+    folders = [Path(folder) for folder in (packages and packages.submodule_search_locations) or ()]
+
+    def newest(*patterns: str) -> Path | None:
+        found = (path for folder in folders for pattern in patterns for path in folder.glob(pattern))
+        return max(found, key=lambda path: re.findall(r"\d+", path.parents[1].name + path.name), default=None)
+
+    in_use = tinygrad_compat.was_called(nvrtc.dll, "nvrtcVersion") or "NVRTC_PATH" in os.environ
+    if not in_use and (library := newest("*/lib/libnvrtc.so.[0-9][0-9]", "*/bin/**/nvrtc64_*_0.dll")):
+        for builtins in library.parent.glob("*nvrtc-builtins[.6]*"):  # NVRTC opens it by name alone
+            ctypes.CDLL(str(builtins))
+        tinygrad_compat.load_library(nvrtc.dll, str(library))
+        if header := newest("*/include/cuda_fp16.h"):
+            tinygrad_compat.set_cuda_folder(str(header.parents[1]))
+    if not tinygrad_compat.is_loaded(nvrtc.dll):
+        raise DeviceError("NVIDIA's kernel compiler is missing; `pip install 'torchless[cuda]'` adds it")
+
+
+def compiler_version() -> tuple[int, int]:
+    compiler_cuda.nvrtc_check(nvrtc.nvrtcVersion(major := ctypes.c_int(), minor := ctypes.c_int()))
+    return major.value, minor.value
+
+
+class Nvrtc(compiler_cuda.NVRTCCompiler):
+    """Machine code, which any driver of the compiler's major version loads. For an older driver, PTX that says that
+    it is no newer than the GPU: a driver refuses later versions by their number, and no kernel needs them.
+    """
+
+    def __init__(self, arch: str, for_older_driver: bool = False) -> None:
+        super().__init__(arch, ptx=for_older_driver, cache_key=f"torchless{int(for_older_driver)}")
+        self._options = self.compile_options
+
+    def compile(self, src: str) -> bytes:
+        self.compile_options = [*self._options, *(["--fmad=false"] if src.startswith(EXACT) else [])]
+        binary = super().compile(with_64_bit_longs(src))
+        if not self.ptx:
+            return binary
+        number = int(self.arch[3:])
+        version = b"7.8" if number <= 90 else b"8.7" if number in (100, 120) else b"8.8"
+        return re.sub(rb"(?m)^\.version \S+", b".version " + version, binary, count=1)
+
+
+def with_64_bit_longs(source: str) -> str:
+    """tinygrad spells int64 as `long`, which has 32 bits on Windows."""
+    source = re.sub(r"\blong(?: long)?\b", "long long", source)
+    return re.sub(r"\b(\d+u?)l\b", r"\1ll", source)

@@ -1,0 +1,24 @@
+"""What a driver says about its device."""
+
+import os
+import sys
+from typing import NamedTuple
+
+
+class Report(NamedTuple):
+    """A figure that the driver does not give is 0."""
+
+    name: str
+    total_memory: int
+    free_memory: int | None = None  # None where the driver does not say
+    multi_processor_count: int = 0
+    clock_rate: int = 0  # in kHz
+    memory_clock_rate: int = 0  # in kHz
+    memory_bus_width: int = 0  # in bits
+    is_integrated: bool = False
+    driver: str = ""
+
+
+def sharing_host_memory(name: str) -> Report:
+    total = 0 if sys.platform == "win32" else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return Report(name, total, is_integrated=True)

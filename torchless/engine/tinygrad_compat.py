@@ -1,0 +1,133 @@
+"""Every private name of tinygrad's that torchless uses, and every patch that it makes. Review it for a new version.
+
+A runtime's module is imported where it is used, since loading one may load its driver.
+"""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tinygrad import UOp
+from tinygrad.device import Buffer, Compiled, Compiler
+from tinygrad.renderer import Renderer
+from tinygrad.renderer.llvmir import LLVMRenderer
+from tinygrad.uop.ops import Ops, PatternMatcher
+
+# Memory. An allocator knows its memory by an opaque object.
+
+
+def opaque_of(buffer: Buffer) -> Any:
+    return buffer._buf
+
+
+def leading_bytes(runtime: Compiled, opaque: Any, nbytes: int) -> Any:
+    return runtime.allocator._offset(opaque, nbytes, 0)
+
+
+def copy_in(runtime: Compiled, opaque: Any, data: memoryview) -> None:
+    runtime.allocator._copyin(opaque, data)
+
+
+def copy_out(runtime: Compiled, data: memoryview, opaque: Any) -> None:
+    runtime.allocator._copyout(data, opaque)
+
+
+# Renderers and compilers.
+
+
+def _copied(renderer: Renderer) -> Any:
+    """`copy.copy` would make a new one from the target, without our changes."""
+    own = object.__new__(type(renderer))
+    vars(own).update(vars(renderer))
+    return own
+
+
+def extended(renderer: Renderer, ops: dict[Ops, Any], rules: PatternMatcher | None = None) -> Renderer:
+    """A copy that can spell more `ops`, and tries `rules` before its own. The program's tinygrad keeps the original."""
+    own = _copied(renderer)
+    own.code_for_op = ops | own.code_for_op
+    if rules is not None:
+        own.string_rewrite = rules + own.string_rewrite
+    return own
+
+
+def without_compiler(renderer: Renderer) -> Renderer:
+    """A copy with which `do_to_program` stops at the source."""
+    own = _copied(renderer)
+    own.compiler = Compiler()
+    return own
+
+
+class WrappingLlvmRenderer(LLVMRenderer):
+    """Leaves the function around a kernel's body to `wrap`."""
+
+    def wrap(self, parameters: list[tuple[str, UOp]], body: list[str]) -> str:
+        raise NotImplementedError
+
+    def render(self, uops: list[UOp]) -> str:
+        return self._render_kernel(uops)[1]
+
+    def _render_fn(self, name: str, args: list[tuple[str, UOp]], kernel: list[str], prefix: Any = None) -> str:
+        return self.wrap(args, kernel)
+
+
+def replace_compiler(runtime: Compiled, compiler: Compiler) -> None:
+    """tinygrad's search compiles through the device's own renderer."""
+    runtime.renderer.compiler = compiler
+
+
+def replace_opencl_build(runtime: Any, build: Callable[[str], bytes]) -> None:
+    """An OpenCL program is given as source, and builds itself through this attribute when it is loaded."""
+    runtime.cl_compiler = Compiler()
+    runtime.cl_compiler.compile = build
+
+
+# Native libraries, which tinygrad binds when it imports them and looks for in a few folders only.
+
+
+def is_loaded(library: Any) -> bool:
+    return library.nm in library._loaded_
+
+
+def was_called(library: Any, function: str) -> bool:
+    """After that, the binding keeps calling the file that it has."""
+    return function in vars(library)
+
+
+def load_library(library: Any, path: str) -> None:
+    ctypes.CDLL.__init__(library, path)
+    library._loaded_.add(library.nm)
+
+
+def set_cuda_folder(folder: str) -> None:
+    """Where NVRTC finds `include`."""
+    from tinygrad.runtime.support import compiler_cuda
+
+    compiler_cuda.CUDA_PATH = folder
+
+
+@contextlib.contextmanager
+def primary_cuda_contexts() -> Iterator[None]:
+    """A CUDA device that is opened meanwhile takes the context that other libraries use, not one of its own."""
+    from tinygrad.runtime.ops_cuda import cuda
+
+    def retain(context: Any, flags: int, device: Any) -> int:
+        return cuda.cuDevicePrimaryCtxRetain(context, device) or cuda.cuCtxSetCurrent(context._obj)
+
+    def enable_peer(*arguments: Any) -> int:
+        status = originals["cuCtxEnablePeerAccess"](*arguments)
+        return 0 if status == cuda.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED else status
+
+    patches = {"cuCtxCreate_v2": retain, "cuCtxEnablePeerAccess": enable_peer}
+    originals = {name: getattr(cuda, name) for name in patches}
+    try:
+        vars(cuda).update(patches)
+        yield
+    finally:
+        vars(cuda).update(originals)
+
+
+def await_at_synchronize(runtime: Any, commands: Any) -> None:
+    """Metal's device waits for the command buffers on this list, and then drops them."""
+    runtime.mtl_buffers_in_flight.append(commands)
