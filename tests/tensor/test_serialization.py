@@ -175,7 +175,7 @@ BAD_FILES = {
     "HTML": lambda: b"\n<!DOCTYPE html><title>404</title>",
     "safetensors": lambda: save({"a": torch.ones(1)}),
     "TorchScript": lambda: rezipped(saved(1), extra="archive/constants.pkl"),
-    "sparse": lambda: saved(torch.ones(1), "legacy").replace(b"_rebuild_tensor_v2", b"_rebuild_sparse_tensor"),
+    "quantised": lambda: saved(torch.ones(1), "legacy").replace(b"_rebuild_tensor_v2", b"_rebuild_qtensor"),
     "torch.save did not write": lambda: pickle.dumps({"a": 1}, 2),
     "outside their storage": lambda: saved(view(1, (4,), (1,))),
     "reach outside their": lambda: saved(view(0, (2,), (1 << 40,))),

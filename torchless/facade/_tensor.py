@@ -38,6 +38,35 @@ def _type(input: Tensor, dtype: Any = None, non_blocking: bool = False, **option
     return input.to(input.device if input.device.type == kind.place else kind.place, kind.dtype, **options)
 
 
+@op("Tensor.to_sparse", "Tensor.to_sparse_coo")
+def _to_sparse(input: Tensor, sparse_dim: int | None = None, **options: Any) -> Tensor:
+    from torch.sparse import to_sparse
+
+    return to_sparse(input, sparse_dim, **options)
+
+
+op("Tensor.to_sparse_csr")(lambda input, **options: _to_sparse(input, layout=torch.sparse_csr, **options))
+op("torch.spmm")(lambda sparse, dense: sparse.mm(dense))
+
+
+@op("torch.sparse_coo_tensor")
+def _sparse_coo_tensor(*args: Any, **kwargs: Any) -> Tensor:
+    from torch.sparse import from_parts
+
+    return from_parts(*args, **kwargs)
+
+
+def _on_sparse_only(name: str) -> Callable[..., Any]:
+    def refuse(input: Tensor) -> Any:
+        raise RuntimeError(f"{name}() needs a sparse tensor, and this one's layout is {input.layout}")
+
+    return refuse
+
+
+for _name in ("coalesce", "indices", "is_coalesced", "values"):
+    op(f"Tensor.{_name}")(_on_sparse_only(_name))
+
+
 def _attributes(tensor: Tensor) -> dict[str, Any]:
     """What the user, or a subclass, has set on a tensor."""
     slots = set(copyreg._slotnames(type(tensor))).difference(Tensor.__slots__)  # type: ignore[attr-defined]

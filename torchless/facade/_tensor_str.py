@@ -146,3 +146,17 @@ def _str(tensor: Tensor, *, tensor_contents: str | None = None) -> str:
             functools.partial(_with_remark, len(opening)), _remarks(tensor), opening + tensor_contents
         )
     return f"{text})" if plain or not isinstance(tensor, torch.nn.Parameter) else f"Parameter({text}))"
+
+
+def of_parts(tensor: Tensor, parts: dict[str, Tensor], *sizes: str) -> str:
+    """For a sparse tensor."""
+    indent, lines = len("tensor("), []
+    for name, part in parts.items():
+        opening = f"{name}=tensor("
+        values = _Grid(part.detach()).text(indent + len(opening)) if part.numel() else f"[], size={tuple(part.shape)}"
+        lines.append(f"{opening}{values})")
+    others = [remark for remark in _remarks(tensor) if not remark.startswith("size=")]
+    place, dtype, history = ([each for each in others if kind in each] for kind in ("device=", "dtype=", "grad"))
+    remarks = [*place, *sizes, *dtype, f"layout={tensor.layout}", *history]
+    text = "tensor(" + f",\n{' ' * indent}".join([*lines, remarks[0]])
+    return functools.reduce(functools.partial(_with_remark, indent), remarks[1:], text) + ")"

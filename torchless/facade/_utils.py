@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch._helpers import *  # noqa: F403
 from torch.storage import TypedStorage, UntypedStorage
+from torchless.core.ops import joining, ranges, searching
 from torchless.core.primitives.transfer import from_array
 from torchless.core.tensor import Tensor, dtypes, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, strided
+from torchless.errors import UnsupportedError
 
 _LARGEST = 2**63 - 1
 
@@ -96,6 +98,37 @@ def _rebuild_device_tensor_from_numpy(data: Any, dtype: Any, device: Any, requir
 
 
 _rebuild_xla_tensor = _rebuild_device_tensor_from_numpy
+
+
+def _rebuild_sparse_tensor(layout: Any, data: Any) -> Tensor:
+    """Whether the entries are in order is found again, since ops rely on it."""
+    from torch.sparse import from_parts
+
+    if any(isinstance(part, Tensor) and part.numel() > part.untyped_storage().nbytes() for part in data):
+        raise RuntimeError("a sparse tensor has more indices or values than their storage")
+    if layout is torch.sparse_csr and data[0].dim() == 1:
+        starts, columns, values, size = data
+        rows = searching.searchsorted(starts[1:], ranges.arange(len(columns), device=columns.device), right=True)
+        places, claimed = joining.stack([rows, columns]), True
+    elif layout is torch.sparse_coo:
+        (places, values, size), claimed = data[:3], any(data[3:4])
+    else:
+        raise UnsupportedError(f"This file holds {layout} tensors. With PyTorch, make them dense and save it again.")
+    made = from_parts(places, values, size)
+    made._coalesced |= claimed and bool((made._keys().diff() > 0).all())
+    return made.to_sparse(layout=layout)
+
+
+def _rebuild_nested_tensor(buffer: Tensor, sizes: Tensor, strides: Tensor, storage_offsets: Tensor) -> Tensor:
+    from torch.nested import as_nested_tensor
+
+    if any(part.numel() > part.untyped_storage().nbytes() for part in (sizes, strides, storage_offsets)):
+        raise RuntimeError("a nested tensor has more sizes than their storage")
+    views = zip(storage_offsets.tolist(), sizes.tolist(), strides.tolist(), strict=True)
+    members = [_view(buffer.untyped_storage(), buffer.dtype, *view) for view in views]
+    if sum(member.numel() for member in members) > buffer.untyped_storage().nbytes():
+        raise RuntimeError("a nested tensor has more elements than its storage")
+    return as_nested_tensor(members)
 
 
 def _rebuild_parameter(data: Tensor, requires_grad: bool, backward_hooks: Any) -> Tensor:

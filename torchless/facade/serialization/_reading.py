@@ -18,7 +18,6 @@ from torchless.core.tensor import dtypes
 from torchless.errors import UnsupportedError
 
 _CHUNK = 1 << 24
-_OTHER_KINDS = {"_rebuild_sparse_tensor": "sparse", "_rebuild_nested_tensor": "nested", "_rebuild_qtensor": "quantised"}
 _SYMPTOMS = (
     *(ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError),
     *(NotImplementedError, AssertionError, struct.error, zipfile.BadZipFile, zlib.error, tarfile.TarError),
@@ -80,10 +79,8 @@ class Reader:
         base = WeightsUnpickler if self._trusted is None else self._trusted.Unpickler
 
         def find_class(unpickler: Any, module: str, name: str) -> Any:
-            if module == "torch._utils" and name in _OTHER_KINDS:
-                raise UnsupportedError(
-                    f"This file holds {_OTHER_KINDS[name]} tensors. With PyTorch, make them dense and save it again."
-                )
+            if (module, name) == ("torch._utils", "_rebuild_qtensor"):
+                raise UnsupportedError("This file holds quantised tensors. With PyTorch, dequantise and save them.")
             return base.find_class(unpickler, module, name)
 
         methods = {"find_class": find_class, "persistent_load": staticmethod(self._persistent_load)}
