@@ -1,6 +1,9 @@
 """`torchless compare` and `record`. torchless itself stands in for PyTorch, and a fault is planted on one side."""
 
+import contextlib
+import itertools
 import json
+import re
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
@@ -13,7 +16,7 @@ import torch
 from torchless.cli import main
 from torchless.errors import CommandError
 from torchless.porting.compare.fingerprint import fingerprint
-from torchless.porting.compare.recording import Call, read_calls
+from torchless.porting.compare.recording import Call, read_calls, read_header
 from torchless.porting.compare.report import page
 from torchless.porting.compare.verdict import judge
 
@@ -186,3 +189,28 @@ def test_users_text_stays_text_in_the_page():
     parser.feed(page(judge([call(name, [1.0])], [call(name, [2.0])]), 0, ["app.py", name]))
     assert ("circle" in tags, "script" in tags) == (True, False)
     assert f"{name} (Layer)" in text
+
+
+def test_a_module_is_named_after_a_parent_that_is_never_called(reference, tmp_path):
+    (script := tmp_path / "heads.py").write_text(
+        "import copy, torch\n"
+        "heads = torch.nn.ModuleDict({'age': torch.nn.ModuleList([torch.nn.Linear(1, 1)])})\n"
+        "for each in heads, copy.deepcopy(heads): each['age'][0](torch.ones(1))\n"
+    )
+    torchless("record", "--reference", reference, "-o", recording := tmp_path / "heads.recording", script)
+    found = [(call.module, call.key) for call in read_calls(recording)]
+    assert found == [("ModuleDict.age.0", "Linear 1"), ("ModuleDict.age.0", "Linear 2")]  # keys as ever
+
+
+def test_any_value_out_of_place_in_a_recording_is_refused_or_judged(tmp_path):
+    lines = SAMPLE.with_suffix(".recording").read_text().splitlines(keepends=True)
+    odd = ["1e999", "NaN", "-1", "null", "9" * 400, '"\\ud800"', '"\\u0000"', '"AAD/fw=="', "{}", "[" * 10**5, "[[]]"]
+    for number, line in enumerate(lines[:2]):
+        for found, value in itertools.product(re.finditer(r'"[^"]*"(?!:)(?=[],}])|\b\d+(?=[],}])', line), odd):
+            changed = line[: found.start()] + value + line[found.end() :]
+            (path := tmp_path / "changed").write_text("".join([*lines[:number], changed, *lines[number + 1 :]]))
+            with contextlib.suppress(CommandError):
+                np.random.RandomState((header := read_header(path)).seed)
+                for ours in (path, SAMPLE.with_suffix(".recording")):
+                    verdict = judge(read_calls(ours), read_calls(path))
+                    assert page(verdict, 0, header.command).encode(errors="surrogateescape")

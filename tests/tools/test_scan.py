@@ -91,11 +91,7 @@ def test_guarded_names_and_possible_methods_do_not_fail_the_scan(scan):
         }
     )
     assert status == 0
-    assert [name for name, _ in lines(report, "guarded")] == [
-        "torch.extra",
-        "torch.npu.is_available",
-        "torch.npu.synchronize",
-    ]
+    assert [name for name, _ in lines(report, "guarded")] == ["torch.extra"]
     assert lines(report, "possibly_unsupported") == [("torch.Tensor.to_mkldnn", [8])]
 
 
@@ -145,3 +141,39 @@ def test_ops_that_leave_the_gpu_are_listed_but_pass(scan):
     status, report = scan({"a.py": "import torch\ntorch.linalg.svd(torch.stft(x) @ torch.sort(x))\nx.det()"})
     assert status == 0
     assert lines(report, "leaves_gpu") == [("torch.Tensor.det", [3]), ("torch.linalg.svd", [2])]
+
+
+def test_imports_are_followed_to_a_hidden_package(scan, tmp_path, tmp_path_factory, monkeypatch):
+    (library := tmp_path_factory.mktemp("site") / "fast").mkdir()
+    (library / "__init__.py").write_text("try: import xformers\nexcept ImportError: pass\nfrom .plain import f")
+    (library / "plain.py").write_text("import fast, json")
+    (library / "fused.py").write_text("from . import kernels")
+    (library / "kernels.py").write_text("import triton.language as tl")
+    monkeypatch.syspath_prepend(library.parent)
+    program = """import fast
+from fast.fused import layer
+import flash_attn
+if is_xformers_available():
+    import xformers.ops
+try:
+    import fast.kernels
+except Exception:
+    pass
+"""
+    status, report = scan({"a.py": program})
+    assert (status, lines(report)) == (1, [("import fast (which imports triton)", [2]), ("import flash_attn", [3])])
+    assert lines(report, "guarded") == [("import fast (which imports triton)", [7]), ("import xformers", [5])]
+
+
+def test_names_behind_a_test_for_another_vendors_device_are_not_reported(scan):
+    program = """import torch
+if is_intel_xpu() and ready:
+    torch.xpu.set_stream(None)
+elif device.type == "npu":
+    torch.npu.empty_cache()
+elif not torch.xpu.is_available():
+    torch.xpu.set_device(0)
+"""
+    assert [(each["name"], each["status"]) for each in scan({"a.py": program})[1]["findings"]] == [
+        ("torch.xpu.set_device", "unsupported")
+    ]

@@ -40,7 +40,10 @@ class Fingerprint:
     def from_json(cls, fields: list[Any]) -> "Fingerprint":
         dtype, shape, sums, non_finite = fields
         values = np.frombuffer(base64.b64decode(sums, validate=True), _stored_type(dtype)).astype(np.float64)
-        return cls(str(dtype), tuple(map(int, shape)), values, int(non_finite))
+        sizes_fit = all(type(size) is int and size >= 0 for size in shape) and math.prod(shape) < 2**63
+        if not (sizes_fit and dtype.isidentifier() and values.size <= BUCKETS and np.isfinite(values).all()):
+            raise ValueError("no tensor has this fingerprint")
+        return cls(dtype, tuple(shape), values, int(non_finite))
 
 
 def _stored_type(dtype: str) -> str:

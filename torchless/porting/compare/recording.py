@@ -16,6 +16,7 @@ from torchless.porting.compare.fingerprint import Fingerprint
 FORMAT, VERSION = "torchless-recording", 1
 END = '"end"\n'
 _LONGEST_HEADER = 1 << 20
+_SYMPTOMS = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def read_header(path: Path) -> Header:
                     f"{path} has version {version!r} and this torchless reads {VERSION}: record it again"
                 )
             return _checked(Header(**values))
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except _SYMPTOMS:
         pass
     raise CommandError(f"{path} was not written by `torchless record`, or was changed since")
 
@@ -75,7 +76,7 @@ def read_calls(path: Path, may_be_cut: bool = False) -> Iterator[Call]:
             try:
                 values = json.loads(line)
                 yield _checked(Call(**values | {"outputs": list(map(Fingerprint.from_json, values["outputs"]))}))
-            except (ValueError, KeyError, TypeError) as error:
+            except _SYMPTOMS as error:
                 raise CommandError(f"{path} is damaged at line {number}: record it again") from error
     if not may_be_cut:
         raise CommandError(f"{path} is cut short: record it again")
@@ -88,7 +89,16 @@ def _open(path: Path) -> typing.TextIO:
 
 def _checked(record: Any) -> Any:
     for field in fields(record):
-        kind: Any = list if typing.get_origin(field.type) is list else field.type
-        if not isinstance(getattr(record, field.name), kind):
-            raise TypeError(f"{field.name} is not a {kind}")
+        if not _is_a(getattr(record, field.name), field.type):
+            raise TypeError(f"{field.name} is not a {field.type}")
+    if isinstance(record, Header) and not 0 <= record.seed < 2**32:
+        raise ValueError("numpy takes no such seed")
     return record
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    if typing.get_origin(kind) is list:
+        return isinstance(value, list) and all(_is_a(item, *typing.get_args(kind)) for item in value)
+    if isinstance(value, str) and b"\0" in value.encode(errors="surrogateescape"):  # raises for text that no path has
+        return False
+    return isinstance(value, kind)

@@ -20,7 +20,7 @@ import torchless
 from torch import autograd
 from torch.nn import Module
 from torchless.hook import is_active
-from torchless.module_paths import ModulePaths
+from torchless.module_paths import ModulePaths, OwnedModulePaths
 from torchless.porting.compare.fingerprint import fingerprint
 from torchless.porting.compare.recording import END, Call, Header
 from torchless.porting.pytorch_names import pytorch_names
@@ -58,8 +58,8 @@ def main(output: str, seed: int, ops: bool, command: list[str]) -> int:
 class Tracer:
     def __init__(self, file: TextIO) -> None:
         self.file = file
-        self.paths = ModulePaths()
-        self.stack = [("", "")]  # the path and type of each module that is running
+        self.keys, self.paths = ModulePaths(), OwnedModulePaths()  # calls in recordings are matched by the first
+        self.stack = [("", "", "")]  # the key, path and type of each module that is running
         self.counts: Counter[str] = Counter()
         self.owner = os.getpid(), threading.get_ident()
         self.pauses = 0
@@ -83,7 +83,7 @@ class Tracer:
         def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
             if not self.is_watching():
                 return original(module, *args, **kwargs)
-            self.stack.append((self.paths.of(module), type(module).__name__))
+            self.stack.append((self.keys.of(module), self.paths.of(module), type(module).__name__))
             try:
                 result = original(module, *args, **kwargs)
                 self.write(None, sys._getframe(1), (args, kwargs), result)
@@ -92,9 +92,19 @@ class Tracer:
             return result
 
         Module.__call__ = call  # type: ignore[method-assign,assignment]
+        for name in ("__init__", "__setstate__"):
+            setattr(Module, name, self._noting(getattr(Module, name)))
         # How much of a checkpointed model a backward pass runs again depends on the implementation.
         for owner, name in ((torch.Tensor, "backward"), (autograd, "backward"), (autograd, "grad")):
             setattr(owner, name, self.paused()(getattr(owner, name)))
+
+    def _noting(self, method: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(method)
+        def noting(module: Module, /, *args: Any, **kwargs: Any) -> None:
+            self.paths.note(module)
+            method(module, *args, **kwargs)
+
+        return noting
 
     def watch_ops(self) -> None:
         """Wrap the same public names on both sides, so that ops match however they are implemented."""
@@ -138,8 +148,8 @@ class Tracer:
         shapes = [list(tensor.shape) for tensor in _tensors(inputs)]
         source = _nearest(caller, lambda file: not file.startswith(_INTERNAL))
         user_source = _nearest(caller, _is_users) or source
-        module, module_type = self.stack[-1]
-        site = f"{module} {op} {Path(source).name}" if op else module
+        owner, module, module_type = self.stack[-1]
+        site = f"{owner} {op} {Path(source).name}" if op else owner
         self.counts[site] += 1
         required = not op and not caller.f_code.co_filename.startswith(_INTERNAL)
         key = f"{site} {self.counts[site]}"

@@ -1,22 +1,24 @@
 """Will it run? Finds the `torch` names in source code that torchless lacks, without running that code."""
 
+import functools
 import gc
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from torchless.porting.pytorch_names import pytorch_names
+from torchless.porting.scan.imports import ImportFollower
 from torchless.porting.scan.names import NameReader
 from torchless.porting.scan.sources import parse, read_cells
 from torchless.porting.support import Support, support_of
 
 BLIND_SPOTS = (
     "A static scan cannot see names that are built at run time or re-exported by another module, the arguments and "
-    "dtypes that an op is given, or what dependencies call: scan those too. It cannot tell whether a line ever runs, "
-    "or whether an object is a tensor."
+    "dtypes that an op is given, or what dependencies call once they are imported: scan those too. It cannot "
+    "tell whether a line ever runs, or whether an object is a tensor."
 )
 _COMMON_METHODS = {name for kind in (np.ndarray, dict, list, set, str) for name in dir(kind)}
 
@@ -55,12 +57,12 @@ class Scan:
 def scan(paths: Iterable[Path]) -> Scan:
     result = Scan()
     uses: dict[tuple[str, bool], list[Place]] = defaultdict(list)
-    not_tensor_methods = set(_COMMON_METHODS)
+    not_tensor_methods, refused = set(_COMMON_METHODS), functools.cache(ImportFollower().refused)
     gc.disable()  # syntax trees have no cycles, and looking for some takes a third of the parser's time
     try:
         for path in paths:
             result.files += 1
-            not_tensor_methods |= _read_file(path, uses, result.unreadable)
+            not_tensor_methods |= _read_file(path, uses, result.unreadable, refused)
     finally:
         gc.enable()
 
@@ -71,8 +73,9 @@ def scan(paths: Iterable[Path]) -> Scan:
             if name[1:] in not_tensor_methods:
                 continue
             name, missing = f"torch.Tensor{name}", "possibly_unsupported"
+        support = Support.UNSUPPORTED if name.startswith("import ") else support_of(name)
         statuses = {Support.SUPPORTED: "supported", Support.LEAVES_GPU: "leaves_gpu"}
-        places_of[name, statuses.get(support_of(name), missing)] += places
+        places_of[name, statuses.get(support, missing)] += places
     for (name, status), places in sorted(places_of.items(), key=lambda entry: (-len(entry[1]), entry[0])):
         if status == "supported":
             result.supported_names += 1
@@ -82,7 +85,9 @@ def scan(paths: Iterable[Path]) -> Scan:
     return result
 
 
-def _read_file(path: Path, uses: dict[tuple[str, bool], list[Place]], problems: list[Problem]) -> set[str]:
+def _read_file(
+    path: Path, uses: dict[tuple[str, bool], list[Place]], problems: list[Problem], refused: Callable[..., str | None]
+) -> set[str]:
     """Add to `uses` and `problems`, and return the names of the functions that the file defines."""
     try:
         cells = read_cells(path)
@@ -91,15 +96,27 @@ def _read_file(path: Path, uses: dict[tuple[str, bool], list[Place]], problems: 
         return set()
     reader = NameReader()
     mentions_torch = any("torch" in source for _, source in cells)
+    folder = None if (path.parent / "__init__.py").exists() else str(path.parent)  # where a script's imports look first
     for cell, source in cells:
         try:
             tree = parse(source)
-            found = reader.read(tree) if mentions_torch else []
+            found = reader.read(tree)
         except (SyntaxError, ValueError, RecursionError) as error:
             place = Place(str(path), cell, getattr(error, "lineno", None))
             problems.append(Problem(place, f"{type(error).__name__}: {getattr(error, 'msg', error)}"))
             continue
-        for name, line, guarded in found:
+        for name, line, guarded in dict.fromkeys(
+            (_import_label(name, package), line, guarded)
+            for name, line, guarded in reader.imports
+            if (package := refused(name, folder))
+        ):
+            uses[name, guarded].append(Place(str(path), cell, line))
+        for name, line, guarded in found if mentions_torch else ():
             if not name.startswith(".") or name[1:] in pytorch_names()["torch.Tensor"]:
                 uses[name, guarded].append(Place(str(path), cell, line))
     return reader.defined
+
+
+def _import_label(name: str, refused: str) -> str:
+    top = name.partition(".")[0]
+    return f"import {top}" if top == refused else f"import {top} (which imports {refused})"

@@ -1,14 +1,17 @@
 """Reading the `torch` names that a syntax tree uses, through whatever aliases it gives them."""
 
 import ast
+import re
 from collections import ChainMap
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from torchless.hook.extensions import EXTENSIONS
 from torchless.porting.pytorch_names import pytorch_names
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _ABSENCE_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError", "NotImplementedError"}
+_ABSENT_DEVICES = {"hpu", "mlu", "mtia", "musa", "npu", "xpu"}
 
 
 class Use(NamedTuple):
@@ -22,15 +25,16 @@ class NameReader(ast.NodeVisitor):
 
     def __init__(self) -> None:
         self.defined: set[str] = set()  # the names of the file's own functions
+        self.imports: list[Use] = []  # of other modules, in the tree last read. A relative one starts with dots
         self._uses: list[Use] = []
         self._aliases: ChainMap[str, str | None] = ChainMap()  # None for a name that is not torch's
         self._ever_bound: set[str] = set()  # most names are in no scope, and a ChainMap is slow to say so
-        self._guards: tuple[str, ...] = ()  # prefixes of the names that may be missing here
+        self._guards: tuple[str, ...] = ()  # prefixes of the names that may be missing here; "import" for any module
         self._bodies: list[tuple[Function, ChainMap[str, str | None], tuple[str, ...]]] = []
 
     def read(self, tree: ast.Module) -> list[Use]:
         """A method of an object of unknown type is given as `.name`."""
-        self._uses = []
+        self._uses, self.imports = [], []
         self.visit(tree)
         outermost = self._aliases
         while self._bodies:  # last, since a function sees the imports that follow it
@@ -60,7 +64,12 @@ class NameReader(ast.NodeVisitor):
         self._guards = outer
 
     def _use(self, name: str, line: int) -> None:
-        self._uses.append(Use(name, line, any(f"{name}.".startswith(f"{guard}.") for guard in self._guards)))
+        guarded = any(f"{name}.".startswith(f"{guard}.") for guard in self._guards)
+        if not (guarded and (f"{name}..".split(".")[1] in _ABSENT_DEVICES)):  # those lines never run, as on PyTorch
+            self._uses.append(Use(name, line, guarded))
+
+    def _import(self, name: str, line: int) -> None:
+        self.imports.append(Use(name, line, not {"torch", "import", name.partition(".")[0]}.isdisjoint(self._guards)))
 
     def _alias(self, name: str) -> str | None:
         return self._aliases.get(name) if name in self._ever_bound else None
@@ -83,6 +92,8 @@ class NameReader(ast.NodeVisitor):
             self._bind(module.asname or top, module.name if module.asname else top)
             if _is_torch(module.name):
                 self._use(module.name, module.lineno)
+            else:
+                self._import(module.name, module.lineno)
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
         module = "." * node.level + (node.module or "")
@@ -92,6 +103,8 @@ class NameReader(ast.NodeVisitor):
                 self._bind(item.asname or name, f"{module}.{name}")
             if _is_torch(module):
                 self._use(module if star else f"{module}.{item.name}", item.lineno)
+            else:
+                self._import(f"{module}{'.' if node.module else ''}{item.name}", item.lineno)
 
     def visit_Assign(self, node: ast.Assign) -> None:
         self._visit_all([node.value, *node.targets])
@@ -132,7 +145,7 @@ class NameReader(ast.NodeVisitor):
     visit_AsyncFunctionDef = visit_FunctionDef
 
     def visit_Try(self, node: ast.Try) -> None:
-        self._visit_all(node.body, ["torch"] if any(map(_handles_absence, node.handlers)) else [])
+        self._visit_all(node.body, _ready_for(node.handlers))
         self._visit_all([*node.handlers, *node.orelse, *node.finalbody])
 
     def visit_If(self, node: ast.If) -> None:
@@ -156,7 +169,9 @@ class NameReader(ast.NodeVisitor):
                 return [f"{base}.{name}"]
             case ast.BoolOp(ast.And(), conditions):
                 return [name for condition in conditions for name in self._probed(condition)]
-        return []
+            case ast.UnaryOp(ast.Not()) | ast.Compare(_, [ast.NotEq() | ast.NotIn()]) | ast.BoolOp():
+                return []
+        return _asked_about(test)
 
 
 _VISITORS = {
@@ -170,6 +185,20 @@ def _is_torch(name: str) -> bool:
     return name.partition(".")[0] == "torch"
 
 
-def _handles_absence(handler: ast.ExceptHandler) -> bool:
-    caught = {node.id for node in ast.walk(handler.type) if isinstance(node, ast.Name)} if handler.type else set()
-    return bool(caught & _ABSENCE_ERRORS) and not isinstance(handler.body[-1], ast.Raise)
+def _asked_about(test: ast.expr) -> list[str]:
+    """The devices and hidden packages in a test such as `is_xformers_available()` or `device.type == "xpu"`."""
+    fields = (value for node in ast.walk(test) for value in vars(node).values() if isinstance(value, str))
+    words = "_{}_".format(re.sub(r"\W", "_", " ".join(fields)).lower())
+    devices = [f"torch.{device}" for device in _ABSENT_DEVICES if f"_{device}_" in words]
+    return devices + [name for name in EXTENSIONS if f"_{name}_" in words]
+
+
+def _ready_for(handlers: list[ast.ExceptHandler]) -> list[str]:
+    """What a `try` with these handlers can do without. One that catches everything may be there for other errors."""
+    going_on = [handler for handler in handlers if not isinstance(handler.body[-1], ast.Raise)]
+    kinds = [handler.type or ast.Name("Exception") for handler in going_on]
+    caught = {node.id for kind in kinds for node in ast.walk(kind) if isinstance(node, ast.Name)}
+    if caught & _ABSENCE_ERRORS:
+        return ["torch"]
+    optional = [*(f"torch.{device}" for device in _ABSENT_DEVICES), "import"]
+    return optional if caught & {"Exception", "BaseException"} else []
