@@ -5,6 +5,10 @@ class UnsupportedError(NotImplementedError):
     """PyTorch can do this and torchless cannot."""
 
 
+class UnloadableLibraryError(UnsupportedError, OSError):
+    """A binary for PyTorch. Packages that can do without theirs catch `OSError`."""
+
+
 class DeviceError(RuntimeError):
     """The device that `TORCHLESS_DEVICE` asks for is unknown or unusable."""
 

@@ -1,9 +1,8 @@
 """The operators that `torch.library` defined, as `torch.ops.namespace.name`. There is no ATen."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 from torch.library import OPERATORS
-from torchless.errors import UnsupportedError
 
 
 class _OpNamespace:
@@ -16,8 +15,10 @@ class _OpNamespace:
         return OPERATORS[f"{self.name}::{name}"]
 
 
-def load_library(path: str) -> NoReturn:
-    raise UnsupportedError(f"{path} is compiled against PyTorch, so torchless cannot load it")
+def load_library(path: str) -> None:
+    from torchless import extensions
+
+    extensions.load_library(path)
 
 
 def __getattr__(name: str) -> _OpNamespace:

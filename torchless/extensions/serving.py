@@ -1,0 +1,41 @@
+"""Declares operators through `torch.library`, as a package's binary does."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torchless.errors import UnsupportedError
+
+_libraries: list[Any] = []  # their operators last as long as they do
+
+
+def serve(namespace: str, operators: dict[str, Callable[..., Any]]) -> None:
+    """`operators` has a function for each schema."""
+    _libraries.append(library := torch.library.Library(namespace, "FRAGMENT"))
+    for schema, function in operators.items():
+        library.define(schema)
+        library.impl(schema.partition("(")[0], function, "CompositeExplicitAutograd")
+
+
+def refused(message: str) -> Callable[..., NoReturn]:
+    """For an operator that its package's import needs to exist."""
+
+    def refuse(*arguments: Any) -> NoReturn:
+        raise UnsupportedError(message)
+
+    return refuse
+
+
+def require_alike(name: str, first: torch.Tensor, *others: torch.Tensor) -> None:
+    if not first.is_floating_point():
+        raise NotImplementedError(f"{name} needs floating point values, not {first.dtype}")
+    for other in others:
+        if other.dtype is not first.dtype or other.device != first.device:
+            raise RuntimeError(
+                f"{name} needs operands of one dtype on one device, but got {first.dtype} on {first.device} and "
+                f"{other.dtype} on {other.device}"
+            )
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dtype is torch.float64 else tensor.float()
