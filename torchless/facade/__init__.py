@@ -49,6 +49,7 @@ _HOMES = {
     "load": "serialization",
     "vmap": "func",
     "ScriptModule": "jit",
+    "TensorType": "_C",
     "PyTorchFileReader": "serialization",
 }
 _HOMES |= dict.fromkeys(
@@ -59,6 +60,9 @@ _HOMES |= dict.fromkeys(
         "set_autocast_enabled",
         "get_autocast_dtype",
         "get_autocast_gpu_dtype",
+        "get_autocast_cpu_dtype",
+        "is_autocast_cpu_enabled",
+        "is_autocast_cache_enabled",
         "set_autocast_dtype",
     ),
     "amp",

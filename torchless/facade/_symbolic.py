@@ -4,9 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._refusal import refusing
+from torchless.core.ops import creation
+from torchless.core.tensor import dtypes
 
 __all__ = ["SymBool", "SymFloat", "SymInt", "_assert", "_check", "_check_is_size", "_check_tensor_all"]
 __all__ += ["_check_tensor_all_with", "_check_with", "sym_float", "sym_int", "sym_max", "sym_min"]
+__all__ += ["_assert_async", "_shape_as_tensor", "while_loop"]
 
 Message = Callable[[], str] | None
 
@@ -42,3 +45,18 @@ def _check_tensor_all(cond: Any, message: Message = None) -> None:
 def _assert(condition: Any, message: str) -> None:
     if not condition:
         raise AssertionError(message)
+
+
+def _assert_async(input: Any, assert_msg: str = "The tensor's one value is zero") -> None:
+    """It waits for the value, so the error comes at this call."""
+    _check(input.is_meta or bool(input), lambda: assert_msg)
+
+
+def _shape_as_tensor(input: Any) -> Any:
+    return creation.tensor(input.shape, dtype=dtypes.int64, device="cpu")
+
+
+def while_loop(cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
+    while cond_fn(*carried_inputs):
+        carried_inputs = body_fn(*carried_inputs)
+    return tuple(carried_inputs)

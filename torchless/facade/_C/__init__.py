@@ -14,7 +14,9 @@ from torchless.engine.backends import discovery as _discovery
 
 _TensorBase = TensorBase
 _TensorMeta = type
-Graph, Value = (_refusing(__name__, name, "there is no TorchScript") for name in ("Graph", "Value"))
+Graph, Value, TensorType = (
+    _refusing(__name__, name, "there is no TorchScript") for name in ("Graph", "Value", "TensorType")
+)
 _disabled_torch_function_impl = _overriding.disabled
 DisableTorchFunctionSubclass = _overriding.suspended
 DisableTorchFunction = functools.partial(_overriding.suspended, modes=True)
@@ -30,3 +32,15 @@ def _is_torch_function_enabled() -> bool:
 
 def _log_api_usage_once(event: str) -> None:
     """PyTorch reports to a logger that an embedding program may set. There is none here."""
+
+
+def _get_tracing_state() -> None:
+    """No TorchScript graph is ever being recorded."""
+
+
+def _jit_switch(enabled: bool) -> None:
+    """These choose how TorchScript is optimised, and scripted code runs as Python here."""
+
+
+_jit_set_profiling_executor = _jit_set_profiling_mode = _jit_set_texpr_fuser_enabled = _jit_switch
+_jit_override_can_fuse_on_cpu = _jit_override_can_fuse_on_gpu = _jit_set_nvfuser_enabled = _jit_switch

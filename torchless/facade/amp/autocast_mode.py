@@ -43,6 +43,19 @@ def get_autocast_gpu_dtype() -> torch.dtype:
     return get_autocast_dtype("cuda")
 
 
+def get_autocast_cpu_dtype() -> torch.dtype:
+    return get_autocast_dtype("cpu")
+
+
+def is_autocast_cpu_enabled() -> bool:
+    return is_autocast_enabled("cpu")
+
+
+def is_autocast_cache_enabled() -> bool:
+    """Programs pass the answer on to `autocast`, which keeps no casts either way."""
+    return True
+
+
 def set_autocast_dtype(device_type: str, dtype: torch.dtype) -> None:
     state.dtypes[_checked(device_type)] = dtype
 

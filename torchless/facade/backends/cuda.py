@@ -27,3 +27,8 @@ def sdp_kernel(**values: Any) -> AbstractContextManager[None]:
 
 def is_flash_attention_available() -> bool:
     return False
+
+
+_math_sdp = {"in_half_precision": False}
+allow_fp16_bf16_reduction_math_sdp = functools.partial(_math_sdp.__setitem__, "in_half_precision")
+fp16_bf16_reduction_math_sdp_allowed = functools.partial(_math_sdp.__getitem__, "in_half_precision")

@@ -9,6 +9,7 @@ from torchless.engine.runtime.memory_pool import MemoryPool
 
 __all__ = [
     "empty_cache",
+    "get_allocator_backend",
     "max_memory_allocated",
     "max_memory_cached",
     "max_memory_reserved",
@@ -28,6 +29,11 @@ __all__ = [
 def _pool(device: Any) -> MemoryPool:
     fusion.finish_deferred()  # deferred work holds its inputs and not yet its result
     return _gpus.backend(device).memory
+
+
+def get_allocator_backend() -> str:
+    """PyTorch's word for a pool of its own, as opposed to the driver's."""
+    return "native"
 
 
 def empty_cache() -> None:

@@ -15,6 +15,7 @@ from torch.hub._download import (
     get_dir,
     load_state_dict_from_url,
     set_dir,
+    tqdm,
     urlparse,
 )
 from torch.hub._repository import _validate_not_a_forked_repo, fetch

@@ -11,6 +11,8 @@ from typing import Any
 from urllib.parse import urlparse
 from urllib.request import Request, urlopen
 
+from tqdm import tqdm
+
 import torch
 
 HASH_REGEX = re.compile(r"-([a-f0-9]*)\.")
@@ -41,11 +43,10 @@ def download_url_to_file(
         draft = Path(folder, "partial")
         with urlopen(Request(url, headers={"User-Agent": "torch.hub"})) as source, draft.open("wb") as file:
             expected = int(source.headers.get("Content-Length") or 0)
-            while chunk := source.read(_CHUNK):
-                file.write(chunk)
-                digest.update(chunk)
-                if progress and expected and sys.stderr.isatty():
-                    print(f"\r{file.tell() / expected:.0%}", end="\n" * (file.tell() >= expected), file=sys.stderr)
+            with tqdm(total=expected or None, unit="B", unit_scale=True, disable=not progress) as bar:
+                while chunk := source.read(_CHUNK):
+                    bar.update(file.write(chunk))
+                    digest.update(chunk)
             if file.tell() < expected:
                 raise OSError(f"{url} ended after {file.tell()} of {expected} bytes")
         if not digest.hexdigest().startswith(hash_prefix or ""):

@@ -1,10 +1,22 @@
 """Multi-head attention. It is made of public ops, so that autocast treats each of them as it usually does."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torchless.core.ops.nn.common import F
+
+
+def _none_or_dtype(input: Tensor | None) -> torch.dtype | None:
+    return None if input is None else input.dtype
+
+
+def _canonical_mask(
+    mask: Tensor | None, mask_name: str, other_type: Any, other_name: str, target_type: Any, check_other: bool = True
+) -> Tensor | None:
+    """For other projects' attention layers. PyTorch uses the arguments on the other mask only for a warning."""
+    return None if mask is None else _additive_mask(mask, mask_name, mask.new_empty(0, dtype=target_type))
 
 
 def _additive_mask(mask: Tensor, name: str, like: Tensor) -> Tensor:

@@ -5,11 +5,13 @@ from typing import Any, Final, TypeVar
 from torch._refusal import refusing
 from torch.compiler import allow_in_graph as _unchanged
 from torch.compiler import is_compiling as _never
+from torch.jit import annotations
 
 Value = TypeVar("Value")
 
 is_tracing = is_scripting = _never
-export = unused = interface = script_if_tracing = script_method = _unchanged
+export = unused = interface = script_if_tracing = _script_if_tracing = script_method = _unchanged
+_overload_method = _overload = _unchanged  # the last definition replaces these
 
 
 def script(
@@ -24,6 +26,12 @@ def ignore(drop: Any = False, **options: Any) -> Any:
 
 def annotate(the_type: Any, the_value: Value) -> Value:
     return the_value
+
+
+def __getattr__(name: str) -> Any:
+    if name != "isinstance":  # which would shadow the builtin in this module
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return annotations._fits
 
 
 class TracerWarning(Warning):
