@@ -45,7 +45,7 @@ def gelu(input: UOp) -> UOp:
     return input * ndtr(input)
 
 
-@pointwise(kinds="f")
+@pointwise(kinds="f", aten="gelu", aten_options=(("approximate", "tanh"),))
 def gelu_tanh(input: UOp) -> UOp:
     # (1 + tanh(u)) / 2 is sigmoid(2 * u), which neither cancels nor costs as much.
     scale = 2 * math.sqrt(2 / math.pi)

@@ -12,27 +12,27 @@ from torchless.mappings.math.floats import flip_sign, is_float, is_infinite, mag
 
 
 # Beside half precision, PyTorch's CPU kernels keep a number exact only as a product's or quotient's second operand.
-@pointwise(*operators("add"), kinds="bifc", rounds_numbers=True)
+@pointwise(*operators("add"), kinds="bifc", rounds_numbers=True, addends=("input", "other"))
 def add(input: Any, other: Any) -> Any:
     return input + other
 
 
-@pointwise(kinds="bifc", parameters=("alpha",), rounds_numbers=True)
+@pointwise(kinds="bifc", parameters=("alpha",), rounds_numbers=True, aten="add", addends=("input",))
 def add_scaled(input: Any, other: Any, alpha: Any) -> Any:
     return input + other * alpha
 
 
-@pointwise(kinds="ifc", rounds_numbers=True)
+@pointwise(kinds="ifc", rounds_numbers=True, addends=("input",))
 def sub(input: Any, other: Any) -> Any:
     return input - other
 
 
-@pointwise(kinds="bifc", rounds_numbers=("input",), takes_float8=True)
+@pointwise(kinds="bifc", rounds_numbers=("input",), takes_float8=True, factors=("input", "other"))
 def mul(input: Any, other: Any) -> Any:
     return input * other
 
 
-@pointwise(promote="float", kinds="fc", rounds_numbers=("input",))
+@pointwise(promote="float", kinds="fc", rounds_numbers=("input",), aten="div", factors=("input",))
 @gradient(lambda grad, result, input, other: (grad / other, -grad * (input / other / other)))
 def true_divide(input: Any, other: Any) -> Any:
     return input / other
@@ -44,7 +44,7 @@ def reciprocal(input: Any) -> Any:
     return 1 / input
 
 
-@pointwise(kinds="ifc")
+@pointwise(kinds="ifc", factors=("input",))
 def neg(input: Any) -> Any:
     return -input
 

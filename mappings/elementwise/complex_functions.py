@@ -27,7 +27,7 @@ def polar(abs: UOp, angle: UOp) -> Complex:
     return Complex(trigonometry.cos(angle), trigonometry.sin(angle)) * abs
 
 
-@pointwise(kinds="c")
+@pointwise(kinds="c", aten="_conj_physical")
 def conjugate(input: Complex) -> Complex:
     return input.conj()
 

@@ -32,7 +32,7 @@ def rsqrt(input: UOp) -> UOp:
     return 1 / input.sqrt()
 
 
-@pointwise(kinds="bifc")
+@pointwise(kinds="bifc", aten="pow")
 def small_power(input: Any, *, exponent: int) -> Any:
     """For the exponents 2, 3 and -2."""
     square = input * input
@@ -76,7 +76,7 @@ def _power_gradient(grad: UOp, result: UOp, input: UOp, exponent: UOp) -> tuple[
     return by_base, (input.eq(0) & at_least(exponent, 0)).where(0, grad * (result * log(input)))
 
 
-@pointwise(kinds="if", rounds_numbers=True, numbers="not all")
+@pointwise(kinds="if", rounds_numbers=True, numbers="not all", aten="pow")
 @gradient(_power_gradient)
 def power(input: UOp, exponent: UOp) -> UOp:
     return _float_power(input, exponent) if is_float(input) else _integer_power(input, exponent)

@@ -39,7 +39,7 @@ def frac(input: UOp) -> UOp:
     return input - input.trunc()
 
 
-@pointwise(kinds="if")
+@pointwise(kinds="if", aten="round")
 @piecewise_constant
 def round_to_even(input: UOp) -> UOp:
     if not is_float(input):
@@ -85,7 +85,7 @@ def _signs_differ(rest: UOp, other: UOp) -> UOp:
     return rest.ne(0) & ((rest < 0) ^ (other < 0))
 
 
-@pointwise(kinds="if", rounds_numbers=("input",))
+@pointwise(kinds="if", rounds_numbers=("input",), aten="div", aten_options=(("rounding_mode", "trunc"),))
 @piecewise_constant
 def trunc_divide(input: UOp, other: UOp) -> UOp:
     if is_float(input):

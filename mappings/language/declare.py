@@ -22,7 +22,7 @@ class Declaration:
 
     function: Callable[..., Any]
     names: tuple[str, ...] = ()
-    """As `core.dispatch.op` takes them. None for a mapping that an op in `core.ops` wraps."""
+    """As `core.forms.registry.op` takes them. None for a mapping that an op in `core.ops` wraps."""
     promote: Literal["common", "float"] = "common"
     """The operands' common dtype, or with `float` the default dtype in place of an integer or boolean one."""
     result: str = "same"
@@ -37,6 +37,14 @@ class Declaration:
     """Whether a number is rounded to a half-precision operand's dtype first, as in comparisons; or in which places."""
     numbers: Literal["any", "not all", "not first", "none"] = "any"
     """Which of several operands may be numbers in place of tensors."""
+    addends: tuple[str, ...] = ()
+    """Operands whose gradient is the result's own, and needs no kernel."""
+    factors: tuple[str, ...] = ()
+    """Operands whose gradient is this same op, of the result's gradient and the other operand."""
+    aten: str = ""
+    """ATen's name, if it is not the function's. The parameters must have the names of that op's arguments."""
+    aten_options: tuple[tuple[str, Any], ...] = ()
+    """That op's arguments which this mapping fixes."""
     takes_float8: bool = False
     differentiable: bool = True
     inplace_flag: bool = False

@@ -2,8 +2,6 @@ import pickle
 import subprocess
 import sys
 
-import pytest
-
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -48,14 +46,6 @@ def test_gradients_pass_through_a_subclass(expect):
     leaf = torch.ones(2, requires_grad=True)
     (leaf.as_subclass(Tagged) * 3).sum().backward()
     expect(leaf.grad)
-
-
-def test_a_subclass_that_needs_the_dispatcher_is_refused():
-    class Wrapper(torch.Tensor):
-        __torch_dispatch__ = classmethod(print)
-
-    with pytest.raises(NotImplementedError, match="__torch_dispatch__"):
-        torch.ones(1).as_subclass(Wrapper)
 
 
 def test_modes_see_ops_from_the_inside_out(expect):

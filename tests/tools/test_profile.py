@@ -81,11 +81,3 @@ def test_the_command_reports_compilation_and_then_cache_hits(tmp_path):
     assert report["engine"]["compiled"] > 0 == report["engine"]["cache_hits"]
     assert "torch.tanh" in {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
     assert f"0 compiled, {report['engine']['compiled']} from the cache" in profile().stdout
-
-
-def test_a_flop_counter_can_be_made_but_refuses_to_count():
-    from torch.utils.flop_counter import FlopCounterMode
-
-    counter = FlopCounterMode(display=False)
-    with pytest.raises(NotImplementedError, match="FlopCounterMode is not supported"), counter:
-        pass

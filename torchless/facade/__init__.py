@@ -21,6 +21,7 @@ from torch.compiler import compile
 from torch.random import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
 from torch.storage import TypedStorage, is_storage
 from torch.torch_version import __version__
+from torchless.core.dispatch.operators import Tag
 from torchless.core.forms import registry as _dispatch
 from torchless.core.primitives.untyped_storage import UntypedStorage
 from torchless.core.random.generator import Generator, default_generator

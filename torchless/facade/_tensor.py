@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import _legacy_types, _tensor_str, _utils
 from torch.storage import NAMED_TYPES, TypedStorage
+from torchless.core.dispatch.state import Hollow
 from torchless.core.forms import torch_function
 from torchless.core.forms.registry import op
 from torchless.core.ops.subclassing import admit
@@ -76,7 +77,12 @@ def _attributes(tensor: Tensor) -> dict[str, Any]:
 def _deepcopy(tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
     if not tensor.is_leaf:
         raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol")
-    storage = copy.deepcopy(untyped_storage.of(tensor), memo)._storage
+    own = tensor._storage
+    storage = (
+        Hollow(own.backend, own.nbytes)
+        if type(own) is Hollow
+        else copy.deepcopy(untyped_storage.of(tensor), memo)._storage
+    )
     memo[id(tensor)] = result = wrap(storage, tensor._layout, tensor._offset, type(tensor))
     with torch_function.suspended():
         result.requires_grad_(tensor.requires_grad)
@@ -88,6 +94,9 @@ def _deepcopy(tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
 
 def _recipe(tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
     layout, requires_grad = tensor._layout, tensor.requires_grad
+    if type(tensor._storage) is Hollow:
+        described = layout.dtype, layout.shape, layout.strides, tensor._offset, tensor.layout, layout.device
+        return _utils._rebuild_wrapper_subclass, (type(tensor), *described, requires_grad)
     if tensor.is_meta:
         return _utils._rebuild_meta_tensor_no_storage, (layout.dtype, layout.shape, layout.strides, requires_grad)
     view: Any = (tensor._offset, layout.shape, layout.strides, requires_grad, OrderedDict())
@@ -108,6 +117,8 @@ def _rebuild_from_type_v2(func: Callable[..., Tensor], new_type: type[Tensor], a
     tensor = func(*args)
     if not isinstance(tensor, Tensor) or not issubclass(new_type, Tensor):
         raise TypeError(f"cannot rebuild a {type(tensor).__name__} as the tensor type {new_type.__name__}")
+    if type(tensor._storage) is Hollow and type(tensor) is not new_type:
+        raise TypeError(f"cannot rebuild the wrapper {type(tensor).__name__} as {new_type.__name__}")
     admit(new_type)
     tensor.__class__ = new_type
     if hasattr(new_type, "__setstate__"):

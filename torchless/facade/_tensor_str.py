@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import functools
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 import torch
+from torchless.core.dispatch import state
+from torchless.core.dispatch.batching import Batched
 from torchless.core.forms import torch_function
 from torchless.core.primitives.transfer import to_array
 from torchless.core.tensor import Tensor, dtypes, wrap
@@ -137,9 +140,12 @@ def _with_remark(indent: int, text: str, remark: str) -> str:
 def _str(tensor: Tensor, *, tensor_contents: str | None = None) -> str:
     plain = type(tensor) in (Tensor, torch.nn.Parameter)
     opening = "tensor(" if plain else f"{type(tensor).__name__}("
-    with torch_function.suspended(modes=True):
-        if tensor_contents is None and (tensor.is_meta or not tensor.numel()):
-            tensor_contents = "..." if tensor.is_meta else "[]"
+    if isinstance(storage := tensor._storage, Batched):
+        return f"BatchedTensor(bdim=0, value=\n{textwrap.indent(_str(storage.whole), '    ')}\n)"
+    with torch_function.suspended(modes=True), state.changed(hidden=True, levels=()):
+        has_values = not tensor.is_meta and not isinstance(storage, state.Hollow)
+        if tensor_contents is None and not (has_values and tensor.numel()):
+            tensor_contents = "[]" if has_values else "..."
         elif tensor_contents is None:
             tensor_contents = _Grid(wrap(tensor._storage, tensor._layout, tensor._offset)).text(len(opening))
         text = functools.reduce(

@@ -1,5 +1,6 @@
 """The functions that pickles call to rebuild tensors. Their arguments come from files, so they check them."""
 
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -83,6 +84,26 @@ def _finished(tensor: Tensor, requires_grad: bool, metadata: Any) -> Tensor:
 
 def _rebuild_meta_tensor_no_storage(dtype: Any, size: Any, stride: Any, requires_grad: bool) -> Tensor:
     return uninitialised(_checked_layout(size, stride, 0, dtype, torch.device("meta"))).requires_grad_(requires_grad)
+
+
+def _rebuild_wrapper_subclass(
+    cls: type[Tensor],
+    dtype: Any,
+    size: Any,
+    stride: Any,
+    storage_offset: int,
+    layout: Any,
+    device: Any,
+    requires_grad: bool,
+) -> Tensor:
+    """Its inner tensors follow as attributes, and it goes where `map_location` sends them."""
+    if not isinstance(cls, type) or not issubclass(cls, Tensor):
+        raise TypeError(f"cannot rebuild a tensor of the type {cls!r}")
+    place = import_module("torch.serialization._locations").restored_device(torch.device(device))
+    own = _checked_layout(size, stride, storage_offset, dtype, torch.device("meta"))
+    return Tensor._make_wrapper_subclass(
+        cls, own.shape, own.strides, storage_offset, None, own.dtype, layout, place, False, requires_grad
+    )
 
 
 def _rebuild_device_tensor_from_cpu_tensor(data: Tensor, dtype: Any, device: Any, requires_grad: bool) -> Tensor:

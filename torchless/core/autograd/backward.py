@@ -11,8 +11,10 @@ from torchless.core.autograd import graph
 from torchless.core.autograd.graph import Edge, Leaf, Node
 from torchless.core.autograd.handles import Hooks
 from torchless.core.autograd.view_gradients import Patch
-from torchless.core.forms.registry import OPS
-from torchless.core.primitives.pointwise import copied
+from torchless.core.dispatch import state
+from torchless.core.dispatch.batching import Batch, Batched
+from torchless.core.dispatch.operators import aten_overloads
+from torchless.core.dispatch.state import active
 from torchless.core.tensor import Tensor, memory_formats, thread_state, uninitialised, wrap
 from torchless.core.tensor.layout import Layout
 from torchless.engine.environment import fork_safe_lock
@@ -85,20 +87,25 @@ def _accumulate(variable: Tensor, gradients: list[Any]) -> None:
         return
     own = variable._layout
     layout = memory_formats.like(own, own.dtype, own.device, None if own.dense else memory_formats.contiguous_format)
+    if active and (type(gradient) in state.subclasses or state.level_of([gradient])):
+        if type(gradient._storage) is Batched:
+            raise RuntimeError("vmap: backward() cannot store a gradient for each sample. Use torch.func.grad.")
+        kept.grad = gradient.clone()
+        return
     if not graph.mode.enabled and gradient._layout.is_packed(layout.order()):
         gradient = gradients[0] = wrap(gradient._storage, layout, gradient._offset)
         whole = gradient._storage.nbytes == layout.nbytes and not gradient._storage.exposed
         if whole and _holders(gradient) == _holders(uninitialised(layout)):  # nobody else can see these values
-            kept.grad = gradient
+            kept.grad = gradient.detach() if active else gradient
             return
-    kept.grad = copied(gradient, layout)
+    kept.grad = gradient.new_empty_strided(layout.shape, layout.strides).copy_(gradient)
 
 
 def _nodes_leading_to(targets: set[Node], roots: Iterable[Node]) -> set[Node]:
-    reachable, unvisited = set(roots), list(roots)
+    reachable, unvisited, earliest = set(roots), list(roots), min(node.sequence for node in targets)
     while unvisited:
         for edge in unvisited.pop().edges:
-            if edge is not None and edge.node not in reachable:
+            if edge is not None and edge.node not in reachable and edge.node.sequence >= earliest:
                 reachable.add(edge.node)
                 unvisited.append(edge.node)
     leading = set(targets)
@@ -118,6 +125,7 @@ class Pass:
         self.retain_graph, self.targets, self.captures = retain_graph, targets, captures
         self.captured: dict[Place, Tensor | None] = {edge[:2]: None for edge in targets or () if captures}
         self.wanted: set[Node] | None = None
+        self.node: Node | None = None  # the one that is running
         self.callbacks: list[Callable[[], None]] = []  # for when it has finished
         self._sums: dict[Node, list[_Sum]] = {}
         self._latest_first: list[tuple[int, Node]] = []
@@ -142,7 +150,7 @@ class Pass:
         sums[edge.output].add(gradient, edge.layout)
 
     def _visit(self, node: Node) -> None:
-        gradients = [arrived.total for arrived in self._sums.pop(node)]
+        self.node, gradients = node, [arrived.total for arrived in self._sums.pop(node)]
         if isinstance(node, Leaf) or node.watchers or self.captures:
             self._show_to_tensors(node, gradients)
         if self.wanted is not None and (self.captures or node.edges) and not any(map(graph.is_wanted, node.edges)):
@@ -215,7 +223,7 @@ def _roots(tensors: Any, gradients: Any) -> list[tuple[Edge, Tensor]]:
                 raise RuntimeError(
                     f"grad can be implicitly created only for {'real ' * tensor.dtype.is_complex}scalar outputs"
                 )
-            gradient = tensor.new_ones(tensor.shape)
+            gradient = aten_overloads("ones_like")[0](tensor) if active else tensor.new_ones(tensor.shape)
         elif not isinstance(gradient, Tensor):
             raise TypeError(f"gradients can be either Tensors or None, but got {type(gradient).__name__}")
         elif gradient.shape != tensor.shape or gradient.dtype.is_complex != tensor.dtype.is_complex:
@@ -268,23 +276,23 @@ def grad(
         raise ValueError("Expected allow_unused to be True or not passed when materialize_grads=True")
     outputs, inputs = _as_tuple(outputs), _as_tuple(inputs)
     if is_grads_batched:
-        rows = [
-            grad(
-                outputs, inputs, row, True, create_graph, allow_unused=allow_unused, materialize_grads=materialize_grads
+        wholes = _as_tuple(grad_outputs)
+        with Batch(len(wholes[0])) as batch:
+            samples = [whole if whole is None else batch.sample(whole) for whole in wholes]
+            found = grad(
+                outputs, inputs, samples, retain_graph, create_graph, True, allow_unused, False, materialize_grads
             )
-            for row in zip(*_as_tuple(grad_outputs))
-        ]
-        return tuple(None if column[0] is None else OPS["torch.stack"](column) for column in zip(*rows))
+        return tuple(None if sample is None else batch.whole(sample) for sample in found)
     roots, targets = _roots(outputs, grad_outputs), _targets(inputs)
     run = Pass(create_graph if retain_graph is None else retain_graph, targets, captures=True)
     run.run(roots, create_graph)
-    found = [run.captured[edge[:2]] for edge in targets]
+    captured = [run.captured[edge[:2]] for edge in targets]
     for position, tensor in enumerate(inputs):
-        if found[position] is None and materialize_grads:
-            found[position] = tensor.new_zeros(tensor.shape).requires_grad_(create_graph)
-        elif found[position] is None and not allow_unused:
+        if captured[position] is None and materialize_grads:
+            captured[position] = tensor.new_zeros(tensor.shape).requires_grad_(create_graph)
+        elif captured[position] is None and not allow_unused:
             raise RuntimeError(
                 f"The differentiated Tensor at index {position} appears to not have been used in the graph. "
                 "Set allow_unused=True if this is the desired behavior."
             )
-    return tuple(found)
+    return tuple(captured)

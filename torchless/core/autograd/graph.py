@@ -6,17 +6,27 @@ import functools
 import itertools
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from torchless.core.autograd.handles import Hook, Hooks, RemovableHandle, add_hook
+from torchless.core.dispatch import state
+from torchless.core.dispatch.batching import Batched
+from torchless.core.dispatch.state import Level, active
 from torchless.core.tensor import Tensor, wrap
+from torchless.core.tensor import requires_grad as requires_grad
+from torchless.core.tensor import tracking as tracking
 from torchless.core.tensor.layout import Layout
-from torchless.core.tensor.thread_state import changed
+from torchless.core.tensor.thread_state import changed as changed
 from torchless.core.tensor.thread_state import grad_enabled as grad_enabled
 from torchless.core.tensor.thread_state import mode as mode
 
 _sequence = itertools.count()
+
+
+def sequence_now() -> int:
+    """Above that of every node so far, and below that of every later one."""
+    return next(_sequence)
 
 
 class Edge(NamedTuple):
@@ -90,6 +100,7 @@ class History:
     """Of a tensor that requires a gradient. A leaf has no `node`."""
 
     __slots__ = ("base_node", "leaf", "node", "output")
+    renew_view: ClassVar[Callable[[Tensor, Tensor], None]]  # from `view_gradients`, which builds on this module
 
     def __init__(self, node: Node | None, output: int) -> None:
         self.node, self.output = node, output
@@ -100,13 +111,14 @@ class History:
 class Attached:
     """What stays with a tensor while its history changes. The hooks are those of a leaf."""
 
-    __slots__ = ("after_accumulation", "grad", "hooks", "retains_grad")
+    __slots__ = ("after_accumulation", "grad", "hooks", "retains_grad", "tangents")
 
     def __init__(self) -> None:
         self.grad: Tensor | None = None
         self.hooks: Hooks = OrderedDict()
         self.after_accumulation: Hooks = OrderedDict()
         self.retains_grad = False
+        self.tangents: weakref.WeakKeyDictionary[Level, Tensor] | None = None
 
 
 def attached(tensor: Tensor) -> Attached:
@@ -125,6 +137,66 @@ def retains_grad(tensor: Tensor) -> bool:
     return hasattr(tensor, "_attached") and tensor._attached.retains_grad
 
 
+def tangents(tensor: Tensor) -> weakref.WeakKeyDictionary[Level, Tensor]:
+    kept = attached(tensor)
+    if kept.tangents is None:
+        kept.tangents = weakref.WeakKeyDictionary()
+    return kept.tangents
+
+
+def _known_tangents(tensor: Tensor) -> dict[Level, Tensor]:
+    return dict(tensor._attached.tangents or {}) if hasattr(tensor, "_attached") else {}
+
+
+def differentiated(*operands: Any) -> bool:
+    """Whether any derivative may be taken of an op on these, for a composite that has a shorter way without."""
+    return tracking(*operands) or bool(active and state.level_of(state.tensors_in(operands)))
+
+
+def differentiating() -> bool:
+    """Whether what a backward rule computes may be differentiated in turn."""
+    return mode.enabled or bool(active and state.thread.levels)
+
+
+def _bare(tensor: Tensor, shown: bool = False) -> Tensor:
+    if type(tensor) in state.subclasses or (shown and type(tensor._storage) is not Batched):
+        with state.changed(levels=()):
+            return tensor.detach()
+    return wrap(tensor._storage, tensor._layout, tensor._offset)
+
+
+def alias(tensor: Tensor, shown: bool = False) -> Tensor:
+    """Without its own history, but with its tangents and that of its batch. Modes see a `shown` one as `detach`."""
+    if not active:
+        return wrap(tensor._storage, tensor._layout, tensor._offset)
+    twin = _bare(tensor, shown)
+    if any(isinstance(reason, Level) for reason in active):
+        attached(twin).tangents = tangents(tensor)  # shared, since a result gets its tangent after it is saved
+    return twin
+
+
+def differentiable(tensor: Tensor, keeps_history: bool) -> Tensor:
+    """The same values, as a place of their own at which to take a gradient."""
+    return tensor.view_as(tensor) if keeps_history and requires_grad(tensor) else alias(tensor).requires_grad_()
+
+
+def layers(tensors: Iterable[Tensor | None]) -> Iterator[Tensor]:
+    """The tensors, with the batches and tangents behind them. Each may have a history of its own."""
+    for tensor in tensors:
+        if tensor is not None:
+            yield tensor
+            yield from layers([getattr(tensor._storage, "whole", None), *_known_tangents(tensor).values()])
+
+
+def without_history(tensor: Tensor) -> Tensor:
+    """In all its layers. Unlike `detach`, this keeps the tangents."""
+    storage = tensor._storage
+    twin = storage.level.sample(without_history(storage.whole)) if type(storage) is Batched else _bare(tensor)
+    for level, tangent in _known_tangents(tensor).items():
+        tangents(twin)[level] = without_history(tangent)
+    return twin
+
+
 def set_history(tensor: Tensor, node: Node | None, output: int = 0) -> History:
     if (old := tensor._history) is not None and old.node is not None and node is not None and retains_grad(tensor):
         old.node.watched().retaining.pop(old.output, None)
@@ -132,18 +204,6 @@ def set_history(tensor: Tensor, node: Node | None, output: int = 0) -> History:
     tensor._history = history = History(node, output)
     tensor._storage.tracked = True
     return history
-
-
-def requires_grad(tensor: Tensor) -> bool:
-    return tensor._history is not None or (tensor._base is not None and tensor._base._history is not None)
-
-
-def tracking(*operands: Any) -> bool:
-    """Whether an op on these must be recorded. Anything that is not a tensor is passed over."""
-    for operand in operands:
-        if isinstance(operand, Tensor) and operand._storage.tracked and requires_grad(operand):
-            return mode.enabled
-    return False
 
 
 def history_of(tensor: Tensor) -> History | None:
@@ -154,9 +214,7 @@ def history_of(tensor: Tensor) -> History | None:
         and base._history is not None
         and (history is None or history.base_node is not base._history.node)
     ):
-        from torchless.core.autograd.view_gradients import record_view
-
-        record_view(tensor, base)
+        History.renew_view(tensor, base)
     return tensor._history
 
 
@@ -194,7 +252,9 @@ class Saved:
                 "Inference tensors cannot be saved for backward. Make a clone outside inference mode, or use "
                 "torch.no_grad() instead."
             )
-        self.values: Any = wrap(tensor._storage, tensor._layout, tensor._offset)
+        # A subclass need not know `detach` to be an operand.
+        is_kept = active and output is None and type(tensor) in state.subclasses
+        self.values: Any = tensor if is_kept else alias(tensor, shown=output is not None)
         self.version = tensor._storage.version
         self.origin = edge_to(tensor) if output is None else output  # an edge to its own node would be a cycle
         self.restore = None
@@ -205,7 +265,10 @@ class Saved:
 
     def unpack(self, owner: Node) -> Tensor:
         """The values, with their history only if backward is itself being recorded."""
-        return self.unpack_with_history(owner) if mode.enabled else self._values(owner)
+        if mode.enabled:
+            return self.unpack_with_history(owner)
+        values = self._values(owner)
+        return alias(values, shown=True) if active and type(self.origin) is int else values
 
     def unpack_with_history(self, owner: Node) -> Tensor:
         values, origin = self._values(owner), self.origin
@@ -214,7 +277,7 @@ class Saved:
         node, output = origin[:2] if isinstance(origin, Edge) else (owner, origin)
         if isinstance(node, Leaf) and node.variable._storage is values._storage:
             return node.variable
-        tensor = wrap(values._storage, values._layout, values._offset)
+        tensor = alias(values)
         set_history(tensor, node, output)
         return tensor
 
@@ -230,9 +293,13 @@ class Saved:
 
 
 class _Rules(Node):
-    def __init__(self, result: Tensor, rules: Sequence[tuple[Any, ...]], shared_by: Sequence[Tensor] = ()) -> None:
+    last_first = False
+
+    def __init__(self, result: Tensor, rules: Sequence[tuple[Any, ...]], shared_by: Sequence[Any] = ()) -> None:
         """There is a rule for each input, or one rule for all of `shared_by`."""
-        edges = [edge_to(input) for input in shared_by or [rule[0] for rule in rules]]
+        inputs = shared_by or [rule[0] for rule in rules]
+        # Later nodes run first, so this lets leaves get their gradients from left to right.
+        edges = [None if input is None else edge_to(input) for input in inputs[::-1]][::-1]
         once: dict[int, Saved] = {}  # rules often share a tensor, and hooks should pack it once
         for rule in rules:
             for item in rule[2:]:
@@ -258,52 +325,56 @@ class _Rules(Node):
 
         if len(self._rules) < len(self.edges):
             ((function, saved),) = self._rules
-            found = function(gradients[0], *map(restored, saved))
-            return [gradient if is_wanted(edge) else None for edge, gradient in zip(self.edges, found, strict=True)]
+            wanted = list(map(is_wanted, self.edges))
+            found = function(gradients[0], wanted, *map(restored, saved))
+            return [gradient if is_used else None for is_used, gradient in zip(wanted, found, strict=True)]
+        step = -1 if self.last_first else 1
         return [
             function(gradients[0], *map(restored, saved)) if is_wanted(edge) else None
-            for edge, (function, saved) in zip(self.edges, self._rules)
-        ]
+            for edge, (function, saved) in zip(self.edges[::step], self._rules[::step])
+        ][::step]
 
     def release(self) -> None:
         if self._holds_tensors:
             self._rules = None
 
 
-_PYTORCH_NAMES = {"TrueDivide": "Div", "Power": "Pow", "SmallPower": "Pow", "AddScaled": "Add", "Narrow": "Slice"}
-
-
 @functools.cache
-def _node_type(name: str) -> type[_Rules]:
+def node_type(name: str, base: type[Node] = _Rules) -> Any:
     """Programs tell steps apart by the name of `grad_fn`'s class."""
-    name = "".join(word[:1].upper() + word[1:] for word in name.split("_"))
-    return type(f"{_PYTORCH_NAMES.get(name, name)}Backward0", (_Rules,), {})
+    return type("".join(word[:1].upper() + word[1:] for word in name.split("_")) + "Backward0", (base,), {})
 
 
 def named(result: Tensor, name: str) -> Tensor:
     """Name the last step of a composite op, which made `result`, after the whole op."""
     if result._history is not None and isinstance(node := result._history.node, _Rules):
-        node.__class__ = _node_type(name)
+        node.__class__ = node_type(name)
         node.label = type(node).__name__
     return result
 
 
-def record(result: Tensor, name: str, *rules: tuple[Any, ...]) -> Tensor:
+def record(result: Tensor, name: str, *rules: tuple[Any, ...], last_first: bool = False) -> Tensor:
     """Give `result` a history, if any input needs one. A rule is `(input, function, *saved)`.
 
     `function(gradient, *saved)` returns that input's gradient, which may still be broadcast or of another dtype. It
     must get the tensors whose values it reads through `saved`, not through a closure. `result` may be among them.
+    The rules run in their order, or `last_first`. Only a primitive's backward rule may call this.
     """
     needed = [rule for rule in rules if tracking(rule[0])]
     if needed and result._layout.dtype._kind in "fc":
-        set_history(result, _node_type(name)(result, needed))
+        node = node_type(name)(result, needed)
+        node.last_first = last_first
+        set_history(result, node)
     return result
 
 
 def record_jointly(
-    result: Tensor, name: str, inputs: Sequence[Tensor], function: Callable[..., Any], *saved: Any
+    result: Tensor, name: str, inputs: Sequence[Tensor | None], function: Callable[..., Any], *saved: Any
 ) -> Tensor:
-    """`record` for several inputs whose gradients share their work. `function` returns all of them."""
+    """`record` for several inputs whose gradients share their work.
+
+    `function(gradient, wanted, *saved)` gets a boolean for each input, and returns an item for each.
+    """
     if tracking(*inputs):
-        set_history(result, _node_type(name)(result, [(None, function, *saved)], inputs))
+        set_history(result, node_type(name)(result, [(None, function, *saved)], inputs))
     return result

@@ -1,44 +1,56 @@
-"""Gradients through views and through writes. They follow from strides alone, so no view op has a rule of its own."""
+"""The history of views, and of writes through them. After a write, a view's gradient follows from its strides."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torchless.core.autograd import graph
+from torchless.core.dispatch.operators import aten_overloads
+from torchless.core.dispatch.state import active, intercepts
 from torchless.core.lazy import fusion
-from torchless.core.primitives.pointwise import copied, filled, positions
-from torchless.core.tensor import Tensor, uninitialised, wrap
-from torchless.core.tensor.layout import Layout, packed, strided
+from torchless.core.tensor import Tensor
+from torchless.core.tensor.layout import Layout, strided
 
 Window = tuple[Layout, int]  # a layout and an offset
 
 
-def view_of(parent: Tensor, layout: Layout, offset: int, *call: Any) -> Tensor:
-    """Every view op ends here. `call` is the op and its other arguments, for where strides do not tell enough."""
-    view = wrap(parent._storage, layout, offset)
-    view._counts_writes = parent._counts_writes
-    base = parent._base
-    if parent._storage.tracked and graph.requires_grad(parent):
-        if graph.mode.enabled and layout.dtype._kind in "fc":
-            view._base = parent if base is None else base
-            record_view(view, parent, call)
-    else:
-        view._base = parent if base is None else base
-    return view
+def window_of(tensor: Tensor) -> Window:
+    return tensor._layout, tensor._offset
 
 
-def record_view(view: Tensor, parent: Tensor, call: tuple[Any, ...] = ()) -> None:
-    inner, outer, own = view, parent, parent._layout
-    if call and not own.dense and own.may_overlap():
-        # Elements that share memory each have a gradient of their own, so take the view again where none share.
-        outer = uninitialised(packed(own.shape, own.dtype, own.device))
-        inner = call[0](outer, *call[1:])
-    windows = (inner._layout, inner._offset), (outer._layout, outer._offset)
-    enabled, graph.mode.enabled = graph.mode.enabled, True
-    try:
-        graph.record(view, call[0].__name__ if call else "as_strided", (parent, _from_view, *windows))
-    finally:
-        graph.mode.enabled = enabled
+def record_view(view: Tensor, name: str, *rule: Any) -> None:
+    """`rule` is as `graph.record` takes it. The view's `_base` is set already."""
+    graph.record(view, name, rule)
+    _note_base(view)
+
+
+def _note_base(view: Tensor) -> None:
     if view._history is not None and view._base is not None and view._base._history is not None:
         view._history.base_node = view._base._history.node
+
+
+class _Parts(graph.Node):
+    def __init__(self, name: str, parent: Tensor, parts: Sequence[Tensor], join: Callable[..., Tensor]) -> None:
+        super().__init__(name, [graph.edge_to(parent)], len(parts))
+        self._layouts, self._join = [part._layout for part in parts], join
+
+    def apply(self, gradients: list[Tensor | None]) -> Sequence[Any]:
+        return [self._join(gradients, self._layouts)]
+
+
+def record_parts(parts: Sequence[Tensor], name: str, parent: Tensor, join: Callable[..., Tensor]) -> None:
+    """For views that make up their parent. `join(gradients, layouts)` puts their gradients together."""
+    node = graph.node_type(name, _Parts)(f"{name}Backward0", parent, parts, join)
+    for output, part in enumerate(parts):
+        graph.set_history(part, node, output)
+        _note_base(part)
+
+
+def _record_by_strides(view: Tensor, base: Tensor) -> None:
+    with graph.changed(enabled=True):
+        record_view(view, "AsStrided", base, to_parent, window_of(view), window_of(base))
+
+
+graph.History.renew_view = staticmethod(_record_by_strides)
 
 
 def require_overwritable(target: Tensor) -> None:
@@ -54,7 +66,7 @@ def require_overwritable(target: Tensor) -> None:
             )
 
 
-def record_write(target: Tensor, source: Tensor) -> None:
+def record_write(target: Tensor, source: Any) -> None:
     """`target` now holds the values of `source`."""
     if (base := target._base) is None:
         graph.record(
@@ -64,54 +76,64 @@ def record_write(target: Tensor, source: Tensor) -> None:
             (source, lambda gradient: gradient),
         )
         return
-    inner, outer = (target._layout, target._offset), (base._layout, base._offset)
+    inner, outer = window_of(target), window_of(base)
 
     def to_old_base(gradient: Tensor) -> Tensor:
-        region = _Region(inner, outer)
+        region = _Region(gradient, inner, outer)
         region.view(outer).copy_(gradient)
         region.view(inner).zero_()
         return region.view(outer)
 
-    graph.record(base, "CopySlices", (base, to_old_base), (source, _to_parent, outer, inner))
+    graph.record(base, "CopySlices", (base, to_old_base), (source, to_parent, outer, inner))
 
 
 class Patch(NamedTuple):
-    """A gradient that is zero outside one window. Those of a tensor's slices are summed into one buffer."""
+    """A gradient that is zero outside one view. Those of a tensor's slices are summed into one buffer."""
 
     values: Tensor
-    window: Window
+    view: Callable[[Tensor], Tensor]
     whole: Layout
 
     def added_to(self, total: Tensor | None, may_overwrite: bool) -> Tensor:
         if total is None:
-            total = filled(0, self.whole)
+            total = self.values.new_empty_strided(self.whole.shape, self.whole.strides).zero_()
         elif not may_overwrite:
-            total = copied(total, self.whole)
-        wrap(total._storage, *self.window).add_(self.values)
+            total = total.new_empty_strided(self.whole.shape, self.whole.strides).copy_(total)
+        self.view(total).add_(self.values)
         return total
 
 
-def _from_view(gradient: Tensor, view: Window, parent: Window) -> Tensor | Patch:
-    (inner, start), (outer, origin) = view, parent
-    inside = origin <= start and start + inner.span <= origin + outer.span and 0 < inner.numel < outer.numel
-    if inside and outer.dense and inner.dtype is outer.dtype and not graph.mode.enabled and not inner.may_overlap():
-        return Patch(gradient, (inner, start - origin), outer)
-    return _to_parent(gradient, view, parent)
+def _as_dtype(flat: Tensor, layout: Layout) -> Tensor:
+    """A run of real values, as values of the layout's dtype."""
+    return aten_overloads("view_as_complex")[0](flat.view(-1, 2)) if layout.dtype.is_complex else flat
+
+
+def same_view(other: Tensor, view: Tensor, base: Tensor) -> Tensor:
+    """What `view` is to `base`, of another tensor with the strides of `base`."""
+    start, origin = (each._offset * each.dtype.itemsize for each in (view, base))
+    flat = other.as_strided((base._layout.span,), (1,))
+    if view.dtype is not base.dtype:
+        flat = aten_overloads("view_as_real")[0](flat) if base.is_complex() else _as_dtype(flat, view._layout)
+    return flat.as_strided(view.shape, view.stride(), flat._offset + (start - origin) // view.dtype.itemsize)
 
 
 class _Region:
     """Zeros standing for the part of a storage that two windows cover, counted in real values."""
 
-    def __init__(self, *windows: Window) -> None:
-        size = windows[0][0].dtype.to_real().itemsize
-        extents = [(offset * layout.dtype.itemsize // size, layout.nbytes // size) for layout, offset in windows]
-        self.start = min(start for start, _ in extents) // 2 * 2  # a complex value starts at an even position
+    def __init__(self, like: Tensor, *windows: Window) -> None:
+        real = windows[0][0].dtype.to_real()
+        pair = 1 + any(layout.dtype.is_complex for layout, _ in windows)
+        extents = [
+            (offset * own.dtype.itemsize // real.itemsize, own.nbytes // real.itemsize) for own, offset in windows
+        ]
+        self.start = min(start for start, _ in extents) // pair * pair
         count = max(start + length for start, length in extents) - self.start
-        self.flat = filled(0, packed((count,), windows[0][0].dtype.to_real(), windows[0][0].device))
+        self.flat = like.new_zeros(count + count % pair, dtype=real)
 
     def view(self, window: Window) -> Tensor:
         layout, offset = window
-        return view_of(self.flat, layout, offset - (self.start // 2 if layout.dtype.is_complex else self.start))
+        start = self.start // 2 if layout.dtype.is_complex else self.start
+        return _as_dtype(self.flat, layout).as_strided(layout.shape, layout.strides, offset - start)
 
     def add(self, window: Window, values: Tensor) -> None:
         """Sum `values` into a window whose elements may share memory."""
@@ -119,8 +141,8 @@ class _Region:
         if not layout.may_overlap():
             self.view(window).copy_(values)
             return
-        flat = self.view((packed((layout.span,), layout.dtype, layout.device), offset))
-        index = positions(layout.span, layout.device).as_strided(layout.shape, layout.strides)
+        flat = self.view((strided((layout.span,), (1,), layout.dtype, layout.device), offset))
+        index = aten_overloads("arange")[0](layout.span, device=layout.device).as_strided(layout.shape, layout.strides)
         flat.index_add_(0, index.reshape(-1), values.reshape(-1))
 
 
@@ -134,24 +156,23 @@ def _without_repeats(layout: Layout) -> tuple[Layout, list[int]]:
     return strided(shape, layout.strides, layout.dtype, layout.device), dims
 
 
-def _to_parent(gradient: Tensor, view: Window, parent: Window) -> Tensor:
+def to_parent(gradient: Tensor, view: Window, parent: Window) -> Tensor:
     """The gradient of one window on a storage, given that of another."""
     if not view[0].numel or not parent[0].numel:
         return gradient.new_zeros(parent[0].shape, dtype=parent[0].dtype)
     (layout, summed), (outer, _) = _without_repeats(view[0]), _without_repeats(parent[0])
     gradient = gradient.sum(summed, keepdim=True) if summed else gradient
-    if layout.dense and outer.dense and (layout.span, layout.dtype, view[1]) == (outer.span, outer.dtype, parent[1]):
-        if seen := fusion.seen_through(outer, 0, layout, gradient._layout):
-            result = view_of(gradient, seen[0], gradient._offset)
-        else:
-            gradient = copied(gradient, layout)
-            result = view_of(gradient, outer, 0)
+    coincide = (layout.span, layout.dtype, view[1]) == (outer.span, outer.dtype, parent[1])
+    if coincide and layout.dense and outer.dense and not (active and intercepts(gradient)):
+        if (seen := fusion.seen_through(outer, 0, layout, gradient._layout)) is None or gradient._layout.may_overlap():
+            gradient, seen = gradient.new_empty_strided(layout.shape, layout.strides).copy_(gradient), (outer, 0)
+        result = gradient.as_strided(seen[0].shape, seen[0].strides)
     else:
-        region = _Region((layout, view[1]), (outer, parent[1]))
+        region = _Region(gradient, (layout, view[1]), (outer, parent[1]))
         region.add((layout, view[1]), gradient)
         result = region.view((outer, parent[1]))
         if outer.may_overlap():  # elements that share memory share its gradient
-            counts = _Region((outer, parent[1]))
+            counts = _Region(gradient, (outer, parent[1]))
             counts.add((outer, parent[1]), result.new_ones(outer.shape))
             result = result / counts.view((outer, parent[1]))
     return (

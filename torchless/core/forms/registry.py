@@ -2,11 +2,15 @@
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from torchless.core.forms import torch_function
+from torchless.core.dispatch import operators, state
+from torchless.core.dispatch.operators import OpOverload
+from torchless.core.dispatch.state import active, diverted
+from torchless.core.forms import aten_forms, torch_function
 from torchless.core.primitives import writing
 from torchless.core.primitives.pointwise import NotAnOperand
 from torchless.core.tensor import Tensor
@@ -34,7 +38,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_reasons_to_intercept: list[object] = []  # empty in most programs, which then pay for one test
 fallback_interceptor: Callable[..., Any] | None = None
 """Set by `intercept_always`."""
 
@@ -42,13 +45,13 @@ fallback_interceptor: Callable[..., Any] | None = None
 @contextlib.contextmanager
 def intercepting(interceptor: Interceptor) -> Iterator[None]:
     """Send this thread's ops through `interceptor`. Ops that other ops call are not sent."""
-    _reasons_to_intercept.append(interceptor)
+    diverted.append(interceptor)
     _thread.interceptors.append(interceptor)
     try:
         yield
     finally:
         _thread.interceptors.remove(interceptor)
-        _reasons_to_intercept.remove(interceptor)
+        diverted.remove(interceptor)
 
 
 def is_intercepting(interceptor: Interceptor) -> bool:
@@ -59,7 +62,7 @@ def intercept_always(interceptor: Callable[..., Any]) -> None:
     """From now on, in every thread, end with `interceptor(public function, implementation, args, kwargs)`."""
     global fallback_interceptor
     if fallback_interceptor is None:
-        _reasons_to_intercept.append(interceptor)
+        diverted.append(interceptor)
     fallback_interceptor = interceptor
 
 
@@ -123,17 +126,24 @@ def _publish(full_name: str, function: Callable[..., Any]) -> None:
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if kwargs:
-            code = getattr(function, "__code__", None)
+            code = getattr(inspect.unwrap(function), "__code__", None)
             own = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
             if not kwargs.keys().isdisjoint(_NUMPY_KEYWORDS):
                 kwargs = {key if key in own else _NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
             if takes_out and "out" in kwargs and "out" not in own and (out := kwargs.pop("out")) is not None:
-                return writing.into_out(out, name, derived, args, kwargs)
+                return writing.into_out(out, name, shown, args, kwargs)
+        return shown(*args, **kwargs)
+
+    def shown(*args: Any, **kwargs: Any) -> Any:
+        if active and (result := aten_forms.shown_whole(full_name, args, kwargs)) is not NotImplemented:
+            return result
         return derived(*args, **kwargs)
+
+    shown.__wrapped__ = derived  # type: ignore[attr-defined]
 
     def public(*args: Any, **kwargs: Any) -> Any:
         try:
-            if _reasons_to_intercept:
+            if diverted:
                 return _intercept(public, run, args, kwargs)
             if not kwargs:
                 return derived(*args)
@@ -148,16 +158,30 @@ def _publish(full_name: str, function: Callable[..., Any]) -> None:
 
     def operator(self: Tensor, other: Any) -> Any:
         try:
-            return _intercept(operator, run, (self, other), {}) if _reasons_to_intercept else derived(self, other)
+            return _intercept(operator, run, (self, other), {}) if diverted else derived(self, other)
         except NotAnOperand:
             return operator(self, other) if _starts_overriding((other,)) else NotImplemented
 
     form: Any = operator if name in _BINARY else public
     form.__name__, form.__doc__, form.op_name, form.implementation = name, function.__doc__, full_name, function
     form.__module__, form.__qualname__ = ("torch", full_name) if owner == "Tensor" else (owner, name)
+    form.run = run
     OPS[full_name] = form
     if owner == "Tensor":
         setattr(Tensor, name, form)
+
+
+def _run_overload(overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (run := overload.implementation) is None:
+        named = operators.implementations.get(overload.__name__) or operators.implementations.get(overload._opname)
+        has_out = any(argument.is_out for argument in overload._schema.arguments)
+        if (run := getattr(OPS.get(overload.form), "run", None) if has_out or not named else named) is None:
+            raise operators.missing(overload)
+        overload.implementation = run
+    return _intercept(overload, run, args, kwargs) if diverted and not state.thread.in_handler else run(*args, **kwargs)
+
+
+OpOverload.run = _run_overload
 
 
 def _derive(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

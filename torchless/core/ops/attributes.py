@@ -4,17 +4,21 @@ from collections.abc import Callable
 from typing import Any
 
 from torchless.core.autograd import graph
+from torchless.core.dispatch import state
+from torchless.core.dispatch.batching import is_sample
 from torchless.core.forms.registry import op
 from torchless.core.lazy import fusion
+from torchless.core.ops.views import detach
 from torchless.core.primitives import untyped_storage, writing
 from torchless.core.primitives.factories import require_pinnable, shape_of
-from torchless.core.tensor import Tensor, memory_formats, wrap
+from torchless.core.tensor import Tensor, memory_formats
 from torchless.core.tensor.layout import Layout, packed_strides, sizes_of, strided
 from torchless.core.tensor.storage import Storage, pinned
+from torchless.errors import UnsupportedError
 
 
 def _data(tensor: Tensor) -> Tensor:
-    data = wrap(tensor._storage, tensor._layout, tensor._offset)
+    data = detach(tensor)
     data._counts_writes = False
     return data
 
@@ -28,6 +32,10 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
         )
     if graph.requires_grad(tensor) and data.dtype._kind not in "fc":
         raise RuntimeError("a tensor that requires gradients takes only floating point or complex .data")
+    if is_sample(tensor) or is_sample(data):
+        raise RuntimeError("vmap: a tensor's .data cannot be set here")
+    if type(data._storage) is state.Hollow:  # PyTorch takes only its sizes, and so keeps stale inner tensors
+        tensor.__dict__.update(vars(data))
     _repoint(tensor, data._storage, data._layout, data._offset)
 
 
@@ -40,6 +48,8 @@ def _repoint(tensor: Tensor, storage: Storage, layout: Layout, offset: int) -> N
 
 @op("torch._has_compatible_shallow_copy_type")
 def has_compatible_type(input: Tensor, other: Tensor) -> bool:
+    if type(input) is not type(other) and not state.subclasses.isdisjoint((type(input), type(other))):
+        return False
     return (input._layout.backend is None) == (other._layout.backend is None)
 
 
@@ -79,7 +89,9 @@ for _name, _answer in _QUESTIONS.items():
 
 @op("Tensor.data_ptr", "Tensor.const_data_ptr")
 def data_ptr(input: Tensor) -> int:
-    return untyped_storage.address(input._storage) + input._offset * input.dtype.itemsize if input.numel() else 0
+    if not input.numel() or type(input._storage) is state.Hollow:
+        return 0
+    return untyped_storage.address(input._storage) + input._offset * input.dtype.itemsize
 
 
 @op("Tensor.is_set_to")
@@ -142,6 +154,8 @@ def resize_(
     if shape != input.shape or memory_format is not None:
         if graph.requires_grad(input):
             raise RuntimeError("cannot resize variables that require grad")
+        if is_sample(input):
+            raise UnsupportedError("torchless cannot resize a mapped tensor in place. Use reshape or new_empty")
         layout = memory_formats.in_format(shape, input.dtype, input.device, memory_format)
         writing.resize(input, shape)
         input._layout = layout

@@ -3,9 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core.autograd.graph import named
+from torchless.core.autograd import forward
+from torchless.core.autograd.graph import record
+from torchless.core.dispatch.batching import Batch, with_room_for
+from torchless.core.dispatch.primitive import Function, primitive
+from torchless.core.dispatch.state import active, intercepts
 from torchless.core.forms.registry import op
 from torchless.core.primitives import writing
+from torchless.core.primitives.factories import finished
 from torchless.core.primitives.pointwise import copied, filled
 from torchless.core.primitives.transfer import moved
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
@@ -15,10 +20,40 @@ from torchless.core.tensor.limits import require_fill
 Target = tuple[devices.device | None, dtypes.dtype | None, bool, bool, memory_formats.memory_format | None]
 
 
+def _copy_each(call: Function, batch: Batch, input: Tensor, memory_format: Any = None, **target: Any) -> Tensor:
+    whole = batch.whole(input)
+    if memory_format not in (memory_formats.channels_last, memory_formats.channels_last_3d):
+        return call(whole, memory_format=memory_format, **target)
+    dtype, device = target.get("dtype") or input.dtype, target.get("device") or input.device
+    return batch.stacked(whole, memory_formats.like(input._layout, dtype, device, memory_format), whole)
+
+
+def _passes_gradient(name: str) -> Function:
+    """Backward converts a gradient to its tensor's dtype and device."""
+    return lambda result, input, **_: record(result, name, (input, lambda gradient: gradient))
+
+
 @op("clone")
+@primitive("clone", backward=_passes_gradient("Clone"), forward=forward.linear, batching=_copy_each)
 def clone(input: Tensor, *, memory_format: memory_formats.memory_format | None = None) -> Tensor:
     own = input._layout
-    return named(copied(input, memory_formats.like(own, own.dtype, own.device, memory_format)), "Clone")
+    return copied(input, memory_formats.like(own, own.dtype, own.device, memory_format))
+
+
+@primitive("_to_copy", backward=_passes_gradient("ToCopy"), forward=forward.linear, batching=_copy_each)
+def _to_copy(
+    input: Tensor,
+    *,
+    dtype: Any = None,
+    layout: Any = None,
+    device: Any = None,
+    pin_memory: bool | None = None,
+    non_blocking: bool = False,
+    memory_format: Any = None,
+) -> Tensor:
+    place = input.device if device is None else devices.resolve(device)
+    result = moved(input, memory_formats.like(input._layout, dtype or input.dtype, place, memory_format))
+    return finished(result, layout, False, pin_memory)
 
 
 @op("Tensor.is_contiguous")
@@ -66,15 +101,18 @@ def to(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) == 1 and not kwargs:
         if args[0] is own.dtype or args[0] is own.device:
             return input
-        if type(args[0]) is dtypes.dtype:
+        if type(args[0]) is dtypes.dtype and not active:
             return moved(input, memory_formats.like(own, args[0], own.device))
-    device, dtype, _, copy, memory_format = parse_to(*args, **kwargs)
-    device, dtype = own.device if device is None else devices.resolve(device), dtype or own.dtype
+    named, dtype, non_blocking, copy, memory_format = parse_to(*args, **kwargs)
+    device, dtype = own.device if named is None else devices.resolve(named), dtype or own.dtype
     keeps_format = memory_format in (None, memory_formats.preserve_format) or memory_format is memory_formats.suggested(
         own
     )
     if dtype is own.dtype and device is own.device and keeps_format and not copy:
         return input
+    if active and intercepts(input):
+        place = {} if named is None and dtype is not own.dtype else {"layout": Tensor.layout, "device": device}
+        return _to_copy(input, dtype=dtype, **place, non_blocking=bool(non_blocking), memory_format=memory_format)
     return moved(input, memory_formats.like(own, dtype, device, memory_format))
 
 
@@ -113,7 +151,7 @@ def type_as(input: Tensor, other: Tensor) -> Tensor:
 def copy_(input: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
     if not isinstance(src, Tensor):
         return fill_(input, src)
-    if src._layout.device is input._layout.device:
+    if src._layout.device is input._layout.device or (active and intercepts(input, src)):
         writing.require_apart(input, src, may_coincide=True)
         return writing.write(input, src)
     same_shape = src._layout.shape == input._layout.shape
@@ -145,7 +183,7 @@ def fill_(input: Tensor, value: Any) -> Tensor:
 
 @op("torch.fill")
 def fill(input: Tensor, value: Any) -> Tensor:
-    return fill_(clone(input), value)
+    return fill_(with_room_for(clone(input), value), value)
 
 
 @op("Tensor.zero_", "torch.zero_")

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from torchless.core.dispatch.batching import in_batches_of
 from torchless.core.forms.registry import op
 from torchless.core.ops.interop import from_numpy, frombuffer, numpy_dtype
 from torchless.core.primitives.factories import Maker, factory, finished, like_factory, sized
@@ -206,7 +207,8 @@ def asarray(
 
 def _inheriting(make: Maker) -> Maker:
     def new(input: Tensor, *args: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
-        return make(*args, dtype=dtype or input.dtype, device=input.device if device is None else device, **options)
+        made = make(*args, dtype=dtype or input.dtype, device=input.device if device is None else device, **options)
+        return in_batches_of(input, made)
 
     return new
 

@@ -1,11 +1,13 @@
 """Serves every elementwise mapping that declares public names, with the mapping's own signature."""
 
+import functools
 import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable
 from typing import Any
 
+from torchless.core.dispatch.operators import implements
 from torchless.core.forms.registry import op
 from torchless.core.primitives import writing
 from torchless.core.primitives.pointwise import elementwise
@@ -46,8 +48,16 @@ def with_inplace_flag(function: Callable[..., Tensor], arity: int) -> Callable[.
     return flagged
 
 
+def serve_to_aten(name: str, function: Callable[..., Tensor]) -> None:
+    """For an op whose public form has that flag, and so does not take ATen's arguments."""
+    implements(name)(function)
+    implements(f"{name}_")(functools.partial(writing.in_place, function))
+
+
 def _register(declaration: Declaration) -> None:
     front = _front(declaration)
+    if declaration.inplace_flag:
+        serve_to_aten(declaration.function.__name__, front)
     for name in declaration.names:
         flagged = declaration.inplace_flag and name.startswith("torch.nn.functional.") and not name.endswith("_")
         op(name)(
@@ -60,6 +70,3 @@ for _module in pkgutil.iter_modules(families.__path__):
 for _declaration in DECLARATIONS.values():
     if _declaration.names:
         _register(_declaration)
-
-ELEMENTWISE_NAMES = {name.rpartition(".")[2].strip("_") for each in DECLARATIONS.values() for name in each.names}
-"""Without owners and underscores: `torch.sin` is `sin`, and `Tensor.__and__` is `and`."""

@@ -4,6 +4,8 @@ import math
 from typing import Any
 
 from torchless.core.autograd.graph import record
+from torchless.core.dispatch.batching import over_dims
+from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import OPS, op
 from torchless.core.ops.reductions import total
 from torchless.core.primitives.pointwise import elementwise
@@ -35,8 +37,17 @@ def vector_norm(input: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = Fa
     source, dims, order = _operand("linalg.vector_norm", input, dtype), reduced_dims(input, dim), float(ord)
     if (order < 0 or order == math.inf) and not count_over(input, dims):
         raise RuntimeError(f"linalg.vector_norm cannot compute the {ord} norm of no values")
-    precise = dtypes.computed(source.dtype)
-    values, real = source.detach().to(precise), precise.to_real()
+    return _norm(source, dims, order, keepdim)
+
+
+def _norm_in_aten(input: Tensor, dims: Shape, order: float, keepdim: bool) -> Any:
+    return ("linalg_vector_norm", (input, order, dims, keepdim), {}) if dims else None
+
+
+@primitive(spelling=_norm_in_aten, batching=over_dims)
+def _norm(input: Tensor, dims: Shape, order: float, keepdim: bool) -> Tensor:
+    precise = dtypes.computed(input.dtype)
+    values, real = input.to(precise), precise.to_real()
     if order == 2 and count_over(input, dims) != 1:
         result = total(elementwise(reduce_loops.squared_distance)(values, 0), dims, real, keepdim).sqrt()
     elif order == 0:
@@ -47,8 +58,12 @@ def vector_norm(input: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = Fa
         result = total(values.abs(), dims, real, keepdim)
     else:
         result = total(values.abs() ** order, dims, real, keepdim) ** (1 / order)
-    result = result.to(source.dtype.to_real())
-    return record(result, "LinalgVectorNorm", (source, _norm_gradient, source, result, order, dims))
+    return result.to(input.dtype.to_real())
+
+
+@_norm.backward
+def _record_norm(result: Tensor, input: Tensor, dims: Shape, order: float, keepdim: bool) -> None:
+    record(result, "LinalgVectorNorm", (input, _norm_gradient, input, result, order, dims))
 
 
 def _norm_gradient(gradient: Tensor, input: Tensor, result: Tensor, order: float, dims: Shape) -> Tensor:

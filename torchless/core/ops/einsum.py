@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import string
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from torchless.core.forms.registry import op
@@ -20,6 +20,10 @@ class _Equation(NamedTuple):
     terms: tuple[Labels, ...]
     output: Labels
     sizes: dict[int, int]
+
+    def in_order(self, labels: Collection[int]) -> list[int]:
+        """Those of the output first, as they come there."""
+        return [label for label in self.output if label in labels] + sorted(set(labels).difference(self.output))
 
 
 class _Term(NamedTuple):
@@ -82,31 +86,45 @@ def _simplified(values: Tensor, labels: Labels, sizes: dict[int, int]) -> _Term:
     return _Term(values.squeeze(broadcast) if broadcast else values, kept)
 
 
-def _summed(term: _Term, needed: set[int], dtype: Any = None) -> _Term:
-    dims = [dim for dim, label in enumerate(term.labels) if label not in needed]
-    kept = tuple(label for label in term.labels if label in needed)
-    return _Term(term.values.sum(dims, dtype=dtype), kept) if dims else term
+def _summed(term: _Term, needed: set[int], equation: _Equation, dtype: Any = None) -> _Term:
+    order = equation.in_order(term.labels)
+    if not (dims := [dim for dim, label in enumerate(order) if label not in needed]):
+        return term
+    return _Term(_arranged(term, order).sum(dims, dtype=dtype), tuple(label for label in order if label in needed))
 
 
 def _arranged(term: _Term, order: Sequence[int]) -> Tensor:
     return term.values.permute([term.labels.index(label) for label in order])
 
 
-def _contracted(first: _Term, second: _Term, needed: set[int], sizes: dict[int, int]) -> _Term:
-    is_product = bool({*first.labels} & {*second.labels} - needed)  # whose operands must keep one dtype
-    first = _summed(first, needed.union(second.labels), first.values.dtype if is_product else None)
-    second = _summed(second, needed.union(first.labels), second.values.dtype if is_product else None)
-    batch = [label for label in first.labels if label in second.labels and label in needed]
-    depth = [label for label in first.labels if label not in needed]
-    rows = [label for label in first.labels if label not in second.labels]
-    columns = [label for label in second.labels if label not in first.labels]
+def _broadcastable(term: _Term, order: Sequence[int]) -> Tensor:
+    values = _arranged(term, [label for label in order if label in term.labels])
+    return values[tuple(slice(None) if label in term.labels else None for label in order)]
+
+
+def _contracted(first: _Term, second: _Term, needed: set[int], equation: _Equation) -> _Term:
+    """The result has the strides that PyTorch gives it."""
+    sizes, order = equation.sizes, equation.in_order({*first.labels, *second.labels})
+    depth = [label for label in order if label in first.labels and label in second.labels and label not in needed]
+    # The operands of a matrix product must keep one dtype.
+    first = _summed(first, needed.union(depth), equation, first.values.dtype if depth else None)
+    second = _summed(second, needed.union(depth), equation, second.values.dtype if depth else None)
+    kept = [label for label in order if label in needed]
+    if math.prod(sizes[label] for label in depth) == 1:
+        left, right = (_broadcastable(term, [*kept, *depth]) for term in (first, second))
+        return _Term((left * right)[(..., *[0] * len(depth))] if depth else left * right, tuple(kept))
+    batch = [label for label in kept if label in first.labels and label in second.labels]
+    rows = [label for label in kept if label not in second.labels]
+    columns = [label for label in kept if label not in first.labels]
+    if rows and columns and kept.index(columns[-1]) < kept.index(rows[0]):
+        first, second, rows, columns = second, first, columns, rows
 
     def grouped(term: _Term, *groups: list[int]) -> Tensor:
         order = list(itertools.chain(*groups))
         return _arranged(term, order).reshape([math.prod(sizes[label] for label in group) for group in groups])
 
     left, right = grouped(first, batch, rows, depth), grouped(second, batch, depth, columns)
-    product, labels = left * right if left.shape[2] == 1 else left.bmm(right), (*batch, *rows, *columns)
+    product, labels = left.bmm(right), (*batch, *rows, *columns)
     return _Term(product.view([sizes[label] for label in labels]), labels)
 
 
@@ -150,5 +168,5 @@ def einsum(*args: Any) -> Tensor:
     while len(terms) > 1:
         first, second = pair = _next_pair(terms, equation)
         needed = _needed_after(pair, terms, equation)
-        terms[first] = _contracted(terms[first], terms.pop(second), needed, equation.sizes)
-    return _arranged(_summed(terms[0], set(equation.output)), equation.output)
+        terms[first] = _contracted(terms[first], terms.pop(second), needed, equation)
+    return _arranged(_summed(terms[0], set(equation.output), equation), equation.output)

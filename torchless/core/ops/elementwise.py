@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core.forms.registry import op
+from torchless.core.dispatch.batching import all_samples
+from torchless.core.dispatch.operators import implements
+from torchless.core.forms.registry import OPS, op
 from torchless.core.primitives.pointwise import NotAnOperand, elementwise
 from torchless.core.tensor import Tensor, dtypes
 from torchless.mappings.elementwise import arithmetic, powers, rounding
@@ -93,6 +95,12 @@ def rsub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
     return sub(other, input, alpha=alpha)
 
 
+for _name in ("torch.rsub", "Tensor.add", "Tensor.add_", "Tensor.sub", "Tensor.sub_"):  # these take alpha by position
+    implements(f"{_name.partition('.')[2]}.Scalar")(
+        lambda input, other, alpha=1, form=OPS[_name]: form.run(input, other, alpha=alpha)
+    )
+
+
 @op("mul", "mul_", "multiply", "multiply_", "Tensor.__mul__", "Tensor.__imul__")
 def mul(input: Tensor, other: Any) -> Tensor:
     return _mul(input, other)
@@ -138,7 +146,9 @@ def _refusing_zero(mapping: Callable[..., Any]) -> Binary:
         layout = result._layout
         if layout.dtype._kind != "i" or layout.device.type != "cpu" or not layout.numel:
             return result
-        if not (other.all() if isinstance(other, Tensor) else int(other) % (1 << 8 * layout.dtype.itemsize)):
+        if not (
+            all_samples(other).all() if isinstance(other, Tensor) else int(other) % (1 << 8 * layout.dtype.itemsize)
+        ):
             raise RuntimeError("ZeroDivisionError")
         return result
 

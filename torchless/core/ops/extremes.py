@@ -3,9 +3,12 @@
 import operator
 from typing import Any
 
-from torchless.core.autograd.graph import record
+from torchless.core.autograd.graph import record, tracking
+from torchless.core.dispatch.batching import over_dims
+from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import op
 from torchless.core.ops.elementwise import require_tensors
+from torchless.core.ops.reductions import total
 from torchless.core.primitives import return_types, writing
 from torchless.core.primitives.pointwise import elementwise
 from torchless.core.primitives.reducing import kept_shape, positions_along, reduced, reduced_dims
@@ -32,36 +35,56 @@ def _dims(name: str, input: Tensor, dim: Any, empty_error: type[Exception] = Run
     return dims
 
 
-def _extreme(kind: str, input: Tensor, dims: Shape, keepdim: bool, counts_nan: bool = False) -> Tensor:
-    result = reduced(kind, input, dims, input._layout.dtype, keepdim)
-    if input._storage.tracked:
-        record(result, kind.title(), (input, _shared_among_ties, input, result, dims, counts_nan))
-    return result
+def _extreme_in_aten(input: Tensor, dims: Shape, kind: str, keepdim: bool, counts_nan: bool = False) -> Any:
+    if len(dims) == input.ndim and not keepdim and counts_nan:
+        return kind, (input,), {}
+    return (f"a{kind}", (input, dims, keepdim), {}) if dims or not input.ndim else None
+
+
+@primitive(spelling=_extreme_in_aten, batching=over_dims)
+def _extreme(input: Tensor, dims: Shape, kind: str, keepdim: bool, counts_nan: bool = False) -> Tensor:
+    return reduced(kind, input, dims, input._layout.dtype, keepdim)
+
+
+@_extreme.backward
+def _record_extreme(
+    result: Tensor, input: Tensor, dims: Shape, kind: str, keepdim: bool, counts_nan: bool = False
+) -> None:
+    record(result, kind, (input, _shared_among_ties, input, result, dims, counts_nan))
 
 
 def _shared_among_ties(gradient: Tensor, input: Tensor, result: Tensor, dims: Shape, counts_nan: bool) -> Tensor:
     kept = kept_shape(input.shape, dims)
     ties = _attains(input, result.reshape(kept)) if counts_nan else input == result.reshape(kept)
-    share = gradient.reshape(kept) / reduced("sum", ties, dims, dtypes.int64)
+    share = gradient.reshape(kept) / total(ties, dims, dtypes.int64, True)
     return share.where(ties, 0) if counts_nan else share * ties
 
 
-def _located(kind: str, input: Tensor, dims: Shape, keepdim: bool) -> tuple[Tensor, Tensor]:
+@primitive(
+    spelling=lambda input, dims, kind, keepdim: (f"{kind}.dim", (input, *dims, keepdim), {}) if dims else None,
+    batching=over_dims,
+)
+def _located(input: Tensor, dims: Shape, kind: str, keepdim: bool) -> tuple[Tensor, Tensor]:
     """Along one dimension, or none. Finding the value and then its place makes two passes, but both vectorise."""
     values = reduced(kind, input, dims, input._layout.dtype, keepdim)
     if not dims:
-        return values, input.new_zeros((), dtype=dtypes.int64)
+        return values, input.new_zeros(input.shape, dtype=dtypes.int64)
     found = _attains(input, values if keepdim else values.unsqueeze(dims[0]))
     candidates = positions_along(input, dims[0]).where(found, input.shape[dims[0]])
     return values, reduced("min", candidates, dims, dtypes.int64, keepdim)
+
+
+@_located.backward
+def _record_located(results: tuple[Tensor, Tensor], input: Tensor, dims: Shape, kind: str, keepdim: bool) -> None:
+    record(results[0], kind, (input, _at_indices, results[1], input._layout.shape, dims))
 
 
 def _at_indices(gradient: Tensor, indices: Tensor, shape: Shape, dims: Shape) -> Tensor:
     if not dims:
         return gradient
     kept = kept_shape(shape, dims)
-    spread = gradient.reshape(kept).expand(shape)
-    return spread.where(positions_along(spread, dims[0]) == indices.reshape(kept), 0)
+    broadcast = gradient.reshape(kept).expand(shape)
+    return broadcast.where(positions_along(broadcast, dims[0]) == indices.reshape(kept), 0)
 
 
 def _any_form(kind: str, input: Tensor, dim: Any, keepdim: bool, other: Tensor | None) -> Any:
@@ -72,11 +95,9 @@ def _any_form(kind: str, input: Tensor, dim: Any, keepdim: bool, other: Tensor |
     if dim is None:
         if keepdim:
             raise TypeError(f"{kind}() received an invalid combination of arguments - keepdim needs dim")
-        return _extreme(kind, input, _dims(kind, input, None), False, counts_nan=True)
+        return _extreme(input, _dims(kind, input, None), kind, False, counts_nan=True)
     dims = _dims(kind, input, operator.index(dim))
-    values, indices = _located(kind, input, dims, keepdim)
-    record(values, kind.title(), (input, _at_indices, indices, input._layout.shape, dims))
-    return return_types.BY_NAME[kind]((values, indices))
+    return return_types.BY_NAME[kind](_located(input, dims, kind, keepdim))
 
 
 @op("max")
@@ -91,18 +112,18 @@ def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor 
 
 @op("amax")
 def amax(input: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
-    return _extreme("max", input, _dims("amax", input, dim), keepdim)
+    return _extreme(input, _dims("amax", input, dim), "max", keepdim)
 
 
 @op("amin")
 def amin(input: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
-    return _extreme("min", input, _dims("amin", input, dim), keepdim)
+    return _extreme(input, _dims("amin", input, dim), "min", keepdim)
 
 
 @op("aminmax")
 def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
     dims = _dims("aminmax", input, dim)
-    return return_types.aminmax([_extreme(kind, input, dims, keepdim, dim is None) for kind in ("min", "max")])
+    return return_types.aminmax([_extreme(input, dims, kind, keepdim, dim is None) for kind in ("min", "max")])
 
 
 def _position(kind: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
@@ -110,8 +131,8 @@ def _position(kind: str, input: Tensor, dim: int | None, keepdim: bool) -> Tenso
         raise RuntimeError(f"arg{kind}(): does not support bool input")
     dims = _dims(f"arg{kind}", input, None if dim is None else operator.index(dim), IndexError)
     if len(dims) <= 1:
-        return _located(kind, input, dims, keepdim)[1]
-    index = _located(kind, input.detach().reshape(-1), (0,), False)[1]
+        return _located(input.detach() if tracking(input) else input, dims, kind, keepdim)[1]
+    index = _located(input.detach().reshape(-1), (0,), kind, False)[1]
     return index.view([1] * input.ndim) if keepdim else index
 
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core.autograd.graph import grad_enabled, record
+from torchless.core.autograd.graph import record
+from torchless.core.dispatch.batching import over_leading_dims
+from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import OPS, op
 from torchless.core.ops.solving import require_system, solve_triangular
 from torchless.core.primitives import return_types
@@ -15,6 +17,7 @@ from torchless.core.routes import lapack
 from torchless.core.routes.linear_algebra import (
     by_lapack,
     identity,
+    of_matrices,
     on_diagonal,
     raise_on_failure,
     record_factors,
@@ -37,12 +40,25 @@ def _half_diagonal(square: Tensor) -> Tensor:
 @op("torch.linalg.cholesky_ex")
 def cholesky_ex(input: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
     require_factorable("linalg.cholesky", input, square=True)
-    A = input.mH if upper else input
-    L, info = by_lapack("linalg.cholesky", lapack.cholesky, [A], (A.shape, A.dtype), (A.shape[:-2], dtypes.int32))
+    L, info = _lower_factor(input.mH if upper else input)
     if check_errors:
         raise_on_failure("linalg.cholesky", info, _NOT_DEFINITE)
-    record(L, "LinalgCholeskyEx", (A, _cholesky_gradient, L))
     return return_types.linalg_cholesky_ex((L.mH if upper else L, info))
+
+
+def _cholesky_tangent(call: Any, tangent_of: Any, results: tuple[Tensor, ...], A: Tensor) -> list[Tensor]:
+    L = results[0]
+    inner = solve_triangular(L.mH, solve_triangular(L, tangent_of(A), upper=False), upper=True, left=False)
+    return [L @ (inner.tril() - inner.diagonal(0, -2, -1).diag_embed() / 2)]
+
+
+@primitive(
+    backward=lambda results, A: record(results[0], "LinalgCholeskyEx", (A, _cholesky_gradient, results[0])),
+    forward=_cholesky_tangent,
+    batching=of_matrices,
+)
+def _lower_factor(A: Tensor) -> tuple[Tensor, ...]:
+    return by_lapack("linalg.cholesky", lapack.cholesky, [A], (A.shape, A.dtype), (A.shape[:-2], dtypes.int32))
 
 
 def _cholesky_gradient(gradient: Tensor, L: Tensor) -> Tensor:
@@ -59,16 +75,22 @@ def cholesky(input: Tensor, upper: bool = False) -> Tensor:
 @op("cholesky_solve")
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
     require_system("cholesky_solve", input2, input)
-    L = input2.mH if upper else input2
-    with grad_enabled(False):
-        result = solve_triangular(L.mH, solve_triangular(L, input, upper=False), upper=True)
+    return _solved_by_factor(input, input2.mH if upper else input2)
 
+
+@primitive(batching=over_leading_dims)
+def _solved_by_factor(B: Tensor, L: Tensor) -> Tensor:
+    return solve_triangular(L.mH, solve_triangular(L, B, upper=False), upper=True)
+
+
+@_solved_by_factor.backward
+def _record_cholesky_solve(result: Tensor, input: Tensor, L: Tensor) -> None:
     def to_factor(gradient: Tensor, L: Tensor, solution: Tensor) -> Tensor:
         """As in PyTorch, the other triangle gets a gradient too."""
         half = cholesky_solve(gradient, L) @ solution.mH
         return -(half + half.mH) @ L
 
-    return record(result, "CholeskySolve", (input, cholesky_solve, L), (L, to_factor, L, result))
+    record(result, "CholeskySolve", (input, cholesky_solve, L), (L, to_factor, L, result))
 
 
 @op("cholesky_inverse")
@@ -80,6 +102,11 @@ def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
 
 
 @op("torch.linalg.lu_factor_ex")
+@primitive(
+    "linalg_lu_factor_ex.default",
+    backward=lambda results, A, **_: record(results[0], "LinalgLuFactorEx", (A, _lu_gradient, *results[:2])),
+    batching=of_matrices,
+)
 def lu_factor_ex(A: Tensor, *, pivot: bool = True, check_errors: bool = False) -> Any:
     require_factorable("linalg.lu_factor", A)
     if not pivot and A.device is devices.CPU:
@@ -89,7 +116,6 @@ def lu_factor_ex(A: Tensor, *, pivot: bool = True, check_errors: bool = False) -
     LU, pivots, info = by_lapack("linalg.lu_factor", routine, [A], *results)
     if check_errors:
         raise_on_failure("linalg.lu_factor", info, "U[{0},{0}] is zero and using it on lu_solve would divide by zero.")
-    record(LU, "LinalgLuFactorEx", (A, _lu_gradient, LU, pivots))
     return return_types.linalg_lu_factor_ex((LU, pivots, info))
 
 
@@ -120,9 +146,13 @@ def _permutation(LU: Tensor, pivots: Tensor) -> Tensor:
     rows = LU.shape[-2]
     if pivots.dtype is not dtypes.int32 or pivots.shape != (*LU.shape[:-2], min(LU.shape[-2:])):
         raise RuntimeError("pivots must be the torch.int32 tensor that torch.linalg.lu_factor returned with LU")
+    return (positions(rows, LU.device).unsqueeze(1) == _row_order(pivots, rows).unsqueeze(-2)).to(LU.dtype)
+
+
+@primitive(batching=over_leading_dims)
+def _row_order(pivots: Tensor, rows: int) -> Tensor:
     routine = functools.partial(lapack.row_order, rows=rows)
-    (order,) = by_lapack("lu_unpack", routine, [pivots], (LU.shape[:-1], dtypes.int64))
-    return (positions(rows, LU.device).unsqueeze(1) == order.unsqueeze(-2)).to(LU.dtype)
+    return by_lapack("lu_unpack", routine, [pivots], ((*pivots.shape[:-1], rows), dtypes.int64))[0]
 
 
 @op("torch.lu_unpack")
@@ -161,14 +191,19 @@ def lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor) -> Tensor:
     return linalg_lu_solve(LU_data, LU_pivots, input)
 
 
-def _without_derivative(name: str, routine: Any, inputs: list[Tensor], *results: Any) -> list[Tensor]:
-    """PyTorch has none either."""
+@primitive()
+def _without_derivative(name: str, routine: Any, results: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+    return by_lapack(name, routine, inputs, *results)
 
+
+@_without_derivative.backward
+def _record_refusal(found: Any, name: str, routine: Any, results: Any, *inputs: Tensor) -> None:
     def refuse(gradient: Tensor) -> Tensor:
+        """PyTorch has none either."""
         raise NotImplementedError(f"the derivative for '{name}' is not implemented.")
 
-    rules = [(tensor, refuse) for tensor in inputs]
-    return [record(result, "NotImplemented", *rules) for result in by_lapack(name, routine, inputs, *results)]
+    for result in found:
+        record(result, "NotImplemented", *[(tensor, refuse) for tensor in inputs])
 
 
 @op("torch.linalg.ldl_factor_ex")
@@ -176,7 +211,7 @@ def ldl_factor_ex(input: Tensor, *, hermitian: bool = False, check_errors: bool 
     require_factorable("linalg.ldl_factor", input, square=True)
     results = (input.shape, input.dtype), (input.shape[:-1], dtypes.int32), (input.shape[:-2], dtypes.int32)
     routine = functools.partial(lapack.ldl_factor, hermitian=hermitian)
-    LD, pivots, info = _without_derivative("linalg.ldl_factor", routine, [input], *results)
+    LD, pivots, info = _without_derivative("linalg.ldl_factor", routine, results, input)
     if check_errors:
         raise_on_failure("linalg.ldl_factor", info, "D[{0},{0}] is zero, so the input matrix is singular.")
     return return_types.linalg_ldl_factor_ex((LD, pivots, info))
@@ -195,10 +230,16 @@ def ldl_solve(LD: Tensor, pivots: Tensor, B: Tensor, *, hermitian: bool = False)
     batch = broadcast_shapes(LD.shape[:-2], B.shape[:-2])
     inputs = [LD.expand(*batch, -1, -1), pivots.expand(*batch, -1), B.expand(*batch, -1, -1)]
     routine = functools.partial(lapack.ldl_solve, hermitian=hermitian)
-    return _without_derivative("linalg.ldl_solve", routine, inputs, (inputs[2].shape, B.dtype))[0]
+    return _without_derivative("linalg.ldl_solve", routine, [(inputs[2].shape, B.dtype)], *inputs)[0]
 
 
 @op("torch.linalg.qr")
+@primitive(
+    "linalg_qr.default",
+    batching=lambda call, batch, A, mode="reduced": (
+        NotImplemented if mode == "r" else of_matrices(call, batch, A, mode)
+    ),
+)
 def linalg_qr(A: Tensor, mode: str = "reduced") -> Any:
     require_factorable("linalg.qr", A)
     if mode not in ("reduced", "complete", "r"):
@@ -208,10 +249,13 @@ def linalg_qr(A: Tensor, mode: str = "reduced") -> Any:
     results = ((*batch, rows, inner), A.dtype), ((*batch, inner, columns), A.dtype)
     routine = functools.partial(np.linalg.qr, mode=mode)
     factors = by_lapack("linalg.qr", routine, [A], *results[mode == "r" :])
-    factors = (A.new_empty(0), *factors) if mode == "r" else factors
+    return return_types.linalg_qr((A.new_empty(0), *factors) if mode == "r" else factors)
 
+
+@linalg_qr.backward
+def _record_qr(factors: Any, A: Tensor, mode: str = "reduced") -> None:
     def pull_back(to_Q: Tensor | None, to_R: Tensor | None, Q: Tensor, R: Tensor) -> Tensor:
-        if mode == "r" or inner > columns:
+        if mode == "r" or R.shape[-2] > R.shape[-1]:
             raise RuntimeError(f"linalg.qr with mode='{mode}' is not differentiable here. Use mode='reduced'.")
         return _qr_gradient(
             Q.new_zeros(Q.shape) if to_Q is None else to_Q, R.new_zeros(R.shape) if to_R is None else to_R, Q, R
@@ -219,7 +263,6 @@ def linalg_qr(A: Tensor, mode: str = "reduced") -> Any:
 
     rules = (lambda gradient, Q, R: pull_back(gradient, None, Q, R)), functools.partial(pull_back, None)
     record_factors("LinalgQr", A, factors, lambda A: linalg_qr(A, mode), *rules)
-    return return_types.linalg_qr(factors)
 
 
 def _qr_gradient(to_Q: Tensor, to_R: Tensor, Q: Tensor, R: Tensor) -> Tensor:
@@ -246,7 +289,7 @@ def geqrf(input: Tensor) -> Any:
         return transposed.swapaxes(-1, -2), scales
 
     results = (input.shape, input.dtype), ((*input.shape[:-2], min(input.shape[-2:])), input.dtype)
-    return return_types.geqrf(_without_derivative("geqrf", routine, [input], *results))
+    return return_types.geqrf(_without_derivative("geqrf", routine, results, input))
 
 
 def _reflected(name: str, packed: Tensor, tau: Tensor, other: Tensor, adjoint: bool = False) -> Tensor:

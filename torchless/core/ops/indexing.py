@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torchless.core.autograd import graph
+from torchless.core.dispatch.batching import is_sample, with_room_for
+from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import op
 from torchless.core.primitives import selection, writing
 from torchless.core.primitives.checks import require_same_dtype
@@ -23,7 +25,11 @@ def _with_copying_form(
     """Serve an op that writes a few elements in place, and derive the form that writes them into a copy."""
 
     def register(in_place: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        op(name)(lambda input, *args, **kwargs: in_place(input.clone(memory_format=memory_format), *args, **kwargs))
+        def into_copy(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            copy = with_room_for(input.clone(memory_format=memory_format), *args, *kwargs.values())
+            return in_place(copy, *args, **kwargs)
+
+        op(name)(into_copy)
         return op(f"{name}_")(in_place)
 
     return register
@@ -53,7 +59,7 @@ def _reduce(input: Tensor, chosen: Selection, index: Tensor, source: Tensor, kin
         _write(result, chosen, index, number_like(neutral, input), "assign")
     _write(result, chosen, index, source, "sum" if kind == "mean" else kind)
     if kind == "mean":
-        counts = filled(include_self, packed(input._layout.shape, dtypes.int64, input.device))
+        counts = with_room_for(filled(include_self, packed(input._layout.shape, dtypes.int64, input.device)), index)
         _write(counts, chosen, index, number_like(1, counts), "sum")
         result = result.div(counts.clamp(min=1), rounding_mode="floor" if dtype._kind in "bi" else None)
     return writing.write(input, result, temporary=True)
@@ -74,7 +80,13 @@ def _slices(name: str, input: Layout, dim: int, index: Layout, wraps: bool = Fal
     is_runtime = not shape[dim] or dim == 1 if name == "index_select" else name == "index_add" and len(shape) > 1
     error = RuntimeError if is_runtime else IndexError
     return Selection(
-        (*shape[:dim], index.numel, *shape[dim + 1 :]), follows, (dim,), len(shape) - dim - 1, wraps, error
+        (*shape[:dim], index.numel, *shape[dim + 1 :]),
+        follows,
+        (dim,),
+        len(shape) - dim - 1,
+        wraps,
+        error,
+        "" if wraps else "index_select",
     )
 
 
@@ -121,7 +133,9 @@ def index_fill_(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     if index.ndim > 1 or (isinstance(value, Tensor) and value.ndim):
         raise RuntimeError("index_fill_(): the index must be a vector or a scalar, and the value a scalar")
     writing.require_apart(input, index)
-    if graph.tracking(value) and index.numel():  # each slice counts once in the value's gradient
+    if (
+        graph.differentiated(value) and index.numel() and not is_sample(index)
+    ):  # each slice counts once in the value's gradient
         index = index.where(index >= 0, index + _ranked(input).size(dim)).unique()
     chosen = _slices("index_fill", input._layout, dim, index._layout, wraps=True)
     selection.write(_ranked(input), chosen, [index], number_like(value, input))
@@ -155,7 +169,7 @@ def _elements(name: str, input: Layout, dim: int, index: Layout) -> Selection:
             f"dimension {dim}"
         )
     follows = tuple(None if own == dim else own for own in range(len(index.shape)))
-    return Selection(index.shape, follows, (dim,), error=RuntimeError)
+    return Selection(index.shape, follows, (dim,), error=RuntimeError, reader="gather")
 
 
 def _part_for(index: Tensor, input: Tensor, src: Tensor) -> Tensor:
@@ -245,7 +259,7 @@ def put_(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False)
         raise IndexError(f"put_(): source has {source.numel()} elements, but index has {index.numel()}")
     flat = input.reshape(-1)
     _write(flat, _flat("put_", index), index, source.reshape(index.shape), "sum" if accumulate else "assign")
-    return input if flat._storage is input._storage else input.copy_(flat.view(input.shape))
+    return input if strides.reshaped(input._layout, (-1,)) is not None else input.copy_(flat.view(input.shape))
 
 
 def _require_mask(name: str, input: Tensor, mask: Tensor) -> None:
@@ -279,7 +293,7 @@ def masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 @op("masked_scatter")
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     shape = broadcast_shapes(input._layout.shape, mask._layout.shape)
-    return masked_scatter_(copied(input, packed(shape, input.dtype, input.device)), mask, source)
+    return masked_scatter_(with_room_for(copied(input, packed(shape, input.dtype, input.device)), source), mask, source)
 
 
 @op("nonzero")
@@ -293,6 +307,7 @@ def argwhere(input: Tensor) -> Tensor:
 
 
 @op("nonzero_static")
+@primitive("nonzero_static.default")
 def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
     if size < 0:
         raise RuntimeError("nonzero_static: 'size' must be an non-negative integer")

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 
 from torchless.core.autograd import graph
+from torchless.core.dispatch.batching import refused
+from torchless.core.dispatch.primitive import dispatch, inline_primitive
+from torchless.core.dispatch.state import active, intercepts
 from torchless.core.forms.registry import op
 from torchless.core.lazy import fusion
 from torchless.core.primitives.transfer import as_array, to_array
@@ -117,10 +120,15 @@ def map_(input: Tensor, tensor: Tensor, callable: Callable[..., Any]) -> Tensor:
 
 
 @op("Tensor.item")
+@inline_primitive(
+    "_local_scalar_dense", batching=refused("a sample has no one value, so .item() and `if` cannot read it")
+)
 def item(input: Tensor) -> Any:
     own = input._layout
     if own.numel != 1:
         raise RuntimeError(f"a Tensor with {own.numel} elements cannot be converted to Scalar")
+    if active and intercepts(input):
+        return dispatch(item.primitive, (input,), {})
     if own.device is devices.CPU and (read := _READERS.get(own.dtype)):
         block = input._storage.block or fusion.readable(input._storage)
         return read(block.array, input._offset * own.dtype.itemsize)[0]

@@ -5,9 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchless.core.autograd import graph
+from torchless.core.autograd.forward import TangentOf, zeros_for
+from torchless.core.dispatch.batching import Batch, shifted
+from torchless.core.dispatch.primitive import Function, dispatch, inline_primitive
+from torchless.core.dispatch.state import active, intercepts
 from torchless.core.forms.registry import op
 from torchless.core.lazy import fusion, launch
 from torchless.core.ops.reshaping import at_least, meshgrid
+from torchless.core.ops.views import select, unsqueeze
 from torchless.core.primitives.pointwise import filled
 from torchless.core.tensor import Tensor, allocated, devices, dtypes, memory_formats, strides, uninitialised, wrap
 from torchless.core.tensor.layout import SEQUENCES, Layout, packed, wrap_dim
@@ -70,9 +75,29 @@ def _part_of(gradient: Tensor, dim: int, window: tuple[Layout, int] | None) -> T
     return gradient.narrow(dim, window[1], window[0].shape[dim]) if window else gradient.new_zeros(0)
 
 
+def _record_cat(result: Tensor, tensors: Sequence[Tensor], dim: int) -> None:
+    windows = _joined(dim, *[tensor._layout for tensor in tensors])[2]
+    graph.record(result, "Cat", *[(tensor, _part_of, dim, at) for tensor, at in zip(tensors, windows, strict=True)])
+
+
+def _join_tangents(
+    call: Function, tangent_of: TangentOf, result: Tensor, tensors: Sequence[Tensor], dim: int
+) -> Tensor:
+    return call([zeros_for(tangent_of, tensor) for tensor in tensors], dim)
+
+
+def _cat_each(call: Function, batch: Batch, tensors: Sequence[Tensor], dim: int) -> Tensor:
+    parts = [tensor for tensor in tensors if tensor._layout.shape != (0,)] or tensors
+    dtype = functools.reduce(dtypes.promote_types, [tensor.dtype for tensor in tensors])
+    return call([batch.whole(part) for part in parts], dim + 1).to(dtype)
+
+
 @op("torch.cat", "torch.concat", "torch.concatenate")
+@inline_primitive("cat.default", backward=_record_cat, forward=_join_tangents, batching=_cat_each)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     layout, dim, windows = _joined(dim, *[tensor._layout for tensor in _checked("cat", tensors)])
+    if active and intercepts(tensors):
+        return dispatch(cat.primitive, (tensors, dim), {})
     result, step = allocated(layout) if layout.backend else uninitialised(layout), layout.strides[dim]
     target = result._storage
     for tensor, window in zip(tensors, windows):
@@ -81,11 +106,20 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         elif window:
             fusion.launch(store, [wrap(target, window[0], window[1] * step)], tensor, batch=len(layout.shape))
     if graph.tracking(*tensors):
-        graph.record(result, "Cat", *[(tensor, _part_of, dim, at) for tensor, at in zip(tensors, windows, strict=True)])
+        _record_cat(result, tensors, dim)
     return result
 
 
+def _record_stack(result: Tensor, tensors: Sequence[Tensor], dim: int) -> None:
+    graph.record(result, "Stack", *[(tensor, select, dim, at) for at, tensor in enumerate(tensors)])
+
+
+def _stack_each(call: Function, batch: Batch, tensors: Sequence[Tensor], dim: int) -> Tensor:
+    return call([batch.whole(tensor) for tensor in tensors], shifted(dim, tensors[0], added=1))
+
+
 @op("torch.stack")
+@inline_primitive("stack", backward=_record_stack, forward=_join_tangents, batching=_stack_each)
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     shape = _checked("stack", tensors)[0]._layout.shape
     for position, tensor in enumerate(tensors):
@@ -94,7 +128,13 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
                 f"stack expects each tensor to be equal size, but got {list(shape)} at entry 0 and "
                 f"{list(tensor.shape)} at entry {position}"
             )
-    return cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+    if active and intercepts(tensors):
+        return dispatch(stack.primitive, (tensors, dim), {})
+    if not graph.tracking(*tensors):
+        return cat([unsqueeze(tensor, dim) for tensor in tensors], dim)
+    result = cat([unsqueeze(graph.alias(tensor), dim) for tensor in tensors], dim)
+    _record_stack(result, tensors, dim)
+    return result
 
 
 @op("torch.hstack")

@@ -2,6 +2,7 @@
 
 import operator
 
+from torchless.core.dispatch.batching import all_samples
 from torchless.core.forms.registry import op
 from torchless.core.ops.solving import inv
 from torchless.core.routes.linear_algebra import identity, require_factorable, require_matrices
@@ -34,7 +35,7 @@ def matrix_exp(input: Tensor) -> Tensor:
     A = A * (-halvings).exp2()
     for degree in range(18 if input.dtype.to_real() is dtypes.float64 else 12, 0, -1):
         result = unit + A @ result / degree
-    for done in range(int(halvings.max().item())):
+    for done in range(int(all_samples(halvings).max().item())):
         result = result @ result.where(halvings > done, unit)
     return result.to(input.dtype).contiguous()
 

@@ -1,5 +1,6 @@
 """Samplers that return a new tensor."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -9,6 +10,8 @@ import numpy as np
 
 from torchless.core import host
 from torchless.core.autograd import graph
+from torchless.core.dispatch import batching
+from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.forms.registry import op
 from torchless.core.ops import creation, sampling
 from torchless.core.primitives import writing
@@ -23,9 +26,10 @@ from torchless.core.tensor.limits import finfo
 
 def _sampled(blank: Tensor, sampler: Callable[..., Tensor], *args: Any, generator: Any) -> Tensor:
     """Fill what a factory made, which may already require a gradient."""
+    blank = batching.for_noise(blank)
     with graph.grad_enabled(False):
         sampler(blank, *args, generator=generator)
-    blank._storage.version = 0
+    batching.all_samples(blank)._storage.version = 0
     return blank
 
 
@@ -90,28 +94,42 @@ def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, generator: Any 
         return _sampled(creation.empty(size, **options), sampling.normal_, mean, std, generator=generator)
     if not tensors or size is not None or options:
         raise TypeError("normal() received an invalid combination of arguments - give a tensor, or numbers and a size")
+    return _normal(mean, std, generator=generator)
+
+
+def _zero_gradients(name: str) -> Function:
+    """A sample stays in its parameters' graph, and gives them a gradient of zero."""
+
+    def backward(result: Tensor, *inputs: Any, **_: Any) -> None:
+        graph.record(result, name, *[(input, lambda gradient: gradient.new_zeros(gradient.shape)) for input in inputs])
+
+    return backward
+
+
+_sampler = functools.partial(primitive, random=True, batching=batching.over_leading_dims)
+
+
+@_sampler(
+    spelling=lambda mean, std, generator: ("normal", (mean, std), {"generator": generator}),
+    backward=_zero_gradients("Normal"),
+)
+def _normal(mean: Any, std: Any, *, generator: Any) -> Tensor:
+    tensors = [value for value in (mean, std) if isinstance(value, Tensor)]
     noise = empty(broadcast_shapes(*(tensor.shape for tensor in tensors)), tensors[0].dtype, tensors[0].device)
     if isinstance(std, Tensor):
         if std.dtype.is_complex or (std.device.type != "meta" and not (std >= 0).all()):
             raise RuntimeError("normal expects all elements of std >= 0.0")
-        sampling.normal_(noise, generator=generator).mul_(std.detach())
+        sampling.normal_(noise, generator=generator).mul_(std)
     else:
         sampling.normal_(noise, 0.0, std, generator=generator)
-    return _without_gradient(noise.add_(mean.detach() if isinstance(mean, Tensor) else mean), "Normal", *tensors)
-
-
-def _without_gradient(result: Tensor, name: str, *inputs: Tensor) -> Tensor:
-    """A sample stays in its parameters' graph, and gives them a gradient of zero."""
-    return graph.record(
-        result, name, *[(input, lambda gradient: gradient.new_zeros(gradient.shape)) for input in inputs]
-    )
+    return noise.add_(mean)
 
 
 @op("bernoulli")
+@_sampler("bernoulli.default", "bernoulli.p", backward=_zero_gradients("Bernoulli"))
 def bernoulli(input: Tensor, p: float | None = None, *, generator: Any = None) -> Tensor:
     blank = empty(input.shape, input.dtype, input.device)
-    sampling.bernoulli_(blank, input if p is None else p, generator=generator)
-    return _without_gradient(blank, "Bernoulli", input)
+    return sampling.bernoulli_(blank, input if p is None else p, generator=generator)
 
 
 def _require_distributions(weights: Tensor) -> None:
@@ -122,7 +140,14 @@ def _require_distributions(weights: Tensor) -> None:
         raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
 
 
+def _choose_for_each(call: Function, batch: batching.Batch, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if input.ndim not in (1, 2):
+        return NotImplemented
+    return call(batch.whole(input).flatten(0, -2), *args, **kwargs).view(batch.size, *input.shape[:-1], -1)
+
+
 @op("multinomial")
+@_sampler("multinomial.default", batching=_choose_for_each)
 def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, generator: Any = None) -> Tensor:
     if input.ndim not in (1, 2):
         raise RuntimeError("prob_dist must be 1 or 2 dim")
@@ -147,7 +172,7 @@ def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, g
     return speeds.argmax(-1, keepdim=True) if num_samples == 1 else speeds.topk(num_samples)[1]
 
 
-writing.EXACT_OUT.add(multinomial)
+writing.EXACT_OUT.add(multinomial.__wrapped__)
 
 
 def _by_rejection(
@@ -166,28 +191,35 @@ def _by_rejection(
 
 
 @op("torch.poisson")
+@_sampler("poisson.default", backward=_zero_gradients("Poisson"))
 def poisson(input: Tensor, generator: Any = None) -> Tensor:
-    counts = _by_rejection("poisson", rejection.poisson, input, generator, input.dtype)
-    return _without_gradient(counts, "Poisson", input)
+    return _by_rejection("poisson", rejection.poisson, input, generator, input.dtype)
 
 
 @op("torch.binomial")
+@_sampler("binomial.default")
 def binomial(count: Tensor, prob: Tensor, generator: Any = None) -> Tensor:
     return _by_rejection("binomial", rejection.binomial, count, generator, count.dtype, prob.expand(count.shape))
 
 
 @op("torch._standard_gamma")
+@_sampler("_standard_gamma.default")
 def _standard_gamma(input: Tensor, generator: Any = None) -> Tensor:
+    result = _by_rejection("standard_gamma", rejection.gamma, input, generator, input.dtype)
+    return result.clamp(min=finfo(input.dtype).tiny)
+
+
+@_standard_gamma.backward
+def _record_gamma(result: Tensor, input: Tensor, generator: Any = None) -> None:
     def backward(gradient: Tensor, shape: Tensor, sample: Tensor) -> Tensor:
         slope, operands = np.vectorize(rejection.gamma_slope, "d"), [shape, shape.double().digamma(), sample]
         return gradient * host.on_host("standard_gamma", slope, operands, [(shape.shape, shape.dtype)])[0]
 
-    result = _by_rejection("standard_gamma", rejection.gamma, input, generator, input.dtype)
-    result = result.clamp(min=finfo(input.dtype).tiny)
-    return graph.record(result, "StandardGamma", (input, backward, input, result))
+    graph.record(result, "StandardGamma", (input, backward, input, result))
 
 
 @op("torch._sample_dirichlet")
+@_sampler("_sample_dirichlet.default")
 def _sample_dirichlet(input: Tensor, generator: Any = None) -> Tensor:
     parts = _by_rejection("dirichlet", rejection.gamma, input, generator, dtypes.float64)
     parts, limits = parts.clamp(min=finfo(dtypes.float64).tiny), finfo(input.dtype)

@@ -4,24 +4,40 @@ import builtins
 import math
 from typing import Any
 
+from torchless.core.autograd import forward
 from torchless.core.autograd.graph import record
+from torchless.core.dispatch.batching import along_dim, over_dims
+from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import op
 from torchless.core.ops.scans import accumulated, product_before, scanned
+from torchless.core.ops.views import unsafe_view
 from torchless.core.primitives.reducing import count_over, kept_shape, reduced, reduced_dims
-from torchless.core.tensor import Tensor, devices, dtypes
+from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
 from torchless.core.tensor.layout import Shape, sizes_of
 
 
+def _total_in_aten(input: Tensor, dims: Shape, dtype: dtypes.dtype, keepdim: bool, divisor: float | None = None) -> Any:
+    name = "sum" if divisor is None else "mean" if divisor == count_over(input, dims) else None
+    if name is None or (input.ndim and not dims):
+        return None
+    args = (input,) if len(dims) == input.ndim and not keepdim else (input, dims, bool(keepdim))
+    return name, args, {"dtype": None if dtype is accumulated(input, None)[1] else dtype}
+
+
+@primitive(spelling=_total_in_aten, forward=forward.linear, batching=over_dims)
 def total(input: Tensor, dims: Shape, dtype: dtypes.dtype, keepdim: bool, divisor: float | None = None) -> Tensor:
-    """The differentiable sum over wrapped `dims`. It is rounded to `dtype` once, after any division."""
-    result = reduced("sum", input, dims, dtype, keepdim, divisor)
-    if input._storage.tracked:
-        record(result, "Sum" if divisor is None else "Mean", (input, _spread, input._layout.shape, dims, divisor))
-    return result
+    """The sum over wrapped `dims`. It is rounded to `dtype` once, after any division."""
+    return reduced("sum", input, dims, dtype, keepdim, divisor)
 
 
-def _spread(gradient: Tensor, shape: Shape, dims: Shape, divisor: float | None) -> Tensor:
-    return (gradient if divisor is None else gradient / divisor).reshape(kept_shape(shape, dims)).expand(shape)
+@total.backward
+def _record_total(result: Tensor, input: Tensor, dims: Shape, dtype: Any, keepdim: bool, divisor: Any = None) -> None:
+    record(result, "Sum" if divisor is None else "Mean", (input, _broadcast, input._layout.shape, dims, divisor))
+
+
+def _broadcast(gradient: Tensor, shape: Shape, dims: Shape, divisor: float | None) -> Tensor:
+    gradient = gradient if divisor is None else gradient / divisor
+    return (gradient.reshape(kept_shape(shape, dims)) if 0 < gradient.ndim < len(shape) else gradient).expand(shape)
 
 
 @op("sum")
@@ -37,7 +53,8 @@ def sum_to_size(input: Tensor, *sizes: Any, size: Any = None) -> Tensor:
     if added < 0 or builtins.any(wanted not in (1, own) for wanted, own in zip(shape, input.shape[added:])):
         raise RuntimeError(f"size {list(shape)} is not expandable to size {list(input.shape)}.")
     dims = [dim for dim, own in enumerate(input.shape) if dim < added or shape[dim - added] != own]
-    return (sum(input, dims, True) if dims or not shape else input).view(shape)
+    summed = sum(input, dims, True) if dims or not shape else input
+    return summed.view(shape) if added or not dims else summed
 
 
 def _inexact(name: str, input: Tensor, dtype: Any) -> dtypes.dtype:
@@ -71,13 +88,25 @@ def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype:
     if isinstance(dim, tuple | list):
         raise TypeError("prod(): argument 'dim' must be int, not a sequence")
     dims, (source, dtype) = reduced_dims(input, dim), accumulated(input, dtype)
-    rows, along = (source.reshape(-1), 0) if dim is None or not dims else (source, dims[0])
-    if dtype.is_complex and input.numel():  # the reduction kernel treats the two parts separately
-        shape = [size for at, size in enumerate(kept_shape(input.shape, dims)) if keepdim or at not in dims]
-        result = scanned("product", rows, along, dtype).select(along, -1).reshape(shape).clone()
-    else:
-        result = reduced("product", source, dims, dtype, keepdim)
-    return record(result, "Prod", (rows, _product_gradient, rows, along))
+    if dim is not None and dims:
+        return _product(source, dims[0], dtype, keepdim)
+    result = _product(source.reshape(-1), 0, dtype, False)
+    return unsafe_view(result, [1] * input.ndim) if keepdim else result
+
+
+@primitive(
+    spelling=lambda input, dim, dtype, keepdim: ("prod", (input, dim, keepdim), {"dtype": dtype}), batching=along_dim
+)
+def _product(input: Tensor, dim: int, dtype: dtypes.dtype, keepdim: bool) -> Tensor:
+    if not dtype.is_complex or not input.numel():
+        return reduced("product", input, (dim,), dtype, keepdim)
+    last = scanned(input, dim, "product", dtype).narrow(dim, -1, 1)  # the reduction kernel takes the two parts singly
+    return (last if keepdim else last.squeeze(dim)).clone(memory_format=memory_formats.contiguous_format)
+
+
+@_product.backward
+def _record_product(result: Tensor, input: Tensor, dim: int, *_: Any) -> None:
+    record(result, "Prod", (input, _product_gradient, input, dim))
 
 
 def product_of_others(input: Tensor, dim: int) -> Tensor:
@@ -88,11 +117,19 @@ def _product_gradient(gradient: Tensor, input: Tensor, dim: int) -> Tensor:
     return gradient.reshape(kept_shape(input.shape, (dim,))) * product_of_others(input, dim).conj()
 
 
+@primitive(
+    spelling=lambda input, dims, kind, keepdim: ("any" if kind == "sum" else "all", (input, dims, bool(keepdim)), {}),
+    batching=over_dims,
+)
+def _tested(input: Tensor, dims: Shape, kind: str, keepdim: bool) -> Tensor:
+    result = reduced(kind, input, dims, dtypes.bool, keepdim)
+    return result.to(dtypes.uint8) if input._layout.dtype is dtypes.uint8 else result
+
+
 def _test(kind: str, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
     """Unlike other reductions, these take an empty `dim` to mean no dimensions."""
     dims = () if isinstance(dim, tuple | list) and not dim else reduced_dims(input, dim)
-    result = reduced(kind, input, dims, dtypes.bool, keepdim)
-    return result.to(dtypes.uint8) if input._layout.dtype is dtypes.uint8 else result
+    return _tested(input, dims, kind, keepdim)
 
 
 @op("any")
@@ -126,13 +163,26 @@ def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-
 
 @op("logsumexp", "torch.special.logsumexp")
 def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
-    dims, source = reduced_dims(input, dim), input.to(dtypes.default) if input.dtype._kind in "bi" else input
-    values = source.detach().to(dtypes.computed(source.dtype))
+    return _logsumexp(
+        input.to(dtypes.default) if input.dtype._kind in "bi" else input, reduced_dims(input, dim), keepdim
+    )
+
+
+@primitive(
+    spelling=lambda input, dims, keepdim: ("logsumexp", (input, dims, keepdim), {}) if dims else None,
+    batching=over_dims,
+)
+def _logsumexp(source: Tensor, dims: Shape, keepdim: bool) -> Tensor:
+    values = source.to(dtypes.computed(source.dtype))
     top = reduced("max", values, dims, values.dtype.to_real())
     top = top.where(top.abs() < math.inf, 0)
     sums = total((values - top).exp(), dims, values.dtype, keepdim)
-    result = (sums.log() + top.view(sums.shape)).to(source.dtype)
-    return record(result, "Logsumexp", (source, _logsumexp_gradient, source, result, top.shape))
+    return (sums.log() + top.view(sums.shape)).to(source.dtype)
+
+
+@_logsumexp.backward
+def _record_logsumexp(result: Tensor, input: Tensor, dims: Shape, keepdim: bool) -> None:
+    record(result, "Logsumexp", (input, _logsumexp_gradient, input, result, kept_shape(input.shape, dims)))
 
 
 def _logsumexp_gradient(gradient: Tensor, input: Tensor, result: Tensor, kept: Shape) -> Tensor:

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core.autograd import graph
+from torchless.core.autograd import forward, graph
+from torchless.core.dispatch.batching import over_dims, with_room_for
+from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import op
 from torchless.core.lazy import fusion
 from torchless.core.ops.joining import cat
@@ -16,7 +18,7 @@ from torchless.core.primitives.ordering import insertion_points
 from torchless.core.primitives.pointwise import elementwise, filled, positions
 from torchless.core.primitives.transfer import from_array
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, uninitialised
-from torchless.core.tensor.layout import packed, sizes_of, wrap_dim, wrap_dims
+from torchless.core.tensor.layout import Shape, packed, sizes_of, wrap_dim, wrap_dims
 from torchless.mappings.kernels.common import gather_scatter
 
 _kept = elementwise(gather_scatter.kept)
@@ -29,8 +31,8 @@ def repeat(input: Tensor, *counts: Any, repeats: Any = None) -> Tensor:
         raise RuntimeError("repeat() needs a count for each of the tensor's dimensions")
     shape = (1,) * (len(counts) - input.ndim) + input._layout.shape
     spaced = input.view([part for size in shape for part in (1, size)])
-    spread = tuple(itertools.chain(*zip(counts, shape, strict=True)))
-    return copied_as(spaced, spread, tuple(map(operator.mul, counts, shape)))
+    broadcast = tuple(itertools.chain(*zip(counts, shape, strict=True)))
+    return copied_as(spaced, broadcast, tuple(map(operator.mul, counts, shape)))
 
 
 @op("tile")
@@ -69,21 +71,29 @@ def repeat_interleave(
     if count < 0 or output_size not in (None, count * shape[dim]):
         raise RuntimeError("Repeats must be non-negative, and output_size must be the size that they give")
     before, after = shape[:dim], shape[dim + 1 :]
-    spread = (*before, shape[dim], count, *after)
-    return copied_as(input.unsqueeze(dim + 1), spread, (*before, shape[dim] * count, *after))
+    broadcast = (*before, shape[dim], count, *after)
+    return copied_as(input.unsqueeze(dim + 1), broadcast, (*before, shape[dim] * count, *after))
 
 
 @op("flip")
 def flip(input: Tensor, *axes: Any, dims: Any = None) -> Tensor:
+    dims = wrap_dims(sizes_of(axes if dims is None else [dims]), input.ndim)
+    return input.clone() if input.numel() <= 1 else _flipped(input, dims)
+
+
+@primitive(
+    spelling=lambda input, dims: ("flip", (input, dims), {}),
+    backward=lambda result, input, dims: graph.record(result, "Flip", (input, flip, dims)),
+    forward=forward.linear,
+    batching=over_dims,
+)
+def _flipped(input: Tensor, dims: Shape) -> Tensor:
     own = input._layout
-    dims = wrap_dims(sizes_of(axes if dims is None else [dims]), len(own.shape))
-    if own.numel <= 1:
-        return input.clone()
     result = uninitialised(memory_formats.like(own, own.dtype, own.device))
     order = [dim for dim in result._layout.order() if own.shape[dim] > 1]
     out, source = (selection.as_bits(tensor).permute(result._layout.order()).squeeze() for tensor in (result, input))
     fusion.launch(gather_scatter.flip, [out], source, dims=tuple(at for at, dim in enumerate(order) if dim in dims))
-    return graph.record(result, "Flip", (input, flip, dims))
+    return result
 
 
 @op("fliplr")
@@ -174,7 +184,7 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
     side, shape = input.size(-1) + abs(offset), list(input.shape[:-1])
     for dim in sorted(wrap_dim(dim, input.ndim + 1) for dim in (dim1, dim2)):
         shape.insert(dim, side)
-    result = filled(0, packed(tuple(shape), input.dtype, input.device))
+    result = with_room_for(filled(0, packed(tuple(shape), input.dtype, input.device)), input)
     result.diagonal(offset, dim1, dim2).copy_(input)
     return result
 

@@ -7,12 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 from torchless.core.autograd import graph
-from torchless.core.autograd.view_gradients import require_overwritable, view_of
+from torchless.core.autograd.view_gradients import require_overwritable
+from torchless.core.dispatch import state
+from torchless.core.dispatch.batching import Batch, shifted, with_room_for
+from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.forms.registry import OPS, op
 from torchless.core.ops import views
 from torchless.core.primitives.pointwise import copied
-from torchless.core.tensor import Tensor, dtypes, strides, wrap
+from torchless.core.primitives.viewing import in_zeros, placed, view_of, view_primitive
+from torchless.core.tensor import Tensor, dtypes, memory_formats, strides
 from torchless.core.tensor.layout import Size, broadcast_shapes, packed, sizes_of, strided, wrap_dim
+from torchless.errors import UnsupportedError
 
 
 @op("Tensor.view_as")
@@ -58,7 +63,19 @@ def _matrix_adjoint(input: Tensor) -> Tensor:
     return adjoint(input)
 
 
+@primitive("diagonal_backward", composed=True)
+def _diagonal_backward(gradient: Tensor, shape: Any, offset: int, dim1: int, dim2: int) -> Tensor:
+    return in_zeros(diagonal, gradient, shape, offset, dim1, dim2)
+
+
+def _diagonal_each(call: Function, batch: Batch, input: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    return call(batch.whole(input), offset, shifted(dim1, input), shifted(dim2, input))
+
+
 @op("diagonal")
+@view_primitive(
+    "diagonal.default", adjoint=placed(lambda *args: diagonal(*args), _diagonal_backward), batching=_diagonal_each
+)
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     own = input._layout
     first, second = wrap_dim(dim1, input.ndim), wrap_dim(dim2, input.ndim)
@@ -72,7 +89,13 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
     return view_of(input, layout, input._offset + skipped, diagonal, offset, dim1, dim2)
 
 
+def _as_complex(gradient: Tensor, parent: Any) -> Tensor:
+    """A gradient may start anywhere, and a complex value only at an even position."""
+    return view_as_complex(gradient.clone(memory_format=memory_formats.contiguous_format))
+
+
 @op("torch.view_as_real")
+@view_primitive("view_as_real", adjoint=_as_complex, batching=views.of_wholes)
 def view_as_real(input: Tensor) -> Tensor:
     own = input._layout
     if not own.dtype.is_complex:
@@ -82,6 +105,7 @@ def view_as_real(input: Tensor) -> Tensor:
 
 
 @op("torch.view_as_complex")
+@view_primitive("view_as_complex", adjoint=lambda gradient, _: view_as_real(gradient), batching=views.of_wholes)
 def view_as_complex(input: Tensor) -> Tensor:
     own = input._layout
     if own.dtype not in (dtypes.float16, dtypes.float32, dtypes.float64):
@@ -177,12 +201,6 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     )
 
 
-def _sliced(input: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
-    if step <= 0:
-        raise RuntimeError("slice step must be positive")
-    return input[(slice(None),) * input._existing_dim(dim) + (slice(start, end, step),)]
-
-
 def _cuts(*spellings: Any) -> Any:
     if len(given := [cuts for cuts in spellings if cuts is not None]) != 1:
         raise TypeError("a split takes either the number of sections or the indices between them")
@@ -201,7 +219,7 @@ def tensor_split(
     if not input.ndim:
         raise RuntimeError("tensor_split expected at least a 1-dimensional tensor, but got a tensor with 0 dims")
     if isinstance(cuts, tuple | list):
-        return tuple(_sliced(input, dim, start, end) for start, end in itertools.pairwise([0, *cuts, None]))
+        return tuple(views.sliced(input, dim, start, end) for start, end in itertools.pairwise([0, *cuts, None]))
     if (count := operator.index(cuts)) <= 0:
         raise RuntimeError(f"number of sections must be larger than 0, got {count}")
     length, longer = divmod(input.size(dim), count)
@@ -235,10 +253,17 @@ def _in_place_form(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def restride_(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if tracked := graph.tracking(input):
             require_overwritable(input)
-        former = wrap(input._storage, input._layout, input._offset)
-        former._base, former._history = input._base, input._history
-        result = view(former, *args, **kwargs)
-        input._layout, input._offset = result._layout, result._offset
+        if type(input._storage) is state.Hollow:
+            raise UnsupportedError(
+                f"{view.__name__}_ cannot be recorded for a {type(input).__name__}. Use {view.__name__}."
+            )
+        with state.changed(hidden=True):
+            former = graph.alias(input)
+            former._base, former._history = input._base, input._history
+            result = view(former, *args, **kwargs)
+        input._storage, input._layout, input._offset = result._storage, result._layout, result._offset
+        if state.active:
+            graph.attached(input).tangents = graph.tangents(result)
         if tracked:
             input._history = result._history
         return input
@@ -265,7 +290,7 @@ def _narrowed_for_copy(input: Tensor, dim: int, start: int, length: int) -> Tens
 
 def _scattering_form(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def scatter(input: Tensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        result = input.clone()
+        result = with_room_for(input.clone(), src)
         return _filled_through(result, view(result, *args, **kwargs), src)
 
     return scatter
@@ -303,7 +328,7 @@ for _view in (
     op(f"torch.{_view.__name__}_copy")(_copying_form(_view))
 op("torch.view_copy")(_copying_form(lambda input, *args, **kwargs: input.contiguous().view(*args, **kwargs)))
 op("narrow_copy")(_copying_form(_narrowed_for_copy))
-op("torch.slice_copy")(_copying_form(_sliced))
+op("torch.slice_copy")(_copying_form(views.sliced))
 op("torch.alias_copy")(_copying_form(lambda input: input))
-for _name, _view in (("slice", _sliced), ("select", views.select), ("diagonal", diagonal)):
+for _name, _view in (("slice", views.sliced), ("select", views.select), ("diagonal", diagonal)):
     op(f"{_name}_scatter")(_scattering_form(_view))

@@ -1,19 +1,23 @@
 """Samplers that fill an existing tensor."""
 
+import contextlib
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+from torchless.core.dispatch import batching, state
+from torchless.core.dispatch.state import active
 from torchless.core.forms.registry import op
 from torchless.core.primitives import writing
 from torchless.core.primitives.checks import require_floats
 from torchless.core.random.generator import Generator, draws_on_cpu, stream_for
 from torchless.core.random.stream import WIDE_SPAN, Stream
-from torchless.core.tensor import Tensor, dtypes, memory_formats, uninitialised, wrap
+from torchless.core.tensor import Tensor, dtypes, empty, memory_formats, uninitialised, wrap
 from torchless.core.tensor.dtypes import dtype as DType
 from torchless.core.tensor.limits import finfo
 
+_UNCHANGED = contextlib.nullcontext()
 _MANTISSA_BITS = {dtypes.float16: 11, dtypes.bfloat16: 8, dtypes.float32: 24, dtypes.float64: 53}
 
 
@@ -21,12 +25,17 @@ def fill(input: Tensor, generator: Generator | None, draw: Callable[[Stream, int
     """Overwrite a tensor, in memory order, with `draw(stream, count, dtype)`. A complex value takes two real ones."""
     writing.require_writable(input)
     own = input._layout
+    if active and batching.open_batches():
+        values = batching.drawn(lambda sizes: fill(empty((*sizes, *own.shape), own.dtype, own.device), generator, draw))
+        return writing.write(input, values)
     layout = memory_formats.like(own, own.dtype, own.device)
     if own.backend is None or not own.numel:
         return writing.write(input, uninitialised(layout), True)
     real = own.dtype.to_real()
-    values = draw(stream_for(own.device, generator), own.numel * (own.dtype.itemsize // real.itemsize), real)
-    return writing.write(input, wrap(values.to(own.device, real)._storage, layout), True)
+    with state.changed(hidden=True) if active else _UNCHANGED:
+        count = own.numel * (own.dtype.itemsize // real.itemsize)
+        values = draw(stream_for(own.device, generator), count, real).to(own.device, real)
+    return writing.write(input, wrap(values._storage, layout), True)
 
 
 def _require_reals(name: str, dtype: DType) -> None:
@@ -111,10 +120,10 @@ def bernoulli_(input: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
         return _transformed(input, generator, lambda units: units < p)
     require_floats("bernoulli_", p.dtype)
     p = p.detach().to(input.device)
-    if p.device.type == "cpu" and not ((p >= 0) & (p <= 1)).all():
+    if p.device.type == "cpu" and not batching.all_samples((p >= 0) & (p <= 1)).all():
         raise RuntimeError("Expected p_in >= 0 && p_in <= 1 to be true, but got false.")
     units = uninitialised(memory_formats.like(input._layout, dtypes.computed(p.dtype), input.device))
-    return writing.write(input, uniform_(units, generator=generator) < p, True)
+    return writing.write(input, uniform_(batching.for_noise(units), generator=generator) < p, True)
 
 
 def _whole_numbers(dtype: DType) -> range:

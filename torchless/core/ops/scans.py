@@ -3,7 +3,10 @@
 import math
 from typing import Any
 
-from torchless.core.autograd.graph import record
+from torchless.core.autograd.forward import TangentOf
+from torchless.core.autograd.graph import differentiated, named, record
+from torchless.core.dispatch.batching import along_dim
+from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.forms.registry import op
 from torchless.core.lazy import fusion
 from torchless.core.primitives import return_types
@@ -18,12 +21,24 @@ _BLOCK = 32  # values for one GPU thread
 _ENOUGH_ROWS = 1 << 15  # to keep a GPU busy with one thread for each
 
 
-def scanned(kind: str, input: Tensor, dim: int, dtype: dtypes.dtype) -> Tensor:
-    """The running `sum`, `product`, `max`, `min` or `logsumexp` along a wrapped `dim`. Autograd is not told."""
-    result, source = empty(input._layout.shape, dtype, input.device), input.detach()
+def _scan_in_aten(input: Tensor, dim: int, kind: str, dtype: dtypes.dtype) -> Any:
+    name = {"sum": "cumsum", "product": "cumprod", "logsumexp": "logcumsumexp"}.get(kind)
+    return name and (name, (input, dim), {} if dtype is accumulated(input, None)[1] else {"dtype": dtype})
+
+
+def _scan_tangent(
+    call: Function, tangent_of: TangentOf, result: Tensor, input: Tensor, dim: int, kind: str, dtype: Any
+) -> Any:
+    return call(tangent_of(input), dim, kind, dtype) if kind == "sum" else NotImplemented
+
+
+@primitive(spelling=_scan_in_aten, forward=_scan_tangent, batching=along_dim)
+def scanned(input: Tensor, dim: int, kind: str, dtype: dtypes.dtype) -> Tensor:
+    """The running `sum`, `product`, `max`, `min` or `logsumexp` along a wrapped `dim`. Extremes have no gradient."""
+    result = empty(input._layout.shape, dtype, input.device)
     if not input.ndim:
-        return result.copy_(source)
-    out, source, batch = result.transpose(dim, -1), source.transpose(dim, -1), input.ndim - 1
+        return result.copy_(input)
+    out, source, batch = result.transpose(dim, -1), input.transpose(dim, -1), input.ndim - 1
     on_cpu, length = input.device is devices.CPU, input.shape[dim]
     if on_cpu or length <= 4 * _BLOCK or input.numel() >= _ENOUGH_ROWS * length:
         tile = 256 if on_cpu and result.stride(dim) >= 8 else 1
@@ -31,9 +46,19 @@ def scanned(kind: str, input: Tensor, dim: int, dtype: dtypes.dtype) -> Tensor:
         return result
     totals = empty((*out.shape[:-1], length // _BLOCK), dtypes.computed(dtype), input.device)
     fusion.launch(scan_loops.block_totals, [totals], source, batch=batch, kind=kind, block=_BLOCK)
-    carried = scanned(kind, totals, batch, totals.dtype)
+    carried = scanned(totals, batch, kind, totals.dtype)
     fusion.launch(scan_loops.scan_blocks, [out], source, carried, batch=batch, kind=kind, block=_BLOCK)
     return result
+
+
+@scanned.backward
+def _record_scan(result: Tensor, input: Tensor, dim: int, kind: str, dtype: dtypes.dtype) -> None:
+    if kind == "sum":
+        record(result, "Cumsum", (input, lambda gradient: cumsum(gradient.flip(dim), dim).flip(dim)))
+    elif kind == "product":
+        record(result, "Cumprod", (input, _cumprod_gradient, input, dim))
+    elif kind == "logsumexp":
+        record(result, "Logcumsumexp", (input, _logcumsumexp_gradient, input, result, dim))
 
 
 def accumulated(input: Tensor, dtype: Any) -> tuple[Tensor, dtypes.dtype]:
@@ -59,14 +84,13 @@ def product_before(input: Tensor, dim: int) -> Tensor:
 @op("cumsum", "cumsum_")
 def cumsum(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     dim, (source, dtype) = wrap_dim(dim, input.ndim), accumulated(input, dtype)
-    result = scanned("sum", source, dim, dtype)
-    return record(result, "Cumsum", (source, lambda gradient: cumsum(gradient.flip(dim), dim).flip(dim)))
+    return scanned(source, dim, "sum", dtype)
 
 
 @op("cumprod", "cumprod_")
 def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     dim, (source, dtype) = wrap_dim(dim, input.ndim), accumulated(input, dtype)
-    return record(scanned("product", source, dim, dtype), "Cumprod", (source, _cumprod_gradient, source, dim))
+    return scanned(source, dim, "product", dtype)
 
 
 def _cumprod_gradient(gradient: Tensor, input: Tensor, dim: int) -> Tensor:
@@ -87,9 +111,7 @@ def logcumsumexp(input: Tensor, dim: int) -> Tensor:
         raise UnsupportedError("logcumsumexp of complex values is not supported. Use x.exp().cumsum(dim).log().")
     if not input.dtype.is_floating_point:
         raise NotImplementedError(f"\"logcumsumexp\" not implemented for '{input.dtype._label}'")
-    dim = wrap_dim(dim, input.ndim)
-    result = scanned("logsumexp", input, dim, input.dtype)
-    return record(result, "Logcumsumexp", (input, _logcumsumexp_gradient, input, result, dim))
+    return scanned(input, wrap_dim(dim, input.ndim), "logsumexp", input.dtype)
 
 
 def _logcumsumexp_gradient(gradient: Tensor, input: Tensor, result: Tensor, dim: int) -> Tensor:
@@ -108,11 +130,10 @@ def _running_extreme(kind: str, input: Tensor, dim: int) -> tuple[Tensor, Tensor
     dim = wrap_dim(dim, input.ndim)
     if not input.ndim:
         return input.clone(), input.new_zeros((), dtype=dtypes.int64)
-    values = scanned(kind, input, dim, input.dtype)
+    values = scanned(input.detach(), dim, kind, input.dtype)
     candidates = positions_along(input, dim).where(elementwise(reduce_loops.attains)(input, values), 0)
-    indices = scanned("max", candidates, dim, dtypes.int64)
-    rule = (input, lambda gradient, at: gradient.new_zeros(gradient.shape).scatter_add(dim, at, gradient), indices)
-    return record(values, f"Cum{kind}", rule), indices
+    indices = scanned(candidates, dim, "max", dtypes.int64)
+    return named(input.gather(dim, indices), f"Cum{kind}") if differentiated(input) else values, indices
 
 
 @op("cummax")

@@ -7,13 +7,15 @@ import numpy as np
 
 from torchless.core.autograd import graph
 from torchless.core.autograd.graph import record
+from torchless.core.dispatch.batching import all_samples, over_leading_dims
+from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import OPS, op
 from torchless.core.lazy import fusion
 from torchless.core.ops.reductions import product_of_others
 from torchless.core.primitives import return_types
 from torchless.core.primitives.checks import require_same_dtype
 from torchless.core.routes import lapack
-from torchless.core.routes.linear_algebra import by_lapack, identity, raise_on_failure, require_factorable
+from torchless.core.routes.linear_algebra import by_lapack, identity, of_matrices, raise_on_failure, require_factorable
 from torchless.core.tensor import Tensor, dtypes, empty
 from torchless.core.tensor.layout import broadcast_shapes
 from torchless.mappings.kernels.common import triangular
@@ -52,11 +54,19 @@ def solve_triangular(
     require_system("linalg.solve_triangular", input, B, left)
     if not left:
         return solve_triangular(input.mT, B.mT, upper=not upper, unitriangular=unitriangular).mT
-    batch = broadcast_shapes(input.shape[:-2], B.shape[:-2])
-    result = empty((*batch, *B.shape[-2:]), B.dtype, B.device)
-    matrices, sides = input.detach().expand(*batch, -1, -1), B.detach().expand(result.shape)
-    _substitute(result, matrices, sides, bool(upper), bool(unitriangular))
+    return _substituted(input, B, bool(upper), bool(unitriangular))
 
+
+@primitive(batching=over_leading_dims)
+def _substituted(A: Tensor, B: Tensor, upper: bool, unitriangular: bool) -> Tensor:
+    batch = broadcast_shapes(A.shape[:-2], B.shape[:-2])
+    result = empty((*batch, *B.shape[-2:]), B.dtype, B.device)
+    _substitute(result, A.expand(*batch, -1, -1), B.expand(result.shape), upper, unitriangular)
+    return result
+
+
+@_substituted.backward
+def _record_substitution(result: Tensor, input: Tensor, B: Tensor, upper: bool, unitriangular: bool) -> None:
     def to_sides(gradient: Tensor, A: Tensor) -> Tensor:
         return solve_triangular(A.mH, gradient, upper=not upper, unitriangular=unitriangular)
 
@@ -64,7 +74,7 @@ def solve_triangular(
         whole = -to_sides(gradient, A) @ solution.mH
         return whole.triu(int(unitriangular)) if upper else whole.tril(-int(unitriangular))
 
-    return record(result, "LinalgSolveTriangular", (input, to_matrix, input, result), (B, to_sides, input))
+    record(result, "LinalgSolveTriangular", (input, to_matrix, input, result), (B, to_sides, input))
 
 
 @op("triangular_solve")
@@ -75,18 +85,23 @@ def triangular_solve(
     return return_types.triangular_solve((solution, A.expand(*solution.shape[:-2], -1, -1).clone()))
 
 
+@primitive(batching=over_leading_dims)
 def _solved(name: str, A: Tensor, B: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     require_system(name, A, B)
     shape = (*broadcast_shapes(A.shape[:-2], B.shape[:-2]), *B.shape[-2:])
     result, info = by_lapack(name, lapack.solve, [A, B], (shape, A.dtype), (A.shape[:-2], dtypes.int32))
     if check_errors:
         raise_on_failure(name, info, _SINGULAR)
+    return result, info
 
+
+@_solved.backward
+def _record_solution(results: Any, name: str, A: Tensor, B: Tensor, check_errors: bool = False) -> None:
     def to_sides(gradient: Tensor, A: Tensor) -> Tensor:
         return _solved(name, A.mH, gradient)[0]
 
-    to_matrix = (A, lambda gradient, A, solution: -to_sides(gradient, A) @ solution.mH, A, result)
-    return record(result, "LinalgSolveEx", to_matrix, (B, to_sides, A)), info
+    to_matrix = (A, lambda gradient, A, solution: -to_sides(gradient, A) @ solution.mH, A, results[0])
+    record(results[0], "LinalgSolveEx", to_matrix, (B, to_sides, A))
 
 
 def are_vectors(A: Tensor, B: Tensor) -> bool:
@@ -108,12 +123,15 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     return solve_ex(A, B, left=left, check_errors=True).result
 
 
+def _record_inverse(results: Any, A: Tensor, **_: Any) -> None:
+    record(results[0], "LinalgInvEx", (A, lambda gradient, inverse: -inverse.mH @ gradient @ inverse.mH, results[0]))
+
+
 @op("torch.linalg.inv_ex")
+@primitive("linalg_inv_ex.default", backward=_record_inverse, batching=of_matrices)
 def inv_ex(A: Tensor, *, check_errors: bool = False) -> Any:
     require_factorable("linalg.inv", A, square=True)
-    result, info = _solved("linalg.inv", A.detach(), identity(A, *A.shape[-2:]), check_errors)
-    record(result, "LinalgInvEx", (A, lambda gradient, inverse: -inverse.mH @ gradient @ inverse.mH, result))
-    return return_types.linalg_inv_ex((result, info))
+    return return_types.linalg_inv_ex(_solved("linalg.inv", A, identity(A, *A.shape[-2:]), check_errors))
 
 
 @op("torch.linalg.inv")
@@ -144,16 +162,16 @@ def tensorsolve(input: Tensor, other: Tensor, dims: Any = None) -> Tensor:
 
 
 @op("torch.linalg.det")
+@primitive(backward=lambda result, A: record(result, "LinalgDet", (A, _det_gradient, A, result)), batching=of_matrices)
 def det(A: Tensor) -> Tensor:
     require_factorable("linalg.det", A, square=True)
-    (result,) = by_lapack("linalg.det", np.linalg.det, [A], (A.shape[:-2], A.dtype))
-    return record(result, "LinalgDet", (A, _det_gradient, A, result))
+    return by_lapack("linalg.det", np.linalg.det, [A], (A.shape[:-2], A.dtype))[0]
 
 
 def _det_gradient(gradient: Tensor, A: Tensor, result: Tensor) -> Tensor:
     """As in PyTorch, a singular matrix gets zeros, unless its size is 1 or the gradient is itself recorded."""
     inverse, info = inv_ex(A)
-    if (graph.mode.enabled or A.shape[-1] == 1) and not A.is_meta and info.any().item():
+    if (graph.differentiating() or A.shape[-1] == 1) and not A.is_meta and all_samples(info).any().item():
         U, S, Vh = OPS["torch.linalg.svd"](A)
         weights = (gradient * (det(U) * det(Vh)).conj()).unsqueeze(-1) * product_of_others(S, S.ndim - 1)
         return (U * weights.unsqueeze(-2)) @ Vh
@@ -161,11 +179,16 @@ def _det_gradient(gradient: Tensor, A: Tensor, result: Tensor) -> Tensor:
 
 
 @op("torch.linalg.slogdet")
+@primitive(batching=of_matrices)
 def linalg_slogdet(A: Tensor) -> Any:
     require_factorable("linalg.slogdet", A, square=True)
     batch = A.shape[:-2]
     sign, size = by_lapack("linalg.slogdet", np.linalg.slogdet, [A], (batch, A.dtype), (batch, A.dtype.to_real()))
+    return return_types.linalg_slogdet((sign, size))
 
+
+@linalg_slogdet.backward
+def _record_slogdet(results: Any, A: Tensor) -> None:
     def from_size(gradient: Tensor, A: Tensor) -> Tensor:
         return gradient[..., None, None] * inv_ex(A).inverse.mH
 
@@ -173,8 +196,8 @@ def linalg_slogdet(A: Tensor) -> Any:
         turn = gradient * sign.conj()
         return from_size(turn - turn.real, A)
 
-    record(sign, "LinalgSlogdet", (A, from_sign, A, sign))
-    return return_types.linalg_slogdet((sign, record(size, "LinalgSlogdet", (A, from_size, A))))
+    record(results.sign, "LinalgSlogdet", (A, from_sign, A, results.sign))
+    record(results.logabsdet, "LinalgSlogdet", (A, from_size, A))
 
 
 @op("det")

@@ -5,6 +5,8 @@ import operator
 from typing import Any
 
 from torchless.core.autograd import graph
+from torchless.core.dispatch.batching import all_samples
+from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import op
 from torchless.core.primitives import return_types
 from torchless.core.primitives.ordering import insertion_points, sorted_order
@@ -87,8 +89,7 @@ def _median(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Any:
     if dim is None:
         if not input.numel():
             return filled(math.nan, packed((), dtypes.float32, input.device)).to(input.dtype)
-        result = _median(name, input.detach().reshape(-1), 0, False).values.detach()
-        return graph.record(result, name.title(), (input, _shared_among_equals, input, result))
+        return _overall_median(input, name)
     rows = _rows_to_reduce(name, input, dim)
     length, numbers = rows.shape[-1], (rows == rows).sum(-1, keepdim=True)
     # NaN sorts last, so the first one follows the numbers.
@@ -96,6 +97,14 @@ def _median(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Any:
         (numbers - 1).clamp(min=0) // 2 if name == "nanmedian" else numbers.where(numbers < length, (length - 1) // 2)
     )
     return _picked(name, input, dim, keepdim, sorted_order(rows).gather(-1, rank))
+
+
+@primitive(
+    spelling=lambda input, name: (name, (input,), {}),
+    backward=lambda result, input, name: graph.record(result, name, (input, _shared_among_equals, input, result)),
+)
+def _overall_median(input: Tensor, name: str) -> Tensor:
+    return _median(name, input.reshape(-1), 0, False).values.detach()
 
 
 def _shared_among_equals(gradient: Tensor, input: Tensor, result: Tensor) -> Tensor:
@@ -131,7 +140,7 @@ def _fractions(name: str, input: Tensor, q: Any) -> Tensor:
     fractions = q if isinstance(q, Tensor) else input.new_full((), q)
     if fractions.ndim > 1 or (fractions.dtype, fractions.device) != (input.dtype, input.device):
         raise RuntimeError(f"{name}() q must be a scalar or 1D tensor, of the input's dtype and on its device")
-    given = [q] if not isinstance(q, Tensor) else q.reshape(-1).tolist() if q.device.type == "cpu" else []
+    given = [q] if not isinstance(q, Tensor) else all_samples(q).reshape(-1).tolist() if q.device.type == "cpu" else []
     if not all(0 <= fraction <= 1 for fraction in given):
         raise RuntimeError(f"{name}() q values must be in the range [0, 1]")
     return fractions

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torchless.core.autograd import graph
+from torchless.core.dispatch.batching import over_leading_dims
+from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import op
 from torchless.core.lazy import fusion
 from torchless.core.ops.elementwise import common_dtype, require_tensors
@@ -34,6 +36,7 @@ def _pair(name: str, kinds: str, *operands: Any, numbers: bool = False) -> list[
     return [tensor.to(tensor.device if tensor.ndim else device, dtype).expand(shape) for tensor in given]
 
 
+@primitive(batching=over_leading_dims)
 def _looped(kernel: Callable[..., None], first: Tensor, second: Tensor, **options: Any) -> Tensor:
     result = uninitialised(packed(first._layout.shape, first.dtype, first.device))
     fusion.launch(kernel, [result], first, second, batch=first.ndim, work=100 * first.numel(), **options)
@@ -56,23 +59,34 @@ def lcm(input: Tensor, other: Tensor) -> Tensor:
 
 @op("torch.special.zeta")
 def zeta(input: Any, other: Any) -> Tensor:
-    s, q = _pair("zeta", "bif", input, other, numbers=True)
-    result = _looped(gamma.zeta, s, q)
+    return _zeta(*_pair("zeta", "bif", input, other, numbers=True))
+
+
+@primitive(batching=over_leading_dims, tags=("pointwise",))
+def _zeta(s: Tensor, q: Tensor) -> Tensor:
+    return _looped(gamma.zeta, s, q)
+
+
+@_zeta.backward
+def _record_zeta(result: Tensor, s: Tensor, q: Tensor) -> None:
     graph.record(result, "SpecialZeta", (s, _no_derivative), (q, lambda grad, s, q: grad * -s * zeta(s + 1, q), s, q))
-    return result
 
 
-def _incomplete_gamma(upper: bool) -> Callable[[Tensor, Tensor], Tensor]:
+@primitive(batching=over_leading_dims, tags=("pointwise",))
+def _regularised_gamma(a: Tensor, x: Tensor, upper: bool) -> Tensor:
+    return _looped(gamma.incomplete_gamma, a, x, upper=upper)
+
+
+@_regularised_gamma.backward
+def _record_regularised_gamma(result: Tensor, a: Tensor, x: Tensor, upper: bool) -> None:
     def by_limit(grad: Tensor, a: Tensor, x: Tensor) -> Tensor:
         return (-grad if upper else grad) * ((a - 1) * x.log() - x - a.lgamma()).exp()
 
-    def incomplete_gamma(input: Tensor, other: Tensor) -> Tensor:
-        a, x = _pair("igamma", "f", input, other)
-        result = _looped(gamma.incomplete_gamma, a, x, upper=upper)
-        graph.record(result, "Igammac" if upper else "Igamma", (a, _no_derivative), (x, by_limit, a, x))
-        return result
+    graph.record(result, "Igammac" if upper else "Igamma", (a, _no_derivative), (x, by_limit, a, x))
 
-    return incomplete_gamma
+
+def _incomplete_gamma(upper: bool) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda input, other: _regularised_gamma(*_pair("igamma", "f", input, other), upper)
 
 
 def _polynomial(family: str) -> Callable[[Any, Any], Tensor]:

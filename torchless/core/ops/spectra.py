@@ -6,13 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core.autograd.graph import record, tracking
+from torchless.core.autograd.graph import differentiated, record
+from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import op
 from torchless.core.ops.distances import matrix_norm
 from torchless.core.ops.solving import are_vectors, inv_ex, solve
 from torchless.core.primitives import return_types
 from torchless.core.primitives.checks import require_same_dtype
-from torchless.core.routes.linear_algebra import LinAlgError, by_lapack, on_diagonal, record_factors, require_factorable
+from torchless.core.routes.linear_algebra import (
+    LinAlgError,
+    by_lapack,
+    of_matrices,
+    on_diagonal,
+    record_factors,
+    require_factorable,
+)
 from torchless.core.tensor import Tensor, devices, dtypes
 
 
@@ -39,6 +47,7 @@ def _finite_svd(matrices: np.ndarray, **options: Any) -> Any:
 
 
 @op("torch.linalg.svd")
+@primitive(batching=of_matrices)
 def linalg_svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
     require_factorable("linalg.svd", A)
     _require_driver("linalg.svd", A, driver)
@@ -51,6 +60,12 @@ def linalg_svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = No
         ((*batch, size), A.dtype.to_real()),
         ((*batch, columns if full_matrices else size, columns), A.dtype),
     )
+    return return_types.linalg_svd(factors)
+
+
+@linalg_svd.backward
+def _record_svd(factors: Any, A: Tensor, *_: Any, **__: Any) -> None:
+    size = min(A.shape[-2:])
     record_factors(
         "LinalgSvd",
         A,
@@ -60,7 +75,6 @@ def linalg_svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = No
         lambda gradient, U, S, Vh: (U[..., :size] * gradient.unsqueeze(-2)) @ Vh[..., :size, :],
         lambda gradient, U, S, Vh: _from_vectors(gradient.mH[..., :size], Vh.mH[..., :size], S, U.mH[..., :size, :]).mH,
     )
-    return return_types.linalg_svd(factors)
 
 
 def _from_vectors(gradient: Tensor, U: Tensor, S: Tensor, Vh: Tensor) -> Tensor:
@@ -78,7 +92,7 @@ def _from_vectors(gradient: Tensor, U: Tensor, S: Tensor, Vh: Tensor) -> Tensor:
 def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
     require_factorable("linalg.svdvals", A)
     _require_driver("linalg.svdvals", A, driver)
-    if tracking(A):
+    if differentiated(A):
         return linalg_svd(A, False).S
     result = (*A.shape[:-2], min(A.shape[-2:])), A.dtype.to_real()
     return by_lapack("linalg.svdvals", functools.partial(_finite_svd, compute_uv=False), [A], result)[0]
@@ -101,34 +115,42 @@ def _triangle(name: str, A: Tensor, UPLO: str) -> Any:
 
 
 @op("torch.linalg.eigh")
+@primitive(batching=of_matrices)
 def eigh(input: Tensor, UPLO: str = "L") -> Any:
     routine = functools.partial(np.linalg.eigh, UPLO=_triangle("linalg.eigh", input, UPLO))
     results = (input.shape[:-1], input.dtype.to_real()), (input.shape, input.dtype)
-    factors = by_lapack("linalg.eigh", routine, [input], *results)
+    return return_types.linalg_eigh(by_lapack("linalg.eigh", routine, [input], *results))
 
+
+@eigh.backward
+def _record_eigh(factors: Any, input: Tensor, UPLO: str = "L") -> None:
     def from_vectors(gradient: Tensor, values: Tensor, V: Tensor) -> Tensor:
         within = V.mH @ gradient
         return V @ (_off_diagonal(within - within.mH) / (2 * _gaps(values))) @ V.mH
 
     rules = (lambda gradient, values, V: (V * gradient.unsqueeze(-2)) @ V.mH), from_vectors
     record_factors("LinalgEigh", input, factors, lambda A: eigh(A, UPLO), *rules)
-    return return_types.linalg_eigh(factors)
 
 
 @op("torch.linalg.eigvalsh")
 def eigvalsh(input: Tensor, UPLO: str = "L") -> Tensor:
-    if tracking(input):
+    if differentiated(input):
         return eigh(input, UPLO).eigenvalues
     routine = functools.partial(np.linalg.eigvalsh, UPLO=_triangle("linalg.eigvalsh", input, UPLO))
     return by_lapack("linalg.eigvalsh", routine, [input], (input.shape[:-1], input.dtype.to_real()))[0]
 
 
 @op("torch.linalg.eig")
+@primitive("linalg_eig.default", batching=of_matrices)
 def eig(input: Tensor) -> Any:
     require_factorable("linalg.eig", input, square=True)
     dtype = input.dtype.to_complex()
     factors = by_lapack("linalg.eig", np.linalg.eig, [input], (input.shape[:-1], dtype), (input.shape, dtype))
+    return return_types.linalg_eig(factors)
 
+
+@eig.backward
+def _record_eig(factors: Any, input: Tensor) -> None:
     def from_vectors(gradient: Tensor, values: Tensor, V: Tensor) -> Tensor:
         within = V.mH @ gradient
         within = within - V.mH @ (V * within.diagonal(0, -2, -1).real.unsqueeze(-2))  # the vectors keep their length
@@ -136,7 +158,6 @@ def eig(input: Tensor) -> Any:
 
     rules = (lambda gradient, values, V: solve(V.mH, gradient.unsqueeze(-1) * V.mH)), from_vectors
     record_factors("LinalgEig", input, factors, eig, *rules)
-    return return_types.linalg_eig(factors)
 
 
 @op("torch.linalg.eigvals")
@@ -172,14 +193,17 @@ def matrix_rank(
 
 @op("torch.linalg.pinv")
 def pinv(input: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None) -> Tensor:
+    return _pseudo_inverse(input, hermitian, atol, rtol if rcond is None else rcond)
+
+
+@primitive(backward=lambda result, A, *_: record(result, "LinalgPinv", (A, _pinv_gradient, A, result)))
+def _pseudo_inverse(A: Tensor, hermitian: bool, atol: Any, rtol: Any) -> Tensor:
     if hermitian:
-        values, U = eigh(input.detach())
+        values, U = eigh(A)
         V = U
     else:
-        U, values, V = svd(input.detach())
-    kept = _significant(values.abs(), input, atol, rtol if rcond is None else rcond)
-    result = (V * values.reciprocal().where(kept, 0).unsqueeze(-2)) @ U.mH
-    return record(result, "LinalgPinv", (input, _pinv_gradient, input, result))
+        U, values, V = svd(A)
+    return (V * values.reciprocal().where(_significant(values.abs(), A, atol, rtol), 0).unsqueeze(-2)) @ U.mH
 
 
 def _pinv_gradient(gradient: Tensor, A: Tensor, inverse: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+from torchless.core.dispatch.batching import all_samples
 from torchless.core.forms.registry import op
 from torchless.core.ops.reductions import total
 from torchless.core.primitives.pointwise import elementwise
@@ -11,7 +12,7 @@ from torchless.core.tensor import Tensor, dtypes
 from torchless.mappings.kernels.common import reduce_loops
 
 
-def _spread_and_mean(
+def _dispersion_and_mean(
     name: str, input: Tensor, dim: Any, unbiased: bool | None, keepdim: bool, correction: float | None
 ) -> tuple[Tensor, Tensor]:
     """The variance, or its root if `name` starts with `std`, and the unrounded mean with its dimensions kept."""
@@ -29,12 +30,12 @@ def _spread_and_mean(
     mean = total(values, dims, values.dtype, True, count)
     squares = elementwise(reduce_loops.squared_distance)(values, mean)
     variance = total(squares, dims, squares.dtype, keepdim, max(freedom, 0))
-    spread = elementwise(reduce_loops.root)(variance) if name.startswith("std") else variance
-    return spread.to(input.dtype.to_real()), mean
+    dispersion = elementwise(reduce_loops.root)(variance) if name.startswith("std") else variance
+    return dispersion.to(input.dtype.to_real()), mean
 
 
 def _serve(name: str) -> None:
-    def spread(
+    def dispersion(
         input: Tensor,
         dim: Any = None,
         unbiased: bool | None = None,
@@ -42,10 +43,10 @@ def _serve(name: str) -> None:
         *,
         correction: float | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        result, mean = _spread_and_mean(name, input, dim, unbiased, keepdim, correction)
+        result, mean = _dispersion_and_mean(name, input, dim, unbiased, keepdim, correction)
         return (result, mean.view(result.shape).to(input.dtype)) if name.endswith("mean") else result
 
-    op(f"torch.{name}" if name.endswith("mean") else name)(spread)
+    op(f"torch.{name}" if name.endswith("mean") else name)(dispersion)
 
 
 for _name in ("var", "std", "var_mean", "std_mean"):
@@ -57,7 +58,7 @@ def _check_weights(name: str, weights: Tensor, kind: str, observations: int) -> 
         raise RuntimeError(f"cov(): expected {name} to have one value for each of the {observations} observations")
     if weights.dtype._kind != kind:
         raise RuntimeError(f"cov(): expected {name} to have {'integral' if kind == 'i' else 'floating point'} dtype")
-    if observations and not weights.is_meta and weights.min().item() < 0:
+    if observations and not weights.is_meta and all_samples(weights).min().item() < 0:
         raise RuntimeError(f"cov(): {name} cannot be negative")
 
 
@@ -75,7 +76,7 @@ def cov(
             _check_weights(name, given, kind, count)
             weights = weights * given
     weight = weights.sum()
-    if count and (fweights is not None or aweights is not None) and not input.is_meta and weight.item() == 0:
+    if count and (fweights is not None or aweights is not None) and not input.is_meta and not all_samples(weight).all():
         raise RuntimeError("cov(): weights sum to zero, can't be normalized")
     lost = correction if aweights is None or not correction else correction * (weights * aweights).sum() / weight
     centred = rows - (rows * weights).sum(1, keepdim=True) / weight

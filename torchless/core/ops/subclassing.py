@@ -3,23 +3,31 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core.autograd.view_gradients import view_of
+from torchless.core.dispatch import state
 from torchless.core.forms import registry, torch_function
 from torchless.core.ops.creation import construct
-from torchless.core.ops.views import view
-from torchless.core.tensor import Tensor, devices, dtypes, wrap
-from torchless.errors import UnsupportedError
+from torchless.core.ops.views import alias
+from torchless.core.primitives.factories import finished
+from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, wrap
+from torchless.core.tensor.layout import sizes_of, strided
 
 _VIEW_PROPERTIES = ("T", "mT", "H", "mH", "real", "imag", "data")
 _admitted: set[type] = set()
 
 
-def admit(cls: type) -> None:
+def _defines(cls: type, name: str) -> bool:
+    method = getattr(cls, name)
+    return getattr(method, "__func__", method) is not getattr(Tensor, name).__func__
+
+
+def admit(cls: Any) -> None:
     """Call before making a tensor of a subclass."""
-    if hasattr(cls, "__torch_dispatch__"):
-        raise UnsupportedError(
-            f"{cls.__name__} defines __torch_dispatch__, which needs PyTorch's dispatcher. Use __torch_function__."
-        )
+    if cls not in state.subclasses and _defines(cls, "__torch_dispatch__"):
+        if not _defines(cls, "__torch_function__"):  # it would turn every result into this class
+            cls.__torch_function__ = torch_function.disabled
+        if not state.subclasses:
+            state.activate(state.subclasses)
+        state.subclasses.add(cls)
     if cls not in _admitted and torch_function.overrides(cls):
         registry.intercept_always(torch_function.intercept)
         for name in () if _admitted else _VIEW_PROPERTIES:
@@ -34,9 +42,10 @@ def _overridable(plain: Any) -> property:
 
 def as_subclass(input: Tensor, cls: type[Tensor]) -> Tensor:
     admit(cls)
-    alias = view_of(input, input._layout, input._offset, view, input._layout.shape)
-    alias.__class__ = cls
-    return alias
+    with state.changed(hidden=type(input) not in state.subclasses):
+        twin = alias(input)
+    twin.__class__ = cls
+    return twin
 
 
 def _new(cls: type[Tensor], *args: Any, device: Any = None) -> Tensor:
@@ -48,6 +57,30 @@ def _new(cls: type[Tensor], *args: Any, device: Any = None) -> Tensor:
     admit(cls)
     made.__class__ = cls
     return made
+
+
+def _make_wrapper_subclass(
+    cls: type[Tensor],
+    size: Any,
+    strides: Any = None,
+    storage_offset: int | None = None,
+    memory_format: Any = None,
+    dtype: Any = None,
+    layout: Any = None,
+    device: Any = None,
+    pin_memory: bool = False,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor with no memory, whose class computes every op in its `__torch_dispatch__`."""
+    admit(cls)
+    if cls not in state.subclasses:
+        raise TypeError(f"{cls.__name__} must define __torch_dispatch__")
+    shape, dtype, place = sizes_of([size]), dtypes.parse(dtype or dtypes.default), devices.resolve(device or "cpu")
+    own = memory_formats.in_format(shape, dtype, place, memory_format)
+    own, offset = own if strides is None else strided(shape, sizes_of([strides]), dtype, place), storage_offset or 0
+    made = wrap(state.Hollow(own.backend, own.nbytes + offset * dtype.itemsize), own, offset, cls)
+    with torch_function.suspended(modes=True):
+        return finished(made, layout, requires_grad, pin_memory)
 
 
 def _make_subclass(cls: type[Tensor], data: Tensor, require_grad: bool = False) -> Tensor:
@@ -73,6 +106,14 @@ def _torch_function(cls: type[Tensor], func: Callable[..., Any], types: Any, arg
     return _as_class(torch_function.disabled(func, types, args, kwargs), cls)
 
 
+def _torch_dispatch(cls: type[Tensor], func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """What `super().__torch_dispatch__` does for a subclass that has memory of its own."""
+    with state.changed(hidden=True):
+        return func(*args, **(kwargs or {}))
+
+
+Tensor.__torch_dispatch__ = classmethod(_torch_dispatch)
+Tensor._make_wrapper_subclass = staticmethod(_make_wrapper_subclass)
 Tensor.__new__ = staticmethod(_new)  # type: ignore[assignment]
 Tensor._make_subclass = staticmethod(_make_subclass)
 Tensor.__torch_function__ = classmethod(_torch_function)

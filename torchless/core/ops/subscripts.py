@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from torchless.core.autograd.view_gradients import view_of
+from torchless.core.dispatch.batching import is_sample, with_room_for
+from torchless.core.dispatch.operators import implements
+from torchless.core.dispatch.state import active, intercepts
 from torchless.core.forms.registry import op
-from torchless.core.ops.views import select, select_layout
+from torchless.core.ops.views import alias, select, select_layout, sliced, unsqueeze
 from torchless.core.primitives import selection, writing
 from torchless.core.primitives.pointwise import filled
 from torchless.core.primitives.selection import Selection
 from torchless.core.primitives.transfer import from_array
-from torchless.core.tensor import Tensor, devices, dtypes, strides
+from torchless.core.primitives.viewing import view_of
+from torchless.core.tensor import Tensor, devices, dtypes, strides, tracking
 from torchless.core.tensor.layout import Layout, Shape, broadcast_shapes, packed
 
 Indices = dict[int, Tensor]
@@ -56,7 +59,11 @@ def _parsed(item: Any) -> Any:
                 f"(got {type(item).__name__})"
             )
     own = item._layout
-    if own.shape or own.dtype._kind not in "bi" or (own.backend is None and own.dtype not in _MASKS):
+    if (
+        own.shape
+        or own.dtype._kind not in "bi"
+        or ((own.backend is None or is_sample(item)) and own.dtype not in _MASKS)
+    ):
         return item
     return bool(item.item()) if own.dtype in _MASKS else item.item()
 
@@ -86,18 +93,26 @@ def _apply_basic(input: Tensor, index: Any) -> tuple[Tensor, Indices]:
     items = index if type(index) is tuple else _items(index)
     layout, offset, dim = input._layout, input._offset, 0
     indices: Indices = {}
+    # Where nobody looks at the steps, one view does for them all.
+    steps: list[Any] | None = (
+        [] if (input._storage.tracked and tracking(input)) or (active and intercepts(input)) else None
+    )
     for position, item in enumerate(items):
         if type(item) is slice:
             if dim >= len(layout.shape):
                 raise _too_many(input)
-            if item.start is not None or item.stop is not None or item.step is not None:
+            if item.start is not None or item.stop is not None or item.step is not None or len(items) == 1:
                 start, stop, step = item.indices(layout.shape[dim])
                 if step < 0:
                     raise ValueError("step must be greater than zero")
+                if steps is not None and (stop - start < layout.shape[dim] or step > 1 or len(items) == 1):
+                    steps.append((sliced, dim, item.start, item.stop, step))
                 offset += start * layout.strides[dim]
                 layout = strides.resized(layout, dim, (stop - start - 1) // step + 1 if stop > start else 0, step)
             dim += 1
         elif item is None:
+            if steps is not None:
+                steps.append((unsqueeze, dim))
             layout, dim = strides.unsqueezed(layout, dim), dim + 1
         elif item is ...:
             dim = max(dim, len(layout.shape) - sum(map(_dims_covered, items[position + 1 :])))
@@ -106,19 +121,23 @@ def _apply_basic(input: Tensor, index: Any) -> tuple[Tensor, Indices]:
                 raise _too_many(input)
             layout, skipped = select_layout(layout, dim, item)
             offset += skipped
+            if steps is not None:
+                steps.append((select, dim, item))
         else:
             if type(item) is bool:
+                if steps is not None:
+                    steps.append((unsqueeze, dim))
                 layout, item = strides.unsqueezed(layout, dim), from_array(np.zeros(int(item), np.int64))
             indices[dim], dim = item, dim + _dims_covered(item)
             if dim > len(layout.shape):
                 raise _too_many(input)
     if indices and layout is input._layout and offset == input._offset:
         return input, indices
-    return view_of(input, layout, offset, _slice, index), indices
-
-
-def _slice(input: Tensor, index: Any) -> Tensor:
-    return _apply_basic(input, index)[0]
+    if not steps:
+        return view_of(input, layout, offset, alias), indices
+    for view, *arguments in steps:
+        input = view(input, *arguments)
+    return input, indices
 
 
 def _check_mask(input: Tensor, dim: int, mask: Tensor) -> None:
@@ -170,7 +189,7 @@ def _selection(layout: Layout, dims: Shape, *index_shapes: Shape) -> Selection:
     cut = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
     sizes = [layout.shape[dim] for dim in kept]
     follows = (*kept[:cut], *[None] * len(common), *kept[cut:])
-    return Selection((*sizes[:cut], *common, *sizes[cut:]), follows, dims, len(kept) - cut, wraps=True)
+    return Selection((*sizes[:cut], *common, *sizes[cut:]), follows, dims, len(kept) - cut, wraps=True, reader="index")
 
 
 @op("Tensor.__getitem__")
@@ -245,18 +264,28 @@ def _put(input: Tensor, indices: Indices, value: Any, accumulate: bool) -> Tenso
     return selection.write(input, chosen, tensors, value, "sum" if accumulate else "assign")
 
 
-@op("index_put_", "torch.index_put_")
-def index_put_(input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+def _by_dim(input: Tensor, indices: Sequence[Tensor | None]) -> Indices:
     placed, dim = {}, 0
     for index in indices:
         if index is not None:
             placed[dim] = index
         dim += _dims_covered(_WHOLE if index is None else index)
     if dim > input.ndim or not placed:
-        raise _too_many(input) if placed else RuntimeError("index_put needs at least one index tensor")
-    return _put(input, placed, values, accumulate)
+        raise _too_many(input) if placed else RuntimeError("at least one index must be a tensor")
+    return placed
+
+
+@implements("index.Tensor")
+def _index(input: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    chosen, tensors = _resolve(input, _by_dim(input, indices))
+    return selection.read(input, chosen, *tensors, keeps_order=True)
+
+
+@op("index_put_", "torch.index_put_")
+def index_put_(input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    return _put(input, _by_dim(input, indices), values, accumulate)
 
 
 @op("index_put")
 def index_put(input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
-    return index_put_(input.clone(), indices, values, accumulate)
+    return index_put_(with_room_for(input.clone(), indices, values), indices, values, accumulate)

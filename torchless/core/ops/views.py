@@ -1,27 +1,74 @@
 """The basic views. None of them moves a value."""
 
+import functools
 import operator
 from typing import Any
 
-from torchless.core.autograd.view_gradients import view_of
-from torchless.core.forms.registry import op
+from torchless.core.autograd import view_gradients
+from torchless.core.dispatch.batching import Batch, along_dim, shifted
+from torchless.core.dispatch.primitive import Function, dispatch, inline_primitive, primitive
+from torchless.core.dispatch.state import active, intercepts
+from torchless.core.forms.registry import OPS, op
 from torchless.core.primitives.pointwise import copied
+from torchless.core.primitives.viewing import (
+    in_zeros,
+    parts_primitive,
+    placed,
+    share_counter,
+    strided_primitive,
+    view_of,
+    view_primitive,
+    views_of,
+)
 from torchless.core.tensor import Tensor, dtypes, strides, wrap
 from torchless.core.tensor.layout import Layout, Shape, expanded, packed, sizes_of, strided, wrap_dim, wrap_dims
 
+END = (1 << 63) - 1
+"""How ATen spells a slice without an end."""
+
+
+def of_wholes(call: Function, batch: Batch, input: Tensor, *args: Any) -> Tensor:
+    """The batching rule of a view that changes the last dimensions, or none."""
+    return call(batch.whole(input), *args)
+
+
+def _reshaped_back(gradient: Tensor, parent: Layout, *args: Any) -> Tensor:
+    return reshape(gradient, parent.shape)
+
+
+def _view_each(call: Function, batch: Batch, input: Tensor, shape: Any) -> Tensor:
+    return call(batch.whole(input), (batch.size, *strides.inferred(tuple(shape), input.numel())))
+
 
 @op("Tensor.view")
+@view_primitive("view.default", adjoint=_reshaped_back, batching=_view_each)
 def view(input: Tensor, *sizes: Any, size: Any = None, dtype: Any = None) -> Tensor:
     if dtype is not None or (len(sizes) == 1 and isinstance(sizes[0], dtypes.dtype | type)):
         return _reinterpreted(input, dtypes.parse(dtype or sizes[0]))
-    if (layout := strides.reshaped(input._layout, sizes_of(sizes if size is None else size))) is None:
+    shape = sizes_of(sizes if size is None else size)
+    if (layout := strides.reshaped(input._layout, shape)) is None:
         raise RuntimeError(
             "view size is not compatible with input tensor's size and stride (at least one dimension spans across two "
             "contiguous subspaces). Use .reshape(...) instead."
         )
-    return view_of(input, layout, input._offset, view, layout.shape)
+    return view_of(input, layout, input._offset, view, shape)
 
 
+@view_primitive("_unsafe_view", node="UnsafeView", adjoint=_reshaped_back, batching=_view_each)
+def unsafe_view(input: Tensor, size: Any) -> Tensor:
+    """Of a temporary, which a write to the result then need not concern."""
+    layout = strides.reshaped(input._layout, shape := tuple(size))
+    result = view(input, shape) if layout is None else view_of(input, layout, input._offset, unsafe_view, shape)
+    result._base = None
+    return result
+
+
+@view_primitive("alias", adjoint=lambda gradient, parent: gradient, batching=of_wholes)
+def alias(input: Tensor) -> Tensor:
+    return view_of(input, input._layout, input._offset, alias)
+
+
+@primitive("view.dtype", aliases=True, batching=of_wholes)
 def _reinterpreted(input: Tensor, dtype: dtypes.dtype) -> Tensor:
     layout, old, new = input._layout, input.dtype.itemsize, dtype.itemsize
     shape, steps = list(layout.shape), list(layout.strides)
@@ -44,15 +91,12 @@ def reshape(input: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
     shape, own = sizes_of(sizes if shape is None else shape), input._layout
     if (layout := strides.reshaped(own, shape)) is None:
         return copied_as(input, own.shape, strides.inferred(shape, own.numel))
-    return view_of(input, layout, input._offset, view, layout.shape)
+    return view_of(input, layout, input._offset, view, shape)
 
 
-def copied_as(input: Tensor, spread: Shape, shape: Shape) -> Tensor:
-    """`input` broadcast to `spread`, as a new tensor of `shape`."""
-    dtype, device = input._layout.dtype, input._layout.device
-    result = view_of(copied(input, packed(spread, dtype, device)), packed(shape, dtype, device), 0, view, shape)
-    result._base = None
-    return result
+def copied_as(input: Tensor, broadcast: Shape, shape: Shape) -> Tensor:
+    """`input` broadcast, as a new tensor of `shape`."""
+    return unsafe_view(copied(input, packed(broadcast, input._layout.dtype, input._layout.device)), shape)
 
 
 @op("flatten")
@@ -76,22 +120,39 @@ def unflatten(input: Tensor, dim: int, sizes: Any) -> Tensor:
     return view(input, *shape[:dim], *strides.inferred(sizes_of(sizes), shape[dim]), *shape[dim + 1 :])
 
 
+def _permuted_back(gradient: Tensor, parent: Layout, dims: Shape) -> Tensor:
+    return permute(gradient, [wrap_dims(dims, len(dims)).index(dim) for dim in range(len(dims))])
+
+
+def _permute_each(call: Function, batch: Batch, input: Tensor, dims: Shape) -> Tensor:
+    return call(batch.whole(input), (0, *[shifted(dim, input) for dim in dims]))
+
+
 @op("permute")
+@view_primitive("permute", adjoint=_permuted_back, batching=_permute_each)
 def permute(input: Tensor, *order: Any, dims: Any = None) -> Tensor:
     dims = sizes_of(order if dims is None else dims)
     return view_of(input, strides.permuted(input._layout, dims), input._offset, permute, dims)
 
 
+def _transpose_each(call: Function, batch: Batch, input: Tensor, first: int = 0, second: int = -1) -> Tensor:
+    return transpose(batch.whole(input), *[shifted(dim, input) if input.ndim else 0 for dim in (first, second)])
+
+
 @op("transpose", "swapdims")
+@view_primitive(
+    "transpose.int", adjoint=lambda gradient, _, *dims: transpose(gradient, *dims), batching=_transpose_each
+)
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     return view_of(input, strides.transposed(input._layout, dim0, dim1), input._offset, transpose, dim0, dim1)
 
 
 @op("t")
+@view_primitive("t", adjoint=lambda gradient, _: t(gradient), batching=_transpose_each)
 def t(input: Tensor) -> Tensor:
-    if input.ndim > 2:
+    if len(input._layout.shape) > 2:
         raise RuntimeError(f"t() expects a tensor with <= 2 dimensions, but self is {input.ndim}D")
-    return transpose(input, 0, -1)
+    return view_of(input, strides.transposed(input._layout, 0, -1), input._offset, t)
 
 
 @op("movedim", "moveaxis")
@@ -105,27 +166,65 @@ def movedim(input: Tensor, source: Any, destination: Any) -> Tensor:
     return permute(input, [placed[dim] if dim in placed else next(rest) for dim in range(input.ndim)])
 
 
+def _expand_each(call: Function, batch: Batch, input: Tensor, shape: Shape) -> Tensor:
+    return call(batch.aligned(input, len(shape)), (batch.size, *shape))
+
+
+# Backward sums any gradient that is still broadcast.
 @op("Tensor.expand", "broadcast_to")
-def expand(input: Tensor, *sizes: Any, size: Any = None) -> Tensor:
+@view_primitive("expand", adjoint=lambda gradient, *_: gradient, batching=_expand_each)
+def expand(input: Tensor, *sizes: Any, size: Any = None, implicit: bool = False) -> Tensor:
     shape = sizes_of(sizes if size is None else size)
     return view_of(input, expanded(input._layout, shape), input._offset, expand, shape)
 
 
 @op("unsqueeze")
+@view_primitive(
+    "unsqueeze",
+    adjoint=lambda gradient, _, dim: squeeze(gradient, dim),
+    batching=lambda call, batch, input, dim: call(batch.whole(input), shifted(dim, input, added=1)),
+)
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     return view_of(input, strides.unsqueezed(input._layout, dim), input._offset, unsqueeze, dim)
 
 
+def _squeezed_dims(shape: Shape, dims: Any = None) -> list[int]:
+    named = range(len(shape)) if dims is None else wrap_dims(dims, len(shape))
+    return [dim for dim, size in enumerate(shape) if size == 1 and dim in named]
+
+
+def _unsqueezed_back(gradient: Tensor, parent: Layout, dims: Any = None) -> Tensor:
+    return functools.reduce(unsqueeze, _squeezed_dims(parent.shape, dims), gradient)
+
+
+def _squeeze_each(call: Function, batch: Batch, input: Tensor, dims: Any = None) -> Tensor:
+    return call(batch.whole(input), [dim + 1 for dim in _squeezed_dims(input.shape, dims)])
+
+
 @op("squeeze")
+@view_primitive("squeeze", adjoint=_unsqueezed_back, batching=_squeeze_each)
 def squeeze(input: Tensor, *dims: Any, dim: Any = None) -> Tensor:
-    named = sizes_of(dims or (dim,)) if dims or dim is not None else None
+    if not dims and dim is None:
+        return view_of(input, strides.squeezed(input._layout, None), input._offset, squeeze)
+    named = sizes_of(dims or (dim,))
     layout = strides.squeezed(input._layout, named)
-    return view_of(input, layout, input._offset, view, layout.shape)
+    return view_of(input, layout, input._offset, squeeze, named[0] if len(named) == 1 else named)
 
 
-def _narrowed(input: Tensor, dim: int, start: int, length: int) -> Tensor:
-    offset = input._offset + start * input._layout.strides[dim]
-    return view_of(input, strides.resized(input._layout, dim, length), offset, narrow, dim, start, length)
+@primitive("slice_backward", composed=True)
+def _slice_backward(gradient: Tensor, shape: Any, dim: int, start: int, end: int, step: int) -> Tensor:
+    return in_zeros(sliced, gradient, shape, dim, start, end, step)
+
+
+@view_primitive("slice.Tensor", adjoint=placed(lambda *args: sliced(*args), _slice_backward), batching=along_dim)
+def sliced(input: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
+    if step <= 0:
+        raise RuntimeError("slice step must be positive")
+    own, dim = input._layout, input._existing_dim(dim)
+    start, end = 0 if start is None else operator.index(start), END if end is None else operator.index(end)
+    kept = range(own.shape[dim])[start:end:step]
+    layout, offset = strides.resized(own, dim, len(kept), step), input._offset + kept.start * own.strides[dim]
+    return view_of(input, layout, offset, sliced, dim, start, end, step)
 
 
 def _dim_to_cut(input: Tensor, dim: int, name: str) -> int:
@@ -147,7 +246,7 @@ def narrow(input: Tensor, dim: int, start: Any, length: int) -> Tensor:
         raise RuntimeError(
             f"start ({start}) + length ({length}) exceeds dimension size ({size}), or length is negative."
         )
-    return _narrowed(input, dim, start, operator.index(length))
+    return sliced(input, dim, start, start + operator.index(length))
 
 
 def select_layout(layout: Layout, dim: int, index: int) -> tuple[Layout, int]:
@@ -157,21 +256,55 @@ def select_layout(layout: Layout, dim: int, index: int) -> tuple[Layout, int]:
     return strides.dropped(layout, dim), index % size * layout.strides[dim]
 
 
+@primitive("select_backward", composed=True)
+def _select_backward(gradient: Tensor, shape: Any, dim: int, index: int) -> Tensor:
+    return in_zeros(select, gradient, shape, dim, index)
+
+
 @op("select")
+@view_primitive("select.int", adjoint=placed(lambda *args: select(*args), _select_backward), batching=along_dim)
 def select(input: Tensor, dim: int, index: Any) -> Tensor:
-    layout, skipped = select_layout(input._layout, input._existing_dim(dim), operator.index(index))
+    layout, skipped = select_layout(input._layout, input._existing_dim(dim), index := operator.index(index))
     return view_of(input, layout, input._offset + skipped, select, dim, index)
 
 
+def _zeros(shape: Shape, like: Layout) -> Tensor:
+    return OPS["torch.zeros"](shape, dtype=like.dtype, device=like.device)
+
+
+def _stacked(gradients: list[Tensor | None], parts: list[Layout], dim: int) -> Tensor:
+    filled = [expand(_zeros((), part), part.shape) if own is None else own for own, part in zip(gradients, parts)]
+    return OPS["torch.stack"](filled, dim)
+
+
 @op("unbind")
+@parts_primitive("unbind.int", _stacked, batching=along_dim)
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     dim = input._existing_dim(dim)
     layout, stride = strides.dropped(input._layout, dim), input._layout.strides[dim]
-    indices = range(input._layout.shape[dim])
-    return tuple(view_of(input, layout, input._offset + index * stride, select, dim, index) for index in indices)
+    windows = [(layout, input._offset + index * stride) for index in range(input._layout.shape[dim])]
+    return views_of(input, windows, unbind, dim)
+
+
+def _concatenated(gradients: list[Tensor | None], parts: list[Layout], lengths: Any, dim: int) -> Tensor:
+    filled = [_zeros(part.shape, part) if own is None else own for own, part in zip(gradients, parts)]
+    return OPS["torch.cat"](filled, dim)
+
+
+def _split_each(call: Function, batch: Batch, input: Tensor, lengths: Any, dim: int) -> tuple[Tensor, ...]:
+    return call(batch.whole(input), lengths, dim + 1)
+
+
+def _consecutive(input: Tensor, dim: int, lengths: Any) -> list[tuple[Layout, int]]:
+    own, offset, windows = input._layout, input._offset, []
+    for length in lengths:
+        windows.append((strides.resized(own, dim, length), offset))
+        offset += length * own.strides[dim]
+    return windows
 
 
 @op("split_with_sizes", "unsafe_split_with_sizes")
+@parts_primitive("split_with_sizes", _concatenated, batching=_split_each)
 def split_with_sizes(input: Tensor, split_sizes: Any, dim: int = 0) -> tuple[Tensor, ...]:
     dim, lengths = _dim_to_cut(input, dim, "split"), tuple(map(operator.index, split_sizes))
     if sum(lengths) != input._layout.shape[dim] or min(lengths, default=0) < 0:
@@ -179,24 +312,23 @@ def split_with_sizes(input: Tensor, split_sizes: Any, dim: int = 0) -> tuple[Ten
             f"split_with_sizes expects split_sizes to be non-negative and sum exactly to {input.shape[dim]} "
             f"(input tensor's size at dimension {dim}), but got split_sizes={list(lengths)}"
         )
-    pieces, start = [], 0
-    for length in lengths:
-        pieces.append(_narrowed(input, dim, start, length))
-        start += length
-    return tuple(pieces)
+    return views_of(input, _consecutive(input, dim, lengths), split_with_sizes, lengths, dim)
 
 
 @op("split", "unsafe_split")
+@parts_primitive("split.Tensor", _concatenated, batching=_split_each)
 def split(
     tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None
 ) -> tuple[Tensor, ...]:
     length = split_size_or_sections if split_size is None else split_size
     if isinstance(length, tuple | list):
         return split_with_sizes(tensor, length, dim)
-    size, length = tensor._layout.shape[_dim_to_cut(tensor, dim, "split")], operator.index(length)
+    dim, length = _dim_to_cut(tensor, dim, "split"), operator.index(length)
+    size = tensor._layout.shape[dim]
     if length < 0 or (size and not length):
         raise RuntimeError(f"split_size must be positive, or 0 for a dimension of size 0, but got {length}")
-    return split_with_sizes(tensor, [min(length, size - start) for start in range(0, size, length or 1)] or [0], dim)
+    lengths = [min(length, size - start) for start in range(0, size, length or 1)] or [0]
+    return views_of(tensor, _consecutive(tensor, dim, lengths), split, length, dim)
 
 
 @op("chunk", "unsafe_chunk")
@@ -207,20 +339,52 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, -(-size // chunks) if size else [0] * chunks, dim)
 
 
+@primitive("unfold_backward", composed=True)
+def _unfold_backward(gradient: Tensor, shape: Any, dim: int, size: int, step: int) -> Tensor:
+    whole = packed(tuple(shape), gradient.dtype, gradient.device)
+    return view_gradients.to_parent(gradient, (_windows(whole, dim, size, step), 0), (whole, 0))
+
+
+def _unfold_each(call: Function, batch: Batch, input: Tensor, dim: int, size: int, step: int) -> Tensor:
+    if input.ndim:
+        return call(batch.whole(input), dim + 1, size, step)
+    return sliced(unsqueeze(batch.whole(input), 1), 1, 0, size)
+
+
 @op("Tensor.unfold")
+@view_primitive(
+    "unfold",
+    adjoint=lambda gradient, parent, *args: _unfold_backward(gradient, parent.shape, *args),
+    batching=_unfold_each,
+)
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
-    layout, dim = input._layout, wrap_dim(dimension, input.ndim)
+    dim = wrap_dim(dimension, input.ndim)
+    return view_of(input, _windows(input._layout, dim, size, step), input._offset, unfold, dim, size, step)
+
+
+def _windows(layout: Layout, dim: int, size: int, step: int) -> Layout:
+    dim = wrap_dim(dim, len(layout.shape))
     length, stride = (layout.shape[dim], layout.strides[dim]) if layout.shape else (1, 1)
     if not 0 <= size <= length or step <= 0:
         raise RuntimeError(
             f"maximum size for tensor at dimension {dim} is {length} but size is {size} and step is {step}"
         )
     windows = strides.resized(layout, dim, (length - size) // step + 1, step) if layout.shape else layout
-    layout = strides.replaced(windows, input.ndim, 0, (size, stride))
-    return view_of(input, layout, input._offset, unfold, dim, size, step)
+    return strides.replaced(windows, len(layout.shape), 0, (size, stride))
+
+
+def _restride_each(call: Function, batch: Batch, input: Tensor, size: Shape, stride: Shape, offset: int) -> Tensor:
+    whole = batch.whole(input)
+    return call(whole, (batch.size, *size), (whole.stride(0), *stride), offset)
 
 
 @op("as_strided")
+@strided_primitive(
+    "as_strided",
+    view_gradients.to_parent,
+    forward=lambda call, tangent_of, result, input, *_: view_gradients.same_view(tangent_of(input), result, input),
+    batching=_restride_each,
+)
 def as_strided(input: Tensor, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor:
     size, stride, offset = (
         sizes_of([size]),
@@ -238,11 +402,15 @@ def as_strided(input: Tensor, size: Any, stride: Any, storage_offset: int | None
             "storage size of "
             f"{needed}, are out of bounds for storage of size {input._storage.nbytes}"
         )
-    return view_of(input, layout, offset)
+    return view_of(input, layout, offset, as_strided, size, stride, offset)
 
 
 @op("detach")
+@inline_primitive("detach", aliases=True, batching=of_wholes)
 def detach(input: Tensor) -> Tensor:
+    if active and intercepts(input):
+        share_counter(detached := dispatch(detach.primitive, (input,), {}), input)
+        return detached
     detached = wrap(input._storage, input._layout, input._offset)
     detached._counts_writes = input._counts_writes
     return detached

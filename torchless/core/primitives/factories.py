@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torchless.core.dispatch.batching import in_batches_of
 from torchless.core.primitives import writing
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
 from torchless.core.tensor.layout import Layout, Shape, sizes_of
@@ -60,7 +61,7 @@ def like_factory(function: Maker) -> Maker:
         target = memory_formats.like(
             own, dtype, own.device if device is None else devices.resolve(device), memory_format
         )
-        return finished(function(target, *args, **options), layout, requires_grad, pin_memory)
+        return finished(in_batches_of(input, function(target, *args, **options)), layout, requires_grad, pin_memory)
 
     return _named(make, function)
 

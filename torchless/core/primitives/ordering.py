@@ -1,9 +1,12 @@
 """Stable sorting and bisection along the last dimension."""
 
 import math
+from typing import Any
 
 import numpy as np
 
+from torchless.core.dispatch.batching import Batch, over_leading_dims
+from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.lazy import fusion
 from torchless.core.primitives.pointwise import elementwise, positions
 from torchless.core.primitives.selection import stored
@@ -15,6 +18,7 @@ from torchless.mappings.kernels.common import merge_sort
 _SHARE = 16  # values that a GPU thread merges after one bisection, about the logarithm of a long row
 
 
+@primitive(batching=over_leading_dims)
 def sorted_order(input: Tensor, descending: bool = False, count: int | None = None) -> Tensor:
     """The positions of each row's first `count` values in sorted order. Equal values keep their order."""
     if input.dtype.is_complex:
@@ -47,6 +51,15 @@ def _merge_sorted(keys: Tensor) -> Tensor:
     return current[1]
 
 
+def _search_each(call: Function, batch: Batch, rows: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    wanted = batch.whole(values)
+    if rows.ndim > 1:
+        return call(batch.whole(rows), wanted, *args, **kwargs)
+    flat = wanted.reshape(batch.size, values.numel())
+    return call(batch.whole_or_shared(rows), flat, *args, **kwargs).view(wanted.shape)
+
+
+@primitive(batching=_search_each)
 def insertion_points(rows: Tensor, values: Tensor, right: bool, dtype: dtypes.dtype = dtypes.int64) -> Tensor:
     """Where `values` belong in one sorted vector, or in a sorted row for each of theirs. Their dtypes are the same."""
     shape, length = values._layout.shape, rows._layout.shape[-1]

@@ -7,11 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchless.core.autograd import graph
+from torchless.core.autograd.forward import TangentOf
+from torchless.core.dispatch.batching import Batch
+from torchless.core.dispatch.primitive import Primitive, dispatch
+from torchless.core.dispatch.state import active, intercepts
 from torchless.core.lazy import fusion
 from torchless.core.lazy.fusion import Number, Pending
 from torchless.core.lazy.plans import Step, make_plan
 from torchless.core.primitives import direct
-from torchless.core.tensor import Tensor, devices, dtypes, uninitialised
+from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, uninitialised
 from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, broadcast_shapes, expanded, packed, result_order
 from torchless.engine.codegen import gradient
 from torchless.engine.codegen.builder import Builder
@@ -44,12 +48,18 @@ class NotAnOperand(TypeError):
 class Formula:
     """A step, with the dtype of each operand, from which its gradients follow."""
 
-    def __init__(self, step: Step, operand_dtypes: Sequence[dtypes.dtype]) -> None:
-        self.step, self.operand_dtypes = step, operand_dtypes
+    def __init__(self, step: Step, operand_dtypes: Sequence[dtypes.dtype], addends: Sequence[int] = ()) -> None:
+        """The result's gradient is also that of the operands at `addends`."""
+        self.step, self.operand_dtypes, self.addends = step, operand_dtypes, addends
+        self.__name__ = "elementwise_gradient"
+        self.aten = ""  # the op that takes the same operands, if there is one
+        self.aten_gradients: dict[int, str] = {}  # the same for some operands' gradients
 
     @functools.cache  # noqa: B019  (formulas are themselves cached for good)
-    def gradient(self, wanted: int) -> tuple["Formula", list[int]]:
+    def gradient(self, wanted: int, dtype: dtypes.dtype | None = None) -> tuple[Callable[..., Tensor], list[int]]:
         """The formula for one operand's gradient, and which of (gradient, result, *operands) it takes."""
+        if wanted in self.addends and dtype is None:
+            return lambda gradient: gradient, [0]
         all_dtypes = [self.step.dtype, self.step.dtype, *self.operand_dtypes]
 
         def derive(k: Builder | None, values: list[Value]) -> Value:
@@ -73,11 +83,51 @@ class Formula:
             given = dict(zip(used, values, strict=True))
             return derive(k, [given.get(position, blank) for position, blank in enumerate(blanks)])
 
-        step = Step(f"d{wanted}({self.step.key})", compute, all_dtypes[wanted + 2])
-        return Formula(step, [all_dtypes[position] for position in used]), used
+        step = Step(f"d{wanted}{dtype or ''}({self.step.key})", compute, dtype or all_dtypes[wanted + 2])
+        formula = Formula(step, [all_dtypes[position] for position in used])
+        formula.aten = self.aten_gradients.get(wanted, "")
+        return formula, used
 
     def __call__(self, *operands: Any) -> Tensor:
+        if active and intercepts(*operands):
+            return dispatch(self.primitive, operands, {})
         return _formula_call(self, *map(_signature, operands)).run(*operands)
+
+    @functools.cached_property
+    def primitive(self) -> Primitive:
+        return _primitive(
+            self, lambda operands: (_formula_call(self, *map(_signature, operands)), operands), spelling=self._spelling
+        )
+
+    def _spelling(self, *operands: Any) -> Any:
+        is_uniform = all(operand.dtype is self.step.dtype for operand in operands if isinstance(operand, Tensor))
+        return (self.aten, operands, {}) if self.aten and is_uniform and not self.step.dtype.is_complex else None
+
+
+def _primitive(function: Any, prepared: Callable[..., tuple["Call", Sequence[Any]]], **rules: Any) -> Primitive:
+    """`prepared(operands)` gives the call that they make, and those among them that it takes."""
+
+    def backward(result: Tensor, *operands: Any) -> None:
+        call, given = prepared(operands)
+        call.record(result, given)
+
+    def forward(_: Any, tangent_of: TangentOf, result: Tensor, *operands: Any) -> Any:
+        call, given = prepared(operands)
+        return call.tangent(tangent_of, result, given)
+
+    return Primitive(function, (), backward, forward, tags=("pointwise",), **{"batching": _broadcast, **rules})
+
+
+def _broadcast(function: Callable[..., Tensor], batch: Batch, *operands: Any) -> Tensor:
+    layouts = [operand._layout for operand in operands if isinstance(operand, Tensor)]
+    rank = max([len(layout.shape) for layout in layouts])
+    wholes = [batch.aligned(operand, rank) for operand in operands]
+    for layout in layouts:
+        if layout.device is not layouts[0].device:  # a CPU sample without dimensions joins any device
+            device = _place(layouts)[1]
+            wholes = [whole.to(device) if batch.owns(each) else whole for whole, each in zip(wholes, operands)]
+            break
+    return function(*wholes)
 
 
 class Call:
@@ -89,8 +139,11 @@ class Call:
         self.views = [layout and expanded(layout, result.shape) for layout in layouts]
         self.number_types = [_NUMBER_TYPES[dtype._kind] for dtype in formula.operand_dtypes]
         self.immediate = result.backend is not None and result.numel < int(DEFER_FROM or result.backend.fuses_from)
-        is_direct = self.immediate and result.numel and not any(dtype.is_complex for dtype in formula.operand_dtypes)
-        self.run: Callable[..., Tensor] = self.direct() if is_direct else self._run_later
+
+    @functools.cached_property
+    def run(self) -> Callable[..., Tensor]:
+        is_complex = any(dtype.is_complex for dtype in self.formula.operand_dtypes)
+        return self.direct() if self.immediate and self.result.numel and not is_complex else self._run_later
 
     def direct(self) -> Callable[..., Tensor]:
         """The short way for small tensors: one plan, with nothing folded in."""
@@ -138,6 +191,21 @@ class Call:
                 rules.append((operand, formula, *[result if at == 1 else operands[at - 2] for at in used[1:]]))
         graph.record(result, self.name, *rules)
 
+    def tangent(self, tangent_of: TangentOf, result: Tensor, operands: Sequence[Any]) -> Any:
+        """Of real values the Jacobian is diagonal, so the formulas that pull gradients back also push tangents."""
+        if self.name is None:
+            return None
+        if result.dtype.is_complex or any(dtype.is_complex for dtype in self.formula.operand_dtypes):
+            return NotImplemented
+        total = None
+        for position, operand in enumerate(operands):
+            if (tangent := tangent_of(operand)) is not None:
+                formula, used = self.formula.gradient(position, result.dtype)
+                others = [result if at == 1 else operands[at - 2] for at in used[1:]]
+                term = formula(tangent.to(result.device, result.dtype), *others)
+                total = term if total is None else total + term
+        return total
+
 
 def _signature(operand: Any) -> Any:
     return operand._layout if isinstance(operand, Tensor) else type(operand)
@@ -173,23 +241,62 @@ class Pointwise:
         self.declaration, self.options = declaration, options
         code = inspect.unwrap(declaration.function).__code__
         self.parameters = code.co_varnames[: code.co_argcount]
-        self.name = declaration.function.__name__
+        self.name = self.__name__ = declaration.function.__name__
         self._calls: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
         self._formulas: dict[tuple[Any, ...], Formula] = {}
 
     def __call__(self, *operands: Any) -> Tensor:
+        if active and intercepts(*operands):
+            return dispatch(self.primitive, operands, {})
         key = (dtypes.default, *map(_signature, operands))
         return (self._calls.get(key) or self._remember(key))(*operands)
 
     def of_one(self, input: Any) -> Tensor:
         """The same as a call, and quicker."""
+        if active:
+            return self(input)
         key = dtypes.default, input._layout if isinstance(input, Tensor) else type(input)
         return (self._calls.get(key) or self._remember(key))(input)
 
     def of_two(self, input: Any, other: Any) -> Tensor:
+        if active:
+            return self(input, other)
         first = input._layout if isinstance(input, Tensor) else type(input)
         key = dtypes.default, first, other._layout if isinstance(other, Tensor) else type(other)
         return (self._calls.get(key) or self._remember(key))(input, other)
+
+    @functools.cached_property
+    def primitive(self) -> Primitive:
+        return _primitive(self, self._prepared, spelling=self._spelling, batching=self._batched)
+
+    def _prepared(self, operands: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
+        given = {name: operand for name, operand in zip(self.parameters, operands) if operand is not None}
+        return self._known_call(dtypes.default, tuple(given), *map(_signature, given.values())), [*given.values()]
+
+    @functools.lru_cache(CACHE_ENTRIES // 8)  # noqa: B019  (these are themselves cached for good)
+    def _known_call(self, default: dtypes.dtype, names: tuple[str, ...], *signatures: Any) -> Call:
+        return self._prepare_given(list(names), signatures)
+
+    def _spelling(self, *operands: Any) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+        """By keyword, so that only an ATen op whose arguments have the mapping's names can match."""
+        named = dict(zip(self.parameters, operands)) | self.options | dict(self.declaration.aten_options)
+        return self.declaration.aten or self.name, (), named
+
+    def _batched(self, function: Any, batch: Batch, *operands: Any) -> Tensor:
+        """A sample without dimensions has less say in promotion than its batch would, so it is converted first."""
+        scalars = [at for at, operand in enumerate(operands) if batch.owns(operand) and not operand._layout.shape]
+        tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+        if not scalars or len({tensor._layout.dtype for tensor in tensors}) == 1:
+            return _broadcast(function, batch, *operands)
+        given = {name: operand for name, operand in zip(self.parameters, operands) if operand is not None}
+        common = self._common_dtype(list(given), list(map(_signature, given.values())))
+        converted = [
+            batch.sample(batch.whole(operand).to(common))
+            if at in scalars and name not in self.declaration.masks
+            else operand
+            for at, (name, operand) in enumerate(zip(self.parameters, operands))
+        ]
+        return _broadcast(function, batch, *converted)
 
     def _remember(self, key: tuple[Any, ...]) -> Callable[..., Tensor]:
         if len(self._calls) > CACHE_ENTRIES // 8:
@@ -229,7 +336,7 @@ class Pointwise:
         if key not in self._formulas:
             self._formulas[key] = self._formula(*key)
         formula = self._formulas[key]
-        name = self.name.title().replace("_", "") if self.declaration.differentiable else None
+        name = (self.declaration.aten or self.name) if self.declaration.differentiable else None
         return Call(formula, name, layouts, _result_layout(layouts, formula.step.dtype, device))
 
     def _require_tensors(self, names: list[str], signatures: Sequence[Any]) -> None:
@@ -283,8 +390,13 @@ class Pointwise:
             return function(*map(operands.get, self.parameters), **self.options)
 
         result = {"same": common, "real": common.to_real(), "complex": common.to_complex()}.get(declaration.result)
+        addends = [at for at, name in enumerate(names) if name in declaration.addends]
         key = f"{declaration.function.__module__}.{self.name}{names}{self.options}{given}{exact}{common}"
-        return Formula(Step(key, compute, result or dtypes.BY_NAME[declaration.result]), given)
+        formula = Formula(Step(key, compute, result or dtypes.BY_NAME[declaration.result]), given, addends)
+        formula.aten_gradients = {
+            at: declaration.aten or self.name for at, name in enumerate(names) if name in declaration.factors
+        }
+        return formula
 
 
 @functools.cache
@@ -295,17 +407,31 @@ def elementwise(mapping: Callable[..., Any], **options: Any) -> Pointwise:
 
 @functools.cache
 def _conversion(source: dtypes.dtype, target: dtypes.dtype) -> Formula:
-    return Formula(Step(f"{source} to {target}", lambda k, values: target._format.widen(values[0]), target), [source])
+    return Formula(
+        Step(f"{source} to {target}", lambda k, values: target._format.widen(values[0]), target), [source], [0]
+    )
 
 
 @functools.lru_cache(CACHE_ENTRIES)
 def _copy_call(source: Layout, result: Layout) -> Call:
-    return Call(_conversion(source.dtype, result.dtype), "Copy", [source], result)
+    return Call(_conversion(source.dtype, result.dtype), "ToCopy", [source], result)
 
 
 def copied(source: Tensor, layout: Layout) -> Tensor:
     """The values of `source`, broadcast and converted, in a new dense tensor on the same device."""
+    if active and intercepts(source):
+        return _copied_by_primitives(source, layout)
     return _copy_call(source._layout, layout).run(source)
+
+
+def _copied_by_primitives(source: Tensor, layout: Layout) -> Tensor:
+    source = source if source.shape == layout.shape else source.expand(layout.shape)
+    for format in (memory_formats.contiguous_format, memory_formats.preserve_format):
+        if memory_formats.like(source._layout, layout.dtype, layout.device, format).strides == layout.strides:
+            if source.dtype is layout.dtype:
+                return source.clone(memory_format=format)
+            return source.to(layout.dtype, memory_format=format)
+    return source.new_empty_strided(layout.shape, layout.strides, dtype=layout.dtype).copy_(source)
 
 
 @functools.lru_cache(CACHE_ENTRIES)

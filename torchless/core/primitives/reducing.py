@@ -39,7 +39,7 @@ def positions_along(input: Tensor, dim: int) -> Tensor:
 
 class _Geometry(NamedTuple):
     result: Layout
-    spread: Layout  # the result in the input's shape
+    broadcast: Layout  # the result in the input's shape
     values: int  # that make one result
     part: int  # how many of them a first stage should combine; 0 if one stage is best
 
@@ -72,31 +72,37 @@ def reduced(
     kind: str, input: Tensor, dims: Shape, dtype: dtypes.dtype, keepdim: bool = True, divisor: float | None = None
 ) -> Tensor:
     """`sum`, `product`, `max` or `min` over wrapped `dims`. A sum may have a `divisor`. Autograd is not told."""
-    layout, spread, count, part = _geometry(kind, input._layout, dims, dtype, keepdim)
+    layout, broadcast, count, part = _geometry(kind, input._layout, dims, dtype, keepdim)
     if not count:
         return filled(int(kind == "product") if divisor is None else math.nan, layout)
     if part:
         return reduced(kind, _partial_results(kind, input.detach(), dims, dtype, part), dims, dtype, keepdim, divisor)
-    if input._storage.block and (plan := _plan(kind, spread, input._layout, count, divisor is not None)):
+    if input._storage.block and (plan := _plan(kind, broadcast, input._layout, count, divisor is not None)):
         out, numbers = allocated(layout), () if divisor is None else (float(divisor),)
         start(plan, out, input, *numbers)
         return out
     out = uninitialised(layout)
     given = () if divisor is None else (fusion.Number(float(divisor), dtypes.computed(dtype).to_real()),)
-    fusion.launch(reduce_loops.reduce, [wrap(out._storage, spread)], input, *given, **_settings(kind, spread, count))
+    fusion.launch(
+        reduce_loops.reduce, [wrap(out._storage, broadcast)], input, *given, **_settings(kind, broadcast, count)
+    )
     return out
 
 
-def _settings(kind: str, spread: Layout, count: int) -> dict[str, Any]:
-    return {"batch": len(spread.shape), "kind": kind, "long_rows": count >= 128 and spread.device is not devices.CPU}
+def _settings(kind: str, broadcast: Layout, count: int) -> dict[str, Any]:
+    return {
+        "batch": len(broadcast.shape),
+        "kind": kind,
+        "long_rows": count >= 128 and broadcast.device is not devices.CPU,
+    }
 
 
 @functools.lru_cache(CACHE_ENTRIES)
-def _plan(kind: str, spread: Layout, source: Layout, count: int, divides: bool) -> Launch | None:
+def _plan(kind: str, broadcast: Layout, source: Layout, count: int, divides: bool) -> Launch | None:
     """The short way, for a source that is stored."""
-    numbers = [dtypes.computed(spread.dtype).to_real()] * divides
+    numbers = [dtypes.computed(broadcast.dtype).to_real()] * divides
     return fusion.stored_plan(
-        reduce_loops.reduce, spread, source, *numbers, work=None, **_settings(kind, spread, count)
+        reduce_loops.reduce, broadcast, source, *numbers, work=None, **_settings(kind, broadcast, count)
     )
 
 

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core.autograd.graph import record, tracking
+from torchless.core.autograd.graph import record
+from torchless.core.dispatch.primitive import primitive
 from torchless.core.lazy.launch import start
 from torchless.core.primitives.pointwise import copied
 from torchless.core.tensor import Tensor, devices, dtypes, uninitialised
@@ -31,8 +32,12 @@ class Graph:
         self._function, self._key = function, key
         self._prepare = functools.lru_cache(CACHE_ENTRIES // 8)(self._plan)
         self._gradients: dict[int, Graph] = {}
+        self._call = primitive(backward=self._record)(self._compute)
 
     def __call__(self, *tensors: Tensor) -> Tensor:
+        return self._call(*tensors)
+
+    def _compute(self, *tensors: Tensor) -> Tensor:
         operands = [_from_the_start(tensor) for tensor in tensors]
         backend = tensors[0]._layout.backend
         # A search is worth its time only where its result is kept, which takes a key.
@@ -41,9 +46,10 @@ class Graph:
         result = uninitialised(layout)
         if plan is not None:
             start(plan, result, *operands)
-        if tracking(*tensors):
-            record(result, "Graph", *((tensor, self._gradient(at), *tensors) for at, tensor in enumerate(tensors)))
         return result
+
+    def _record(self, result: Tensor, *tensors: Tensor) -> None:
+        record(result, "Graph", *((tensor, self._gradient(at), *tensors) for at, tensor in enumerate(tensors)))
 
     def _plan(self, searches: bool, *layouts: Layout) -> tuple[Layout, scheduler.GraphPlan | None]:
         for layout in layouts:

@@ -2,11 +2,16 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchless.core.autograd import graph
+from torchless.core.autograd import forward, graph
+from torchless.core.autograd.forward import TangentOf, zeros_for
+from torchless.core.dispatch.batching import Batch, refused
+from torchless.core.dispatch.primitive import Function, primitive
+from torchless.core.dispatch.state import active, intercepts
 from torchless.core.lazy import fusion
 from torchless.core.primitives import index_errors, settings, writing
 from torchless.core.primitives.pointwise import copied, filled
@@ -33,6 +38,23 @@ class Selection(NamedTuple):
     wraps: bool = False
     """Whether a negative index counts from the end."""
     error: type[Exception] = IndexError
+    reader: str = ""
+    """The ATen op that reads these elements, if there is one: `index`, `index_select` or `gather`."""
+
+    def aten_operands(self, indices: Sequence[Tensor]) -> tuple[Any, ...]:
+        if self.reader != "index":
+            return self.indexed[0], indices[0]
+        by_dim = dict(zip(self.indexed, indices, strict=True))
+        return ([by_dim.get(dim) for dim in range(max(by_dim) + 1)],)
+
+    def for_batch(
+        self, batch: Batch, indices: Sequence[Tensor], of_batch: bool = True
+    ) -> tuple["Selection", list[Tensor]]:
+        """The same for each sample, from a tensor that has the batch first, or else is shared."""
+        follows = (0 if of_batch else None, *[dim if dim is None else dim + of_batch for dim in self.follows])
+        indexed = tuple(dim + of_batch for dim in self.indexed)
+        whole = self._replace(shape=(batch.size, *self.shape), follows=follows, indexed=indexed, reader="")
+        return whole, [batch.aligned(index, len(self.shape) - self.trailing) for index in indices]
 
 
 def _bits(dtype: dtypes.dtype) -> dtypes.dtype:
@@ -62,11 +84,11 @@ def _layouts(selection: Selection, dtype: dtypes.dtype, values: Layout, tensor: 
         strided(shape, expanded(values, shape).strides, dtype, device),
         strided(shape + sizes, steps, dtype, device),
         strided(shape, (0,) * len(shape), dtypes.int64, device),
-        [_spread(selection, index) for index in indices],
+        [_broadcast(selection, index) for index in indices],
     )
 
 
-def _spread(selection: Selection, index: Layout) -> Layout:
+def _broadcast(selection: Selection, index: Layout) -> Layout:
     leading = expanded(index, selection.shape[: len(selection.shape) - selection.trailing])
     return strides.like(index, selection.shape, leading.strides + (0,) * selection.trailing)
 
@@ -74,7 +96,7 @@ def _spread(selection: Selection, index: Layout) -> Layout:
 @strides.cached
 def _layout_like_operands(selection: Selection, tensor: Layout, *indices: Layout) -> Layout:
     steps = [0 if dim is None else tensor.strides[dim] for dim in selection.follows]
-    operands = [strides.like(tensor, selection.shape, steps), *(_spread(selection, index) for index in indices)]
+    operands = [strides.like(tensor, selection.shape, steps), *(_broadcast(selection, index) for index in indices)]
     return packed(selection.shape, tensor.dtype, tensor.device, result_order(operands))
 
 
@@ -91,6 +113,18 @@ def as_bits(tensor: Tensor) -> Tensor:
     return stored(tensor, strided(own.shape, own.strides, _bits(own.dtype), own.device))
 
 
+def _read_in_aten(input: Tensor, selection: Selection, *indices: Tensor, keeps_order: bool = False) -> Any:
+    return (selection.reader, (input, *selection.aten_operands(indices)), {}) if selection.reader else None
+
+
+def _read_each(
+    call: Function, batch: Batch, input: Tensor, selection: Selection, *indices: Tensor, **options: Any
+) -> Tensor:
+    whole, aligned = selection.for_batch(batch, indices, batch.owns(input))
+    return call(batch.whole_or_shared(input), whole, *aligned, **options)
+
+
+@primitive(spelling=_read_in_aten, forward=forward.linear, batching=_read_each)
 def read(input: Tensor, selection: Selection, *indices: Tensor, keeps_order: bool = False) -> Tensor:
     """The selected values: contiguous, or with `keeps_order` laid out as an elementwise result would be."""
     own, index_layouts = input._layout, [index._layout for index in indices]
@@ -111,12 +145,19 @@ def read(input: Tensor, selection: Selection, *indices: Tensor, keeps_order: boo
         wraps=selection.wraps,
     )
     record.after_launch(selection.error)
-    if input._storage.tracked:
-        graph.record(result, "Index", (input, _summed_into_zeros, own.shape, selection, *indices))
     return result
 
 
+@read.backward
+def _record_read(result: Tensor, input: Tensor, selection: Selection, *indices: Tensor, **_: Any) -> None:
+    graph.record(
+        result, selection.reader or "Index", (input, _summed_into_zeros, input._layout.shape, selection, *indices)
+    )
+
+
 def _summed_into_zeros(gradient: Tensor, shape: Shape, selection: Selection, *indices: Tensor) -> Tensor:
+    if active and intercepts(gradient, indices):
+        return written(gradient.new_zeros(shape), selection, indices, gradient, "sum")
     return write(filled(0, packed(shape, gradient.dtype, gradient.device)), selection, indices, gradient, "sum")
 
 
@@ -129,7 +170,7 @@ def number_like(value: Any, tensor: Tensor) -> Tensor:
 
 def write(target: Tensor, selection: Selection, indices: Any, values: Tensor, kind: str = "assign") -> Tensor:
     """Combine `values` into the selected elements in place, by `assign`, `sum`, `prod`, `amax` or `amin`."""
-    if graph.tracking(target, values):
+    if graph.tracking(target, values) or (active and intercepts(target, values, indices)):
         return writing.in_place(written, target, selection, indices, values, kind)
     own = target._layout
     writing.require_writable(target, may_repeat=True)
@@ -155,12 +196,51 @@ def write(target: Tensor, selection: Selection, indices: Any, values: Tensor, ki
     return target
 
 
-def written(input: Tensor, selection: Selection, indices: Any, values: Tensor, kind: str = "assign") -> Tensor:
+def _written_in_aten(input: Tensor, selection: Selection, indices: Any, values: Tensor, kind: str) -> Any:
+    if not selection.reader or kind not in ("assign", "sum"):
+        return None
+    operands, adds = (input, *selection.aten_operands(indices)), kind == "sum"
+    if selection.reader == "index":
+        return "index_put", (*operands, values, adds), {}
+    if values.shape != selection.shape or (not adds and indices[0].dtype is not dtypes.int64):
+        return None
+    names = ("scatter", "scatter_add") if selection.reader == "gather" else ("index_copy", "index_add")
+    return names[adds], (*operands, values), {}
+
+
+def _write_each(
+    call: Function, batch: Batch, input: Tensor, selection: Selection, indices: Any, values: Tensor, kind: str
+) -> Tensor:
+    return call(
+        batch.whole(input), *selection.for_batch(batch, indices), batch.aligned(values, len(selection.shape)), kind
+    )
+
+
+def _written_tangent(
+    call: Function,
+    tangent_of: TangentOf,
+    result: Tensor,
+    input: Tensor,
+    selection: Selection,
+    indices: Any,
+    values: Tensor,
+    kind: str,
+) -> Any:
+    if kind not in ("assign", "sum"):
+        return NotImplemented
+    return call(zeros_for(tangent_of, input), selection, indices, zeros_for(tangent_of, values), kind)
+
+
+@primitive(spelling=_written_in_aten, forward=_written_tangent, batching=_write_each)
+def written(input: Tensor, selection: Selection, indices: Any, values: Tensor, kind: str) -> Tensor:
     """`write` into a copy."""
-    with graph.grad_enabled(False):
-        result = write(input.clone(), selection, indices, values, kind)
-    if not graph.tracking(input, values):
-        return result
+    return write(input.clone(), selection, indices, values, kind)
+
+
+@written.backward
+def _record_written(
+    result: Tensor, input: Tensor, selection: Selection, indices: Any, values: Tensor, kind: str
+) -> None:
     needed = {"assign": (), "sum": (), "prod": (input, values)}.get(kind, (input, values, result))
 
     def rule(function: Any) -> tuple[Any, ...]:
@@ -170,7 +250,7 @@ def written(input: Tensor, selection: Selection, indices: Any, values: Tensor, k
         return apply, *needed, *indices
 
     for_input, for_values = _GRADIENTS[kind]
-    return graph.record(result, "Scatter", (input, *rule(for_input)), (values, *rule(for_values)))
+    graph.record(result, "Scatter", (input, *rule(for_input)), (values, *rule(for_values)))
 
 
 writing.READS_FIRST.add(written)
@@ -221,6 +301,9 @@ _GRADIENTS: dict[str, tuple[Any, Any]] = {
 }
 
 
+@primitive(
+    "nonzero.default", batching=refused("the shape of this result depends on the values, which differ by sample")
+)
 def true_coordinates(mask: Tensor) -> Tensor:
     """A row for each value that is not zero. How many there are is read back."""
     shape, device = mask._layout.shape, mask._layout.device

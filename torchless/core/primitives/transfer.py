@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from torchless.core.autograd import graph
+from torchless.core.dispatch.state import active, intercepts
 from torchless.core.lazy import fusion
 from torchless.core.primitives.pointwise import copied
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, uninitialised, wrap
@@ -17,6 +18,8 @@ def moved(source: Tensor, layout: Layout) -> Tensor:
     own = source._layout
     if own.device is layout.device:
         return copied(source, layout)
+    if active and intercepts(source):
+        return copied(source.to(layout.device, layout.dtype), layout)
     result = uninitialised(layout)
     if layout.backend is not None and own.backend is None:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")

@@ -1,9 +1,13 @@
 """Writes into existing tensors. Every in-place and `out=` form computes a new result and then comes here."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torchless.core.autograd import graph, view_gradients
+from torchless.core.dispatch.batching import Batch
+from torchless.core.dispatch.primitive import Primitive, dispatch
+from torchless.core.dispatch.state import Hollow, active, intercepts
 from torchless.core.lazy import fusion
 from torchless.core.tensor import Tensor, devices, dtypes, wrap
 from torchless.core.tensor.layout import expanded, packed
@@ -33,7 +37,7 @@ def require_apart(target: Tensor, *sources: Any, may_coincide: bool = False) -> 
     Others are read before the write.
     """
     own = target._layout
-    for source in sources:
+    for source in () if isinstance(target._storage, Hollow) else sources:
         if isinstance(source, Tensor) and source._storage is target._storage and own.backend is not None:
             other = source._layout
             start, other_start = target._offset * own.dtype.itemsize, source._offset * other.dtype.itemsize
@@ -52,20 +56,23 @@ def require_apart(target: Tensor, *sources: Any, may_coincide: bool = False) -> 
 
 def write(target: Tensor, source: Tensor, temporary: bool = False) -> Tensor:
     """Copy `source`, which is on the same device, broadcasting and converting it.
+
     Nobody else holds a `temporary` one.
     """
     require_writable(target)
     tracked = (target._storage.tracked or source._storage.tracked) and graph.tracking(target, source)
     if tracked:
         view_gradients.require_overwritable(target)
+    if active and intercepts(target, source):
+        return dispatch(_COPY, (target, source), {})
     layout, storage, spare = target._layout, target._storage, source._storage if temporary else None
-    spread = expanded(source._layout, layout.shape)
+    broadcast = expanded(source._layout, layout.shape)
     whole = layout.dense and layout.nbytes == storage.nbytes and not storage.exposed and type(storage) is Storage
     if (
         whole
         and spare
         and not tracked
-        and spread is layout
+        and broadcast is layout
         and spare.nbytes == storage.nbytes
         and _may_take_over(storage, spare)
     ):
@@ -75,7 +82,7 @@ def write(target: Tensor, source: Tensor, temporary: bool = False) -> Tensor:
         fusion.launch(
             store,
             [target],
-            wrap(source._storage, spread, source._offset),
+            wrap(source._storage, broadcast, source._offset),
             batch=len(layout.shape),
             spare=None if tracked else spare,
         )
@@ -83,6 +90,25 @@ def write(target: Tensor, source: Tensor, temporary: bool = False) -> Tensor:
     if tracked:
         view_gradients.record_write(target, source)
     return target
+
+
+def _record_copy(result: Tensor, target: Tensor, source: Tensor) -> None:
+    if graph.tracking(target, source):
+        view_gradients.record_write(target, source)
+
+
+def _copy_batches(call: Callable[..., Tensor], batch: Batch, target: Tensor, source: Tensor) -> Tensor:
+    if not batch.owns(target):
+        raise RuntimeError(
+            "vmap: an in-place op cannot write a value for each sample into a tensor that all samples share. Make "
+            "that tensor from a mapped one, as with `new_zeros`, or use the op's out-of-place form."
+        )
+    return call(batch.whole(target), batch.aligned(source, target.ndim))
+
+
+_COPY = Primitive(
+    lambda target, source: target.copy_(source), ("copy_",), _record_copy, batching=_copy_batches, aliases=True
+)
 
 
 def _may_take_over(storage: Storage, result: Storage) -> bool:
@@ -95,8 +121,9 @@ def in_place(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwarg
     for argument in arguments:
         if isinstance(argument, Tensor) and argument._storage is input._storage and function not in READS_FIRST:
             require_apart(input, argument, may_coincide=True)
-    if graph.mode.enabled and graph.tracking(input, *arguments):
-        view_gradients.require_overwritable(input)
+    if (graph.mode.enabled or active) and graph.differentiated(input, *arguments):
+        if graph.tracking(input, *arguments):
+            view_gradients.require_overwritable(input)
         operand = input.clone()  # backward may need the values that are about to be overwritten
         args = tuple(operand if argument is input else argument for argument in args)
     result = function(operand, *args, **kwargs)
@@ -133,7 +160,7 @@ def into_out(out: Any, name: str, function: Callable[..., Any], args: tuple[Any,
     results = function(*args, **kwargs)
     for target, result in zip(targets, [results] if isinstance(out, Tensor) else results, strict=True):
         _require_same_kind(result, target)
-        if function in EXACT_OUT and target.dtype is not result.dtype:
+        if inspect.unwrap(function) in EXACT_OUT and target.dtype is not result.dtype:
             raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {target.dtype} instead")
         alike = [operand for operand in args if isinstance(operand, Tensor) and operand.shape == result.shape]
         require_apart(target, *alike, may_coincide=True)

@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from torchless.core.autograd import forward
 from torchless.core.autograd.graph import record
+from torchless.core.dispatch.batching import over_leading_dims
+from torchless.core.dispatch.primitive import primitive
 from torchless.core.host import by_numpy
 from torchless.core.lazy import fusion
 from torchless.core.primitives.pointwise import positions
@@ -65,34 +68,46 @@ def _as_convolution(input: Tensor, sign: int) -> Tensor:
     return _in_passes(spectrum, 1)[..., :length] * chirp[:length] / padded
 
 
+_linear = functools.partial(primitive, forward=forward.linear, batching=over_leading_dims)
+
+
+@_linear(backward=lambda result, input, inverse: record(result, "FftC2C", (input, transform, not inverse)))
 def transform(input: Tensor, inverse: bool) -> Tensor:
     """Complex to complex."""
     if input.device is not devices.CPU:
-        result = _in_passes(input.detach(), 1 if inverse else -1)
-    else:
-        routine = functools.partial(np.fft.ifft, norm="forward") if inverse else np.fft.fft
-        result = _by_numpy(routine, input, input.shape[-1], input.dtype)
-    return record(result, "FftC2C", (input, transform, not inverse))
+        return _in_passes(input, 1 if inverse else -1)
+    routine = functools.partial(np.fft.ifft, norm="forward") if inverse else np.fft.fft
+    return _by_numpy(routine, input, input.shape[-1], input.dtype)
 
 
+@_linear()
 def from_real(input: Tensor) -> Tensor:
     """The forward transform, without the negative frequencies."""
     length, dtype = input.shape[-1], input.dtype.to_complex()
     if input.device is not devices.CPU:
         return resized(transform(input.to(dtype), False), length // 2 + 1).contiguous()
-    result = _by_numpy(np.fft.rfft, input, length // 2 + 1, dtype)
-    return record(result, "FftR2C", (input, lambda gradient: transform(resized(gradient, length), True).real))
+    return _by_numpy(np.fft.rfft, input, length // 2 + 1, dtype)
 
 
+@from_real.backward
+def _record_from_real(result: Tensor, input: Tensor) -> None:
+    length = input.shape[-1]
+    record(result, "FftR2C", (input, lambda gradient: transform(resized(gradient, length), True).real))
+
+
+def _with_mirror_images(spectrum: Tensor, length: int) -> Tensor:
+    frequencies = positions(length // 2 + 1, spectrum.device)
+    return spectrum * (1 + ((frequencies > 0) & (frequencies * 2 < length)))
+
+
+@_linear()
 def to_real(input: Tensor, length: int) -> Tensor:
     """The inverse transform of a real signal's `length // 2 + 1` frequencies."""
-
-    def with_mirror_images(spectrum: Tensor) -> Tensor:
-        frequencies = positions(length // 2 + 1, spectrum.device)
-        return spectrum * (1 + ((frequencies > 0) & (frequencies * 2 < length)))
-
     if input.device is not devices.CPU:
-        return transform(resized(with_mirror_images(input), length), True).real.contiguous()
-    routine = functools.partial(np.fft.irfft, n=length, norm="forward")
-    result = _by_numpy(routine, input, length, input.dtype.to_real())
-    return record(result, "FftC2R", (input, lambda gradient: with_mirror_images(from_real(gradient))))
+        return transform(resized(_with_mirror_images(input, length), length), True).real.contiguous()
+    return _by_numpy(functools.partial(np.fft.irfft, n=length, norm="forward"), input, length, input.dtype.to_real())
+
+
+@to_real.backward
+def _record_to_real(result: Tensor, input: Tensor, length: int) -> None:
+    record(result, "FftC2R", (input, lambda gradient: _with_mirror_images(from_real(gradient), length)))

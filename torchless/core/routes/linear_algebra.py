@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchless.core.autograd import graph
+from torchless.core.dispatch.batching import Batch, all_samples
 from torchless.core.host import on_host
 from torchless.core.primitives.pointwise import positions
 from torchless.core.tensor import Tensor, dtypes
@@ -35,6 +36,12 @@ def require_factorable(name: str, A: Tensor, square: bool = False) -> None:
         raise NotImplementedError(f"{name}: Low precision dtypes not supported. Got {A.dtype._label}")
 
 
+def of_matrices(call: Callable[..., Any], batch: Batch, A: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The batching rule of an op on one batch of matrices."""
+    require_matrices(call.__name__, A)
+    return call(batch.whole(A), *args, **kwargs)
+
+
 def by_lapack(
     name: str, routine: Callable[..., Any], inputs: Sequence[Tensor], *results: tuple[Shape, dtypes.dtype]
 ) -> tuple[Tensor, ...]:
@@ -51,7 +58,7 @@ def by_lapack(
 
 def raise_on_failure(name: str, info: Tensor, problem: str) -> None:
     """`info` is LAPACK's, for each matrix. The first that is not zero fills the gap in `problem`."""
-    for at, code in enumerate(() if info.is_meta else info.reshape(-1).tolist()):
+    for at, code in enumerate(() if info.is_meta else all_samples(info).reshape(-1).tolist()):
         if code:
             raise LinAlgError(f"{name}: {f'(Batch element {at}): ' if info.ndim else ''}{problem.format(code)}")
 
@@ -73,9 +80,9 @@ def record_factors(
     """
 
     def pull_back(gradient: Tensor, rule: Callable[..., Tensor], A: Tensor, *saved: Tensor) -> Tensor:
-        return rule(gradient, *(redo(A) if graph.mode.enabled else saved))
+        return rule(gradient, *(redo(A) if graph.differentiating() else saved))
 
     if graph.tracking(A):
-        saved = [factor.detach() for factor in factors]
+        saved = [graph.alias(factor) for factor in factors]
         for factor, rule in zip(factors, rules, strict=True):
             graph.record(factor, name, (A, pull_back, rule, A, *saved))

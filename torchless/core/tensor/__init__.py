@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 from torchless.core.tensor import devices, dtypes
 from torchless.core.tensor.layout import Layout, Shape, Size, packed, wrap_dim
 from torchless.core.tensor.storage import Storage
+from torchless.core.tensor.thread_state import mode
 
 if TYPE_CHECKING:
     from torchless.core.autograd.graph import Attached, History
@@ -138,3 +139,15 @@ def allocated(layout: Layout) -> Tensor:
 
 def empty(shape: Shape, dtype: dtypes.dtype, device: devices.device) -> Tensor:
     return uninitialised(packed(tuple(shape), dtype, device))
+
+
+def requires_grad(tensor: Tensor) -> bool:
+    return tensor._history is not None or (tensor._base is not None and tensor._base._history is not None)
+
+
+def tracking(*operands: Any) -> bool:
+    """Whether an op on these must be recorded. Anything that is not a tensor is passed over."""
+    for operand in operands:
+        if isinstance(operand, Tensor) and operand._storage.tracked and requires_grad(operand):
+            return mode.enabled
+    return False

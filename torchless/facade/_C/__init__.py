@@ -4,9 +4,13 @@ import functools
 
 from torch._C import _nn
 from torch._refusal import refusing as _refusing
+from torchless.core.dispatch import state as _dispatch
+from torchless.core.dispatch.operators import Tag
+from torchless.core.dispatch.schema import Schema as FunctionSchema
 from torchless.core.forms import torch_function as _overriding
 from torchless.core.random.generator import Generator
 from torchless.core.tensor import Tensor as TensorBase
+from torchless.core.tensor import thread_state as _autograd
 from torchless.core.tensor.devices import device
 from torchless.core.tensor.dtypes import dtype
 from torchless.core.tensor.layout import Size
@@ -18,6 +22,9 @@ Graph, Value, TensorType = (
     _refusing(__name__, name, "there is no TorchScript") for name in ("Graph", "Value", "TensorType")
 )
 _disabled_torch_function_impl = _overriding.disabled
+_disabled_torch_dispatch_impl = TensorBase.__torch_dispatch__
+_DisableTorchDispatch = functools.partial(_dispatch.changed, hidden=True)
+_AutoDispatchBelowAutograd = functools.partial(_autograd.changed, enabled=False)
 DisableTorchFunctionSubclass = _overriding.suspended
 DisableTorchFunction = functools.partial(_overriding.suspended, modes=True)
 
@@ -28,6 +35,10 @@ def _get_accelerator(check: bool = False) -> device:
 
 def _is_torch_function_enabled() -> bool:
     return _overriding.state.subclasses
+
+
+def _len_torch_dispatch_stack() -> int:
+    return len(_dispatch.thread.modes)
 
 
 def _log_api_usage_once(event: str) -> None:

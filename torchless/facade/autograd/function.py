@@ -6,12 +6,16 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
+from torch.autograd import _function_transforms
 from torchless.core.autograd import graph, view_gradients
+from torchless.core.autograd.forward import Dual
 from torchless.core.autograd.graph import Saved
+from torchless.core.dispatch import state
+from torchless.core.dispatch.batching import Batch
 from torchless.core.primitives.pointwise import filled
-from torchless.core.tensor import Tensor, memory_formats, wrap
+from torchless.core.tensor import Tensor, memory_formats
 from torchless.core.tensor.layout import Layout
 
 
@@ -22,11 +26,15 @@ class FunctionCtx:
     to_save: tuple[Tensor | None, ...] = ()
     dirty_tensors: tuple[Tensor, ...] = ()
     non_differentiable: tuple[Tensor, ...] = ()
+    saved_for_forward: tuple[Tensor | None, ...] = ()
     materialize_grads = True
     _node: weakref.ref[_FunctionNode] | None = None
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self.to_save = tensors
+
+    def save_for_forward(self, *tensors: Tensor | None) -> None:
+        self.saved_for_forward = tensors
 
     def mark_dirty(self, *args: Tensor) -> None:
         self.dirty_tensors = args
@@ -126,28 +134,32 @@ class _FunctionNode(graph.Node):
         return results
 
     def _adopt(self, output: Tensor, position: int, inputs: Sequence[Any]) -> Tensor:
-        result = wrap(output._storage, output._layout, output._offset)
+        result = output
         if _position(output, self.ctx.dirty_tensors) is not None:
             view_gradients.require_overwritable(output)
             if output._base is not None:
-                graph.set_history(result, self, position)
+                graph.set_history(result := graph.alias(output), self, position)
                 view_gradients.record_write(output, result)
                 return output
-            result = output
         elif any(isinstance(item, Tensor) and item._storage is output._storage for item in inputs):
+            result = graph.alias(output)
             self.borrowed_outputs |= {position}
-        elif output._base is None and output._history is None:
-            result = output
+        elif output._base is not None or output._history is not None:
+            result = graph.alias(output)
         graph.set_history(result, self, position)
         return result
 
 
 def _untracked(output: Any) -> Any:
-    return output.detach() if isinstance(output, Tensor) and graph.requires_grad(output) else output
+    return graph.alias(output) if isinstance(output, Tensor) and graph.requires_grad(output) else output
 
 
 class Function:
     """Subclass it with static `forward` and `backward` methods, and optionally `setup_context`; then call `apply`."""
+
+    generate_vmap_rule = False
+    """Without a `vmap` method, `forward` and `backward` are mapped whatever this says."""
+    vmap: ClassVar[Callable[..., Any] | None] = None
 
     @staticmethod
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -161,6 +173,10 @@ class Function:
     def backward(ctx: Any, *grad_outputs: Any) -> Any:
         raise NotImplementedError("You must implement the backward function for custom autograd.Function.")
 
+    @staticmethod
+    def jvp(ctx: Any, *grad_inputs: Any) -> Any:
+        raise NotImplementedError("A custom autograd.Function needs a jvp method to be used with forward mode AD.")
+
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         ctx, takes_ctx = FunctionCtx(), cls.setup_context is Function.setup_context
@@ -168,20 +184,42 @@ class Function:
             bound = inspect.signature(cls.forward).bind(*[ctx] * takes_ctx, *args, **kwargs)
             bound.apply_defaults()
             args, kwargs = bound.args[takes_ctx:], bound.kwargs
-        ctx.needs_input_grad = tuple(isinstance(arg, Tensor) and graph.requires_grad(arg) for arg in args)
-        recorded = graph.tracking(*args)
-        edges = [graph.edge_to(arg) if recorded and needed else None for arg, needed in zip(args, ctx.needs_input_grad)]
-        with graph.grad_enabled(False):
-            result = cls.forward(ctx, *args, **kwargs) if takes_ctx else cls.forward(*args, **kwargs)
-            if not takes_ctx:
-                cls.setup_context(ctx, args, result)
-        outputs = result if isinstance(result, tuple) else (result,)
-        results = (
-            _FunctionNode(cls, ctx, edges, outputs).connect(outputs, args)
-            if recorded
-            else list(map(_untracked, outputs))
+        return _apply(cls, ctx, args, kwargs)
+
+
+def _apply(cls: type[Function], ctx: FunctionCtx, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    level = state.level_of(state.tensors_in(args)) if state.active else None
+    if isinstance(level, Dual):
+        with state.changed(levels=level.outer):
+            return _function_transforms.with_tangents(cls, ctx, level, args, _apply(cls, ctx, args, kwargs))
+
+    def forward() -> Any:
+        if cls.setup_context is Function.setup_context:
+            return cls.forward(ctx, *args, **kwargs)
+        cls.setup_context(ctx, args, result := cls.forward(*args, **kwargs))
+        return result
+
+    needed = [isinstance(arg, Tensor) and graph.requires_grad(arg) for arg in args]
+    recorded = graph.tracking(*args) and (not isinstance(level, Batch) or level.records)
+    edges = [graph.edge_to(arg) if recorded and own else None for arg, own in zip(args, needed)]
+    if isinstance(level, Batch):
+        ctx.needs_input_grad = tuple(
+            any(map(graph.requires_grad, graph.layers(state.tensors_in([arg])))) for arg in args
         )
-        return tuple(results) if isinstance(result, tuple) else results[0]
+        result = _function_transforms.mapped(cls, ctx, level, args, forward, _OverBatch)
+    else:
+        ctx.needs_input_grad = tuple(needed)
+        with graph.grad_enabled(False):
+            result = forward()
+    ctx.needs_input_grad, outputs = tuple(needed), result if isinstance(result, tuple) else (result,)
+    results = (
+        _FunctionNode(cls, ctx, edges, outputs).connect(outputs, args) if recorded else list(map(_untracked, outputs))
+    )
+    return tuple(results) if isinstance(result, tuple) else results[0]
+
+
+class _OverBatch(_function_transforms.OverBatch, Function):
+    pass
 
 
 def _second_derivative(gradient: Tensor) -> Tensor:

@@ -1,19 +1,24 @@
-"""Derivatives of functions of nested tensors. All come from backward passes, as there is no forward mode."""
+"""Derivatives of functions of nested tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.functional import _pull_back, _tracked
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+from torch.autograd.functional import _pull_back
+from torch.func._vmap import vmap
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only
+from torchless.core.autograd import graph
+from torchless.core.autograd.forward import Dual
+from torchless.core.dispatch import batching
 
 Function = Callable[..., Any]
 
 
 def _has_other_leaves(outputs: list[Tensor], own: list[Tensor]) -> bool:
     """Whether a gradient could flow from `outputs` to any tensor but `own`, so that their history must be kept."""
-    seen, waiting = set(), [output.grad_fn for output in outputs]
+    seen = set()
+    waiting: list[Any] = [edge.node for output in graph.layers(outputs) if (edge := graph.edge_to(output))]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
@@ -31,6 +36,15 @@ def _chosen(argnums: Any, count: int) -> list[int]:
     return positions
 
 
+def _outputs_of(result: Any, has_aux: bool) -> tuple[list[Tensor], TreeSpec, tuple[Any, ...]]:
+    if has_aux and not (isinstance(result, tuple) and len(result) == 2):
+        raise RuntimeError("With has_aux=True, the function must return a tuple: (output, aux)")
+    outputs, structure = tree_flatten(result[0] if has_aux else result)
+    if not all(isinstance(output, Tensor) for output in outputs):
+        raise RuntimeError("The function must return only tensors, apart from aux")
+    return outputs, structure, result[1:] if has_aux else ()
+
+
 class _Run:
     """One call of a function, recorded so that it can be differentiated by the arguments at `argnums`."""
 
@@ -38,24 +52,21 @@ class _Run:
         positions, recording = _chosen(argnums, len(args)), torch.is_grad_enabled()
         leaves, structure = tree_flatten(tuple(args[at] for at in positions))
         with torch.enable_grad():
-            self.points = _tracked(leaves, create_graph=recording)
+            batching.record_inside()
+            self.points = [graph.differentiable(leaf, keeps_history=recording) for leaf in leaves]
             tracked = dict(zip(positions, structure.unflatten(self.points)))
             result = func(*(tracked.get(at, arg) for at, arg in enumerate(args)), **kwargs)
-        if has_aux and not (isinstance(result, tuple) and len(result) == 2):
-            raise RuntimeError("With has_aux=True, the function must return a tuple: (output, aux)")
-        self.outputs, self.like_outputs = tree_flatten(result[0] if has_aux else result)
-        if not all(isinstance(output, Tensor) for output in self.outputs):
-            raise RuntimeError("The function must return only tensors, apart from aux")
+        self.outputs, self.like_outputs, _ = _outputs_of(result, has_aux)
         self.like_inputs = structure.children()[0] if isinstance(argnums, int) else structure
         self._keeps_history = recording and _has_other_leaves(self.outputs, self.points)
-        result = result if self._keeps_history else tree_map_only(Tensor, torch.detach, result)
+        result = result if self._keeps_history else tree_map_only(Tensor, graph.without_history, result)
         self.value = result[0] if has_aux else result
         self.aux: tuple[Any, ...] = result[1:] if has_aux else ()
 
     def keeps_history(self, vectors: Sequence[Tensor] = ()) -> bool:
-        return torch.is_grad_enabled() and (self._keeps_history or any(vector.requires_grad for vector in vectors))
+        return torch.is_grad_enabled() and (self._keeps_history or any(map(graph.requires_grad, graph.layers(vectors))))
 
-    def pull_back(self, outputs: list[Tensor], vectors: list[Tensor]) -> tuple[Tensor, ...]:
+    def pull_back(self, outputs: list[Tensor], vectors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return _pull_back(outputs, self.points, vectors, self.keeps_history(vectors), strict=False)
 
     def with_aux(self, derivative: Any) -> Any:
@@ -85,43 +96,91 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
     run = _Run(func, primals, {}, range(len(primals)), has_aux)
 
     def pull_back(cotangents: Any) -> Any:
+        batching.record_inside()
         return run.like_inputs.unflatten(run.pull_back(run.outputs, run.like_outputs.flatten_up_to(cotangents)))
 
     return run.value, pull_back, *run.aux
 
 
 def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, has_aux: bool = False) -> tuple[Any, ...]:
-    if not isinstance(primals, tuple) or tree_flatten(primals)[1] != tree_flatten(tangents)[1]:
+    (leaves, structure), (vectors, given) = tree_flatten(primals), tree_flatten(tangents)
+    if not isinstance(primals, tuple) or structure != given:
         raise RuntimeError("jvp(f, primals, tangents): Expected primals and tangents to be tuples of one structure")
-    run, vectors = _Run(func, primals, {}, range(len(primals)), has_aux), tree_leaves(tangents)
-    with torch.enable_grad():  # pulling back is linear in its vectors, so differentiating by them pushes forward
-        probes = [torch.zeros_like(output, requires_grad=True) for output in run.outputs]
-        pulled = _pull_back(run.outputs, run.points, probes, True, strict)
-    pushed = _pull_back(pulled, probes, vectors, run.keeps_history(vectors), strict)
-    return run.value, run.like_outputs.unflatten(pushed), *run.aux
+    if not leaves or not all(isinstance(leaf, Tensor) for leaf in (*leaves, *vectors)):
+        raise RuntimeError("jvp(f, primals, tangents): Expected primals and tangents to hold tensors, and only those")
+    with Dual() as level:
+        result = func(*structure.unflatten(map(level.make_dual, leaves, vectors)))
+    outputs, like_outputs, aux = _outputs_of(result, has_aux)
+    pushed = list(map(level.tangent_of, outputs))
+    if strict and any(tangent is None for tangent in pushed):
+        raise RuntimeError("jvp(f, primals, tangents, strict=True): an output does not depend on the inputs")
+    pushed = [torch.zeros_like(output) if tangent is None else tangent for output, tangent in zip(outputs, pushed)]
+    return like_outputs.unflatten(outputs), like_outputs.unflatten(pushed), *aux
+
+
+def _bases(tensors: Sequence[Tensor], name: str) -> list[Tensor]:
+    """A unit vector for each value of each tensor, cut into the tensors' shapes."""
+    if any(tensor.is_complex() for tensor in tensors):
+        raise RuntimeError(f"{name}: Expected real inputs and outputs")
+    counts, start, bases = [tensor.numel() for tensor in tensors], 0, []
+    for tensor, count in zip(tensors, counts):
+        rows, columns = (
+            torch.arange(sum(counts), device=tensor.device),
+            torch.arange(start, start := start + count, device=tensor.device),
+        )
+        bases.append((rows[:, None] == columns).to(tensor.dtype).view(len(rows), *tensor.shape))
+    return bases
 
 
 def jacrev(func: Function, argnums: Any = 0, *, has_aux: bool = False, chunk_size: int | None = None) -> Function:
-    """One backward pass for each value of the output. `chunk_size` changes no result."""
-
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         run = _Run(func, args, kwargs, argnums, has_aux)
+        bases = _bases(run.outputs, "jacrev")
 
-        def blocks(output: Tensor) -> Any:
-            basis = torch.eye(output.numel(), dtype=output.dtype, device=output.device)
-            rows = [run.pull_back([output], [unit.view(output.shape)]) for unit in basis]
-            return run.like_inputs.unflatten(
-                torch.stack(parts).view(output.shape + parts[0].shape) for parts in zip(*rows)
+        def row(vectors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+            batching.record_inside()
+            return run.pull_back(run.outputs, vectors)
+
+        if chunk_size == 1:  # for a backward that vmap cannot follow
+            rows = [torch.stack(parts) for parts in zip(*map(row, zip(*bases)))]
+        else:
+            rows = vmap(row, chunk_size=chunk_size)(bases)
+        blocks = zip(*[whole.split([output.numel() for output in run.outputs]) for whole in rows])
+        return run.with_aux(
+            run.like_outputs.unflatten(
+                run.like_inputs.unflatten(part.reshape(output.shape + part.shape[1:]) for part in parts)
+                for output, parts in zip(run.outputs, blocks)
             )
-
-        return run.with_aux(run.like_outputs.unflatten(map(blocks, run.outputs)))
+        )
 
     return differentiated
 
 
-def jacfwd(func: Function, argnums: Any = 0, has_aux: bool = False) -> Function:
-    return jacrev(func, argnums, has_aux=has_aux)
+def jacfwd(func: Function, argnums: Any = 0, has_aux: bool = False, *, randomness: str = "error") -> Function:
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        positions = _chosen(argnums, len(args))
+        leaves, structure = tree_flatten(chosen := tuple(args[at] for at in positions))
+        like_inputs = structure.children()[0] if isinstance(argnums, int) else structure
+
+        def of_chosen(*points: Any) -> Any:
+            given = dict(zip(positions, points))
+            return func(*(given.get(at, arg) for at, arg in enumerate(args)), **kwargs)
+
+        def column(vectors: list[Tensor]) -> Any:
+            return jvp(of_chosen, chosen, structure.unflatten(vectors), has_aux=has_aux)[1:]
+
+        def blocks(whole: Tensor) -> Any:
+            parts = whole.movedim(0, -1).split([leaf.numel() for leaf in leaves], -1)
+            return like_inputs.unflatten(
+                part.reshape(part.shape[:-1] + leaf.shape) for part, leaf in zip(parts, leaves)
+            )
+
+        columns, *aux = vmap(column, randomness=randomness)(_bases(leaves, "jacfwd"))
+        jacobian = tree_map_only(Tensor, blocks, columns)
+        return (jacobian, tree_map_only(Tensor, lambda same: same[0], aux[0])) if has_aux else jacobian
+
+    return differentiated
 
 
 def hessian(func: Function, argnums: Any = 0) -> Function:
-    return jacrev(jacrev(func, argnums), argnums)
+    return jacfwd(jacrev(func, argnums), argnums)

@@ -1,7 +1,4 @@
-"""`vmap`. A function of elementwise ops and indexing, such as an attention mask, runs once on whole batches.
-
-At the first op of any other kind that run is abandoned, and the function is called for each sample instead.
-"""
+"""`vmap`: the function runs once, and each primitive in it takes the whole batch."""
 
 import functools
 from collections.abc import Callable
@@ -9,96 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map
-from torchless.core.forms import registry, torch_function
-from torchless.core.ops.declared_elementwise import ELEMENTWISE_NAMES
-from torchless.core.tensor.layout import packed
-from torchless.errors import UnsupportedError
+from torch.utils._pytree import TreeSpec, tree_flatten
+from torchless.core.dispatch.batching import Batch
 
 Function = Callable[..., Any]
-
-_BROADCASTING = ELEMENTWISE_NAMES | set(
-    "add sub rsub radd mul rmul div truediv rtruediv floordiv rfloordiv floor_divide mod rmod remainder pow rpow neg "
-    "square eq where masked_fill clamp clip to clone contiguous bool int long float".split()
-)
-_FACTORIES = {"new_zeros", "new_ones", "new_full"}
-_ALL = slice(None)
-
-
-class _NeedsLoop(BaseException):
-    """Carries the `_Batch` that met an op without a rule. No `except Exception` in the function may stop it."""
-
-
-class _Sample(Tensor):
-    """Looks like one sample, and stands for all of `whole`, along its first dimension. It has no storage."""
-
-    __slots__ = ("batch", "whole")
-    __torch_function__ = torch_function.disabled
-
-    def __getattr__(self, name: str) -> Any:
-        raise _NeedsLoop(self.batch) if name in Tensor.__slots__ else AttributeError(name)
-
-
-class _Batch:
-    """One call of a mapped function. Its rules call public ops, which an enclosing `vmap` sees in turn."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-
-    def sample(self, whole: Tensor) -> Tensor:
-        sample = object.__new__(_Sample)
-        sample.batch, sample.whole, sample._layout = self, whole, packed(whole.shape[1:], whole.dtype, whole.device)
-        return sample
-
-    def owns(self, value: Any) -> bool:
-        return isinstance(value, _Sample) and value.batch is self
-
-    def whole(self, value: Tensor) -> Tensor:
-        return value.whole if self.owns(value) else value.expand(self.size, *value.shape)
-
-    def aligned(self, value: Any, ndim: int) -> Any:
-        """In a form that broadcasts as a sample would against `ndim` dimensions."""
-        return value.whole[_ALL, *[None] * (ndim - value.ndim)] if self.owns(value) else value
-
-    def __call__(self, op: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = op.__name__.strip("_")
-        writes = op.__name__.endswith("_") and not op.__name__.endswith("__")
-        writes |= name == "setitem" or op.__name__ in registry.AUGMENTED or "out" in kwargs or "inplace" in kwargs
-        if writes or any(map(self.owns, tree_leaves(kwargs))):  # the loop would repeat a write
-            raise _NeedsLoop(self)
-        if not any(map(self.owns, tree_leaves(args))):
-            return op(*args, **kwargs)
-        if name in _BROADCASTING:
-            return self.sample(op(*self.broadcast(args), **kwargs))
-        if name in _FACTORIES and not any(map(self.owns, args[1:])):
-            return self.sample(self.whole(op(args[0].whole, *args[1:], **kwargs)))
-        if name == "getitem":
-            return self.sample(self.index(*args))
-        if name in ("expand", "movedim") and not kwargs and all(type(arg) is int for arg in args[1:]):
-            input, *numbers = args
-            if name == "expand":
-                return self.sample(self.aligned(input, len(numbers)).expand(self.size, *numbers))
-            return self.sample(input.whole.movedim(*(dim + (dim >= 0) for dim in numbers)))
-        raise _NeedsLoop(self)
-
-    def broadcast(self, args: tuple[Any, ...]) -> list[Any]:
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        # A tensor without dimensions has less say in promotion, and would gain some as a batch.
-        promotes = len({tensor.dtype for tensor in tensors}) > len({tensor.dtype._kind for tensor in tensors})
-        if promotes and any(self.owns(tensor) and not tensor.ndim for tensor in tensors):
-            raise _NeedsLoop(self)
-        return [self.aligned(arg, max(tensor.ndim for tensor in tensors)) for arg in args]
-
-    def index(self, input: Tensor, index: Any) -> Tensor:
-        items = index if isinstance(index, tuple) else (index,)
-        tensors = [item for item in items if isinstance(item, Tensor) and item.dtype in (torch.int64, torch.int32)]
-        if len(tensors) + sum(type(item) is int for item in items) == len(items) and tensors:
-            if self.owns(input):
-                input, items = input.whole, (self.sample(torch.arange(self.size, device=input.device)), *items)
-            return input[*(self.aligned(item, max(tensor.ndim for tensor in tensors)) for item in items)]
-        if self.owns(input) and all(item is None or item is ... or type(item) in (int, slice) for item in items):
-            return input.whole[_ALL, *items]
-        raise _NeedsLoop(self)
 
 
 def _for_each_leaf(dims: Any, structure: TreeSpec, name: str) -> list[int | None]:
@@ -114,42 +25,26 @@ def _for_each_leaf(dims: Any, structure: TreeSpec, name: str) -> list[int | None
 def _batch_first(leaf: Any, dim: int) -> Tensor:
     if not isinstance(leaf, Tensor) or not -leaf.ndim <= dim < leaf.ndim:
         raise ValueError(f"vmap: in_dim={dim} needs a tensor that has such a dimension; pass None for other inputs")
-    return leaf.movedim(dim, 0)
+    return leaf.movedim(dim, 0) if dim else leaf
 
 
-def _tensor(output: Any) -> Tensor:
+def _whole(batch: Batch, output: Any, dim: int | None) -> Any:
+    if dim is None:
+        if batch.owns(output):
+            raise ValueError("vmap: an output with out_dims=None must be the same for all samples")
+        return output
     if not isinstance(output, Tensor):
         raise ValueError(f"vmap: the function must only return tensors, not {type(output)}")
-    return output
-
-
-def _run(size: int, call: Callable[[Callable[[Tensor], Tensor]], Any]) -> Any:
-    """The outputs, batch first. `call` takes the way to get a sample from a whole batch."""
-    batch = _Batch(size)
-    try:
-        with registry.intercepting(batch):
-            outputs = call(batch.sample)
-        return tree_map(lambda output: batch.whole(_tensor(output)), outputs)
-    except _NeedsLoop as stop:
-        if stop.args[0] is not batch:
-            raise
-    if not size:
-        raise UnsupportedError("vmap calls this function once for each sample, so the batch must not be empty")
-    results = [call(lambda whole, at=at: whole[at]) for at in range(size)]  # type: ignore[misc]
-    return tree_map(lambda *outputs: torch.stack(list(map(_tensor, outputs))), *results)
-
-
-def _random_state(tensors: list[Tensor]) -> list[Any]:
-    gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
-    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus))]
+    return batch.whole(output).movedim(0, dim) if dim else batch.whole(output)
 
 
 def vmap(
     func: Function, in_dims: Any = 0, out_dims: Any = 0, randomness: str = "error", *, chunk_size: int | None = None
 ) -> Function:
-    """`chunk_size` changes no result."""
-    if randomness != "error":
-        raise UnsupportedError(f"vmap with randomness={randomness!r}: draw the numbers first, and map over them too")
+    if randomness not in ("error", "different", "same"):
+        raise RuntimeError(f"vmap: randomness must be 'error', 'different' or 'same', not {randomness!r}")
+    if chunk_size is not None and chunk_size <= 0:
+        raise ValueError(f"vmap: chunk_size must be None or positive, not {chunk_size}")
 
     @functools.wraps(func, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
@@ -159,19 +54,27 @@ def vmap(
         if len(sizes := {len(whole) for whole in wholes.values()}) != 1:
             raise ValueError(f"vmap: Expected tensors of one size in the mapped dimension, got sizes {sorted(sizes)}")
 
-        def call(pick: Callable[[Tensor], Tensor]) -> Any:
-            picked = [pick(wholes[at]) if at in wholes else leaf for at, leaf in enumerate(leaves)]
-            return func(*structure.unflatten(picked), **kwargs)
+        def run(size: int, parts: dict[int, Tensor]) -> tuple[list[Any], list[int | None], TreeSpec]:
+            with Batch(size, randomness) as batch:
+                samples = [batch.sample(parts[at]) if at in parts else leaf for at, leaf in enumerate(leaves)]
+                outputs, shape = tree_flatten(func(*structure.unflatten(samples), **kwargs))
+            given = out_dims[0] if shape.is_leaf() and isinstance(out_dims, tuple) and len(out_dims) == 1 else out_dims
+            places = _for_each_leaf(given, shape, "out_dims")
+            return [_whole(batch, output, place) for output, place in zip(outputs, places)], places, shape
 
-        before = _random_state(list(wholes.values()))
-        outputs, shape = tree_flatten(_run(sizes.pop(), call))
-        if _random_state(list(wholes.values())) != before:
-            raise RuntimeError("vmap: called a random operation. Draw the numbers first, and map over them too")
-        places = _for_each_leaf(
-            out_dims[0] if shape.is_leaf() and isinstance(out_dims, tuple) else out_dims, shape, "out_dims"
+        size = sizes.pop()
+        if chunk_size is None or chunk_size >= size:
+            outputs, _, shape = run(size, wholes)
+            return shape.unflatten(outputs)
+        chunks, gpus = [], {whole.device.index for whole in wholes.values() if whole.is_cuda}
+        for start in range(0, size, chunk_size):
+            # All chunks but the last leave the random state as they found it, so that all draw the same.
+            with torch.random.fork_rng(list(gpus), enabled=randomness == "same" and start + chunk_size < size):
+                parts = {at: whole[start : start + chunk_size] for at, whole in wholes.items()}
+                outputs, places, shape = run(min(chunk_size, size - start), parts)
+            chunks.append(outputs)
+        return shape.unflatten(
+            parts[0] if dim is None else torch.cat(parts, dim) for parts, dim in zip(zip(*chunks), places)
         )
-        if None in places:
-            raise UnsupportedError("vmap with out_dims=None: compute that output outside vmap")
-        return shape.unflatten(output.movedim(0, place) for output, place in zip(outputs, places))
 
     return mapped

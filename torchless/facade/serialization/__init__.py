@@ -6,7 +6,7 @@ import os
 import pickle
 from typing import IO, Any
 
-from torch.serialization import _formats, _writing
+from torch.serialization import _formats, _locations, _writing
 from torch.serialization._allowed import (
     add_safe_globals,
     allowed_names,
@@ -70,7 +70,7 @@ def load(
         return _load_safetensors(f, map_location)
     if mmap and not is_path:
         raise ValueError("mmap=True needs a path, not a stream")
-    with _open_file_like(f, "rb") as stream:
+    with _open_file_like(f, "rb") as stream, _locations.mapping(map_location):
         trusted = None if weights_only else pickle_module or pickle
         return _formats.read(stream, map_location, trusted, bool(mmap), {"encoding": "utf-8", **pickle_load_args})
 

@@ -1,6 +1,8 @@
 """Which device a saved storage comes back on."""
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -32,3 +34,20 @@ def restore(storage: UntypedStorage, location: str, map_location: MAP_LOCATION) 
         return default_restore_location(storage, map_location)
     placed = None if map_location is None else map_location(storage, location)
     return default_restore_location(storage, location) if placed is None else placed.untyped()
+
+
+_current: contextvars.ContextVar[MAP_LOCATION] = contextvars.ContextVar("map_location", default=None)
+
+
+@contextlib.contextmanager
+def mapping(map_location: MAP_LOCATION) -> Iterator[None]:
+    token = _current.set(map_location)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def restored_device(saved: torch.device) -> torch.device:
+    """Where the running `load` puts a tensor that has no storage of its own."""
+    return restore(UntypedStorage(0), str(saved), _current.get()).device

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torchless.core.primitives import return_types
+
 Context = Any
 PyTree = Any
 IsLeaf = Callable[[PyTree], bool] | None
@@ -73,6 +75,8 @@ def _dict_unflatten(values: Iterable[Any], context: Context) -> dict[Any, Any]:
 
 
 register_pytree_node(tuple, lambda items: (list(items), None), lambda items, _: tuple(items))
+for _named in return_types.BY_NAME.values():
+    register_pytree_node(_named, lambda items: (list(items), type(items)), lambda items, cls: cls(items))
 register_pytree_node(list, lambda items: (list(items), None), lambda items, _: list(items))
 register_pytree_node(deque, lambda items: (list(items), items.maxlen), deque)
 register_pytree_node(dict, _dict_flatten, _dict_unflatten)

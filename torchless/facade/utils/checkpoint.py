@@ -12,9 +12,23 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves
+from torch.utils._selective_checkpoint import (
+    CheckpointPolicy,
+    SelectiveCheckpointContext,
+    create_selective_checkpoint_contexts,
+)
+from torchless.core.dispatch import batching
+from torchless.core.dispatch.state import changed
 from torchless.core.tensor import thread_state
 
-__all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
+__all__ = [
+    "CheckpointError",
+    "CheckpointPolicy",
+    "SelectiveCheckpointContext",
+    "checkpoint",
+    "checkpoint_sequential",
+    "create_selective_checkpoint_contexts",
+]
 
 
 class CheckpointError(RuntimeError):
@@ -71,7 +85,7 @@ class CheckpointFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run_function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
         if not any(ctx.needs_input_grad):
-            warnings.warn("None of the inputs have requires_grad=True. Gradients will be None", stacklevel=4)
+            warnings.warn("None of the inputs have requires_grad=True. Gradients will be None", stacklevel=6)
         ctx.run_function, ctx.circumstances = run_function, _Circumstances(args, preserve_rng_state)
         ctx.others = [None if isinstance(arg, Tensor) else arg for arg in args]
         ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
@@ -139,7 +153,8 @@ class _Recomputation:
         self._circumstances = _Circumstances(args, preserve_rng_state)
         self._others = [None if isinstance(arg, Tensor) else arg for arg in args]
         tensors = (arg if isinstance(arg, Tensor) else None for arg in args)
-        self._inputs = _Inputs.apply(torch.empty(0, device="cpu", requires_grad=True), *tensors).grad_fn
+        with changed(levels=(), modes=()):
+            self._inputs = _Inputs.apply(torch.empty(0, device="cpu", requires_grad=True), *tensors).grad_fn
         self._slots: list[weakref.ref[_Slot]] = []
 
     def pack(self, tensor: Tensor) -> _Slot:
@@ -204,6 +219,8 @@ def checkpoint(
         if kwargs or context_fn is not noop_context_fn:
             raise ValueError("Keyword arguments and context_fn are only supported when use_reentrant=False.")
         return CheckpointFunction.apply(function, preserve_rng_state, *args)
+    if batching.open_batches():  # samples mean nothing once vmap has returned, so backward could not run them again
+        return function(*args, **kwargs)
     first_context, second_context = context_fn()
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from torchless.core.autograd.graph import tracking
+from torchless.core.autograd.graph import differentiated
 from torchless.core.ops.nn.common import functional, ops, positions, widened
 from torchless.core.ops.nn.losses import reduced
 from torchless.core.primitives.checks import require_floats
@@ -60,7 +60,7 @@ def ctc_loss(
     emissions = scores.gather(2, states.expand(steps, -1, -1)).clamp_min(_IMPOSSIBLE).where(running, 0)
     may_skip = states != _shifted(states, 2, blank)  # the blank between two different labels is optional
 
-    paths = scores.new_full(states.shape, _IMPOSSIBLE)
+    paths = emissions.new_full(states.shape, _IMPOSSIBLE)
     paths[:, 0] = 0
     for emission, active in zip(emissions[: max(durations)].unbind(), running):
         skipping = _shifted(paths, 2, _IMPOSSIBLE).where(may_skip, _IMPOSSIBLE)
@@ -68,7 +68,7 @@ def ctc_loss(
         paths = (arriving + emission).where(active, paths)
     end = 2 * length[:, None]
     loss = -ops.cat([paths.gather(1, end), _shifted(paths, 1, _IMPOSSIBLE).gather(1, end)], 1).logsumexp(1)
-    if tracking(scores):  # PyTorch's gradient is that of normalised scores, which adds their probabilities
+    if differentiated(scores):  # PyTorch's gradient is that of normalised scores, which adds their probabilities
         mass = scores.where(running, -math.inf).exp().sum((0, 2))
         loss = loss + (mass - mass.detach())
     hopeless = loss > -_IMPOSSIBLE / 2

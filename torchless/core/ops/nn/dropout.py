@@ -1,5 +1,6 @@
 """Dropout and other functions that draw random numbers, in PyTorch's order."""
 
+from torchless.core.dispatch.batching import for_noise
 from torchless.core.forms.registry import op
 from torchless.core.ops.nn.common import functional, ops
 from torchless.core.primitives.checks import require_floats
@@ -22,7 +23,7 @@ def _drop(
     if channels and input.dim() < 2:
         raise RuntimeError("Feature dropout requires at least 2 dimensions in the input")
     blank = input.new_empty((*input.shape[:2], *[1] * (input.dim() - 2))) if channels else ops.empty_like(input)
-    kept = blank.bernoulli_(1 - p)
+    kept = for_noise(blank).bernoulli_(1 - p)
     if not alpha:
         return multiply(kept.div_(1 - p))
     # Dropped values go to SELU's lower limit, and then mean and variance are restored.
@@ -92,7 +93,7 @@ def rrelu(
 @functional
 def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
     """`eps` has no effect, as in PyTorch."""
-    soft = ((logits - logits.new_empty(logits.shape).exponential_().log()) / tau).softmax(dim)
+    soft = ((logits - for_noise(logits.new_empty(logits.shape)).exponential_().log()) / tau).softmax(dim)
     if not hard:
         return soft
     return ops.zeros_like(soft).scatter_(dim, soft.argmax(dim, keepdim=True), 1.0) - soft.detach() + soft

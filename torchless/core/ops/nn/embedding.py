@@ -1,10 +1,16 @@
 """Table look-ups."""
 
 import warnings
+from typing import Any
 
-from torchless.core.autograd.graph import tracking
+from torchless.core.autograd import forward
+from torchless.core.autograd.graph import record, tracking
+from torchless.core.dispatch.batching import Batch, all_samples, with_room_for
+from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.forms.registry import op
 from torchless.core.ops.nn.common import functional, ops, positions, widened
+from torchless.core.primitives import selection
+from torchless.core.primitives.selection import Selection
 from torchless.core.tensor import Tensor, dtypes
 
 
@@ -43,17 +49,47 @@ def embedding(
     padding_idx = _check_lookup(input, weight, padding_idx)
     if max_norm is not None:
         embedding_renorm_(weight, input, max_norm, norm_type)
-    indices = input.reshape(-1)
-    rows = weight.index_select(0, indices)
-    if tracking(weight):
-        if sparse:
-            warnings.warn("torchless has no sparse tensors, so this embedding's gradient is dense.", stacklevel=2)
-        if padding_idx is not None:
-            rows = rows.where((indices != padding_idx)[:, None], rows.detach())
-        if scale_grad_by_freq:
-            counts = indices.new_zeros(len(weight)).index_add(0, indices, ops.ones_like(indices))
-            rows = rows.detach() + (rows - rows.detach()) / counts.index_select(0, indices)[:, None]
-    return rows.reshape(*input.shape, weight.shape[1])
+    if sparse and tracking(weight):
+        warnings.warn("torchless has no sparse tensors, so this embedding's gradient is dense.", stacklevel=2)
+    return _look_up(weight, input, -1 if padding_idx is None else padding_idx, bool(scale_grad_by_freq))
+
+
+def _rows(indices: Tensor, width: int) -> Selection:
+    return Selection((*indices._layout.shape, width), (*[None] * indices.ndim, 1), (0,), trailing=1)
+
+
+def _look_up_each(call: Function, batch: Batch, weight: Tensor, indices: Tensor, *options: Any) -> Any:
+    counts_uses = len(options) > 1 and options[1]
+    return NotImplemented if batch.owns(weight) or counts_uses else call(weight, batch.whole(indices), *options)
+
+
+@primitive("embedding.default", forward=forward.linear, batching=_look_up_each)
+def _look_up(
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Tensor:
+    _check_lookup(indices, weight, None)
+    if not len(weight) and indices.numel():
+        raise RuntimeError("an embedding without rows has nothing to look up")
+    return selection.read(weight, _rows(indices, weight._layout.shape[1]), indices)
+
+
+@_look_up.backward
+def _record_look_up(
+    result: Tensor, weight: Tensor, indices: Tensor, padding_idx: int = -1, by_frequency: bool = False, _: bool = False
+) -> None:
+    record(result, "Embedding", (weight, _table_gradient, indices, len(weight), padding_idx, by_frequency))
+
+
+@primitive("embedding_dense_backward.default", composed=True)
+def _table_gradient(gradient: Tensor, indices: Tensor, count: int, padding_idx: int, by_frequency: bool) -> Tensor:
+    if by_frequency:
+        flat = indices.reshape(-1)
+        gradient = gradient / flat.new_zeros(count).index_add(0, flat, ops.ones_like(flat))[indices[..., None]]
+    table = with_room_for(gradient.new_zeros((count, gradient.shape[-1])), indices)
+    selection.write(table, _rows(indices, gradient.shape[-1]), [indices], gradient, "sum")
+    if padding_idx >= 0:
+        table[padding_idx] = 0
+    return table
 
 
 def _bag_of_each_index(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> tuple[Tensor, int]:
@@ -68,7 +104,11 @@ def _bag_of_each_index(input: Tensor, offsets: Tensor | None, include_last_offse
         raise ValueError("offsets has to be a 1D Tensor")
     if len(offsets) < include_last_offset:
         raise RuntimeError("include_last_offset: number of offset should be at least 1")
-    if offsets.device.type == "cpu" and len(offsets) and (offsets[0] != 0 or offsets[-1] > len(input)):
+    if (
+        offsets.device.type == "cpu"
+        and len(offsets)
+        and all_samples((offsets[0] != 0) | (offsets[-1] > len(input))).any()
+    ):
         raise RuntimeError(f"offsets must start at 0 and not exceed the input's length {len(input)}")
     offsets = offsets.long()
     starting = offsets.new_zeros(len(input) + 1).index_add(0, offsets, ops.ones_like(offsets))

@@ -5,7 +5,8 @@ import math
 import warnings
 from collections.abc import Callable
 
-from torchless.core.autograd.graph import named, tracking
+from torchless.core.autograd.graph import differentiated, named
+from torchless.core.dispatch.batching import all_samples
 from torchless.core.ops.nn.batch_norm import pairwise_distance
 from torchless.core.ops.nn.common import F, along, functional, ops, positions, widened
 from torchless.core.ops.nn.loss_reduction import check, resolve
@@ -140,8 +141,8 @@ def _class_loss(
     target = target.long()
     counted = target != ignore_index
     target = target.where(counted, 0)
-    if target.device.type == "cpu" and (stray := (target < 0) | (target >= classes)).any():
-        raise IndexError(f"Target {int(target[stray][0])} is out of bounds.")
+    if target.device.type == "cpu" and (stray := all_samples((target < 0) | (target >= classes))).any():
+        raise IndexError(f"Target {int(all_samples(target)[stray][0])} is out of bounds.")
     weighted = widened(log_probs)
     share = counted if weight is None else widened(weight)[target] * counted
     loss = -weighted.gather(dim, target.unsqueeze(dim)).squeeze(dim) * share
@@ -234,11 +235,11 @@ def binary_cross_entropy(
     if target.dtype != input.dtype:
         raise RuntimeError(f"Found dtype {target.dtype} but expected {input.dtype}")
     for name, values in (("input", input), ("target", target)):
-        if values.device.type == "cpu" and not ((values >= 0) & (values <= 1)).all():
+        if values.device.type == "cpu" and not all_samples((values >= 0) & (values <= 1)).all():
             raise RuntimeError(f"all elements of {name} should be between 0 and 1")
     p, wanted = widened(input), widened(target)
     loss = entropy(fixed := p.detach())
-    if tracking(p):  # at 0 and 1 the slope is infinite, and PyTorch limits it
+    if differentiated(p):  # at 0 and 1 the slope is infinite, and PyTorch limits it
         extreme = fixed * (1 - fixed) < _EPSILON
         limited = loss + (p - fixed) * (fixed - wanted.detach()) / _EPSILON
         loss = limited.where(extreme, entropy(p.masked_fill(extreme, 0.5)))
@@ -434,7 +435,7 @@ def multilabel_margin_loss(
     if target.shape != input.shape and (input.dim() == 2 or target.dim() > 1 or target.numel() != input.numel()):
         raise RuntimeError(f"inconsistent target size: {list(target.shape)} for input of size: {list(input.shape)}")
     labels, classes = target.reshape(scores.shape), scores.shape[1]
-    if labels.device.type == "cpu" and ((labels < -1) | (labels >= classes)).any():
+    if labels.device.type == "cpu" and all_samples((labels < -1) | (labels >= classes)).any():
         raise RuntimeError("argument #2 'target' is out of range")
     listed = (labels < 0).cumsum(1) == 0  # a negative entry ends a row's list of labels
     labels = labels.where(listed, 0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchless.core.autograd.graph import tracking
+from torchless.core.autograd.graph import differentiated
 from torchless.core.forms.registry import op
 from torchless.core.ops.nn.common import Size, along, in_format_of, ops, positions, spatial_shape, widened
 from torchless.core.primitives.checks import per_dim
@@ -120,7 +120,7 @@ def max_pool(
     return_indices: bool = False,
 ) -> Any:
     windows = _windows(f"max_pool{rank}d", input, rank, kernel_size, stride, padding, dilation, ceil_mode)
-    if return_indices or tracking(input):  # the whole gradient goes to the first of equal maxima
+    if return_indices or differentiated(input):  # the whole gradient goes to the first of equal maxima
         values, indices = _maxima(input, [_tap_table(window, input) for window in windows])
         return (values, indices) if return_indices else values
     lowest = -math.inf if input.is_floating_point() else np.iinfo(input.dtype._numpy).min

@@ -31,6 +31,7 @@ from torch.nn.modules._hooks import (
 from torch.nn.modules._state import _EXTRA_STATE_KEY_SUFFIX, _IncompatibleKeys
 from torch.nn.modules._tree import with_tree
 from torch.nn.parameter import Parameter
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.hooks import RemovableHandle
 from torchless.engine.compiled import thread as _compiled
 
@@ -364,7 +365,9 @@ def _convert_parameter(param: Parameter, convert: Callable[[Tensor], Tensor]) ->
     overwrites = torch.__future__.get_overwrite_module_params_on_conversion()
     if data is param and not overwrites:
         return param
-    if overwrites or data.is_meta != param.is_meta:  # as in PyTorch, a move to or from `meta` makes a new object
+    if torch.__future__.get_swap_module_params_on_conversion() or is_traceable_wrapper_subclass(data):
+        torch.utils.swap_tensors(param, Parameter(data, param.requires_grad))
+    elif overwrites or not torch._has_compatible_shallow_copy_type(param, data):  # as after a move to or from `meta`
         param = Parameter(data.detach(), param.requires_grad)
     else:
         param.data = data

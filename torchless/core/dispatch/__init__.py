@@ -1,0 +1,1 @@
+"""Primitives and their ATen names, and the step before kernels at which transforms, modes and subclasses sit."""

@@ -1,0 +1,115 @@
+"""Softmax and its logarithm."""
+
+import functools
+from typing import Any
+
+from torchless.core.autograd.forward import TangentOf
+from torchless.core.autograd.graph import record
+from torchless.core.dispatch.batching import along_dim
+from torchless.core.dispatch.operators import implements
+from torchless.core.dispatch.primitive import Function, primitive
+from torchless.core.forms.registry import op
+from torchless.core.lazy import fusion
+from torchless.core.primitives.checks import require_floats
+from torchless.core.tensor import Tensor, dtypes, empty
+from torchless.core.tensor.layout import wrap_dim
+from torchless.mappings.kernels.common import row_statistics
+
+
+def _in_aten(input: Tensor, dim: int, logarithm: bool = False, masked_rows_are_zero: bool = False) -> Any:
+    if masked_rows_are_zero:
+        return "_safe_softmax", (input, dim), {}
+    return "_log_softmax" if logarithm else "_softmax", (input, dim, False), {}
+
+
+def _tangent(
+    call: Function,
+    tangent_of: TangentOf,
+    result: Tensor,
+    input: Tensor,
+    dim: int,
+    logarithm: bool = False,
+    *_: Any,
+    **__: Any,
+) -> Tensor:
+    tangent, output = _widened(tangent_of(input), result)
+    centred = tangent - (tangent * (output.exp() if logarithm else output)).sum(dim, True)
+    return centred if logarithm else centred * output
+
+
+@primitive(spelling=_in_aten, forward=_tangent, batching=along_dim)
+def row_softmax(input: Tensor, dim: int, logarithm: bool = False, masked_rows_are_zero: bool = False) -> Tensor:
+    require_floats("softmax", input.dtype)
+    dim = wrap_dim(dim, input.ndim)
+    result = empty(input._layout.shape, input.dtype, input.device)
+    out, source = result, input
+    if dim != input.ndim - 1:
+        out, source = (tensor.reshape(tensor.shape or (1,)).movedim(dim, -1) for tensor in (result, input))
+    options: dict[str, Any] = {"logarithm": logarithm, "masked_rows_are_zero": masked_rows_are_zero}
+    fusion.launch(row_statistics.softmax, [out], source, batch=out.ndim - 1, work=4 * out.numel(), **options)
+    return result
+
+
+@row_softmax.backward
+def _record(result: Tensor, input: Tensor, dim: int, logarithm: bool = False, *_: Any, **__: Any) -> None:
+    name, rule = ("LogSoftmax", log_softmax_backward) if logarithm else ("Softmax", softmax_backward)
+    record(result, name, (input, rule, result, dim, input.dtype))
+
+
+def _widened(*tensors: Any) -> list[Tensor]:
+    return [tensor.to(dtypes.computed(tensor.dtype)) for tensor in tensors]
+
+
+@op("torch._softmax_backward_data")
+@primitive("_softmax_backward_data.default", composed=True)
+def softmax_backward(grad_output: Tensor, output: Tensor, dim: int, input_dtype: Any) -> Tensor:
+    gradient, output = _widened(grad_output, output)
+    return (output * (gradient - (gradient * output).sum(dim, True))).to(input_dtype)
+
+
+@primitive("_log_softmax_backward_data.default", composed=True)
+def log_softmax_backward(grad_output: Tensor, output: Tensor, dim: int, input_dtype: Any) -> Tensor:
+    gradient, output = _widened(grad_output, output)
+    return (gradient - output.exp() * gradient.sum(dim, True)).to(input_dtype)
+
+
+@implements("_softmax.default")
+def _softmax(input: Tensor, dim: int, half_to_float: bool, logarithm: bool = False) -> Tensor:
+    return row_softmax(input.float() if half_to_float else input, dim, logarithm)
+
+
+implements("_log_softmax.default")(functools.partial(_softmax, logarithm=True))
+
+
+@implements("_safe_softmax")
+def _safe_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    return row_softmax(input if dtype is None else input.to(dtype), dim, masked_rows_are_zero=True)
+
+
+@op("softmax", "torch.special.softmax")
+def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    return row_softmax(input if dtype is None else input.to(dtype), dim)
+
+
+@op("log_softmax", "torch.special.log_softmax")
+def log_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    return row_softmax(input if dtype is None else input.to(dtype), dim, logarithm=True)
+
+
+def _implicit_dim(input: Tensor, dim: int | None) -> int:
+    return int(input.ndim not in (0, 1, 3)) if dim is None else dim
+
+
+@op("torch.nn.functional.softmax")
+def functional_softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Tensor:
+    return softmax(input, _implicit_dim(input, dim), dtype)
+
+
+@op("torch.nn.functional.log_softmax")
+def functional_log_softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Tensor:
+    return log_softmax(input, _implicit_dim(input, dim), dtype)
+
+
+@op("torch.nn.functional.softmin")
+def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Tensor:
+    return softmax(-input, _implicit_dim(input, dim), dtype)

@@ -1,0 +1,105 @@
+"""What all views share. A view's kernel is stride arithmetic that ends in `view_of`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchless.core.autograd import forward, graph
+from torchless.core.autograd.view_gradients import Patch, record_parts, record_view
+from torchless.core.dispatch.primitive import Function, dispatch, inline_primitive
+from torchless.core.dispatch.state import Hollow, active, intercepts
+from torchless.core.tensor import Tensor, memory_formats, requires_grad, wrap
+from torchless.core.tensor.layout import Layout
+
+
+def view_of(parent: Tensor, layout: Layout, offset: int, op: Any, *args: Any) -> Tensor:
+    """The result of the view primitive `op(parent, *args)`, whose layout and offset it has worked out."""
+    if active and intercepts(parent):
+        return dispatch(op.primitive, (parent, *args), {})
+    view = wrap(parent._storage, layout, offset)
+    if parent._storage.tracked:
+        op.primitive.backward(view, parent, *args)
+    else:  # `_link`, spelled out
+        view._counts_writes = parent._counts_writes
+        view._base = parent if parent._base is None else parent._base
+    return view
+
+
+def views_of(parent: Tensor, windows: Sequence[tuple[Layout, int]], op: Any, *args: Any) -> tuple[Tensor, ...]:
+    """The same for a primitive that cuts its parent into parts."""
+    if active and intercepts(parent):
+        return tuple(dispatch(op.primitive, (parent, *args), {}))
+    parts = tuple([wrap(parent._storage, layout, offset) for layout, offset in windows])
+    op.primitive.backward(parts, parent, *args)
+    return parts
+
+
+def share_counter(view: Tensor, parent: Tensor) -> None:
+    """A subclass's view is a new wrapper, but a write to either must count for both."""
+    if type(view._storage) is Hollow is type(parent._storage):
+        view._storage = parent._storage
+    view._counts_writes = parent._counts_writes
+
+
+def _link(view: Tensor, parent: Tensor) -> bool:
+    """Give a view its base, and say whether it needs a history."""
+    share_counter(view, parent)
+    needs_history = requires_grad(parent)
+    if view is parent or (needs_history and not (graph.mode.enabled and view._layout.dtype._kind in "fc")):
+        return False
+    view._base = parent if parent._base is None else parent._base
+    return needs_history
+
+
+def _declare(names: tuple[str, ...], backward: Function, **rules: Any) -> Any:
+    return inline_primitive(*names, backward=backward, aliases=True, **{"forward": forward.linear, **rules})
+
+
+def view_primitive(*names: str, adjoint: Function, node: str = "", **rules: Any) -> Callable[[Function], Any]:
+    """`adjoint(gradient, parent's layout, *args)` is the parent's gradient."""
+    node = node or names[0].partition(".")[0]
+
+    def backward(view: Tensor, parent: Tensor, *args: Any) -> None:
+        if _link(view, parent):
+            record_view(view, node, parent, adjoint, parent._layout, *args)
+
+    return _declare(names, backward, **rules)
+
+
+def strided_primitive(name: str, adjoint: Function, **rules: Any) -> Callable[[Function], Any]:
+    """For a view whose `adjoint(gradient, view's window, parent's window)` needs the offsets too."""
+
+    def backward(view: Tensor, parent: Tensor, *args: Any) -> None:
+        if _link(view, parent):
+            record_view(view, name, parent, adjoint, (view._layout, view._offset), (parent._layout, parent._offset))
+
+    return _declare((name,), backward, **rules)
+
+
+def parts_primitive(name: str, join: Function, **rules: Any) -> Callable[[Function], Any]:
+    """`join(gradients, layouts, *args)` is the parent's gradient. A part that was not used has None for its own."""
+    node = name.partition(".")[0].title().replace("_", "")
+
+    def backward(parts: Sequence[Tensor], parent: Tensor, *args: Any) -> None:
+        if sum([_link(part, parent) for part in parts]):
+            record_parts(parts, node, parent, lambda gradients, layouts: join(gradients, layouts, *args))
+
+    return _declare((name,), backward, **rules)
+
+
+def placed(view: Function, whole: Function) -> Function:
+    """The adjoint of a view that takes some elements, once each. `whole(gradient, shape, *args)` adds the zeros."""
+
+    def adjoint(gradient: Tensor, parent: Layout, *args: Any) -> Any:
+        if graph.mode.enabled or active:
+            return whole(gradient, parent.shape, *args)
+        return Patch(
+            gradient, lambda total: view(total, *args), memory_formats.like(parent, parent.dtype, parent.device)
+        )
+
+    return adjoint
+
+
+def in_zeros(view: Function, gradient: Tensor, shape: Any, *args: Any) -> Tensor:
+    whole = gradient.new_zeros(shape)
+    view(whole, *args).copy_(gradient)
+    return whole

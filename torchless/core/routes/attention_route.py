@@ -1,0 +1,62 @@
+"""Attention in one kernel, on the CPU or a GPU. The operands have the same batch dimensions. Autograd is not told."""
+
+import functools
+import math
+from typing import Any
+
+from torchless.core.lazy import fusion
+from torchless.core.primitives.pointwise import copied
+from torchless.core.routes.matmul import stored_by_rows
+from torchless.core.tensor import Tensor, allocated, dtypes, strides, wrap
+from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, packed, strided
+from torchless.engine.backends.cpu.cpu_device import host
+from torchless.mappings.kernels.cpu import cpu_attention
+
+
+def fused(layout: Layout, operands: list[Tensor], causal: bool, scale: float) -> Tensor | None:
+    """None where there is no such kernel for these."""
+    if layout.backend is None or not layout.numel or not operands[1]._layout.numel:
+        return None
+    if layout.backend.is_host:
+        result = _in_tiles(layout, operands, causal, scale)
+        return result if result._layout is layout else copied(result, layout)
+    from torchless.core.routes import tiling
+
+    return tiling.attention(
+        layout, [*operands[:3], *[additive(mask, layout.dtype) for mask in operands[3:]]], causal, scale
+    )
+
+
+def additive(mask: Tensor, dtype: dtypes.dtype) -> Tensor:
+    if mask.dtype is not dtypes.bool:
+        return mask
+    distinct = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+    return mask.new_zeros((), dtype=dtype).where(distinct, -math.inf).expand(mask.shape)
+
+
+@functools.lru_cache(CACHE_ENTRIES)
+def _tiling(layout: Layout, *operands: Layout) -> tuple[Layout, Layout, list[Layout | None], dict[str, Any]]:
+    """The result in its computed dtype, the kernel's view of it, the copies that BLAS needs, and how to launch."""
+    dtype, (*batch, queries, depth), keys = dtypes.computed(layout.dtype), operands[0].shape, operands[1].shape[-2]
+    result = strided(layout.shape, layout.strides, dtype, layout.device)
+    out = strides.reshaped(result, (*batch, queries, -1))
+    assert out is not None
+    by_blas = queries > 3 and min(keys, depth, layout.shape[-1]) > 1 and host.has_blas
+    copies = [
+        packed(own.shape, dtype, own.device)
+        if by_blas and (own.dtype is not dtype or not stored_by_rows(own))
+        else None
+        for own in operands
+    ]
+    return result, out, copies, {"batch": len(batch), "work": out.numel * keys // 4, "by_blas": by_blas}
+
+
+def _in_tiles(layout: Layout, operands: list[Tensor], causal: bool, scale: float) -> Tensor:
+    layout, out, copies, settings = _tiling(layout, operands[0]._layout, operands[1]._layout, operands[2]._layout)
+    for at, copy in enumerate(copies):
+        operands[at] = operands[at] if copy is None else copied(operands[at], copy)
+        fusion.readable(operands[at]._storage)
+    result, number = allocated(layout), fusion.Number(scale, out.dtype)
+    target = wrap(result._storage, out)
+    fusion.launch(cpu_attention.attend, [target], *operands[:3], number, *operands[3:], causal=causal, **settings)
+    return result
