@@ -1,13 +1,11 @@
-"""Collectives and messages. Tensors pass through host memory, and a collective has finished when it returns."""
+"""Collectives on tensors. Each stages its tensors at once, and leaves the rest to the group's thread."""
 
 from __future__ import annotations
 
 import enum
 import functools
 import inspect
-import pickle
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -15,11 +13,11 @@ import numpy as np
 
 import torch
 from torch import Tensor
-from torch.distributed.distributed_c10d import GroupMember, ProcessGroup, _resolve, get_global_rank, get_group_rank
+from torch.distributed._groups import Group, GroupMember, place_in, resolve
+from torch.distributed._staging import Staged, reduced_as, source, target
+from torch.distributed._work import Disagreement, Work
 
-Group = ProcessGroup | None
-
-_NOTHING = np.empty(0, np.uint8)
+NOTHING = np.empty(0, np.uint8)
 
 
 class ReduceOp(enum.Enum):
@@ -27,130 +25,147 @@ class ReduceOp(enum.Enum):
 
 
 ReduceOp.RedOpType = ReduceOp  # type: ignore[attr-defined]
-_MPI_OPERATIONS = {ReduceOp.AVG: "SUM", ReduceOp.PRODUCT: "PROD"}
-_SUMMED_AS = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.bool: torch.int32}
 
 
-class Work:
-    """The handle of an operation that may still be running."""
+def collective(begin: Callable[..., Work | None]) -> Callable[..., Any]:
+    """Does nothing on the ranks outside `group`, and waits for the work unless `async_op` asks for its handle."""
+    names = list(inspect.signature(begin).parameters)
 
-    def __init__(self, finish: Callable[[], int] | None = None) -> None:
-        self._finish, self._peer = finish, -1
-
-    def wait(self) -> bool:
-        if self._finish is not None:
-            self._peer, self._finish = self._finish(), None
-        return True
-
-    def is_completed(self) -> bool:
-        return self.wait()
-
-
-def _host_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    # Always a copy: once numpy has seen a tensor's memory, ops on that tensor no longer fuse.
-    return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="cpu").copy_(tensor.detach())
-
-
-def _bytes_of(tensor: Tensor) -> np.ndarray:
-    return _host_copy(tensor).view(-1).view(torch.uint8).numpy()
-
-
-def _fill(tensor: Tensor, data: np.ndarray) -> None:
-    expected = tensor.numel() * tensor.element_size()
-    if data.size != expected:
-        raise RuntimeError(f"Received {data.size} bytes for a tensor of {expected}: the ranks disagree on its size")
-    if expected:
-        tensor.data.copy_(torch.from_numpy(data.copy()).view(tensor.dtype).view(tensor.shape))
-
-
-def _fill_each(tensors: Sequence[Tensor] | None, parts: Sequence[np.ndarray]) -> None:
-    for tensor, part in zip(_one_per_rank(tensors, len(parts)), parts, strict=True):
-        _fill(tensor, part)
-
-
-def _one_per_rank(items: Sequence[Any] | None, size: int) -> Sequence[Any]:
-    if items is None or len(items) != size:
-        raise ValueError(f"Expected a list with one item for each of the {size} ranks")
-    return items
-
-
-def _pickled(value: Any) -> np.ndarray:
-    return np.frombuffer(pickle.dumps(value), np.uint8)
-
-
-def _place(group: Group, global_rank: int | None, group_rank: int | None) -> int:
-    if group_rank is None:
-        return get_group_rank(group, global_rank or 0)
-    if global_rank is not None:
-        raise ValueError("Can't specify both group_rank and global_rank")
-    return group_rank
-
-
-def _collective(function: Callable[..., None]) -> Callable[..., Work | None]:
-    """Does nothing on the ranks outside `group`, and returns a handle if `async_op` asks for one."""
-    signature = inspect.signature(function)
-
-    @functools.wraps(function)
+    @functools.wraps(begin)
     def run(*args: Any, **kwargs: Any) -> Work | None:
-        given = signature.bind(*args, **kwargs).arguments
+        given = dict(zip(names, args)) | kwargs
         if given.get("group") == GroupMember.NON_GROUP_MEMBER:
             return None
-        function(*args, **kwargs)
-        return Work() if given.get("async_op") else None
+        work = begin(*args, **kwargs)
+        if work is None or given.get("async_op"):
+            return work
+        work.wait()
+        return None
 
     return run
 
 
-def _reduced(tensor: Tensor, op: ReduceOp, group: Group) -> Tensor:
-    members, values = _resolve(group), _host_copy(tensor, _SUMMED_AS.get(tensor.dtype))
-    members._transport.all_reduce(values.view(-1).numpy(), _MPI_OPERATIONS.get(op, op.name))
-    return values / members.size() if op is ReduceOp.AVG else values
+def one_per_rank(items: Sequence[Any] | None, group: Group) -> Sequence[Any]:
+    if items is None or len(items) != resolve(group).size():
+        raise ValueError(f"Expected a list with one item for each of the {resolve(group).size()} ranks")
+    return items
 
 
-def _to_all(data: np.ndarray, group: Group) -> list[np.ndarray]:
-    return _resolve(group)._transport.exchange([data] * _resolve(group).size())
+def _described(tensor: Tensor) -> str:
+    return f"{tensor.numel()} values of {tensor.dtype}"
 
 
-def _to_root(data: np.ndarray, root: int, group: Group) -> list[np.ndarray] | None:
-    members = _resolve(group)
-    parts = members._transport.exchange([data if rank == root else _NOTHING for rank in range(members.size())])
-    return parts if members.rank() == root else None
+def _reduction(op: ReduceOp, dtype: torch.dtype) -> str:
+    if not isinstance(op, ReduceOp):
+        raise TypeError(f"op must be a ReduceOp, not {op!r}")
+    if dtype.is_complex and op not in (ReduceOp.SUM, ReduceOp.AVG):
+        raise ValueError(f"Complex tensors cannot be reduced by {op.name}")
+    if dtype.is_floating_point and op in (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR):
+        raise RuntimeError(f"{op.name} needs integers, not {dtype}")
+    return "SUM" if op is ReduceOp.AVG else op.name
 
 
-def _from_root(items: Sequence[Any] | None, encode: Callable[[Any], np.ndarray], root: int, group: Group) -> np.ndarray:
-    members = _resolve(group)
-    parts = [_NOTHING] * members.size()
-    if members.rank() == root:
-        parts = [encode(item) for item in _one_per_rank(items, members.size())]
-    return members._transport.exchange(parts)[root]
+def _store_reduced(result: Staged, op: ReduceOp, ranks: int) -> None:
+    if op is ReduceOp.AVG:
+        result.host.div_(ranks, rounding_mode=None if result.host.dtype._kind in "fc" else "trunc")
+    result.store()
 
 
-@_collective
-def barrier(group: Group = None, async_op: bool = False, device_ids: Sequence[int] | None = None) -> None:
-    _to_all(_NOTHING, group)
+def _require_multiple(whole: Tensor, share: Tensor, group: Group) -> None:
+    ranks = resolve(group).size()
+    if whole.numel() != share.numel() * ranks or whole.dtype != share.dtype:
+        raise RuntimeError(f"{ranks} ranks with {_described(share)} each do not make {_described(whole)}")
 
 
-def monitored_barrier(group: Group = None, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-    """A barrier under the group's own timeout. Every wait here names a rank that has ended."""
-    barrier(group)
+def _exchange(intent: str, outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None], group: Group) -> Work:
+    """Receive `outputs[rank]` from each rank, and send it `inputs[rank]`."""
+    worker = resolve(group)._worker
+    staged = {id(tensor): source(tensor) for tensor in {id(each): each for each in inputs if each is not None}.values()}
+    targets = [None if tensor is None else target(tensor) for tensor in outputs]
+
+    def transfer(notes: list[Any]) -> None:
+        for sender, (_, sent) in enumerate(notes):
+            for receiver, (expected, _) in enumerate(notes):
+                if sent[receiver] != expected[sender]:
+                    raise Disagreement(
+                        f"In {intent}, rank {sender} has {sent[receiver]} for rank {receiver}, "
+                        f"which expects {expected[sender]}"
+                    )
+        incoming = [NOTHING if each is None else each.bytes for each in targets]
+        outgoing = [NOTHING if tensor is None else staged[id(tensor)].bytes for tensor in inputs]
+        # An output may be the very memory of an input.
+        outgoing = [out.copy() if any(np.may_share_memory(out, each) for each in incoming) else out for out in outgoing]
+        worker.transport.all_to_all(incoming, outgoing)
+        for each in filter(None, targets):
+            each.store()
+
+    note = [[None if tensor is None else _described(tensor) for tensor in side] for side in (outputs, inputs)]
+    return worker.collective(intent, transfer, [tensor for tensor in outputs if tensor is not None], note)
 
 
-@_collective
+def _only_at(root: int, tensor: Tensor, group: Group) -> list[Tensor | None]:
+    return [tensor if rank == root else None for rank in range(resolve(group).size())]
+
+
+def _list_at(root: int, tensors: Sequence[Tensor] | None, group: Group) -> Sequence[Tensor | None]:
+    if resolve(group).rank() == root:
+        return one_per_rank(tensors, group)
+    if tensors:
+        raise ValueError("Only the rank that gathers or scatters may pass a list of tensors")
+    return [None] * resolve(group).size()
+
+
+@collective
+def barrier(
+    group: Group = None,
+    async_op: bool = False,
+    device_ids: Sequence[int] | None = None,
+    timeout: timedelta | None = None,
+) -> Work:
+    seconds = None if timeout is None else timeout.total_seconds()
+    return resolve(group)._worker.collective("barrier", lambda notes: None, timeout=seconds)
+
+
+def monitored_barrier(
+    group: Group = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
+) -> None:
+    """Every barrier here names all the ranks that did not come, as `wait_all_ranks` asks."""
+    barrier(group, timeout=timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout)
+
+
+@collective
 def broadcast(
     tensor: Tensor, src: int | None = None, group: Group = None, async_op: bool = False, group_src: int | None = None
-) -> None:
-    root, members, data = _place(group, src, group_src), _resolve(group), _bytes_of(tensor)
-    members._transport.broadcast(data, root)
-    if members.rank() != root:
-        _fill(tensor, data)
+) -> Work:
+    root, worker = place_in(group, src, group_src), resolve(group)._worker
+    sends = resolve(group).rank() == root
+    staged = source(tensor) if sends else target(tensor)
+
+    def transfer(notes: list[Any]) -> None:
+        worker.transport.broadcast(staged.bytes, root)
+        if not sends:
+            staged.store()
+
+    return worker.collective(f"broadcast of {_described(tensor)} from rank {root}", transfer, [tensor])
 
 
-@_collective
-def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM, group: Group = None, async_op: bool = False) -> None:
-    tensor.data.copy_(_reduced(tensor, op, group))
+def _reduce(name: str, tensor: Tensor, op: ReduceOp, group: Group, keeps: bool) -> Work:
+    members, operation = resolve(group), _reduction(op, tensor.dtype)
+    staged = Staged(tensor if keeps else tensor.clone(), read=True, written=True, dtype=reduced_as(tensor.dtype))
+
+    def transfer(notes: list[Any]) -> None:
+        members._worker.transport.all_reduce(staged.values, operation)
+        _store_reduced(staged, op, members.size())
+
+    return members._worker.collective(f"{name} by {op.name} of {_described(tensor)}", transfer, [tensor])
 
 
-@_collective
+@collective
+def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM, group: Group = None, async_op: bool = False) -> Work:
+    return _reduce("all_reduce", tensor, op, group, keeps=True)
+
+
+@collective
 def reduce(
     tensor: Tensor,
     dst: int | None = None,
@@ -158,43 +173,71 @@ def reduce(
     group: Group = None,
     async_op: bool = False,
     group_dst: int | None = None,
-) -> None:
-    result = _reduced(tensor, op, group)
-    if _resolve(group).rank() == _place(group, dst, group_dst):
-        tensor.data.copy_(result)
+) -> Work:
+    root = place_in(group, dst, group_dst)
+    return _reduce(f"reduce to rank {root}", tensor, op, group, keeps=resolve(group).rank() == root)
 
 
-@_collective
+@collective
 def reduce_scatter_single(
     output: Tensor, input: Tensor, op: ReduceOp = ReduceOp.SUM, group: Group = None, async_op: bool = False
-) -> None:
-    output.data.copy_(_reduced(input, op, group).view(_resolve(group).size(), *output.shape)[_resolve(group).rank()])
+) -> Work:
+    members, operation = resolve(group), _reduction(op, input.dtype)
+    _require_multiple(input, output, group)
+    whole, share = source(input, reduced_as(input.dtype)), target(output, reduced_as(input.dtype))
+
+    def transfer(notes: list[Any]) -> None:
+        members._worker.transport.reduce_scatter(share.values, whole.values, operation)
+        _store_reduced(share, op, members.size())
+
+    return members._worker.collective(f"reduce_scatter by {op.name} of {_described(input)}", transfer, [output])
 
 
+@collective
 def reduce_scatter(
     output: Tensor,
     input_list: Sequence[Tensor],
     op: ReduceOp = ReduceOp.SUM,
     group: Group = None,
     async_op: bool = False,
-) -> Work | None:
-    return reduce_scatter_single(output, torch.stack(list(input_list)), op, group, async_op)
+) -> Work:
+    members, operation = resolve(group), _reduction(op, output.dtype)
+    sizes = [tensor.numel() for tensor in one_per_rank(input_list, group)]
+    joined = torch.cat([tensor.detach().reshape(-1) for tensor in input_list])
+    if len(set(sizes)) == 1:
+        return reduce_scatter_single(output, joined, op, group, async_op=True)
+    whole = Staged(joined, read=True, written=True, dtype=reduced_as(output.dtype))
+    share = target(output, reduced_as(output.dtype))
+
+    def transfer(notes: list[Any]) -> None:
+        members._worker.transport.all_reduce(whole.values, operation)
+        share.values[:] = np.split(whole.values, np.cumsum(sizes))[members.rank()]
+        _store_reduced(share, op, members.size())
+
+    return members._worker.collective(f"reduce_scatter by {op.name} of {sizes} {output.dtype}", transfer, [output])
 
 
-@_collective
-def all_gather(tensor_list: Sequence[Tensor], tensor: Tensor, group: Group = None, async_op: bool = False) -> None:
-    _fill_each(tensor_list, _to_all(_bytes_of(tensor), group))
+@collective
+def all_gather_single(output_tensor: Tensor, input_tensor: Tensor, group: Group = None, async_op: bool = False) -> Work:
+    _require_multiple(output_tensor, input_tensor, group)
+    worker, share, whole = resolve(group)._worker, source(input_tensor), target(output_tensor)
 
+    def transfer(notes: list[Any]) -> None:
+        worker.transport.all_gather(whole.bytes, share.bytes)
+        whole.store()
 
-@_collective
-def all_gather_single(output_tensor: Tensor, input_tensor: Tensor, group: Group = None, async_op: bool = False) -> None:
-    _fill(output_tensor, np.concatenate(_to_all(_bytes_of(input_tensor), group)))
+    return worker.collective(f"all_gather_into_tensor of {_described(input_tensor)}", transfer, [output_tensor])
 
 
 all_gather_into_tensor, reduce_scatter_tensor = all_gather_single, reduce_scatter_single
 
 
-@_collective
+@collective
+def all_gather(tensor_list: Sequence[Tensor], tensor: Tensor, group: Group = None, async_op: bool = False) -> Work:
+    return _exchange("all_gather", one_per_rank(tensor_list, group), [tensor] * len(tensor_list), group)
+
+
+@collective
 def gather(
     tensor: Tensor,
     gather_list: Sequence[Tensor] | None = None,
@@ -202,12 +245,12 @@ def gather(
     group: Group = None,
     async_op: bool = False,
     group_dst: int | None = None,
-) -> None:
-    if parts := _to_root(_bytes_of(tensor), _place(group, dst, group_dst), group):
-        _fill_each(gather_list, parts)
+) -> Work:
+    root = place_in(group, dst, group_dst)
+    return _exchange(f"gather to rank {root}", _list_at(root, gather_list, group), _only_at(root, tensor, group), group)
 
 
-@_collective
+@collective
 def scatter(
     tensor: Tensor,
     scatter_list: Sequence[Tensor] | None = None,
@@ -215,22 +258,25 @@ def scatter(
     group: Group = None,
     async_op: bool = False,
     group_src: int | None = None,
-) -> None:
-    _fill(tensor, _from_root(scatter_list, _bytes_of, _place(group, src, group_src), group))
+) -> Work:
+    root = place_in(group, src, group_src)
+    inputs = _list_at(root, scatter_list, group)
+    return _exchange(f"scatter from rank {root}", _only_at(root, tensor, group), inputs, group)
 
 
-@_collective
+@collective
 def all_to_all(
     output_tensor_list: Sequence[Tensor],
     input_tensor_list: Sequence[Tensor],
     group: Group = None,
     async_op: bool = False,
-) -> None:
-    outgoing = [_bytes_of(tensor) for tensor in _one_per_rank(input_tensor_list, _resolve(group).size())]
-    _fill_each(output_tensor_list, _resolve(group)._transport.exchange(outgoing))
+) -> Work:
+    return _exchange(
+        "all_to_all", one_per_rank(output_tensor_list, group), one_per_rank(input_tensor_list, group), group
+    )
 
 
-@_collective
+@collective
 def all_to_all_single(
     output: Tensor,
     input: Tensor,
@@ -238,103 +284,11 @@ def all_to_all_single(
     input_split_sizes: Sequence[int] | None = None,
     group: Group = None,
     async_op: bool = False,
-) -> None:
+) -> Work:
     def parts(tensor: Tensor, sizes: Sequence[int] | None) -> Sequence[Tensor]:
-        ranks = _resolve(group).size()
-        return tensor.detach().split(list(sizes or [len(tensor) // ranks] * ranks))
+        ranks = resolve(group).size()
+        return one_per_rank(tensor.detach().split(list(sizes or [len(tensor) // ranks] * ranks)), group)
 
-    all_to_all(parts(output, output_split_sizes), parts(input, input_split_sizes), group)
-
-
-@_collective
-def all_gather_object(object_list: list[Any], obj: Any, group: Group = None) -> None:
-    object_list[:] = [pickle.loads(part.data) for part in _to_all(_pickled(obj), group)]
-
-
-@_collective
-def gather_object(
-    obj: Any,
-    object_gather_list: list[Any] | None = None,
-    dst: int | None = None,
-    group: Group = None,
-    group_dst: int | None = None,
-) -> None:
-    if parts := _to_root(_pickled(obj), _place(group, dst, group_dst), group):
-        if object_gather_list is None:
-            raise ValueError("Argument object_gather_list must be specified on destination rank.")
-        object_gather_list[:] = [pickle.loads(part.data) for part in parts]
-
-
-@_collective
-def broadcast_object_list(
-    object_list: list[Any],
-    src: int | None = None,
-    group: Group = None,
-    device: Any = None,
-    group_src: int | None = None,
-) -> None:
-    root = _place(group, src, group_src)
-    data = _from_root([object_list] * _resolve(group).size(), _pickled, root, group)
-    if _resolve(group).rank() != root:
-        object_list[:] = pickle.loads(data.data)
-
-
-@_collective
-def scatter_object_list(
-    scatter_object_output_list: list[Any],
-    scatter_object_input_list: Sequence[Any] | None = None,
-    src: int | None = None,
-    group: Group = None,
-    group_src: int | None = None,
-) -> None:
-    data = _from_root(scatter_object_input_list, _pickled, _place(group, src, group_src), group)
-    scatter_object_output_list[0] = pickle.loads(data.data)
-
-
-def isend(
-    tensor: Tensor, dst: int | None = None, group: Group = None, tag: int = 0, group_dst: int | None = None
-) -> Work:
-    return Work(_resolve(group)._transport.post(_bytes_of(tensor), _place(group, dst, group_dst), tag, sending=True))
-
-
-def irecv(
-    tensor: Tensor, src: int | None = None, group: Group = None, tag: int = 0, group_src: int | None = None
-) -> Work:
-    data, peer = _bytes_of(tensor), None if src is None and group_src is None else _place(group, src, group_src)
-    wait = _resolve(group)._transport.post(data, peer, tag, sending=False)
-
-    def finish() -> int:
-        sender = wait()
-        _fill(tensor, data)
-        return get_global_rank(group, sender)
-
-    return Work(finish)
-
-
-def send(
-    tensor: Tensor, dst: int | None = None, group: Group = None, tag: int = 0, group_dst: int | None = None
-) -> None:
-    isend(tensor, dst, group, tag, group_dst).wait()
-
-
-def recv(
-    tensor: Tensor, src: int | None = None, group: Group = None, tag: int = 0, group_src: int | None = None
-) -> int:
-    """Returns the rank that sent the tensor."""
-    work = irecv(tensor, src, group, tag, group_src)
-    work.wait()
-    return work._peer
-
-
-@dataclass
-class P2POp:
-    op: Callable[..., Work]
-    tensor: Tensor
-    peer: int | None = None
-    group: Group = None
-    tag: int = 0
-    group_peer: int | None = None
-
-
-def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
-    return [each.op(each.tensor, each.peer, each.group, each.tag, each.group_peer) for each in p2p_op_list]
+    work = _exchange("all_to_all", parts(output, output_split_sizes), parts(input, input_split_sizes), group)
+    work._results[:] = [output]
+    return work

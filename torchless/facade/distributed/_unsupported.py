@@ -11,8 +11,6 @@ _SHARDING = (
     "torchless does not shard tensors between processes. Replicate the model with DistributedDataParallel, "
     "or spread it over one process's devices with a device map."
 )
-_UNEVEN_INPUTS = "every rank must take the same number of steps. Pad the data, as DistributedSampler does."
-_FULL_AVERAGES = "gradients are always averaged in full. Remove the communication hook."
 
 _FSDP_1 = (
     "FullyShardedDataParallel BackwardPrefetch CPUOffload MixedPrecision ShardingStrategy StateDictType "
@@ -38,13 +36,6 @@ _REFUSED = {
         "AsyncCollectiveTensor all_gather_tensor all_to_all_single all_to_all_single_autograd permute_tensor "
         "wait_tensor"
     ),
-    "algorithms": "",
-    "algorithms.join": "Join",
-    "algorithms.ddp_comm_hooks": "",
-    "algorithms.ddp_comm_hooks.default_hooks": (
-        "fp16_compress_hook bf16_compress_hook fp16_compress_wrapper bf16_compress_wrapper"
-    ),
-    "algorithms.ddp_comm_hooks.powerSGD_hook": "PowerSGDState powerSGD_hook batched_powerSGD_hook",
 }
 
 
@@ -70,7 +61,7 @@ def declare(package: str) -> None:
             parent, _, child = full_name.rpartition(".")
             sys.modules[full_name] = module_from_spec(ModuleSpec(full_name, None, is_package=True))
             setattr(sys.modules[parent], child, sys.modules[full_name])
-        advice = _FULL_AVERAGES if "hook" in path else _UNEVEN_INPUTS if "join" in path else _SHARDING
+        advice = _SHARDING
         for name in names.split():
             if name not in made:
                 made[name] = refusing(full_name, name, advice)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import multiprocessing
 import signal
 import sys
@@ -11,6 +12,14 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 _TERMINATE_SECONDS = 10
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+
+def end_with_parent(how: int = 9) -> None:
+    """On Linux, this process gets the signal when the thread that started it ends, even if that was killed."""
+    if _prctl is not None:
+        _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(how))
 
 
 class ProcessException(Exception):
@@ -36,8 +45,11 @@ class ProcessExitedException(ProcessException):
 
 
 def _run(fn: Callable[..., Any], index: int, args: tuple[Any, ...], report: Connection) -> None:
+    end_with_parent(signal.SIGINT)
     try:
         fn(index, *args)
+    except KeyboardInterrupt:
+        pass  # the parent has it too, or has ended
     except Exception:
         report.send(traceback.format_exc())
         sys.exit(1)
@@ -105,8 +117,12 @@ def start_processes(
         their_end.close()
         reports.append(report)
     context = ProcessContext(processes, reports)
-    while join and not context.join():
-        pass
+    try:
+        while join and not context.join():
+            pass
+    except KeyboardInterrupt:
+        context._stop_all(grace_period=1)
+        raise
     return None if join else context
 
 

@@ -1,1 +1,1 @@
-"""The errors of a launch, under the names that `accelerate launch` imports."""
+"""What launched programs and launchers import from PyTorch's elastic agent. `launcher` does the work."""

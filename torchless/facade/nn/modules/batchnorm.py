@@ -9,7 +9,6 @@ from torch.nn.modules._layer import has_bias, new_parameter, reset_to_identity, 
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.module import Module
 from torch.nn.parameter import UninitializedBuffer, is_lazy
-from torchless.errors import UnsupportedError
 
 __all__ = [
     "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "LazyBatchNorm1d", "LazyBatchNorm2d", "LazyBatchNorm3d",
@@ -85,6 +84,9 @@ class _BatchNorm(_NormBase):
             self.num_batches_tracked.add_(1)
             if self.momentum is None:  # a plain average over all batches
                 momentum = 1 / float(self.num_batches_tracked)
+        return self._normalized(input, momentum)
+
+    def _normalized(self, input: Tensor, momentum: float) -> Tensor:
         frozen = self.training and not self.track_running_stats
         mean, var = (None, None) if frozen else (self.running_mean, self.running_var)
         from_batch = self.training or (mean is None and var is None)
@@ -124,7 +126,7 @@ class _LazyNormBase(LazyModuleMixin, _NormBase):
 
 
 class SyncBatchNorm(_BatchNorm):
-    """Batch normalisation; training it across several processes is refused."""
+    """Batch normalisation that, in training, takes its statistics from the batches of all ranks."""
 
     def __init__(
         self,
@@ -146,14 +148,13 @@ class SyncBatchNorm(_BatchNorm):
         if input.dim() < 2:
             raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _normalized(self, input: Tensor, momentum: float) -> Tensor:
         distributed = torch.distributed
-        joined = self.training and distributed.is_available() and distributed.is_initialized()
-        if joined and distributed.get_world_size(self.process_group) > 1:
-            raise UnsupportedError(
-                "SyncBatchNorm cannot share batch statistics between processes. Use BatchNorm, or train in one process."
-            )
-        return super().forward(input)
+        if self.training and distributed.is_initialized() and distributed.get_world_size(self.process_group) > 1:
+            from torch.nn.parallel._batch_statistics import shared_batch_norm  # which imports the modules
+
+            return shared_batch_norm(input, self, momentum, self.process_group)
+        return super()._normalized(input, momentum)
 
     @classmethod
     def convert_sync_batchnorm(cls, module: Module, process_group: Any = None) -> Module:

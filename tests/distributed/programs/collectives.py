@@ -61,3 +61,4 @@ assert dist.get_rank(ends) == [0, -1, 1][rank]
 assert after(dist.broadcast, own(), src=2, group=ends) == everyone[1 if rank == 1 else 2]
 dist.barrier()
 dist.destroy_process_group()
+print("passed")

@@ -1,0 +1,1 @@
+"""Activation checkpointing, as a wrapper around modules."""
