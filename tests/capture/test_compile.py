@@ -36,7 +36,7 @@ def count(x, steps, by=1):
     return x
 
 
-def test_a_replay_follows_new_inputs_numbers_sizes_and_state(device, engine):
+def test_queued_launches_follow_new_inputs_numbers_sizes_and_state(device, engine):
     state = {"by": 1.0, "calls": torch.zeros(2, device=device)}
 
     @torch.compile(mode="reduce-overhead")
@@ -53,7 +53,7 @@ def test_a_replay_follows_new_inputs_numbers_sizes_and_state(device, engine):
         assert engine.runtime.totals.totals.graph_launches - before >= 6
 
 
-def test_a_replay_keeps_its_order_with_copies_other_threads_and_errors(gpu, device):
+def test_queued_launches_keep_their_order_with_copies_other_threads_and_errors(gpu, device):
     x, seen = torch.zeros(2).to(device), []
     x.add_((x + 0) + x).add_(0)  # on OpenCL a plan's first launch does not wait
 
@@ -72,7 +72,7 @@ def test_a_replay_keeps_its_order_with_copies_other_threads_and_errors(gpu, devi
     assert not gpu._waiting and (seen, x.tolist()) == ([[13, 24]], [13, 24])
 
 
-def test_nothing_is_readable_after_a_replay_that_the_driver_refused(gpu, device, monkeypatch):
+def test_nothing_is_readable_after_launches_that_the_driver_refused(gpu, device, monkeypatch):
     x = torch.zeros(2).to(device).add_(1)
     monkeypatch.setattr(gpu, "_failure", 0)
     monkeypatch.setattr(gpu, "_prepare", lambda records: lambda: -5)

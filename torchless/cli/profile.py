@@ -41,7 +41,7 @@ def profile(options: argparse.Namespace) -> int:
     averages = sorted(profiler.key_averages(), key=lambda average: -average.cpu_time_total)
     groups = {f"{kind}s": [_row(row) for row in averages if row.kind == kind] for kind in ("op", "module", "range")}
     result = {"script_status": status, "seconds": seconds, "trace": str(options.trace)}
-    result |= {"engine": profiler.engine_totals(), **groups}
+    result |= {"engine": profiler.engine_totals(), **groups, "compiled": _compiled_calls()}
     if options.json:
         print_json(result)
     else:
@@ -73,6 +73,28 @@ def _row(average: Any) -> dict[str, Any]:
     }
 
 
+def _compiled_calls() -> dict[str, Any]:
+    from torchless.capture import reports
+
+    declined = [
+        {"name": name, "reason": text, "file": file, "line": line} for name, (text, file, line) in reports.declined
+    ]
+    return {"recordings": dict(reports.recordings), "replays": dict(reports.replays), "declined": declined}
+
+
+def _print_compiled(compiled: dict[str, Any]) -> None:
+    if compiled["recordings"]:
+        print_heading("Replayed under torch.compile, without their ops and modules")
+        rows = ((count, compiled["replays"].get(name, 0), name) for name, count in compiled["recordings"].items())
+        print_table(rows, ("recordings", "replays", "name"))
+        print()
+    if compiled["declined"]:
+        print_heading("Not replayed")
+        for row in compiled["declined"]:
+            print(f"{row['name']}: it {row['reason']}" + (f" ({row['file']}:{row['line']})" if row["file"] else ""))
+        print()
+
+
 def _print_profile(result: dict[str, Any], top: int) -> None:
     for group in ("ops", "modules", "ranges"):
         if rows := result[group]:
@@ -80,6 +102,8 @@ def _print_profile(result: dict[str, Any], top: int) -> None:
             cells = ((row["calls"], row["ms"], row["compile_ms"], row["name"]) for row in rows[:top])
             print_table(cells, ("calls", "ms", "of that compiling", "name"))
             print()
+
+    _print_compiled(result["compiled"])
 
     def blamed(counter: str) -> str:
         worst = sorted((row for row in result["ops"] if row[counter]), key=lambda row: -row[counter])[:top]

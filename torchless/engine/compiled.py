@@ -17,6 +17,7 @@ EAGER, COMPILED = Mode(), Mode(most_steps=24, window=64)
 
 class _Thread(threading.local):
     mode = EAGER
+    is_compiling = False  # as `torch.compiler` reports it
     # In a compiled call whose Python is running, each module is called through this, and may be replayed on its own.
     module_caller: Callable[..., Any] | None = None
 
@@ -26,13 +27,25 @@ queues: list[Callable[[], None]] = []
 """For each device that queues launches, the function that submits them."""
 
 
-def call(mode: Mode, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    outer = thread.mode
+def call(
+    mode: Mode, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool = False
+) -> Any:
+    outer, was_compiling = thread.mode, thread.is_compiling
     try:
-        thread.mode = mode
+        thread.mode, thread.is_compiling = mode, is_compiling
         return function(*args, **kwargs)
     finally:
-        thread.mode = outer
+        thread.mode, thread.is_compiling = outer, was_compiling
         if mode.replays and not outer.replays:
             for submit in queues:
                 submit()
+
+
+def with_module_caller(caller: Any, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (outer := thread.module_caller) is caller:
+        return function(*args, **kwargs)
+    try:
+        thread.module_caller = caller
+        return function(*args, **kwargs)
+    finally:
+        thread.module_caller = outer

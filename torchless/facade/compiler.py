@@ -1,12 +1,16 @@
-"""`torch.compile` and its controls. Python is never traced, so hints meant for a tracer change nothing."""
+"""`torch.compile` and its controls. The code that records and replays loads on first use."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+from torchless.core.lazy import observing
 from torchless.engine import compiled as _compiled
+from torchless.engine.runtime import cache as _cache
 
 Function = TypeVar("Function")
 
@@ -29,12 +33,18 @@ def compile(
     isolate_recompiles: bool = False,
     shapes_spec: Any = None,
 ) -> Any:
-    """Wrap a function or a module. Its Python runs on every call, so there is no graph to break or to recompile."""
+    """Wrap a function or a module. Calls that come again are replayed, where that cannot be observed."""
     from torch._dynamo.eval_frame import CompileContext
 
-    context = CompileContext("inductor" if backend is None else backend, mode, options)
+    context = CompileContext("inductor" if backend is None else backend, mode, options, dynamic)
     wrap = allow_in_graph if disable else context
     return wrap if model is None else wrap(model)
+
+
+def _refuse(reason: str) -> None:
+    """The Python has to run. A CUDA graph pays no heed to that."""
+    if observing.observers and not torch.cuda.is_current_stream_capturing():
+        observing.refuse(reason)
 
 
 def allow_in_graph(fn: Function) -> Function:
@@ -57,21 +67,48 @@ def disable(fn: Any = None, recursive: bool = True, *, reason: str | None = None
 
     @functools.wraps(fn)
     def eager(*args: Any, **kwargs: Any) -> Any:
-        return _compiled.call(_compiled.EAGER, fn, args, kwargs)
+        _refuse("calls a function under torch.compiler.disable" + (f": {reason}" if reason else ""))
+        return _compiled.call(_compiled.EAGER, _compiled.with_module_caller, (None, fn, args, kwargs), {})
 
     return eager
 
 
 def is_compiling() -> bool:
-    """Libraries ask this to avoid code that a tracer cannot follow."""
+    """True throughout a compiled call. Libraries then take the paths that read nothing back."""
+    return _compiled.thread.is_compiling
+
+
+is_dynamo_compiling = is_compiling
+
+
+def is_exporting() -> bool:
     return False
 
 
-is_dynamo_compiling = is_exporting = is_compiling
-
-
 def reset() -> None:
-    """Kernels and graphs are keyed by all that they depend on, so none can go stale."""
+    """Forget all recordings. Kernels are keyed by all that they depend on, and stay."""
+    from torchless.capture import sites
+
+    sites.reset()
+
+
+@dataclasses.dataclass
+class CacheInfo:
+    inductor_artifacts: list[str]  # the names of entries in the kernel cache
+
+    def empty(self) -> bool:
+        return not self.inductor_artifacts
+
+
+def save_cache_artifacts() -> tuple[bytes, CacheInfo] | None:
+    """The kernels that this process has used."""
+    archive, names = _cache.exported()
+    return (archive, CacheInfo(names)) if names else None
+
+
+def load_cache_artifacts(serialized_artifacts: bytes) -> CacheInfo | None:
+    """They are machine code, so take them only from a source that you trust."""
+    return CacheInfo(_cache.imported(serialized_artifacts))
 
 
 def cudagraph_mark_step_begin() -> None:
@@ -83,7 +120,7 @@ def list_backends(exclude_tags: Any = ("debug", "experimental")) -> list[str]:
 
 
 class set_stance(contextlib.ContextDecorator):
-    """A call, a context manager or a decorator. Nothing is recompiled, so only `force_eager` differs from the rest."""
+    """A call, a context manager or a decorator."""
 
     current = "default"
 

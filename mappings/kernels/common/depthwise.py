@@ -5,11 +5,13 @@ import itertools
 
 from tinygrad import UOp
 
+from torchless.mappings.language.fusable import fusable
 from torchless.mappings.language.kernel import Array, Kernel
 
 MOST_TAPS = 64
 
 
+@fusable()
 def slide(k: Kernel, out: Array, windows: Array, weight: Array, *, taps: tuple[int, ...]) -> None:
     """From (groups, *taps, images, *output) and (groups, copies, *taps) to (images, groups, copies, *output)."""
     rows = [[(*row, at) for at in range(taps[-1])] for row in itertools.product(*map(range, taps[:-1]))]

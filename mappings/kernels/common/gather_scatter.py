@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tinygrad import UOp, dtypes
 
 from torchless.mappings.language.declare import pointwise
+from torchless.mappings.language.fusable import fusable
 from torchless.mappings.language.kernel import Array, Index, Kernel
 from torchless.mappings.language.pairs import Value, from_parts, parts
 
@@ -58,6 +59,7 @@ def _along_run(
             yield step, places
 
 
+@fusable(outputs=2)
 def gather(k: Kernel, out: Array, fault: Array, source: Array, *indices: Array, wraps: bool) -> None:
     rows = all(_is_zero(index.strides[-1]) for index in indices)
     with k.tiles(out.shape, _READ_TILE) as (outer, start, count):
@@ -69,6 +71,7 @@ def gather(k: Kernel, out: Array, fault: Array, source: Array, *indices: Array, 
             out[*outer, start + step] = source[*outer, start + step, *places]
 
 
+@fusable(outputs=2)
 def scatter(
     k: Kernel, target: Array, fault: Array, values: Array, owners: Index, *indices: Array, kind: str, wraps: bool
 ) -> None:
@@ -97,6 +100,7 @@ def scatter(
                 target[place] = value if kind == "assign" else _COMBINE[kind](target[place], value)
 
 
+@fusable(outputs=2)
 def scatter_at_once(k: Kernel, target: Array, fault: Array, values: Array, *indices: Array, wraps: bool) -> None:
     """Where writes meet, any one of them stays."""
     with k.parallel(values.shape) as at, _located(k, at, target, fault, indices, wraps) as places:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tinygrad import Tensor, UOp, dtypes
 
+from torchless.mappings.language.fusable import fusable
 from torchless.mappings.language.kernel import Array, Index, Kernel, Matrix
 from torchless.mappings.language.pairs import from_parts, parts
 
@@ -26,6 +27,7 @@ def in_full_precision(left: Tensor, right: Tensor) -> Tensor:
     return left.matmul(right)
 
 
+@fusable(any_batch=(1, 2), finishes=True)
 def dot_products(k: Kernel, out: Array, left: Array, right: Array, *, teamed: bool) -> None:
     """One sum for each result. It takes any dtype and strides, and suits a row or two times a transposed matrix."""
     *batch_shape, rows, columns = out.shape
@@ -52,6 +54,7 @@ def _vector(k: Kernel, array: Array, start: UOp) -> UOp:
     return k.join([array.format.decode(array.memory[start + lane], k.native_half) for lane in range(k.lanes)])
 
 
+@fusable(any_batch=(1, 2), finishes=True)
 def dot_blocks(k: Kernel, out: Array, left: Array, right: Array, *, height: int, width: int) -> None:
     """For some rows times a transposed matrix on the CPU, computed in float32: the case of generating text.
 
@@ -92,6 +95,7 @@ def dot_blocks(k: Kernel, out: Array, left: Array, right: Array, *, height: int,
             out[*batch, row, column] = totals[at]
 
 
+@fusable(any_batch=(1, 2), finishes=True)
 def scaled_rows(k: Kernel, out: Array, left: Array, right: Array, width: UOp) -> None:
     """Adds up multiples of the rows of `right`, which suits a row or two times a matrix that is stored by rows."""
     with k.tiles(out.shape, width) as ((*batch, row), start, count):
@@ -117,6 +121,7 @@ def scaled_rows(k: Kernel, out: Array, left: Array, right: Array, width: UOp) ->
             out[*batch, row, start + column] = totals[column]
 
 
+@fusable(any_batch=(1, 2))
 def blas_tiles(k: Kernel, out: Array, left: Array, right: Array, height: UOp, width: UOp) -> None:
     """One BLAS call for each tile of the result. No size is 1."""
     *batch_shape, rows, columns = out.shape

@@ -7,6 +7,7 @@ from typing import Any
 from tinygrad import UOp, dtypes
 
 from torchless.mappings.language.declare import gradient, pointwise
+from torchless.mappings.language.fusable import fusable
 from torchless.mappings.language.kernel import Array, Fold, Index, Kernel
 from torchless.mappings.language.pairs import Value, from_parts, parts
 
@@ -39,6 +40,7 @@ class _Totals:
             self._lost[column] = (after.abs() < math.inf).where(term - (after - before), 0)
 
 
+@fusable(reads_once=(1,), finishes=True, by_teams=True)
 def reduce(k: Kernel, out: Array, source: Array, divisor: UOp | None = None, *, kind: str, long_rows: bool) -> None:
     """`kind` is a fold or `min`. Complex values can only be summed. `long_rows` is whether a GPU team would be busy."""
     fold: Any = "max" if kind == "min" else kind

@@ -7,11 +7,13 @@ from tinygrad import UOp
 
 from torchless.mappings.elementwise.elementary import exp, log
 from torchless.mappings.language.declare import pointwise
+from torchless.mappings.language.fusable import fusable
 from torchless.mappings.language.kernel import Array, Kernel
 
 _RUN = 4096  # values that are summed before they join the total, which keeps a long sum accurate
 
 
+@fusable(reads_once=(1,))
 def softmax(k: Kernel, out: Array, source: Array, *, logarithm: bool, masked_rows_are_zero: bool) -> None:
     """Over the last dimension."""
     *rows, width = out.shape
@@ -41,6 +43,7 @@ def softmax(k: Kernel, out: Array, source: Array, *, logarithm: bool, masked_row
             out[*row, column] = (read(column) if keeps_precision else exp(read(column) - top)) * scale
 
 
+@fusable(outputs=2, reads_again=(2,), by_teams=True)
 def statistics(k: Kernel, scale: Array, mean: Array, source: Array, eps: UOp, *, dims: int, centred: bool) -> None:
     """The mean (0 unless `centred`) and `1 / sqrt(variance + eps)` over the last `dims` dimensions."""
     rows, (*outer, width) = source.shape[:-dims], source.shape[-dims:]

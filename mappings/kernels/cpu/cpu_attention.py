@@ -4,11 +4,13 @@ from tinygrad import UOp, dtypes
 
 from torchless.mappings.elementwise.elementary import exp
 from torchless.mappings.kernels.common.matmul_loops import matrix
+from torchless.mappings.language.fusable import fusable
 from torchless.mappings.language.kernel import Array, Kernel
 
 QUERIES, KEYS = 128, 512  # the largest tile
 
 
+@fusable(any_batch=(1, 2, 3))
 def attend(
     k: Kernel, out: Array, query: Array, key: Array, value: Array, scale: UOp, *mask: Array, causal: bool, by_blas: bool
 ) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tinygrad import UOp
 
 from torchless.mappings.kernels.gpu.warps import WARP, Reading, Tile, Totals, multiplier
+from torchless.mappings.language.fusable import fusable
 from torchless.mappings.language.gpu_kernel import GpuKernel
 from torchless.mappings.language.kernel import Array, Index
 
@@ -41,6 +42,7 @@ def _share(total: UOp) -> UOp:
     return total.eq(0).where(0, 1 / total)
 
 
+@fusable(any_batch=(1, 2, 3))
 def attend_in_groups(
     k: GpuKernel,
     out: Array,
@@ -141,6 +143,7 @@ def attend_in_groups(
                     out[*batch, part, first + lower, width + 1] = sums[row]
 
 
+@fusable()
 def join_parts(k: GpuKernel, out: Array, partial: Array, *, masked: bool) -> None:
     width, dtype, parts = out.shape[-1], partial.format.computed, [partial.shape[-3]]
     with k.parallel(out.shape) as (*batch, query, column):

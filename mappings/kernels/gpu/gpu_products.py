@@ -11,6 +11,7 @@ from tinygrad import UOp
 from tinygrad.uop.ops import Ops
 
 from torchless.mappings.kernels.gpu.warps import WARP, Locate, Reading, Tile, Totals, multiplier
+from torchless.mappings.language.fusable import fusable
 from torchless.mappings.language.gpu_kernel import GpuKernel
 from torchless.mappings.language.kernel import Array, Index
 
@@ -103,6 +104,7 @@ def _biased(total: UOp, leading: Sequence[UOp], bias: Sequence[Array], *index: U
     return total + part.eq(0).where(bias[0][*batch, *index], 0) if bias else total
 
 
+@fusable(finishes=True)
 def tiled_product(
     k: GpuKernel,
     out: Array,
@@ -129,6 +131,7 @@ class Window(NamedTuple):
     dilation: tuple[int, ...]
 
 
+@fusable(finishes=True)
 def tiled_convolution(
     k: GpuKernel,
     out: Array,

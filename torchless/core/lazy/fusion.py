@@ -9,7 +9,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from torchless.core.lazy import observing
 from torchless.core.lazy.launch import start
+from torchless.core.lazy.observing import observers
 from torchless.core.lazy.plans import Positions, Step, make_plan
 from torchless.core.tensor import Tensor, devices, dtypes, uninitialised, wrap
 from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, merge_dims, packed, strided
@@ -79,11 +81,16 @@ def readable(storage: Storage) -> Block:
     if storage.block is None:
         with _lock:
             if (pending := storage.pending) is not None:
+                if observers and predates_recording(storage):
+                    with observing.paused():
+                        return readable(storage)
                 # Computed elsewhere and then moved, so that an interruption leaves the work pending.
                 result = uninitialised(pending.layout)
                 pending.folded = False
                 launch(store, [result], wrap(storage, pending.layout), batch=len(pending.layout.shape))
                 storage.block, storage.pending, result._storage.block = readable(result._storage), None, None
+                if observers:
+                    _note_move(result._storage, storage)
             elif storage.block is None:
                 storage.block = storage.allocate()
     return storage.block
@@ -92,10 +99,23 @@ def readable(storage: Storage) -> Block:
 Storage.materialise = readable
 
 
+def predates_recording(storage: Storage) -> bool:
+    """Then it is an input: its deferred work is no part of the recording, and its memory must stay where it is."""
+    return (observer := observing.current()) is not None and not observer.made(storage)
+
+
+def _note_move(source: Storage, target: Storage) -> None:
+    for observer in list(observers.values()):  # one thread may finish what another has deferred
+        if observer.made(target):
+            observer.moved(source, target)
+
+
 def writable(storage: Storage, spare: Storage | None = None) -> Block:
     """The storage's bytes, once no deferred work (but `spare`) still needs their present values."""
     if storage.has_readers:
         _release_readers(storage, spare)
+    if observers and (observer := observing.current()):
+        observer.will_write(storage)
     return storage.block or readable(storage)
 
 
@@ -124,6 +144,10 @@ def take_over(storage: Storage, source: Storage) -> None:
                 None,
                 operands,
             )
+            if observers:
+                _note_move(storage, former)
+        elif observers:
+            _note_move(source, storage)
         storage.block, storage.pending, source.block, source.pending = source.block, pending, storage.block, None
         if pending is not None:
             _close_window()
@@ -132,6 +156,8 @@ def take_over(storage: Storage, source: Storage) -> None:
 def expose(storage: Storage) -> Block:
     """Fix the storage's address for good, and stop deferring work that reads it."""
     block = writable(storage)
+    if observers and (observer := observing.current()):
+        observer.exposed(storage)
     if not storage.exposed and storage.backend is not None:
         storage.backend.memory.disown(block)
         storage.exposed = True
@@ -142,6 +168,7 @@ def resize(storage: Storage, nbytes: int, device: devices.device) -> None:
     """Keep the leading bytes. Size 0 frees the memory, and growing moves it, so earlier addresses no longer hold."""
     if nbytes == storage.nbytes:
         return
+    observing.refuse("resizes a storage")
     if storage.is_fixed:
         raise RuntimeError("Trying to resize storage that is not resizable")
     resized = Storage(storage.backend, max(nbytes, storage.reach))
@@ -171,6 +198,7 @@ def may_fold_again(storage: Storage) -> None:
 
 
 def finish_deferred() -> None:
+    observing.refuse("waits for a device, or asks about its memory")
     for reference in list(_recent):
         if (storage := reference()) is not None and storage.pending is not None:
             readable(storage)
@@ -241,7 +269,11 @@ class _Recipe:
         if storage is None:
             entry = Positions(layout)
             self.values.append(offset)
-        elif (pending := storage.pending) is not None and (operands := _fold(pending, layout, offset)) is not None:
+        elif (
+            (pending := storage.pending) is not None
+            and not (observers and predates_recording(storage))
+            and (operands := _fold(pending, layout, offset)) is not None
+        ):
             entry = (pending.step, *[self.add(inner) for inner in operands])
             pending.folded = self.folds = True
         elif storage in self.written:

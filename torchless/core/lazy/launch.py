@@ -1,7 +1,9 @@
 """The one function through which every kernel starts, and the only code that knows the order of its arguments."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from torchless.core.lazy.observing import current, observers
 from torchless.core.tensor import Tensor
 from torchless.engine.runtime.device import Launch
 
@@ -19,4 +21,25 @@ def start(plan: Launch, *operands: Any) -> None:
             values.append(operand._offset)
         else:
             values.append(operand)
-    plan(*values)
+    if not observers or (observer := current()) is None or observer.launched(plan, operands):
+        plan(*values)
+
+
+class Place(NamedTuple):
+    """A tensor operand of a recorded launch. `slot` stands for whichever storage a replay will use."""
+
+    slot: Any
+    offset: int
+
+
+def arguments_of(operands: Sequence[Any]) -> tuple[list[Any], list[tuple[int, Any]]]:
+    """What `start` would give the plan, and the positions there that wait for a slot's handle."""
+    values: list[Any] = []
+    blanks = []
+    for operand in operands:
+        if type(operand) is Place:
+            blanks.append((len(values), operand.slot))
+            values += (None, operand.offset)
+        else:
+            values.append(operand)
+    return values, blanks

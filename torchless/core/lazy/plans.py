@@ -1,5 +1,6 @@
 """Turns a recipe, which lists a launch's operands and the deferred work inside them, into a plan that launches it."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -36,6 +37,21 @@ class Positions(NamedTuple):
 #   int            a size, fixed by the plan
 #   (Step, i, ...) an op on the entries at those positions
 Recipe = tuple[Any, ...]
+
+
+class Request(NamedTuple):
+    """The arguments of `make_plan`."""
+
+    kernel: Callable[..., None]
+    recipe: Recipe
+    arguments: tuple[Any, ...]
+    batch: int | None
+    work: int | None
+    options: tuple[tuple[str, Any], ...]
+
+
+REQUESTS: weakref.WeakKeyDictionary[Launch, Request] = weakref.WeakKeyDictionary()
+"""What each plan was made from, so that recorded launches can be fused."""
 
 
 class Stored:
@@ -212,4 +228,6 @@ def make_plan(
     key = f"{kernel.__module__}.{kernel.__qualname__} {options} {positions} {described}"
     largest = max(max(entry.numel, entry.span) for entry in recipe if isinstance(entry, Layout))
     busiest = max(entry.numel for entry in recipe if isinstance(entry, Layout))
-    return backend.plan(kernel.__name__ + "_kernel", key, write, sizes.values, work or busiest, wide=largest >= 2**30)
+    plan = backend.plan(kernel.__name__ + "_kernel", key, write, sizes.values, work or busiest, wide=largest >= 2**30)
+    REQUESTS[plan] = Request(kernel, recipe, arguments, batch, work, options)
+    return plan

@@ -1,10 +1,12 @@
 """How kernels report an index out of range: at once on the CPU, and on a GPU when the CPU next waits for it."""
 
+import dataclasses
 import threading
 
 import numpy as np
 
-from torchless.core.lazy import fusion
+from torchless.core.lazy import fusion, observing
+from torchless.core.lazy.observing import observers
 from torchless.core.primitives import transfer
 from torchless.core.tensor import devices
 from torchless.core.tensor.storage import Storage
@@ -18,18 +20,21 @@ class Record:
     """Three int64 that kernels fill in: whether they met a bad index, the index, and the size that it missed."""
 
     def __init__(self, device: devices.device) -> None:
-        self.storage = Storage(devices.backend(device), 24)
         self._on_cpu = device is devices.CPU
         self._unread = False
-        if self.storage.backend is not None:
-            self._block = fusion.expose(self.storage)
-            self._values = (self._block.array[:24] if self._on_cpu else np.empty(24, np.uint8)).view(np.int64)
-            self._clear()
+        with observing.paused():
+            self.storage = Storage(devices.backend(device), 24)
+            if self.storage.backend is not None:
+                self._block = fusion.expose(self.storage)
+                self._values = (self._block.array[:24] if self._on_cpu else np.empty(24, np.uint8)).view(np.int64)
+                self._clear()
 
     def _clear(self) -> None:
         self.storage.backend.upload(self._block, np.zeros(24, np.uint8))  # type: ignore[union-attr]
 
     def after_launch(self, error: type[Exception]) -> None:
+        if observers and (observer := observing.current()):
+            observer.check(_CheckAgain(None if self._on_cpu else self, error), self._on_cpu)
         if not self._on_cpu:
             self._unread = True
         elif self._values[0]:
@@ -64,6 +69,21 @@ def record_for(device: devices.device) -> Record:
     if device is devices.CPU:
         return _thread.record
     return _of_device.get(device) or _of_device.setdefault(device, Record(device))
+
+
+@dataclasses.dataclass(frozen=True)
+class _CheckAgain:
+    record: Record | None  # None on the CPU, where another thread may be the one that replays
+    error: type[Exception]
+
+    def __call__(self) -> None:
+        (self.record or _thread.record).after_launch(self.error)
+
+
+def device_reporting_to(storage: Storage) -> devices.device | None:
+    """The device whose kernels, in this thread, report bad indices in this storage."""
+    records = [(devices.CPU, _thread.record), *_of_device.items()]
+    return next((device for device, record in records if record.storage is storage), None)
 
 
 def _check(device: devices.device) -> None:

@@ -406,7 +406,7 @@ def elementwise(mapping: Callable[..., Any], **options: Any) -> Pointwise:
 
 
 @functools.cache
-def _conversion(source: dtypes.dtype, target: dtypes.dtype) -> Formula:
+def conversion(source: dtypes.dtype, target: dtypes.dtype) -> Formula:
     return Formula(
         Step(f"{source} to {target}", lambda k, values: target._format.widen(values[0]), target), [source], [0]
     )
@@ -414,7 +414,7 @@ def _conversion(source: dtypes.dtype, target: dtypes.dtype) -> Formula:
 
 @functools.lru_cache(CACHE_ENTRIES)
 def _copy_call(source: Layout, result: Layout) -> Call:
-    return Call(_conversion(source.dtype, result.dtype), "ToCopy", [source], result)
+    return Call(conversion(source.dtype, result.dtype), "ToCopy", [source], result)
 
 
 def copied(source: Tensor, layout: Layout) -> Tensor:
@@ -437,7 +437,7 @@ def _copied_by_primitives(source: Tensor, layout: Layout) -> Tensor:
 @functools.lru_cache(CACHE_ENTRIES)
 def _snapshot(layout: Layout) -> Callable[..., Tensor]:
     copy = packed(layout.shape, layout.dtype, layout.device)
-    return Call(_conversion(layout.dtype, layout.dtype), None, [layout], copy).direct()
+    return Call(conversion(layout.dtype, layout.dtype), None, [layout], copy).direct()
 
 
 def filled(value: Any, layout: Layout) -> Tensor:
@@ -446,13 +446,13 @@ def filled(value: Any, layout: Layout) -> Tensor:
     number = _NUMBER_TYPES[carrier._kind](
         value.real if isinstance(value, complex) and not carrier.is_complex else value
     )
-    return _generated(layout, _conversion(carrier, layout.dtype), Number(number, carrier))
+    return _generated(layout, conversion(carrier, layout.dtype), Number(number, carrier))
 
 
 def positions(count: int, device: devices.device) -> Tensor:
     """0, 1, 2 ... as int64. Like `filled`, it costs nothing inside another kernel."""
     layout = packed((count,), dtypes.int64, device)
-    return _generated(layout, _conversion(dtypes.int64, dtypes.int64), (None, layout, 0))
+    return _generated(layout, conversion(dtypes.int64, dtypes.int64), (None, layout, 0))
 
 
 def _generated(layout: Layout, formula: Formula, source: Any) -> Tensor:

@@ -1,16 +1,18 @@
 """Moves values between devices, and between tensors and numpy."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from torchless.core.autograd import graph
 from torchless.core.dispatch.state import active, intercepts
-from torchless.core.lazy import fusion
+from torchless.core.lazy import fusion, observing
+from torchless.core.lazy.observing import observers
 from torchless.core.primitives.pointwise import copied
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, packed, strided
-from torchless.core.tensor.storage import borrow
+from torchless.core.tensor.storage import Storage, borrow
 
 
 def moved(source: Tensor, layout: Layout) -> Tensor:
@@ -34,14 +36,24 @@ def moved(source: Tensor, layout: Layout) -> Tensor:
 
 
 def _send(source: Tensor, sent: Layout, result: Tensor) -> None:
-    origin, destination = sent.backend, result._layout.backend
-    assert origin is not None and destination is not None
     own = source._layout
-    if (own.strides, own.dtype) != (sent.strides, sent.dtype) or (source._offset and not origin.is_host):
+    if (own.strides, own.dtype) != (sent.strides, sent.dtype) or (source._offset and not sent.backend.is_host):  # type: ignore[union-attr]
         source = copied(source, sent)
-    block, target = fusion.readable(source._storage), fusion.readable(result._storage)
+    if observers and (observer := observing.current()):
+        if source._offset:  # a recording knows which part of a storage a kernel reads, and not which a transfer does
+            source = copied(source, sent)
+        fusion.readable(source._storage)
+        observer.carry(functools.partial(_carry, sent, 0), source._storage, result._storage)
+    else:
+        _carry(sent, source._offset, source._storage, result._storage)
+
+
+def _carry(sent: Layout, offset: int, source: Storage, result: Storage) -> None:
+    origin, destination = source.backend, result.backend
+    assert origin is not None and destination is not None
+    block, target = fusion.readable(source), fusion.readable(result)
     if origin.is_host:
-        destination.upload(target, block.array[source._offset * sent.dtype.itemsize :][: sent.nbytes])
+        destination.upload(target, block.array[offset * sent.dtype.itemsize :][: sent.nbytes])
     elif destination.is_host:
         origin.download(target.array[: sent.nbytes], block)
     else:
@@ -76,6 +88,8 @@ def to_array(tensor: Tensor) -> np.ndarray:
 
 def from_array(values: np.ndarray, dtype: dtypes.dtype | None = None, device: devices.device = devices.CPU) -> Tensor:
     """A contiguous copy of a numpy array."""
+    if observers and (observer := observing.current()):
+        return observer.constant(functools.partial(from_array, values, dtype, device))
     own = dtypes.FROM_NUMPY[values.dtype.newbyteorder("=")]
     if dtype in (None, own) and device is devices.CPU:
         result = uninitialised(packed(values.shape, own, device))

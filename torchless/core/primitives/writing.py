@@ -113,6 +113,8 @@ _COPY = Primitive(
 
 def _may_take_over(storage: Storage, result: Storage) -> bool:
     """Work still deferred on stored values is better done where they are, with no second block."""
+    if fusion.observers and fusion.predates_recording(storage):
+        return False
     return not result.exposed and not result.tracked and (result.pending is None or storage.block is None)
 
 

@@ -1,13 +1,16 @@
 """`torch.Generator`, and each device's default one."""
 
+import functools
 import os
 from typing import Any
 
 import numpy as np
 
+from torchless.core.lazy import observing
+from torchless.core.lazy.observing import observers
 from torchless.core.primitives.transfer import from_array, to_array
 from torchless.core.random.philox import WORDS_PER_DRAW, Philox
-from torchless.core.random.stream import Stream
+from torchless.core.random.stream import RecordedStream, Stream
 from torchless.core.random.twister import Twister
 from torchless.core.tensor import Tensor, devices, dtypes
 
@@ -34,7 +37,17 @@ def _checked_seed(seed: Any) -> int:
 
 class Generator:
     __module__ = "torch._C"
-    _stream: Stream
+    _state: Stream
+
+    @property
+    def _stream(self) -> Stream:
+        observing.refuse("reads or sets a random generator's state")
+        return self._state
+
+    @_stream.setter
+    def _stream(self, stream: Stream) -> None:
+        observing.refuse("seeds a random generator")
+        self._state = stream
 
     def __init__(self, device: Any = "cpu") -> None:
         self._device = devices.device("cpu" if device is None else device)
@@ -104,12 +117,14 @@ def default_for(device: devices.device) -> Generator:
     if device is devices.CPU:
         return default_generator
     if device.index not in _gpu_generators:
-        _gpu_generators.setdefault(device.index, Generator(device).manual_seed(_gpu_seed))
+        with observing.paused():
+            _gpu_generators.setdefault(device.index, Generator(device).manual_seed(_gpu_seed))
     return _gpu_generators[device.index]
 
 
 def seed_gpus(seed: int | None = None) -> None:
     global _gpu_seed
+    observing.refuse("seeds a random generator")
     _gpu_seed = _fresh_seed() if seed is None else _checked_seed(int(seed))
     for generator in list(_gpu_generators.values()):
         generator.manual_seed(_gpu_seed)
@@ -123,6 +138,8 @@ def stream_for(device: devices.device, generator: Generator | None) -> Stream:
         raise TypeError(f"argument 'generator' must be torch.Generator, not {type(generator).__name__}")
     elif generator.device.type != device.type:
         raise RuntimeError(f"Expected a '{device.type}' device type for generator but found '{generator.device.type}'")
-    if isinstance(generator._stream, Philox):
-        generator._stream.device = device
-    return generator._stream
+    if observers and (observer := observing.current()):
+        return RecordedStream(observer, generator, functools.partial(stream_for, device, generator))  # type: ignore[return-value]
+    if isinstance(generator._state, Philox):
+        generator._state.device = device
+    return generator._state

@@ -1,7 +1,10 @@
 """What the samplers ask of a device's source of random numbers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
 
+from torchless.core.lazy.observing import Observer
 from torchless.core.tensor import Tensor
 from torchless.core.tensor.dtypes import dtype as DType
 
@@ -40,3 +43,21 @@ class Stream(ABC):
     @abstractmethod
     def categories(self, weights: Tensor, count: int) -> Tensor:
         """For each row of a matrix, `count` positions drawn with replacement."""
+
+
+class RecordedStream:
+    """Stands for a generator's stream in a recording. A replay makes each draw again, from the stream as it is then."""
+
+    _REPEATABLE = ("uniform", "fine_uniform", "normal", "integers", "permutation")
+
+    def __init__(self, observer: Observer, generator: Any, stream: Callable[[], Stream]) -> None:
+        self._observer, self._generator, self._stream = observer, generator, stream
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._REPEATABLE:
+            self._observer.refuse("draws random values that depend on a tensor's")
+            return getattr(self._stream(), name)
+        stream = self._stream
+        return lambda *args, **kwargs: self._observer.draw(
+            lambda: getattr(stream(), name)(*args, **kwargs), self._generator
+        )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchless.core.lazy import fusion
+from torchless.core.lazy import fusion, observing
 from torchless.core.primitives import settings, transfer
 from torchless.core.routes.tile_plans import Route
 from torchless.core.tensor import Tensor
@@ -77,10 +77,12 @@ def _succeeds(problem: Problem, candidate: Any, attempt: Callable[[], None]) -> 
     return entry not in dropped
 
 
+@observing.paused()
 def _is_sound(problem: Problem, candidate: Any) -> bool:
     return _succeeds(problem, candidate, lambda: compiled.call(compiled.EAGER, problem.trial, (candidate,), {}))
 
 
+@observing.paused()
 def _winner(problem: Problem, preferred: Any, operands: Sequence[Any], searches: bool) -> Any:
     """A race that the budget cut short is kept too, so that a second run compiles nothing and gives the same bits."""
     rivals = [own for own in problem.candidates if own != preferred and (searches or not problem.is_costly(own))]

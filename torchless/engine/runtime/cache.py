@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import hashlib
+import io
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -14,6 +16,8 @@ import torchless
 SIZE_LIMIT = 1 << 30
 _WRITES_PER_SWEEP = 2000
 _DIGEST_SIZE = hashlib.sha256().digest_size
+_ENTRY_NAME = re.compile(r"[0-9a-f]{40}\.kernel")
+_used: set[Path] = set()
 
 
 def folder() -> Path:
@@ -39,6 +43,7 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
     """Return what is stored under `key`, making and storing it if there is no sound entry."""
     name = hashlib.sha256(key.encode()).digest()
     path = folder() / f"{name.hex()[:40]}.kernel"
+    _used.add(path)
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:_DIGEST_SIZE] == hashlib.sha256(name + stored[_DIGEST_SIZE:]).digest():
@@ -57,6 +62,32 @@ def entries() -> list[tuple[Path, os.stat_result]]:
         with contextlib.suppress(OSError):
             found.append((path, path.stat()))
     return found
+
+
+def exported() -> tuple[bytes, list[str]]:
+    """An archive of the entries that this process has used, and their names."""
+    import zipfile
+
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, path in sorted({path.name: path for path in list(_used) if path.exists()}.items()):
+            archive.writestr(name, path.read_bytes())
+    return buffer.getvalue(), archive.namelist()
+
+
+def imported(content: bytes) -> list[str]:
+    """Add what `exported` gave. Entries for another device or version are never asked for."""
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            members = archive.infolist()
+            if not all(_ENTRY_NAME.fullmatch(each.filename) and not each.compress_type for each in members):
+                raise zipfile.BadZipFile("it holds other files")
+            for member in members:
+                _write(folder() / member.filename, archive.read(member))
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"These are not kernels that torchless saved, or they are damaged: {error}") from None
+    return archive.namelist()
 
 
 def trim(limit: int) -> None:

@@ -2,22 +2,27 @@
 
 from typing import Any
 
-from torch._dynamo import config
+from torch._dynamo import _recompiles, config
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._submodules import import_on_access
-from torch.compiler import allow_in_graph, assume_constant_result, disable, is_compiling, list_backends, reset
+from torch.compiler import _refuse, allow_in_graph, assume_constant_result, disable, is_compiling, list_backends, reset
 
 __getattr__ = import_on_access(__name__)
 
 
 def mark_dynamic(t: Any, index: Any = None, **hints: Any) -> None:
-    """Sizes and addresses are always arguments of a kernel, so no mark changes anything."""
+    """Sizes and addresses are always arguments of a kernel, so a mark only spares it `error_on_recompile`."""
+    _recompiles.has_marks = True
+
+
+def mark_static(t: Any, index: Any = None) -> None: ...
 
 
 def mark_static_address(t: Any, guard: bool = False) -> None: ...
 
 
-def graph_break(msg: str = "") -> None: ...
+def graph_break(msg: str = "") -> None:
+    _refuse("calls graph_break" + (f": {msg}" if msg else ""))
 
 
-mark_static = maybe_mark_dynamic = mark_dynamic
+maybe_mark_dynamic = mark_dynamic

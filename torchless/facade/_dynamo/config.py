@@ -1,4 +1,4 @@
-"""Settings of PyTorch's tracer. There is none here, so all but `disable` keep their values and change nothing."""
+"""Settings of PyTorch's tracer. Only `disable` and `error_on_recompile` have an effect."""
 
 import os
 

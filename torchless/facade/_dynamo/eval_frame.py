@@ -4,20 +4,31 @@ from __future__ import annotations
 
 import copy
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
 from torch import _inductor, compiler
-from torch._dynamo import config
+from torch._dynamo import _recompiles, config
+from torch._dynamo.exc import RecompileError
 from torch.nn import Module
+from torchless.capture.guards.survey import SUMMARISED
+from torchless.capture.sites import Site, signature_of
 from torchless.engine import compiled as engine
 from torchless.errors import UnsupportedError
+
+SUMMARISED[Module.__getattr__.__code__] = ("_parameters", "_buffers", "_modules")
 
 
 class CompileContext:
     """The arguments of `torch.compile`. Call it on what is to be compiled."""
 
-    def __init__(self, backend: Any, mode: str | None, options: dict[str, Any] | None) -> None:
+    dynamic: bool | None = None  # which older pickles lack
+
+    def __init__(
+        self, backend: Any, mode: str | None, options: dict[str, Any] | None, dynamic: bool | None = None
+    ) -> None:
+        self.dynamic = dynamic
         if mode is not None and options is not None:
             raise RuntimeError("Either mode or options can be specified, but both can't be specified at the same time.")
         if callable(backend):
@@ -39,14 +50,29 @@ class CompileContext:
         return OptimizedModule(target, self) if isinstance(target, Module) else self.function(target)
 
     def function(self, target: Callable[..., Any]) -> Callable[..., Any]:
+        is_module_call = isinstance(target, types.MethodType) and target.__name__ in ("__call__", "_call_impl")
+        site, mode = Site(target.__self__ if is_module_call else target), self.mode  # type: ignore[attr-defined]
+
         @functools.wraps(target)
         def compiled(*args: Any, **kwargs: Any) -> Any:
-            if config.disable or compiler.set_stance.current == "force_eager":
+            stance = compiler.set_stance.current
+            if config.disable or stance == "force_eager":
                 return target(*args, **kwargs)
-            return engine.call(self.mode, target, args, kwargs)
+            if mode is engine.EAGER:
+                return engine.call(mode, target, args, kwargs, True)
+            if config.error_on_recompile or stance == "fail_on_recompile":
+                self._require_known(site, args, kwargs, stance)
+            return engine.call(mode, site.call, (target, args, kwargs, stance != "eager_on_recompile"), {}, True)
 
         compiled._torchdynamo_orig_callable = target  # type: ignore[attr-defined]
         return compiled
+
+    def _require_known(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], stance: str) -> None:
+        if (earlier := site.signatures_so_far()) is None or (not earlier and stance != "fail_on_recompile"):
+            return
+        if _recompiles.is_new(signature_of(args, kwargs), earlier, self.dynamic):
+            switch = "the stance is fail_on_recompile" if stance == "fail_on_recompile" else "error_on_recompile is set"
+            raise RecompileError(f"{site.name} gets arguments of a new kind, and {switch}")
 
 
 class OptimizedModule(Module):

@@ -1,11 +1,14 @@
-"""TorchScript, switched off as `PYTORCH_JIT=0` does in PyTorch: scripted code runs as the Python that it is."""
+"""TorchScript's ways to run a model in this process. Scripted code runs as the Python that it is, as it does under
+`PYTORCH_JIT=0`, and traced code is compiled.
+"""
 
 from typing import Any, Final, TypeVar
 
 from torch._refusal import refusing
 from torch.compiler import allow_in_graph as _unchanged
-from torch.compiler import is_compiling as _never
+from torch.compiler import is_exporting as _never
 from torch.jit import annotations
+from torch.jit._trace import ScriptFunction, ScriptModule, freeze, optimize_for_inference, trace, trace_module
 
 Value = TypeVar("Value")
 
@@ -38,5 +41,5 @@ class TracerWarning(Warning):
     """Scripts filter it."""
 
 
-for _name in ("trace", "trace_module", "freeze", "save", "load", "ScriptModule", "ScriptFunction"):
-    globals()[_name] = refusing(__name__, _name, "there is no TorchScript; keep the Python model and its state_dict")
+for _name in ("save", "load"):
+    globals()[_name] = refusing(__name__, _name, "there are no TorchScript files; keep the model's code and state_dict")

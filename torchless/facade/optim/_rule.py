@@ -1,7 +1,7 @@
 """What the built-in optimizers share: each is a rule that updates one parameter from its gradient and its state.
 
 A rule writes each buffer once, from one expression, so that the expression fuses into a single kernel. Options reach
-the kernel as arguments, so a new learning rate compiles nothing. That makes `foreach`, `fused` and `capturable` moot:
+the kernel as arguments, so a new learning rate compiles nothing. That makes `foreach` and `fused` moot:
 they are kept in the parameter groups for PyTorch to read.
 """
 
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import Optimizer, ParamsT
+from torchless.core.lazy import observing
 from torchless.errors import UnsupportedError
 
 State = dict[str, Any]
@@ -50,7 +51,12 @@ def counted_state(param: torch.Tensor, *buffers: str) -> State:
     return {"step": host_number(0)} | {name: torch.zeros_like(param) for name in buffers}
 
 
-def count_step(state: State) -> float:
+def count_step(state: State) -> Any:
+    """A number, or in a CUDA graph a tensor, since each replay must count."""
+    if torch.cuda.is_current_stream_capturing():
+        with observing.paused():
+            state["step"] = state["step"].to(next(each.device for each in state.values() if each.is_cuda))
+        return state["step"].add_(1)
     return float(state["step"].add_(1).item())
 
 
@@ -100,6 +106,8 @@ class UpdateRule(Optimizer):
         absent = {"decoupled_weight_decay": self._decoupled_weight_decay, "weight_decay": 0, "maximize": False}
         with torch.no_grad(), torch.autocast("cuda", enabled=False):
             for group in self.param_groups:
+                if group.get("capturable") is False and torch.cuda.is_current_stream_capturing():
+                    raise RuntimeError(f"To capture a step of {type(self).__name__} in a graph, pass capturable=True")
                 values = {name: _plain(value) for name, value in group.items()}
                 options = Options(**absent | values)
                 for param in group["params"]:

@@ -47,4 +47,7 @@ class Adam(AdaptiveRule):
         if options.amsgrad:
             square = state["max_exp_avg_sq"].copy_(torch.maximum(state["max_exp_avg_sq"], square))
         spread = square.sqrt() / (1 - beta2**step) ** 0.5 + options.eps
-        param.copy_(torch.addcdiv(decayed(param, options), mean, spread, value=-options.lr / (1 - beta1**step)))
+        size = -options.lr / (1 - beta1**step)
+        if isinstance(size, torch.Tensor):
+            mean, size = mean * size, 1
+        param.copy_(torch.addcdiv(decayed(param, options), mean, spread, value=size))

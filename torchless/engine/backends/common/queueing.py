@@ -13,6 +13,7 @@ from torchless.engine import compiled
 from torchless.engine.backends.common.gpu_device import Dispatch, GpuDevice
 from torchless.engine.backends.cpu.cpu_device import host
 from torchless.engine.runtime.device import Launch
+from torchless.engine.runtime.records import PACKERS, Packer
 from torchless.engine.runtime.totals import totals
 
 BATCH = 128
@@ -69,7 +70,16 @@ class QueueingDevice(GpuDevice):
             elif status := self._submit(self._state, record, 1):
                 self._check(status)
 
+        PACKERS[launch] = Packer(lambda *arguments: head + pack(*arrange(arguments)) + tail, self._run_records)
         return launch
+
+    def _run_records(self, records: Sequence[bytes], needs: int, flag: int) -> int:
+        with self._lock:
+            self.flush()
+            totals.gpu_launches += len(records)
+            self._waiting += records
+            self.flush()
+        return len(records)
 
     def flush(self) -> None:
         super().flush()

@@ -13,6 +13,7 @@ from tinygrad.renderer.llvmir import ldt
 from tinygrad.uop.ops import Ops
 
 from torchless.engine.backends.cpu import blas, native_call
+from torchless.engine.backends.cpu.native_loop import Loop
 from torchless.engine.backends.cpu.threads import Pool
 from torchless.engine.codegen import llvm
 from torchless.engine.codegen.builder import Blueprint, Builder, Index, Memory, evaluate
@@ -21,6 +22,7 @@ from torchless.engine.environment import using_tinygrad
 from torchless.engine.runtime.device import Device, Launch
 from torchless.engine.runtime.hardware_report import Report, sharing_host_memory
 from torchless.engine.runtime.memory_pool import Block, MemoryPool
+from torchless.engine.runtime.records import PACKERS
 
 _ALIGNMENT = 64
 _IDLE_BYTES = 96 << 20
@@ -152,10 +154,13 @@ class CpuDevice(Device):
         known = [*sizes, *library.routines] if library else sizes
         fixed = struct.pack(f"{len(blueprint.sizes)}q", *(known[position] for position in blueprint.sizes))
         if work < 2 * _WORK_PER_THREAD and len(blueprint.arguments) + len(blueprint.sizes) <= native_call.MOST_CELLS:
-            launch = native_call.builtin(host.load_source, program, items, blueprint.arguments, fixed)
+            launch, chunks = native_call.builtin(host.load_source, program, items, blueprint.arguments, fixed), 0
         else:
-            launch = _on_the_pool(program, items, blueprint.arguments, fixed, work)
-        return _holding(library, launch) if library else launch
+            chunks = min(max(work // (_WORK_PER_THREAD * 16), 1), 16)
+            launch = _on_the_pool(program, items, blueprint.arguments, fixed, chunks)
+        launch = _holding(library, launch) if library else launch
+        PACKERS[launch] = _loop.packer(program, items, blueprint.arguments, fixed, chunks, work, bool(library))
+        return launch
 
     def load_fixed(
         self, name: str, source: str, buffers: int, groups: Any, lanes: Any
@@ -176,9 +181,8 @@ class CpuDevice(Device):
         """Launches on the CPU return when they are done."""
 
 
-def _on_the_pool(program: int, items: int, letters: str, fixed: bytes, work: int) -> Launch:
+def _on_the_pool(program: int, items: int, letters: str, fixed: bytes, chunks_per_thread: int) -> Launch:
     entry, pack = llvm.Entry(program), struct.Struct(letters.replace("f", "d")).pack
-    chunks_per_thread = min(max(work // (_WORK_PER_THREAD * 16), 1), 16)
 
     def launch(*arguments: Any) -> None:
         if items < 2 or pool.count == 1:
@@ -199,3 +203,4 @@ def _holding(library: blas.Blas, launch: Callable[..., None]) -> Launch:
 
 host = CpuDevice()
 pool = Pool(host.load_source)
+_loop = Loop(host.load_source, pool)

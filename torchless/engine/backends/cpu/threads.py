@@ -8,6 +8,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from tinygrad.helpers import NUM_CPU_THREADS
 
@@ -123,6 +124,12 @@ class Pool:
         self._resizing = threading.Lock()
 
     def run(self, kernel: int, arguments: bytes, items: int, chunks_per_thread: int) -> None:
+        if self._sleepers or self._workers != self.count - 1 or self._native is None:
+            self.ready()
+        self._native(self._state, kernel, arguments, items, min(items, self.count * chunks_per_thread))  # type: ignore[misc]
+
+    def ready(self) -> tuple[Any, Any, int]:
+        """Wake the workers. Returns the native function that hands them a kernel, its state, and how many share it."""
         if self._workers != self.count - 1 or self._native is None:
             self._resize()
         while self._sleepers:
@@ -130,7 +137,7 @@ class Pool:
                 self._sleepers.pop().release()
             except IndexError:  # another caller woke the last one
                 break
-        self._native(self._state, kernel, arguments, items, min(items, self.count * chunks_per_thread))  # type: ignore[misc]
+        return self._native, self._state, self.count
 
     def _resize(self) -> None:
         with self._resizing:

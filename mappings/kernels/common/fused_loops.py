@@ -1,0 +1,98 @@
+"""Kernels that do the work of several launches. A kernel's own code is reused: only where its results go changes."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tinygrad import UOp
+
+from torchless.mappings.language.fusable import fusable
+from torchless.mappings.language.kernel import Array, Index, Kernel
+from torchless.mappings.language.pairs import Value
+
+MOST_PIECES = 4
+
+
+@fusable(reads_once=tuple(range(1, 2 * MOST_PIECES, 2)))
+def store_pieces(k: Kernel, *pairs: Array) -> None:
+    """Each output is followed by its source. All have one shape, as the halves of a rotary embedding do."""
+    with k.elements(pairs[0].shape) as index:
+        for out, value in zip(pairs[::2], [source[index] for source in pairs[1::2]], strict=True):
+            out[index] = value
+
+
+def supplied(position: int) -> Callable[[Any, Any], Value]:
+    """The computation of a step that stands for a result of the kernel that it is fused to."""
+    return lambda k, operands: k.supplied[position]
+
+
+class _Result:
+    """Takes the place of an output, and hands each value to the deferred work that reads it."""
+
+    def __init__(self, k: Any, position: int, like: Array, shape: Any, strides: Any, then: Any = None) -> None:
+        self.format, self.shape, self.strides = like.format, shape, strides
+        self._k, self._position, self._then = k, position, then
+
+    def __setitem__(self, index: Any, value: Value) -> None:
+        self._k.supplied[self._position] = value
+        if self._then is not None:
+            self._then(index)
+
+
+def _named(fused: Callable[..., None], kernel: Callable[..., None], suffix: str) -> Callable[..., None]:
+    """The name is part of the key in the kernel cache."""
+    fused.__module__, fused.__name__ = kernel.__module__, kernel.__name__ + suffix
+    fused.__qualname__ = kernel.__qualname__ + suffix
+    return fusable()(fused)
+
+
+@functools.cache
+def with_epilogue(kernel: Callable[..., None]) -> Callable[..., None]:
+    """`out` gets `value`, which is computed from the kernel's `result`."""
+
+    def fused(k: Any, out: Array, value: Array, result: Array, *inputs: Any, **options: Any) -> None:
+        k.supplied = {}
+        finish = _Result(k, 0, result, out.shape, out.strides, lambda index: out.__setitem__(index, value[index]))
+        kernel(k, finish, *inputs, **options)
+
+    return _named(fused, kernel, "_finished")
+
+
+class _Continued:
+    """A kernel whose teams go on to another job, for which every member needs what the leader would have stored."""
+
+    def __init__(self, k: Kernel, then: Callable[[tuple[UOp, ...]], None]) -> None:
+        self._k, self._then = k, then
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._k, name)
+
+    @contextlib.contextmanager
+    def teams(self, shape: Sequence[Index]) -> Iterator[tuple[UOp, ...]]:
+        with self._k.teams(shape) as row:
+            yield row
+            self._then(row)
+
+    def leader(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+@functools.cache
+def with_rows(kernel: Callable[..., None], outputs: int) -> Callable[..., None]:
+    """A norm: each row of `out` gets `value`, which is computed from what the kernel finds for that row.
+
+    The kernel's source has `reduced` dimensions after its rows.
+    """
+
+    def fused(k: Any, out: Array, value: Array, *arguments: Any, reduced: int, **options: Any) -> None:
+        def write(row: tuple[UOp, ...]) -> None:
+            with k.shared(out.shape[len(row) :]) as at:
+                out[*row, *at] = value[*row, *at]
+
+        k.supplied, shape = {}, arguments[outputs].shape
+        strides = (*[1] * (len(shape) - reduced), *[0] * reduced)
+        results = [_Result(k, position, arguments[position], shape, strides) for position in range(outputs)]
+        kernel(_Continued(k, write), *results, *arguments[outputs:], **options)
+
+    return _named(fused, kernel, "_and_rows")

@@ -1,0 +1,28 @@
+"""What a kernel promises about its arguments, so that a recording can fuse it with its neighbours."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Promises(NamedTuple):
+    """Arguments are counted from the first output. A kernel that makes no promises is left as it is."""
+
+    outputs: int = 1  # it writes to no other argument
+    reads_once: tuple[int, ...] = ()  # it takes each value of these by index, about once, so they may be computed
+    reads_again: tuple[int, ...] = ()  # the same, a few times
+    any_batch: tuple[int, ...] = ()  # these may have any strides in their batch dimensions, which may be split
+    finishes: bool = False  # it only assigns final values to its output, by index, so an epilogue can take them
+    by_teams: bool = False  # each team's leader assigns one value to each output, for a row of the first input
+
+
+PROMISES: dict[Callable[..., Any], Promises] = {}
+
+
+def fusable(**promises: Any) -> Callable[[Function], Function]:
+    def note(kernel: Function) -> Function:
+        PROMISES[kernel] = Promises(**promises)
+        return kernel
+
+    return note

@@ -1,0 +1,45 @@
+"""The settings that the core reads by itself, and that no survey therefore sees."""
+
+import operator
+from typing import Any
+
+from torchless.capture.guards.line_reads import IS_KNOWN_BYTECODE
+from torchless.capture.guards.object_kinds import is_trusted_module
+from torchless.core.forms import registry, torch_function
+from torchless.core.primitives import settings
+from torchless.core.tensor import devices, dtypes
+from torchless.core.tensor.thread_state import mode
+
+_AUTOGRAD = operator.attrgetter("enabled", "inference", "detects_nan")
+_SETTINGS = operator.attrgetter("deterministic", "deterministic_warn_only", "matmul_precision", "pool.count")
+
+
+def settings_in_force() -> tuple[Any, ...]:
+    return (
+        *_AUTOGRAD(mode),
+        *_SETTINGS(settings),
+        dtypes.default,
+        devices.default_device(),
+        devices.selection.current_gpu,
+        len(devices.selection.entered),
+        torch_function.state.subclasses,
+        torch_function.state.modes,
+    )
+
+
+def interceptors() -> tuple[Any, ...]:
+    """Such as autocast's. The profiler's changes no result."""
+    return tuple(
+        each for each in registry._thread.interceptors if not is_trusted_module(getattr(each, "__module__", ""))
+    )
+
+
+def obstacle() -> str | None:
+    """Why no call can be recorded or replayed now."""
+    if not IS_KNOWN_BYTECODE:
+        return "runs on a Python whose bytecode torchless cannot read yet"
+    if mode.saved_hooks is not None and mode.enabled:
+        return "runs under hooks for saved tensors, as in a checkpoint"
+    if mode.detects_nan and mode.enabled:
+        return "runs under anomaly detection"
+    return None

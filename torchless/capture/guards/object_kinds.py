@@ -1,0 +1,282 @@
+"""What a guard can know about an object: that it never changes, where its contents are, or nothing."""
+
+import collections
+import contextvars
+import functools
+import gc
+import operator
+import re
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchless.core.autograd.graph import Node
+from torchless.core.primitives.untyped_storage import UntypedStorage
+from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
+from torchless.core.tensor.layout import Layout, Size
+from torchless.core.tensor.storage import Storage
+
+MISSING = object()
+LARGEST_ARRAY = 1 << 16  # bytes, which each call compares
+
+# Their code is not followed. Ours reports what it does to storages, and the others only read their arguments.
+_TRUSTED_PACKAGES = tuple(f"torchless.{layer}." for layer in ("core", "engine", "capture", "mappings"))
+_TRUSTED_MODULES = {"torch._submodules", "torch.profiler._recorder", "torchless.module_paths", "torchless.errors"}
+_TRUSTED_MODULES |= {"abc", "inspect", "re", "typing", "typing_extensions", "annotationlib"}
+_PURE_NATIVE_MODULES = {"builtins", "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools"}
+_PURE_NATIVE_MODULES |= {"collections", "_collections", "types", "weakref", "_weakref", "_contextvars", "_bisect"}
+_IMPURE_BUILTINS = set(
+    """print input open exec eval compile __import__ globals breakpoint memoryview attrgetter methodcaller proxy
+    getweakrefs getweakrefcount copy_context""".split()
+)
+_PURE_NUMPY = set(
+    """array asarray arange zeros ones full eye linspace concatenate stack meshgrid prod sum cumsum cumprod clip where
+    mean min max all any round outer dot reshape isscalar finfo iinfo ndim shape""".split()
+)
+_PURE_INSPECT = ("signature", "unwrap", "is", "getfullargspec")
+
+SCALARS = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Size}
+_INTERNED: tuple[type, ...] = (
+    dtypes.dtype,
+    devices.device,
+    memory_formats.memory_format,
+    memory_formats.layout,
+    Layout,
+)
+_INTERNED += (np.dtype, re.Pattern, types.CodeType, types.GenericAlias, types.UnionType, np.ufunc)
+CONTAINERS = (collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque)
+_STATELESS_BASES = (object, int, float, str, bytes, types.SimpleNamespace, threading.local)
+_NATIVE_MEMBERS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.GetSetDescriptorType)
+_DESCRIPTORS = (*_NATIVE_MEMBERS, types.MemberDescriptorType, types.ClassMethodDescriptorType)
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # of `type.__flags__`
+_Memoised = type(functools.cache(len))
+
+
+def is_trusted_module(name: Any) -> bool:
+    return isinstance(name, str) and (name in _TRUSTED_MODULES or f"{name}.".startswith(_TRUSTED_PACKAGES))
+
+
+def is_library(module: str) -> bool:
+    """Whether it is of those that the core has its own uses for."""
+    package = module.partition(".")[0]
+    return (
+        package in sys.stdlib_module_names
+        or package in ("numpy", "tinygrad", "llvmlite")
+        or package.startswith("namedtuple_")
+    )
+
+
+def is_followed(function: types.FunctionType) -> bool:
+    """Whether every survey sees it run. The standard library's is not seen when the core calls it."""
+    home = str(function.__globals__.get("__name__"))
+    return not is_trusted_module(home) and not is_library(home)
+
+
+def is_facade(name: Any) -> bool:
+    return isinstance(name, str) and name.partition(".")[0] == "torch"
+
+
+def is_plain_value(value: Any) -> bool:
+    """Whether an equal value can take its place."""
+    kind = type(value)
+    if kind is tuple:
+        return all(map(is_constant, value))
+    if kind is slice:
+        return is_constant((value.start, value.stop, value.step))
+    return kind in SCALARS or issubclass(kind, (np.number, np.bool_))
+
+
+def is_constant(value: Any) -> bool:
+    return is_plain_value(value) or issubclass(type(value), _INTERNED)
+
+
+def same_value(first: Any, second: Any) -> bool:
+    """Stricter than `==`, for which 1, 1.0 and True are one value, as are 0.0 and -0.0."""
+    if first is second or (kind := type(first)) is not type(second):
+        return first is second
+    if kind is tuple:
+        return len(first) == len(second) and all(map(same_value, first, second))
+    if kind in (str, bytes, int, Size):
+        return bool(first == second)
+    if issubclass(kind, np.generic):
+        return is_plain_value(first) and first.tobytes() == second.tobytes()
+    return is_plain_value(first) and is_plain_value(second) and repr(first) == repr(second)
+
+
+def home_of(cls: type) -> str:
+    """The module that defines it. Some of the core's classes give PyTorch's instead."""
+    methods = (each for each in vars(cls).values() if type(each) is types.FunctionType)
+    name = type.__getattribute__(cls, "__module__")
+    if is_facade(name) and (method := next(methods, None)) and method.__qualname__.startswith(cls.__name__ + "."):
+        name = method.__globals__.get("__name__")
+    return name if isinstance(name, str) else ""
+
+
+def is_known_by_identity(cls: type) -> bool:
+    """Whether that is all which a guard needs of its instances."""
+    if cls is object or issubclass(cls, (*_INTERNED, *_DESCRIPTORS)) or cls.__name__ == "_tuplegetter":
+        return True
+    holds_state = issubclass(cls, (Tensor, Storage, UntypedStorage, Node, threading.local, *CONTAINERS))
+    return not holds_state and is_trusted_module(home_of(cls))
+
+
+def is_pure_native(function: Any) -> bool:
+    """Of a function or a class whose code is not followed: whether calling it has no effect, and reads nothing
+    but its arguments.
+    """
+    home, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
+    if home.partition(".")[0] == "numpy":
+        return name in _PURE_NUMPY or (isinstance(function, type) and issubclass(function, (np.generic, np.dtype)))
+    if home == "inspect":
+        return isinstance(function, type) or name.startswith(_PURE_INSPECT)
+    return is_trusted_module(home) or (home in _PURE_NATIVE_MODULES and name not in _IMPURE_BUILTINS)
+
+
+def is_python_class(cls: type) -> bool:
+    """Whether a class statement made it, so that all which it adds to its instances is in attributes."""
+    if cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
+        return False
+    members = vars(cls)
+    if type(new := members.get("__new__")) is types.BuiltinFunctionType and new.__self__ is cls:
+        return False
+    return not any(
+        type(member) in _NATIVE_MEMBERS and member.__objclass__ is cls and name not in ("__dict__", "__weakref__")
+        for name, member in members.items()
+    )
+
+
+def native_base(cls: type) -> Any:
+    return next(base for base in cls.__mro__ if not is_python_class(base) and home_of(base) != "typing")
+
+
+def is_read_unseen(cls: type) -> bool:
+    """Whether code that no survey follows may read its instances' attributes, as when an op iterates over one."""
+    protocols = ("__iter__", "__getitem__", "__float__", "__index__")
+    standard = (base for base in cls.__mro__ if home_of(base).partition(".")[0] in sys.stdlib_module_names)
+    methods = (vars(base).get(name) for base in standard for name in protocols)
+    return issubclass(cls, types.SimpleNamespace) or types.FunctionType in map(type, methods)
+
+
+def is_harmless_native_class(cls: type) -> bool:
+    return cls in (np.ndarray, threading.local, re.Pattern) or issubclass(cls, BaseException) or is_pure_native(cls)
+
+
+class Reader(NamedTuple):
+    """`function(object)` gives a part of an object, or with `is_many` a collection of parts. It runs no user's code."""
+
+    function: Callable[[Any], Any]
+    label: str = ""
+    is_many: bool = False
+    is_stored: bool = True  # it cannot change while the object's own words stay the same
+
+
+def _field(cls: type, name: str) -> Reader:
+    return Reader(vars(cls)[name].__get__, f".{name}")
+
+
+def slot_value(descriptor: Any, instance: Any) -> Any:
+    try:
+        return descriptor.__get__(instance)
+    except AttributeError:
+        return MISSING
+
+
+def _array_state(array: np.ndarray) -> tuple[Any, ...]:
+    if array.nbytes > LARGEST_ARRAY or array.dtype.kind not in "biufc":
+        return ()
+    return array.dtype.str, array.shape, array.strides, array.flags.writeable, array.tobytes()
+
+
+def _memoised(wrapper: Any) -> list[Any]:
+    """The keys and results in a `functools.lru_cache`, whose own order changes as it is used."""
+    seen = gc.get_referents(wrapper)
+    tables = [part for part in seen if type(part) is dict and part is not vars(wrapper)]
+    if wrapper.cache_info().maxsize is None:
+        pairs = list(tables[-1].items())
+    else:  # the collector sees each link as its key, its result and its type
+        links = [at for at, part in enumerate(seen) if type(part) is type and part.__name__ == "_lru_list_elem"]
+        results = {id(seen[at - 2]): seen[at - 1] for at in links if at >= 2}
+        pairs = [(key, results[id(key)]) for key in tables[-1]]
+    return [part for pair in pairs for part in pair]
+
+
+def _context_value(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return MISSING
+
+
+_REFERENTS = Reader(gc.get_referents, is_many=True)
+_NATIVE_PARTS: dict[type, list[Reader]] = {
+    kind: [_field(kind, name) for name in names.split()]
+    for kind, names in {
+        types.MethodType: "__func__ __self__",
+        slice: "start stop step",
+        functools.partial: "func args keywords",
+        property: "fget fset fdel",
+        classmethod: "__func__",
+        staticmethod: "__func__",
+        collections.defaultdict: "default_factory",
+    }.items()
+}
+_NATIVE_PARTS |= dict.fromkeys((types.CellType, types.MappingProxyType, operator.itemgetter), [_REFERENTS])  # noqa: RUF024
+_NATIVE_PARTS |= {
+    weakref.ref: [Reader(weakref.ref.__call__, "()", is_stored=False)],
+    contextvars.ContextVar: [Reader(_context_value, ".get()", is_stored=False)],
+    _Memoised: [Reader(_memoised, "'s cache", is_many=True, is_stored=False)],
+    np.ndarray: [],
+}
+_CONTENTS: dict[type, Any] = {int: int.__int__, float: float.hex, str: str.__str__, bytes: bytes.__bytes__}
+_CONTENTS[np.ndarray] = _array_state
+
+
+class Anatomy(NamedTuple):
+    """Where the instances of a class keep all that they hold."""
+
+    readers: list[Reader]
+    contents: list[Callable[[Any], Any]]  # each gives a plain value, such as the number of an `IntEnum`
+    container: Any  # the built-in one that it is, or None
+    slots: list[Any]
+    attributes: Callable[[Any], dict[str, Any]] | None
+    is_rebuildable: bool  # an equal instance can be made without running its class's code
+
+
+def anatomy_of(cls: type) -> Anatomy | None:
+    """None if native code keeps a part of their state."""
+    if issubclass(cls, (Storage, UntypedStorage, Node)):
+        return None
+    readers, slots, is_rebuildable = [], [], True
+    for base in cls.__mro__:
+        if base in _NATIVE_PARTS:
+            readers += _NATIVE_PARTS[base]
+            is_rebuildable = False
+        elif base in CONTAINERS or base in _STATELESS_BASES:
+            is_rebuildable = is_rebuildable and base in (object, types.SimpleNamespace, *CONTAINERS[:4])
+        elif not is_python_class(base) and home_of(base) not in ("typing", "sys"):  # such as `sys.version_info`
+            return None
+        elif base is not Tensor and is_python_class(base):
+            slots += [each for each in vars(base).values() if type(each) is types.MemberDescriptorType]
+            is_rebuildable = is_rebuildable and "__del__" not in vars(base)
+    readers += [Reader(functools.partial(slot_value, slot), f".{slot.__name__}") for slot in slots]
+    container = next((each for each in CONTAINERS if issubclass(cls, each)), None)
+    contents = [read for base, read in _CONTENTS.items() if issubclass(cls, base)]
+    return Anatomy(readers, contents, container, slots, _attributes_of(cls), is_rebuildable)
+
+
+def _thread_attributes(instance: Any) -> dict[str, Any]:
+    return threading.local.__getattribute__(instance, "__dict__")
+
+
+def _attributes_of(cls: type) -> Callable[[Any], dict[str, Any]] | None:
+    if issubclass(cls, threading.local):
+        return _thread_attributes
+    if cls in (classmethod, staticmethod):
+        return None
+    found = (vars(base).get("__dict__") for base in cls.__mro__)
+    return next((each.__get__ for each in found if isinstance(each, _DESCRIPTORS)), None)

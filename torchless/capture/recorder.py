@@ -1,0 +1,196 @@
+"""Writes a tape while one thread runs."""
+
+import contextlib
+import functools
+import weakref
+from builtins import id
+from collections.abc import Callable, Iterator, Sequence
+from threading import get_ident
+from typing import Any
+
+from torchless.capture.tape import Entry, Hosted, Launched, Slot
+from torchless.core.lazy import fusion, observing
+from torchless.core.lazy.launch import Place
+from torchless.core.primitives import index_errors
+from torchless.core.tensor import Tensor, uninitialised, wrap
+from torchless.core.tensor.storage import Storage
+from torchless.engine.environment import fork_safe_lock
+from torchless.engine.runtime.device import Launch
+from torchless.engine.runtime.memory_pool import Block
+from torchless.mappings.kernels.common.copy_loops import store
+
+_lock = fork_safe_lock()
+_running: set["Recorder"] = set()
+_initialise_storage, _bytes_of_block = Storage.__init__, vars(Block)["array"]
+_recorders: dict[int, Any] = observing.observers
+_new_tuple: Any = tuple.__new__  # a named tuple's own constructor is Python, which a survey slows down
+
+
+def _initialise_watched(storage: Storage, *args: Any) -> None:
+    _initialise_storage(storage, *args)
+    if (recorder := _recorders.get(get_ident())) is not None:
+        recorder._slots[id(storage)] = Slot(storage, True)
+
+
+def _watched_bytes(block: Block) -> Any:
+    array = _bytes_of_block.__get__(block)
+    if (recorder := _recorders.get(get_ident())) is not None:
+        recorder.touched_on_host(block)
+    return array
+
+
+def _watch_storages(on: bool) -> None:
+    """No op can make a storage or touch its bytes unseen, and with nothing recording none pays for that."""
+    Storage.__init__ = _initialise_watched if on else _initialise_storage  # type: ignore[method-assign, assignment]
+    Block.array = property(_watched_bytes, _bytes_of_block.__set__) if on else _bytes_of_block  # type: ignore[misc]
+
+
+def _store_whole(source: Tensor, target: Storage) -> None:
+    fusion.launch(store, [wrap(target, source._layout)], source, batch=len(source._layout.shape))
+
+
+class Recorder:
+    """An `observing.Observer`. After a refusal the call goes on as if nothing were recording."""
+
+    def __init__(self, on_refusal: Callable[[str], None] = lambda reason: None) -> None:
+        self.entries: list[Entry] = []
+        self.given: list[Slot] = []
+        self.written: set[Slot] = set()
+        self.on_check: Callable[[], None] | None = None
+        self.refusal: str | None = None
+        self._on_refusal, self._thread = on_refusal, get_ident()
+        self._slots: dict[int, Slot] = {}
+        self._about_to_write: list[Storage] = []
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with _lock:
+                _running.add(self)
+                _watch_storages(True)
+            observing.observers[self._thread] = self
+            yield
+        finally:
+            observing.observers.pop(self._thread, None)
+            with _lock:
+                _running.discard(self)
+                _watch_storages(bool(_running))
+
+    def refuse(self, reason: str) -> None:
+        if self.refusal is None:
+            self.refusal = reason
+            observing.observers.pop(self._thread, None)
+            self._on_refusal(reason)
+
+    def touched_on_host(self, block: Block) -> None:
+        self.refuse("reads a tensor's values in Python")
+
+    def exposed(self, storage: Storage) -> None:
+        self.refuse("shares a tensor's memory with outside code")
+
+    # Storages.
+
+    def known(self, storage: Storage) -> Slot | None:
+        slot = self._slots.get(id(storage))
+        return slot if slot is not None and slot.storage() is storage else None
+
+    def made(self, storage: Storage) -> bool:
+        return (slot := self.known(storage)) is not None and slot.is_made
+
+    def give(self, storage: Storage) -> Slot:
+        """Declare an input."""
+        if (slot := self.known(storage)) is None:
+            slot = self._slots[id(storage)] = Slot(storage, is_made=False)
+            self.given.append(slot)
+        return slot
+
+    def slot(self, storage: Storage) -> Slot:
+        slot = self._slots.get(id(storage))
+        if slot is None or slot.storage() is not storage:
+            if (device := index_errors.device_reporting_to(storage)) is None:
+                return self._undeclared(storage)
+            slot = self._slots[id(storage)] = Slot(storage, False, lambda: index_errors.record_for(device).storage)
+        elif storage.exposed and slot.is_made:
+            self.exposed(storage)
+        return slot
+
+    def _undeclared(self, storage: Storage) -> Slot:
+        self.refuse("uses a tensor that no guard covers")
+        return Slot(storage, is_made=False)
+
+    def will_write(self, storage: Storage) -> None:
+        self._about_to_write.append(storage)
+
+    def moved(self, source: Storage, target: Storage) -> None:
+        if get_ident() != self._thread or not self.made(source):
+            return self.refuse("had deferred work that another thread finished")
+        slot = self._slots[id(target)] = self._slots[id(source)]
+        slot.storage, self._slots[id(source)] = weakref.ref(target), Slot(source, is_made=True)
+
+    # Steps.
+
+    def launched(self, plan: Launch, operands: Sequence[Any]) -> bool:
+        places, slots, written, announced = list(operands), [], [], self._about_to_write
+        for at, operand in enumerate(operands):
+            if isinstance(operand, Tensor):
+                slots.append(slot := self.slot(storage := operand._storage))
+                places[at] = _new_tuple(Place, (slot, operand._offset))
+                slot.itemsizes |= operand._layout.dtype.itemsize
+                if not at or storage in announced or (slot.is_made and slot not in self.written):
+                    written.append(slot)
+        if announced:  # the launches that compute a kernel's deferred inputs come between, and leave these waiting
+            announced[:] = [storage for storage in announced if self.known(storage) not in written]
+        self.entries.append(_new_tuple(Launched, (plan, places, slots, written)))
+        self.written.update(written)
+        return True
+
+    def _append(self, entry: Hosted) -> None:
+        self.entries.append(entry)
+        self.written.update(entry.written)
+
+    def carry(self, copy: Callable[[Storage, Storage], None], source: Storage, target: Storage) -> None:
+        with observing.paused():
+            copy(source, target)
+        slots = self.slot(source), self.slot(target)
+        self._append(Hosted(copy, slots, slots[1:]))
+
+    def constant(self, make: Callable[[], Tensor]) -> Tensor:
+        with observing.paused():
+            values = make()
+            if values._layout.backend is not None:
+                fusion.readable(storage := values._storage)
+        result = uninitialised(values._layout)
+        if values._layout.backend is not None:
+            self._slots[id(storage)] = Slot(storage, False, lambda: storage)
+            _store_whole(values, result._storage)
+        return result
+
+    def draw(self, sample: Callable[[], Tensor], generator: Any) -> Tensor:
+        with observing.paused():
+            values = sample()
+        result = uninitialised(values._layout)
+        with observing.paused():
+            _store_whole(values, result._storage)
+        slots = [self.slot(result._storage)]
+        self._append(Hosted(functools.partial(_draw_into, sample), slots, slots))
+        return result
+
+    def check(self, raise_fault: Callable[[], None], is_immediate: bool) -> None:
+        self._append(Hosted(raise_fault, (), ()))
+        if is_immediate and self.on_check is not None:
+            self.on_check()
+
+
+def _draw_into(sample: Callable[[], Tensor], target: Storage) -> None:
+    _store_whole(sample(), target)
+
+
+class Rehearsal(Recorder):
+    """Keeps no launches: it only finds out whether a recording would be refused."""
+
+    def launched(self, plan: Launch, operands: Sequence[Any]) -> bool:
+        self._about_to_write.clear()
+        return True
+
+    def _undeclared(self, storage: Storage) -> Slot:
+        return self.give(storage)

@@ -1,0 +1,222 @@
+"""Records one call under its guard, and replays it."""
+
+import contextlib
+import gc
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torchless.capture import tape
+from torchless.capture.fusing.passes import fused
+from torchless.capture.guards import ambient, checks
+from torchless.capture.guards.checks import Values
+from torchless.capture.guards.reach import Reach, spelled
+from torchless.capture.guards.survey import Survey, Surveyor
+from torchless.capture.guards.watch import Watch
+from torchless.capture.program import Program
+from torchless.capture.recorder import Recorder, Rehearsal
+from torchless.capture.reports import Declined, Reason
+from torchless.capture.results import Results
+from torchless.capture.tape import Slot
+from torchless.core.autograd import graph
+from torchless.core.lazy import fusion
+from torchless.core.tensor import Tensor, wrap
+from torchless.core.tensor.layout import packed
+from torchless.core.tensor.storage import Storage
+from torchless.mappings.kernels.common.copy_loops import store
+
+MISSED: Any = object()
+_ALIGNMENT = 64  # bytes. Plans may count on an offset's remainder
+_LARGEST_MOVED = 4 << 20
+_SEES_STORAGES = frozenset(
+    """as_strided as_strided_ as_strided_copy as_strided_scatter storage_offset untyped_storage storage _typed_storage
+    set_ resize_ resize_as_ is_set_to _base _offset _storage""".split()
+)
+_offset_of, _nbytes_of, _version_of = map(operator.attrgetter, ("_offset", "nbytes", "version"))
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def roots(self) -> tuple[Any, ...]:
+        return *self, ambient.settings_in_force(), ambient.interceptors()
+
+
+_ROOT_NAMES = ("the function", "args", "kwargs", "a global setting", "a mode")
+
+
+class _Movable(NamedTuple):
+    """A small argument that is only read. If it lies elsewhere in its storage, as a loop's `t` may, it is copied."""
+
+    tensor: int  # its place among the guard's values
+    position: int  # of its storage, among those that the program is given
+    offset: int
+
+
+class Replay:
+    def __init__(self, reach: Reach, recorder: Recorder, results: Results, writes: Sequence[int]) -> None:
+        """`writes` is by how much the call has raised each given storage's version."""
+        self.guard, self._results, values = reach.guard, results, reach.values
+        self.recorded_launches = len(recorder.entries)
+        self._storages = checks.picker(reach.storages)
+        self._writes = [(position, count) for position, count in enumerate(writes) if count]
+        used = set(itertools.chain.from_iterable(entry.slots for entry in recorder.entries))
+        shifts = self._find_movable(reach, recorder, used)
+        settled = set(recorder.given) if not _SEES_STORAGES.isdisjoint(reach.names) else used | results.viewed
+        settled -= shifts.keys()
+        for function, places, storage_of in (
+            (_offset_of, reach.tensors, operator.attrgetter("_storage")),
+            (_nbytes_of, reach.storages, lambda storage: storage),
+        ):
+            if kept := [place for place in places if recorder.known(storage_of(values[place])) in settled]:
+                self.guard.add_stored_facts(function, kept, values)
+        entries = tape.shifted(recorder.entries, {slot: shift for slot, shift in shifts.items() if shift})
+        self.program = Program(fused(entries, results.slots), recorder.given, results.slots)
+        self._watch = Watch(self.guard, [*reach.storages, *results.needed])
+        results.seal()
+
+    def _find_movable(self, reach: Reach, recorder: Recorder, used: set[Slot]) -> dict[Slot, int]:
+        """Returns how many elements their copies lack at the start."""
+        views: dict[Slot, list[int]] = {slot: [] for slot in recorder.given}
+        for place in reach.tensors:
+            views[recorder.slot(reach.values[place]._storage)].append(place)
+        shifts, self._movable = {}, []
+        fixed = recorder.written | self._results.viewed
+        for position, (slot, places) in enumerate(views.items() if _SEES_STORAGES.isdisjoint(reach.names) else ()):
+            tensor = reach.values[places[0]]
+            itemsize = tensor._layout.dtype.itemsize
+            if len(places) > 1 or slot not in used or slot in fixed or slot.itemsizes not in (0, itemsize):
+                continue
+            offset = tensor._offset % (_ALIGNMENT // itemsize)
+            if tensor._layout.nbytes <= _LARGEST_MOVED and places[0] < self.guard.arguments:
+                shifts[slot] = tensor._offset - offset
+                self._movable.append(_Movable(places[0], position, offset))
+        self._movable_tensors = checks.picker([each.tensor for each in self._movable])
+        self._offsets = [each.offset for each in self._movable]
+        return shifts
+
+    def run(self, roots: Sequence[Any]) -> Any:
+        """The call's result, or `MISSED` if its Python has to run."""
+        if (values := self._watch.values(roots)) is None or not self.program.claim():
+            return MISSED
+        try:
+            storages = self._storages(values)
+            if list(map(_offset_of, self._movable_tensors(values))) != self._offsets:
+                storages = self._with_copies(values, list(storages))
+            for position, count in self._writes:
+                storages[position].version += count
+            made = self.program.run(storages)
+        finally:
+            self.program.release()
+        return self._results.make(values, made)
+
+    def _with_copies(self, values: Values, storages: list[Storage]) -> list[Storage]:
+        for place, position, offset in self._movable:
+            if (tensor := values[place])._offset != offset:
+                own = tensor._layout
+                run = packed((own.span,), own.dtype, own.device)
+                storages[position] = copy = Storage(own.backend, own.nbytes + offset * own.dtype.itemsize)
+                fusion.launch(store, [wrap(copy, run, offset)], wrap(tensor._storage, run, tensor._offset), batch=1)
+        return storages
+
+    def change(self, roots: Sequence[Any]) -> str:
+        place = self.guard.mismatch(roots)
+        return "another thread was replaying it" if place is None else f"{spelled(self.guard.path(place))} has changed"
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """A survey would take in the finalizers that it runs, and the many small objects of a recording set it off."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+class Attempt:
+    """Runs a call's Python under a survey. With an earlier survey that covers this one, the call is also recorded.
+
+    Afterwards there is a `replay`, or a `reason` why there can be none, or only the `survey`, for the next attempt.
+    """
+
+    @_without_collector()
+    def __init__(self, call: Call, earlier: Survey | None) -> None:
+        """Raises `Declined` if no guard can cover what `earlier` saw."""
+        self.replay: Replay | None = None
+        self.reason: Reason | None = None
+        self._call, self._earlier, self._reach = call, earlier, None
+        self._recorder = (Rehearsal if earlier is None else Recorder)(self._refused)
+        self._surveyor = Surveyor(self._recorder.refuse)
+        self.survey = self._surveyor.survey
+        self._recorder.on_check = self._require_uncaught
+        if earlier is not None:
+            try:
+                self._reach = Reach(earlier, dict(zip(_ROOT_NAMES, call.roots())))
+            except checks.RACES as error:
+                raise Declined(Reason(f"uses state that changed while it was read ({error!r})")) from None
+
+    def _refused(self, text: str) -> None:
+        self.reason = self._surveyor.here(text)
+        self._surveyor.stop()
+
+    def _require_uncaught(self) -> None:
+        if self._surveyor.may_catch_index_errors():
+            self._recorder.refuse("may catch the error for an index that is out of range")
+
+    @_without_collector()
+    def run(self) -> Any:
+        try:
+            return self._rehearse() if self._reach is None else self._record(self._reach)
+        finally:
+            del self._reach, self._call, self._recorder, self._surveyor
+
+    def _rehearse(self) -> Any:
+        with self._recorder.running():
+            return self._surveyor.call(*self._call)
+
+    def _record(self, reach: Reach) -> Any:
+        recorder, results = self._recorder, None
+        storages, tensors = ([reach.values[place] for place in places] for places in (reach.storages, reach.tensors))
+        for storage in storages:
+            if storage.pending is not None:
+                fusion.readable(storage)
+            recorder.give(storage)
+        versions, before = list(map(_version_of, storages)), list(map(_hidden_state, tensors))
+        with recorder.running():
+            result = self._surveyor.call(*self._call)
+            try:
+                if self.reason is None and self._earlier and self._earlier.covers(self.survey):
+                    self._require_unchanged(reach, before)
+                    results = Results(result, reach, recorder)
+                    if any(map(graph.requires_grad, results.tensors.values())):
+                        raise Declined(Reason("returns a tensor that needs a gradient"))
+            except Declined as refusal:
+                self.reason = refusal.reason
+        if results is not None and self.reason is None:
+            writes = list(map(operator.sub, map(_version_of, storages), versions))
+            self.replay = Replay(reach, recorder, results, writes)
+        return result
+
+    def _require_unchanged(self, reach: Reach, before: Sequence[Any]) -> None:
+        roots, values = self._call.roots(), reach.values
+        if (after := reach.guard.values(roots)) is None:
+            changed: Any = [reach.guard.mismatch(roots) or 0]
+        else:
+            changed = (place for place in checks.differences(after, values) if place >= len(roots))
+        others = (place for place, state in zip(reach.tensors, before) if _hidden_state(values[place]) != state)
+        if (place := next(itertools.chain(changed, others), None)) is not None:
+            raise Declined(reach.reason(place, "changes {}"))
+        if reach.has_arrays and any(slot.is_exposed for slot in self._recorder.written):
+            raise Declined(Reason("writes to a tensor whose memory an array may share"))
+
+
+def _hidden_state(tensor: Tensor) -> tuple[Any, ...]:
+    """What a call can change about a tensor without its guard noticing."""
+    history = graph.history_of(tensor)
+    return tensor._offset, history and history.node, graph.retains_grad(tensor)

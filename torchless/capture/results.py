@@ -1,0 +1,152 @@
+"""Makes a recorded call's result again, around the storages that a replay has filled."""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchless.capture.guards import object_kinds
+from torchless.capture.guards.checks import Values, picker
+from torchless.capture.guards.reach import Reach
+from torchless.capture.recorder import Recorder
+from torchless.capture.reports import Declined, Reason
+from torchless.capture.tape import Slot
+from torchless.core.lazy import fusion
+from torchless.core.tensor import Tensor, wrap
+from torchless.core.tensor.storage import Storage, pinned
+
+Maker = Callable[[Values, Sequence[Storage]], Any]
+"""Of the guard's values, followed by the objects that were made so far, and of the new storages."""
+
+
+class Results:
+    """Made while the recorder still runs, since it finishes the result's deferred work."""
+
+    def __init__(self, result: Any, reach: Reach, recorder: Recorder) -> None:
+        self.slots: list[Slot] = []  # of the new storages
+        self.needed: list[int] = []  # the places of the guard's values that it refers to
+        self.viewed: set[Slot] = set()  # given storages, of which the result has new views
+        self.tensors: dict[int, Tensor] = {}  # the new ones, by place. Emptied by `seal`
+        self._reach, self._recorder, self._count = reach, recorder, len(reach.values)
+        self._places: dict[int, int | None] = {}
+        self._makers: list[Maker] = []
+        self._states: list[tuple[int, bool]] = []
+        self._place = self._add(result)
+
+    def seal(self) -> None:
+        """Let go of the recorded call's objects."""
+        del self._reach, self._recorder, self._places, self.tensors
+
+    def make(self, values: Values, storages: Sequence[Storage]) -> Any:
+        """The new objects are appended to `values`."""
+        for storage, state in zip(storages, self._states):
+            storage.version, storage.inference = state
+        for maker in self._makers:
+            values.append(maker(values, storages))
+        return values[self._place]
+
+    def position_of(self, storage: Storage) -> int:
+        """Among the new storages, to which it is added if need be."""
+        if storage.pending is not None:
+            fusion.readable(storage)
+        if storage.exposed or storage in pinned or storage.is_fixed or type(storage) is not Storage:
+            raise Declined(Reason("returns a tensor whose memory is shared, pinned or resized"))
+        if (slot := self._recorder.slot(storage)) not in self.slots:
+            self.slots.append(slot)
+            self._states.append((storage.version, storage.inference))
+        return self.slots.index(slot)
+
+    def _add(self, value: Any) -> int:
+        if (place := self._reach.places.get(id(value))) is not None:
+            self.needed.append(place)
+            return place
+        if id(value) not in self._places:
+            self._places[id(value)] = None
+            maker = self._maker(value)
+            self._places[id(value)] = self._count + len(self._makers)
+            self._makers.append(maker)
+            if isinstance(value, Tensor):
+                self.tensors[self._count + len(self._makers) - 1] = value
+        if (place := self._places[id(value)]) is None:
+            raise Declined(Reason("returns an object that holds itself"))
+        return place
+
+    def _maker(self, value: Any) -> Maker:
+        kind = type(value)
+        if object_kinds.is_constant(value) or id(value) in self._reach.constants:
+            return lambda values, storages: value
+        anatomy = object_kinds.anatomy_of(kind)
+        if anatomy is None or not anatomy.is_rebuildable or object_kinds.is_known_by_identity(kind):
+            raise Declined(Reason(f"returns a new {kind.__name__}, which only its own code can make"))
+        core = self._tensor(value) if isinstance(value, Tensor) else self._container(value, anatomy.container)
+        table = anatomy.attributes(value) if anatomy.attributes else {}
+        slots = [slot for slot in anatomy.slots if object_kinds.slot_value(slot, value) is not object_kinds.MISSING]
+        if not table and not slots:
+            return core
+        names, attributes = list(table), anatomy.attributes
+        pick_attributes, pick_slots = self._picker(table.values()), self._picker(slot.__get__(value) for slot in slots)
+
+        def make(values: Values, storages: Sequence[Storage]) -> Any:
+            made = core(values, storages)
+            if attributes:
+                attributes(made).update(zip(names, pick_attributes(values)))
+            for slot, held in zip(slots, pick_slots(values)):
+                slot.__set__(made, held)
+            return made
+
+        return make
+
+    def _picker(self, parts: Any) -> Callable[[Values], Sequence[Any]]:
+        return picker([self._add(part) for part in list(parts)])
+
+    def _container(self, value: Any, container: Any) -> Maker:
+        kind = type(value)
+        if container is None:
+            new = functools.partial(object_kinds.native_base(kind).__new__, kind)
+            return lambda values, storages: new()
+        if container in (list, tuple):
+            pick = self._picker(container.__iter__(value))
+            if container is tuple:
+                return lambda values, storages: tuple.__new__(kind, pick(values))
+            return lambda values, storages: _filled_list(kind, pick(values))
+        pick_keys, pick = self._picker(container.keys(value)), self._picker(container.values(value))
+
+        def make(values: Values, storages: Sequence[Storage]) -> Any:
+            made = container.__new__(kind)
+            collections.deque(map(functools.partial(container.__setitem__, made), pick_keys(values), pick(values)), 0)
+            return made
+
+        return make
+
+    def _tensor(self, tensor: Tensor) -> Maker:
+        kind, layout, offset, counts_writes = type(tensor), tensor._layout, tensor._offset, tensor._counts_writes
+        if hasattr(tensor, "_attached") and tensor._attached.grad is not None:
+            raise Declined(Reason("returns a new tensor that has a .grad"))
+        if is_new := self._recorder.made(tensor._storage):
+            position = self.position_of(tensor._storage)
+        elif (position := self._reach.places.get(id(tensor._storage), -1)) < 0:
+            raise Declined(Reason("returns a tensor that no guard covers"))
+        else:
+            self.viewed.add(self._recorder.slot(tensor._storage))
+        base = None if tensor._base is None else self._base_place(tensor._base)
+
+        def make(values: Values, storages: Sequence[Storage]) -> Tensor:
+            made = wrap((storages if is_new else values)[position], layout, offset, kind)
+            made._counts_writes = counts_writes
+            if base is not None:
+                made._base = values[base] if values[base]._base is None else values[base]._base
+            return made
+
+        return make
+
+    def _base_place(self, base: Tensor) -> int:
+        """Of the base, or of an input that is a view of it."""
+        reach = self._reach
+        views = (tensor for tensor in map(reach.values.__getitem__, reach.tensors) if tensor._base is base)
+        return self._add(base if id(base) in reach.places else next(views, base))
+
+
+def _filled_list(kind: type[list[Any]], items: Sequence[Any]) -> list[Any]:
+    made = list.__new__(kind)
+    list.extend(made, items)
+    return made

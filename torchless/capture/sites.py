@@ -1,0 +1,216 @@
+"""Decides, for one compiled function or one module inside it, whether a call replays, records or runs its Python."""
+
+import inspect
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torchless.capture import reports
+from torchless.capture.guards import ambient
+from torchless.capture.guards.survey import Survey
+from torchless.capture.replay import MISSED, Attempt, Call, Replay
+from torchless.capture.reports import Declined, Reason
+from torchless.core.lazy.observing import current, observers
+from torchless.core.tensor import Tensor
+from torchless.core.tensor.thread_state import mode
+from torchless.engine import compiled
+
+MOST_SIGNATURES, MOST_VARIANTS = 32, 4
+"""Signatures with recordings at one site, and recordings for one signature."""
+
+# An account, in calls' time, keeps the attempts that come to nothing below a twenty-fifth of the time spent in Python.
+_CREDIT, _ATTEMPT, _REPLAY, _PYTHON = 160.0, -10.0, 0.8, 0.04
+_FIRST_WAIT = 128  # calls after a refusal, and four times as many after the next
+_STALE_AFTER = 8  # misses in a row
+_MOST_SURVEYS = 3
+_LONGEST_SLEEP = 256
+_MOST_SIGHTINGS = 256
+_LAUNCHES_FOR_A_MODULE = 12  # with fewer, a module's guard takes as long as its Python
+_KEYED_BY_VALUE = (bool, int, float, str, type(None))
+
+_sites: weakref.WeakSet["Site"] = weakref.WeakSet()
+_module_sites: dict[int, "Site"] = {}
+_class_surveys: weakref.WeakKeyDictionary[type, Survey] = weakref.WeakKeyDictionary()
+
+
+class _Signature:
+    """What is known of the calls with the same layouts and simple values as arguments."""
+
+    __slots__ = ("misses", "refusals", "replays", "survey", "surveys", "wait")
+
+    def __init__(self, wait: int) -> None:
+        self.wait = wait  # calls until the next attempt
+        self.misses = self.refusals = self.surveys = 0
+        self.replays: list[Replay] = []
+        self.survey: Survey | None = None
+
+
+def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    parts = [
+        each._layout if isinstance(each, Tensor) else each if type(each) in _KEYED_BY_VALUE else type(each)
+        for each in ((*args, *kwargs, *kwargs.values()) if kwargs else args)
+    ]
+    return mode.enabled, *parts
+
+
+class Site:
+    def __init__(self, target: Any, is_module: bool = False) -> None:
+        """Only the name of `target`, a function or a class, is kept."""
+        self.name, self._where = _description(target)
+        self._class = target if is_module else None
+        self.reset()
+        _sites.add(self)
+
+    def reset(self) -> None:
+        self.asleep: float = 0
+        self._signatures: OrderedDict[Hashable, _Signature] = OrderedDict()
+        self._recorded: OrderedDict[Hashable, _Signature] = OrderedDict()
+        self._survey: Survey | None = None
+        self._credit, self._misses, self._has_recorded, self._is_counting = _CREDIT, 0, False, True
+
+    def signatures_so_far(self) -> list[Any] | None:
+        """None if it has not kept count, or is a part of another's recording."""
+        is_complete = self._is_counting and not (observers and current())
+        return [*self._signatures, *self._recorded] if is_complete else None
+
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], records: bool = True
+    ) -> Any:
+        if observers and current():  # a part of what is being recorded
+            return function(*args, **kwargs)
+        if self.asleep:
+            self.asleep -= 1
+            self._credit += _PYTHON
+            return compiled.with_module_caller(_call_module, function, args, kwargs)
+        if (obstacle := ambient.obstacle()) is not None:
+            reports.note_declined(self.name, Reason(obstacle, *self._where))
+            return compiled.with_module_caller(None, function, args, kwargs)
+        key = signature_of(args, kwargs) if self._class is None else signature_of(*args[1:])
+        if (signature := self._recorded.get(key)) is not None:
+            roots = Call(function, args, kwargs).roots()
+            for replay in signature.replays:
+                if (result := replay.run(roots)) is not MISSED:
+                    reports.replays[self.name] += 1
+                    self._credit += _REPLAY
+                    self._misses = signature.misses = 0
+                    signature.wait = signature.wait or 1
+                    return result
+        return self._miss(key, signature, Call(function, args, kwargs), records)
+
+    def _miss(self, key: Hashable, signature: _Signature | None, call: Call, records: bool) -> Any:
+        signature = signature or self._signatures.get(key) or self._first_sighting(key)
+        self._credit, self._misses = min(self._credit + _PYTHON, _CREDIT), self._misses + 1
+        signature.misses += 1
+        if signature.misses > _STALE_AFTER and signature.replays:
+            self._recorded.pop(key, signature)
+            signature.replays = []
+        if not signature.wait and self._credit > 0 and records:
+            return self._attempt(key, signature, call)
+        signature.wait = max(signature.wait - 1, 0)
+        if self._misses > _STALE_AFTER and not self._recorded:  # even telling the signature costs time
+            self._is_counting = False
+            self.asleep = min(signature.wait or self._misses, _LONGEST_SLEEP)
+            signature.wait = max(signature.wait - int(self.asleep), 0)
+        is_hopeless = signature.refusals or self._misses > 4 or self._credit <= 0
+        if is_hopeless and not signature.refusals and self._misses == _STALE_AFTER:
+            reports.note_declined(self.name, Reason("gets other sizes, numbers or state each time", *self._where))
+        return compiled.with_module_caller(_call_module if is_hopeless and records else None, *call)
+
+    def _first_sighting(self, key: Hashable) -> _Signature:
+        """A call that comes once is not worth recording, and the first sets up what later ones only use."""
+        signature = self._signatures[key] = _Signature(wait=1)
+        if len(self._signatures) > _MOST_SIGHTINGS:
+            self._signatures.popitem(last=False)
+            self._is_counting = False
+        return signature
+
+    def _attempt(self, key: Hashable, signature: _Signature, call: Call) -> Any:
+        inherited = self._survey or (self._class and _class_surveys.get(self._class))
+        try:
+            attempt = Attempt(call, signature.survey or inherited)
+        except Declined as refusal:
+            if signature.survey is not None:
+                self._decline(signature, refusal.reason)
+                return compiled.with_module_caller(_call_module, *call)
+            attempt = Attempt(call, None)
+        change = self._change(signature, call) if self._has_recorded and reports.logs_recordings() else None
+        self._credit += _ATTEMPT if signature.survey or inherited else _ATTEMPT / 4
+        result = compiled.with_module_caller(None, attempt.run, (), {})
+        if attempt.reason is not None:
+            self._decline(signature, attempt.reason)
+        elif attempt.replay is not None:
+            self._keep(key, signature, attempt.replay, signature.survey or inherited)
+            if change is not None:
+                reports.note_recorded_again(self.name, ":".join(map(str, self._where)), change)
+        elif signature.surveys == _MOST_SURVEYS:
+            self._decline(signature, Reason("takes another path through its Python each time"))
+        else:
+            if signature.survey is not None:
+                attempt.survey.absorb(signature.survey)
+            signature.survey, signature.surveys = attempt.survey, signature.surveys + 1
+            if self._class is not None:
+                _class_surveys[self._class] = attempt.survey
+        return result
+
+    def _change(self, signature: _Signature, call: Call) -> str:
+        if signature.replays:
+            return signature.replays[0].change(call.roots())
+        shown = (*call.args, *call.kwargs.values()) if self._class is None else (*call.args[1], *call.args[2].values())
+        return (
+            f"its arguments are now ({', '.join(map(_brief, shown))}), with grad mode {'on' if mode.enabled else 'off'}"
+        )
+
+    def _decline(self, signature: _Signature, reason: Reason) -> None:
+        reports.note_declined(self.name, reason if reason.file else Reason(reason.text, *self._where))
+        signature.wait = _FIRST_WAIT << 2 * signature.refusals
+        signature.refusals += 1
+        signature.survey, signature.surveys = None, 0
+
+    def _keep(self, key: Hashable, signature: _Signature, replay: Replay, survey: Any) -> None:
+        if self._class is not None and replay.recorded_launches < _LAUNCHES_FOR_A_MODULE:
+            self.asleep = float("inf")
+            return
+        reports.recordings[self.name] += 1
+        self._survey, self._has_recorded = survey, True
+        signature.replays = [replay, *signature.replays[: MOST_VARIANTS - 1]]
+        signature.survey, signature.wait = None, 1
+        signature.misses = signature.surveys = signature.refusals = 0
+        self._recorded[key] = signature
+        self._recorded.move_to_end(key)
+        if len(self._recorded) > MOST_SIGNATURES:
+            self._recorded.popitem(last=False)[1].replays = []
+
+
+def _call_module(run: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (site := _module_sites.get(id(module))) is None:
+        site = _module_sites[id(module)] = Site(type(module), is_module=True)
+        weakref.finalize(module, _module_sites.pop, id(module), None).atexit = False
+        if not module._modules and type(module).__module__.startswith("torch."):  # a layer is an op or two
+            site.asleep = float("inf")
+    if site.asleep:
+        site.asleep -= 1
+        site._credit += _PYTHON
+        return run(module, args, kwargs)
+    return site.call(run, (module, args, kwargs), {})
+
+
+def reset() -> None:
+    for site in list(_sites):
+        site.reset()
+    _module_sites.clear()
+    _class_surveys.clear()
+
+
+def _description(target: Any) -> tuple[str, tuple[Any, ...]]:
+    """A name, and a file and line."""
+    function = getattr(target, "forward", target)
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    name = getattr(target, "__qualname__", None) or type(target).__qualname__
+    return name, (code.co_filename, code.co_firstlineno) if code else ()
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype._name}{list(value.shape)} on {value.device}"
+    return repr(value)[:40] if type(value) in _KEYED_BY_VALUE else type(value).__name__

@@ -1,0 +1,61 @@
+"""How the layers below tell a recording what happens to storages. With nothing recording, each place pays one test."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from threading import get_ident
+from typing import Any, Protocol
+
+from torchless.core.tensor import Tensor
+from torchless.core.tensor.storage import Storage
+from torchless.engine.runtime.device import Launch
+
+
+class Observer(Protocol):
+    def launched(self, plan: Launch, operands: Sequence[Any]) -> bool:
+        """Returns whether the kernel is also to run now."""
+
+    def made(self, storage: Storage) -> bool:
+        """Whether the storage is younger than the recording."""
+
+    def will_write(self, storage: Storage) -> None: ...
+    def moved(self, source: Storage, target: Storage) -> None:
+        """`target` has taken the block of `source`. The recording made both."""
+
+    def carry(self, copy: Callable[[Storage, Storage], None], source: Storage, target: Storage) -> None:
+        """`copy(source, target)` moves values to another device."""
+
+    def constant(self, make: Callable[[], Tensor]) -> Tensor:
+        """`make` gives a new tensor whose values come from Python."""
+
+    def draw(self, sample: Callable[[], Tensor], generator: Any) -> Tensor:
+        """`sample` gives a new tensor of other random values each time."""
+
+    def check(self, raise_fault: Callable[[], None], is_immediate: bool) -> None:
+        """A kernel may have met a bad index. The function raises that, or on a GPU arranges for it."""
+
+    def exposed(self, storage: Storage) -> None: ...
+    def refuse(self, reason: str) -> None:
+        """Something happens that a replay would miss. `reason` follows the word "it"."""
+
+
+observers: dict[int, Observer] = {}
+"""By thread."""
+
+
+def current() -> Observer | None:
+    return observers.get(get_ident())
+
+
+def refuse(reason: str) -> None:
+    if observers and (observer := current()):
+        observer.refuse(reason)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    observer = observers.pop(get_ident(), None)
+    try:
+        yield
+    finally:
+        if observer is not None:
+            observers[get_ident()] = observer
