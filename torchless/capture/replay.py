@@ -150,6 +150,7 @@ class Attempt:
         """Raises `Declined` if no guard can cover what `earlier` saw."""
         self.replay: Replay | None = None
         self.reason: Reason | None = None
+        self.is_recording = earlier is not None
         self._call, self._earlier, self._reach = call, earlier, None
         self._recorder = (Rehearsal if earlier is None else Recorder)(self._refused)
         self._surveyor = Surveyor(self._recorder.refuse)
@@ -205,6 +206,8 @@ class Attempt:
 
     def _require_unchanged(self, reach: Reach, before: Sequence[Any]) -> None:
         roots, values = self._call.roots(), reach.values
+        if ambient.obstacle() is not None:
+            raise Declined(Reason("enters a mode and does not leave it"))
         if (after := reach.guard.values(roots)) is None:
             changed: Any = [reach.guard.mismatch(roots) or 0]
         else:

@@ -37,11 +37,12 @@ _class_surveys: weakref.WeakKeyDictionary[type, Survey] = weakref.WeakKeyDiction
 class _Signature:
     """What is known of the calls with the same layouts and simple values as arguments."""
 
-    __slots__ = ("misses", "refusals", "replays", "survey", "surveys", "wait")
+    __slots__ = ("may_inherit", "misses", "refusals", "replays", "survey", "surveys", "wait")
 
     def __init__(self, wait: int) -> None:
         self.wait = wait  # calls until the next attempt
         self.misses = self.refusals = self.surveys = 0
+        self.may_inherit = True  # the survey of another signature, or of another module of the class
         self.replays: list[Replay] = []
         self.survey: Survey | None = None
 
@@ -126,7 +127,9 @@ class Site:
         return signature
 
     def _attempt(self, key: Hashable, signature: _Signature, call: Call) -> Any:
-        inherited = self._survey or (self._class and _class_surveys.get(self._class))
+        inherited = None
+        if signature.may_inherit and signature.survey is None:
+            inherited = self._survey or (self._class and _class_surveys.get(self._class))
         try:
             attempt = Attempt(call, signature.survey or inherited)
         except Declined as refusal:
@@ -137,7 +140,9 @@ class Site:
         change = self._change(signature, call) if self._has_recorded and reports.logs_recordings() else None
         self._credit += _ATTEMPT if signature.survey or inherited else _ATTEMPT / 4
         result = compiled.with_module_caller(None, attempt.run, (), {})
-        if attempt.reason is not None:
+        if attempt.reason is not None and inherited and attempt.is_recording:
+            signature.may_inherit = False  # the other call's survey may be to blame
+        elif attempt.reason is not None:
             self._decline(signature, attempt.reason)
         elif attempt.replay is not None:
             self._keep(key, signature, attempt.replay, signature.survey or inherited)

@@ -72,7 +72,9 @@ _submodule = import_on_access(__name__, otherwise=_missing_op(__name__))
 
 
 def __getattr__(name: str) -> Any:
-    return getattr(_submodule(_HOMES[name]), name) if name in _HOMES else _submodule(name)
+    if name not in _HOMES:
+        return _submodule(name)
+    return globals().setdefault(name, getattr(_submodule(_HOMES[name]), name))  # where a replay's guard finds it
 
 
 globals().update(_legacy_types.on("cpu") | {kind.__name__: kind for kind in storage.NAMED_TYPES.values()})

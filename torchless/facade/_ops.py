@@ -17,6 +17,7 @@ class _OpNamespace:
     def __getattr__(self, name: str) -> Any:
         if "name" not in vars(self) or (packet := operators.find(f"{self.name}::{name}")) is None:
             raise AttributeError(f"'_OpNamespace' '{vars(self).get('name')}' object has no attribute '{name}'")
+        vars(self)[name] = packet  # where a replay's guard finds it
         return packet
 
     def __dir__(self) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torchless.capture.guards.line_reads import IS_KNOWN_BYTECODE
 from torchless.capture.guards.object_kinds import is_trusted_module
+from torchless.core.dispatch import state
 from torchless.core.forms import registry, torch_function
 from torchless.core.primitives import settings
 from torchless.core.tensor import devices, dtypes
@@ -38,8 +39,18 @@ def obstacle() -> str | None:
     """Why no call can be recorded or replayed now."""
     if not IS_KNOWN_BYTECODE:
         return "runs on a Python whose bytecode torchless cannot read yet"
+    if state.active and (obstacle := _dispatch_obstacle()):
+        return obstacle
     if mode.saved_hooks is not None and mode.enabled:
         return "runs under hooks for saved tensors, as in a checkpoint"
     if mode.detects_nan and mode.enabled:
         return "runs under anomaly detection"
+    return None
+
+
+def _dispatch_obstacle() -> str | None:
+    if state.thread.levels:
+        return "runs under vmap or a forward derivative"
+    if state.thread.modes or state.thread.in_handler or state.thread.hidden:
+        return "runs under a TorchDispatchMode, or inside a __torch_dispatch__"
     return None

@@ -6,6 +6,7 @@ Containers count as a whole. Of other objects only the attributes count that som
 import bisect
 import builtins
 import collections
+import contextlib
 import functools
 import gc
 import importlib.util
@@ -26,6 +27,7 @@ from torchless.capture.guards.object_kinds import MISSING, Anatomy, Reader
 from torchless.capture.guards.survey import WATCHED_BUILTINS, Survey
 from torchless.capture.reports import Declined, Reason
 from torchless.core.autograd import graph
+from torchless.core.dispatch.operators import OpOverloadPacket
 from torchless.core.tensor import Tensor
 from torchless.core.tensor.storage import pinned
 from torchless.engine import compiled
@@ -49,7 +51,8 @@ _FUNCTION_ATTRIBUTES, _NAME = operator.attrgetter("__dict__"), operator.attrgett
 _GLOBALS_IDENTITY = Reader(operator.attrgetter("__globals__"), ".__globals__")
 _NESTING = (tuple, list, dict)
 _CLASS_FACTS = operator.attrgetter("__mro__", "__name__")
-_IMPLIED_NAMES = {"__wrapped__", "__signature__", "__getattr__", "__call__"}  # asked for by trusted code
+# Trusted code asks for these.
+_IMPLIED_NAMES = {"__wrapped__", "__signature__", "__getattr__", "__call__", "implementation"}
 _METHODS = (classmethod, staticmethod, property, functools.partial, type(None))
 _WRAPPERS = (types.BuiltinFunctionType, types.MethodWrapperType)
 
@@ -106,7 +109,7 @@ class Reach:
         guard.add(checks.distinct(self._separate[:]))
         guard.argument_objects, guard.entrances, self._postponed = self._separate[:], self._postponed or [], None
         guard.end_arguments(len(self.values))
-        for cls in self._classes:
+        for cls in (*self._classes, contextlib._GeneratorContextManager):  # the core returns instances of the last
             self._members_of(cls)
         self._walk_from([(guard.entrances[:], None)])
         guard.add(checks.distinct(self._separate))
@@ -233,6 +236,8 @@ class Reach:
             return self._function
         if kind in _WRAPPERS:
             return self._builtin
+        if kind is OpOverloadPacket:
+            return self._operator
         if issubclass(kind, (np.number, np.bool_)) or object_kinds.is_known_by_identity(kind):
             return self._constant
         if kind is type(compiled.thread):
@@ -334,6 +339,12 @@ class Reach:
         if array.nbytes > object_kinds.LARGEST_ARRAY or array.dtype.kind not in "biufc":
             self._refuse(place, "an array that is too large, or not of numbers")
 
+    def _operator(self, place: int, packet: OpOverloadPacket) -> None:
+        """The kernels of one that a program has defined are that program's Python."""
+        self._constants.append(place)
+        if not str(packet).startswith("aten."):
+            self._look_up(vars(packet), "_overloads", f"torch.ops.{packet}")
+
     def _getter(self, place: int, getter: Any) -> None:
         paths = [path.split(".") for path in getter.__reduce__()[1]]
         if not all(path[0] in Tensor.__slots__ or self.names.issuperset(path) for path in paths):
@@ -371,7 +382,7 @@ class Reach:
                 self._reads[reader, None].append(place)
         if has_run:
             self._reads[_GLOBALS_IDENTITY, self._constant].append(place)
-            self._code(function.__code__, function.__globals__, function.__builtins__)
+            self._code(function.__code__, function.__globals__, function.__builtins__)  # type: ignore[attr-defined]
 
     # What is matched by identity, and whose parts are therefore in tables that are known now.
 

@@ -43,6 +43,7 @@ class Operator(OpOverload):
         self.overloadpacket._overloads.pop(self._overloadname, None)
         if not self.overloadpacket._overloads:
             operators.PACKETS.pop(self._schema.name, None)
+            vars(getattr(torch.ops, self.namespace)).pop(self._opname, None)
 
     def _checked(self, /, *args: Any, **kwargs: Any) -> Any:
         if (values := self._schema.values(args, kwargs)) is None:
