@@ -63,3 +63,19 @@ def test_a_gpu_widens_reductions(device):
     with torch.autocast(device, torch.float16):
         product = x @ x
         assert [product.dtype, product.sum().dtype, (product**2).dtype] == [torch.float16, wide_on_gpu, wide_on_gpu]
+
+
+def test_a_kernel_of_the_programs_own_is_under_autocast_and_may_switch_it(expect):
+    def products(x):
+        outside = x @ x
+        with torch.autocast("cpu", enabled=False):
+            inside = x @ x
+        return outside, inside, x @ x
+
+    with torch.library._scoped_library("switching", "DEF") as library:
+        library.define("products(Tensor x) -> (Tensor, Tensor, Tensor)")
+        library.impl("products", products, "CompositeExplicitAutograd")
+        x = torch.eye(2)
+        with torch.autocast("cpu"):
+            expect([torch.ops.switching.products(x), x @ x])
+        expect(x @ x)

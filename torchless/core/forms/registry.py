@@ -54,10 +54,6 @@ def intercepting(interceptor: Interceptor) -> Iterator[None]:
         diverted.remove(interceptor)
 
 
-def is_intercepting(interceptor: Interceptor) -> bool:
-    return interceptor in _thread.interceptors
-
-
 def intercept_always(interceptor: Callable[..., Any]) -> None:
     """From now on, in every thread, end with `interceptor(public function, implementation, args, kwargs)`."""
     global fallback_interceptor

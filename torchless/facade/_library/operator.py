@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.amp._policy import follow_switches
 from torch.autograd._function_transforms import by_rule
 from torch.utils._pytree import tree_flatten
 from torchless.core.autograd import graph
@@ -60,6 +61,7 @@ class Operator(OpOverload):
         if (casting := self.kernels.get(f"Autocast{key}")) and torch.is_autocast_enabled(kind):
             with torch.autocast(kind, enabled=False):
                 return casting(*args, **kwargs)
+        follow_switches()  # without a rule of the operator's own, autocast applies to the ops that its kernel calls
         if kernel is None and COMPOSITE in self.kernels:
             return self.kernels[COMPOSITE](*args, **kwargs)
         level, tracked = state.level_of(tensors), graph.tracking(*tensors)

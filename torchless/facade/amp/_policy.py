@@ -6,15 +6,16 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from torchless.core.forms import registry
 from torchless.core.tensor import Tensor, dtypes
 
 
 class _State(threading.local):
     def __init__(self) -> None:
         self.enabled: set[str] = set()
-        self.dtypes = {"cpu": dtypes.bfloat16, "cuda": dtypes.float16, "mps": dtypes.float16}
+        self.dtypes = {"cpu": dtypes.bfloat16, **dict.fromkeys(("cuda", "mps", "xpu"), dtypes.float16)}
         self.outer: list[tuple[dtypes.dtype, bool]] = []  # what each open region replaced
-        self.interception = contextlib.ExitStack()  # open while any device is enabled
+        self.interception: contextlib.ExitStack | None = None  # open while any device is enabled
 
 
 state = _State()
@@ -113,4 +114,25 @@ def intercept(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             raise RuntimeError(f"{function.op_name} is unsafe to autocast. Use its form that takes logits.")
         wide = policy == "float32" or (policy == "widest" and dtypes.float32 in present)
         args, kwargs = cast((args, kwargs), device_type, dtypes.float32 if wide else state.dtypes[device_type])
-    return function(*args, **kwargs)
+    # The op may run a program's own kernel or hook, whose regions must not close the interception that it is under.
+    outer, state.interception = state.interception, None
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _stop_intercepting()
+        state.interception = outer
+
+
+def _stop_intercepting() -> None:
+    if state.interception is not None:
+        state.interception.close()
+        state.interception = None
+
+
+def follow_switches() -> None:
+    """Intercepts ops if autocast is on for any device, and otherwise not."""
+    if not state.enabled:
+        _stop_intercepting()
+    elif state.interception is None:
+        state.interception = contextlib.ExitStack()
+        state.interception.enter_context(registry.intercepting(intercept))

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 from torch.amp._policy import cast as _cast
-from torch.amp._policy import intercept, state
-from torchless.core.forms import registry
+from torch.amp._policy import follow_switches, state
 
 
 def is_autocast_available(device_type: str) -> bool:
@@ -29,10 +28,7 @@ def is_autocast_enabled(device_type: str = "cuda") -> bool:
 
 def set_autocast_enabled(device_type: str, enabled: bool) -> None:
     (state.enabled.add if enabled else state.enabled.discard)(_checked(device_type))
-    if not state.enabled:
-        state.interception.close()
-    elif not registry.is_intercepting(intercept):
-        state.interception.enter_context(registry.intercepting(intercept))
+    follow_switches()
 
 
 def get_autocast_dtype(device_type: str) -> torch.dtype:
