@@ -27,7 +27,7 @@ lint: $(VENV)/.tools
 	$(BIN)/mypy
 	TORCHLESS=0 $(BIN)/lint-imports
 
-record: $(REFERENCE)/.ready
+record: $(REFERENCE)/.extensions
 	TORCHLESS=0 $(REFERENCE)/bin/python -m pytest --record $(ARGS)
 	TORCHLESS=0 $(REFERENCE)/bin/python -m torchless.porting.pytorch_names
 
@@ -53,8 +53,8 @@ $(VENV)/.libraries: pyproject.toml examples/requirements.txt
 	$(BIN)/pip install --quiet --requirement examples/requirements.txt
 	touch $@
 
-$(VENV)/.tools: $(VENV)/.libraries
-	$(BIN)/pip install --quiet --editable '.[cuda,dev,mpi]'
+$(VENV)/.tools: $(VENV)/.libraries tests/requirements.txt
+	$(BIN)/pip install --quiet --editable '.[cuda,dev,mpi]' --requirement tests/requirements.txt
 	touch $@
 
 # A wheel that pip finds on disk (PIP_FIND_LINKS) saves the download.
@@ -63,4 +63,9 @@ $(REFERENCE)/.ready: examples/requirements.txt
 	$(REFERENCE)/bin/pip install --quiet --no-deps --no-index $(TORCH) 2>/dev/null \
 		|| $(REFERENCE)/bin/pip install --quiet --no-deps --index-url $(TORCH_INDEX) $(TORCH)
 	$(REFERENCE)/bin/pip install --quiet $(TORCH) pytest pytest-timeout --requirement $<
+	touch $@
+
+# PyPI's builds of these are linked against CUDA.
+$(REFERENCE)/.extensions: tests/requirements.txt $(REFERENCE)/.ready
+	$(REFERENCE)/bin/pip install --quiet --no-deps --index-url $(TORCH_INDEX) --requirement $<
 	touch $@

@@ -89,15 +89,15 @@ assert not list(metadata.distributions(name="torchvision"))
 
 
 def test_extensions_are_hidden_only_while_on(env):
-    env.add_distribution("torchvision", "0.24.1")
-    code = "import importlib.util; print(bool(importlib.util.find_spec('torchvision')))"
+    env.add_distribution("triton", "3.9.0")
+    code = "import importlib.util; print(bool(importlib.util.find_spec('triton')))"
     assert env.output("-c", code) == "True"
     assert env.output("-c", code, TORCHLESS="1") == "False"
 
 
-@pytest.mark.parametrize("name", ["torchvision", "xformers"])
+@pytest.mark.parametrize("name", ["triton", "xformers"])
 def test_using_an_extension_says_why_it_cannot_work(env, name):
-    env.add_distribution("torchvision", "0.24.1")
+    env.add_distribution("triton", "3.9.0")
     reason = f"{name} cannot work under torchless"
     caught = f"try: import {name}.ops\nexcept ModuleNotFoundError as error: print(error.name, error)"
     assert env.output("-c", caught, TORCHLESS="1").startswith(f"{name} No module named '{name}': {reason}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._library.custom_ops import CustomOpDef, call_or_decorator, casting, custom_op, device_keys
@@ -21,6 +21,7 @@ __all__ = [
     "custom_op",
     "define",
     "fallthrough_kernel",
+    "get_ctx",
     "impl",
     "impl_abstract",
     "infer_schema",
@@ -177,6 +178,11 @@ def register_fake(
 
 
 impl_abstract = register_fake
+
+
+def get_ctx() -> NoReturn:
+    """A fake kernel asks for this when its result's size depends on values."""
+    raise RuntimeError("The size of this operator's result depends on values, which meta tensors do not have")
 
 
 def register_autocast(op: Named, device_type: str, cast_inputs: torch.dtype, /, *, lib: Library | None = None) -> None:

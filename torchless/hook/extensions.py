@@ -6,15 +6,13 @@ from importlib.machinery import PathFinder
 
 _ATTENTION = "scaled_dot_product_attention, the libraries' default, computes the same"
 _WEIGHTS = "load float16, bfloat16 or GGUF weights, and offload what does not fit"
-_SOUND = "read sound with soundfile, and pass numpy arrays"
 _LAYERS = "transformers falls back to its own layers"
 
 EXTENSIONS = {
-    "torchvision": "prepare images with Pillow, as transformers' image processors then do",
     "triton": "write the op with torch functions, or add it with torchless.register_op",
     **dict.fromkeys("xformers flash_attn flash_attn_3 flash_attn_interface sageattention".split(), _ATTENTION),
     **dict.fromkeys("bitsandbytes torchao fbgemm_gpu transformer_engine".split(), _WEIGHTS),
-    **dict.fromkeys("torchaudio torchcodec".split(), _SOUND),
+    "torchcodec": "read sound with soundfile and video with av, and pass arrays or tensors",
     **dict.fromkeys("causal_conv1d mamba_ssm".split(), _LAYERS),
     **dict.fromkeys(
         "apex deepspeed functorch intel_extension_for_pytorch natten torch_cluster torch_mlu torch_musa torch_npu "

@@ -3,6 +3,7 @@
 import functools
 
 from torch._C import _nn
+from torch._C._dispatch_keys import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
 from torch._refusal import refusing as _refusing
 from torchless.core.dispatch import state as _dispatch
 from torchless.core.dispatch.operators import Tag
@@ -39,6 +40,10 @@ def _is_torch_function_enabled() -> bool:
 
 def _len_torch_dispatch_stack() -> int:
     return len(_dispatch.thread.modes)
+
+
+def _are_functorch_transforms_active() -> bool:
+    return bool(_dispatch.thread.levels)
 
 
 def _log_api_usage_once(event: str) -> None:
