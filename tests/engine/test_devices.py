@@ -135,6 +135,23 @@ def test_idle_memory_is_freed_under_pressure_and_running_out_is_survivable(gpu, 
     assert kept.cpu()[-1].item() == upload(1).cpu()[0].item() == 1
 
 
+def test_a_growing_cache_does_not_fill_the_gpu_with_idle_blocks(gpu, device):
+    torch.cuda.reset_peak_memory_stats()
+    cache = token = torch.ones(1, 2048).to(gpu)
+    for _ in range(255):
+        cache = torch.cat([cache, token])
+        torch.cuda.synchronize()
+    assert torch.cuda.max_memory_reserved() <= 3 * torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.parametrize("sample", [torch.rand, torch.randn])
+def test_a_sample_takes_only_its_own_memory(sample, gpu, device):
+    torch.cuda.synchronize(), torch.cuda.reset_peak_memory_stats()
+    before, values = torch.cuda.memory_allocated(), sample(1 << 18, device=gpu)
+    torch.cuda.synchronize()
+    assert torch.cuda.max_memory_allocated() - before == values.nbytes
+
+
 def test_timed_events_wait_for_deferred_work(gpu, device):
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     ones = torch.ones(1 << 16).to(gpu)

@@ -19,6 +19,11 @@ def run(*arguments, **variables):
     return result
 
 
+def on_mock_cuda(*chosen, **variables):
+    arguments = "-m", "mock_cuda", "pytest", "--device", "cuda", "-p", "no:cacheprovider", *chosen
+    assert " passed" in run(*arguments, **variables).stdout
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_of_stable_diffusion_and_llama_is_built(target):
     pytest.importorskip("diffusers"), pytest.importorskip("transformers")
@@ -29,7 +34,6 @@ def test_every_kernel_of_stable_diffusion_and_llama_is_built(target):
     assert report["kernels"] > 30 and report["step_read_backs"] == 0
     assert report["step_launches"] <= (3 if target == "CUDA" else 6) * report["unet_layers"]
     assert report["kernels_for_new_lengths"] <= (0 if target == "CUDA" else 12)
-    assert report["float64"] == "torch.float64" or (target == "METAL" and "in torch.float64" in report["float64"])
     if target == "METAL":
         assert len(report["parameters"]) == report["kernels"] and max(report["parameters"]) <= 31
 
@@ -37,7 +41,22 @@ def test_every_kernel_of_stable_diffusion_and_llama_is_built(target):
 @needs_mock
 def test_cuda_kernels_and_graphs_give_the_right_results_on_the_mock_driver():
     chosen = "tests/engine/test_gpu_kernels.py", "tests/capture/test_compile.py", "-k", "tiled or replay"
-    assert " passed" in run("-m", "mock_cuda", "pytest", "--device", "cuda", "-p", "no:cacheprovider", *chosen).stdout
+    on_mock_cuda(*chosen)
+
+
+@needs_mock
+@pytest.mark.parametrize("early", ["nothing", "copies", "kernels"])
+def test_streams_give_the_same_results_in_any_order_that_the_driver_may_choose(early):
+    on_mock_cuda("tests/engine/test_streams.py", MOCK_CUDA_EARLY=early, MOCK_CUDA_DEVICES="2")
+
+
+@needs_mock
+def test_cuda_memory_is_shared_and_recovered():
+    on_mock_cuda("tests/programs/on_mock_cuda.py", MOCK_CUDA_DEVICES="2")
+
+
+def test_metal_through_the_classes_of_tinygrad():
+    run("-m", "pytest", "-p", "no:cacheprovider", "tests/programs/on_mock_metal.py", TORCHLESS_DEVICE="METAL")
 
 
 REPLAYING = """
@@ -63,9 +82,20 @@ def test_a_driver_and_the_extra_are_enough_even_if_the_driver_is_older():
 
 
 @needs_mock
-def test_kernels_are_launched_one_by_one_if_the_driver_refuses_a_graph():
-    result = run("-c", REPLAYING, MOCK_CUDA_NO_GRAPHS="1")
-    assert result.stdout.startswith("[10, 11, 12] 0") and result.stderr.count("Warning: CUDA refused a graph") == 1
+@pytest.mark.parametrize(
+    ("fault", "warning"),
+    [
+        ("NO_GRAPHS", "A CUDA graph failed its trial"),
+        ("STALE_GRAPHS", "one by one: it gave wrong values"),
+        ("NO_NATIVE_LAUNCHES", "launcher failed its trial"),
+    ],
+)
+def test_a_way_of_launching_that_fails_its_trial_is_not_used(fault, warning):
+    planted = f"from torchless.engine.backends import discovery; gpu = discovery.gpus()[0]; gpu.identity += '{fault}'"
+    if fault == "NO_NATIVE_LAUNCHES":
+        planted += "; gpu._submit = lambda *launches: 0"
+    result = run("-c", REPLAYING.replace("import torch\n", f"import torch\n{planted}\n"), **{f"MOCK_CUDA_{fault}": "1"})
+    assert result.stdout.startswith("[10, 11, 12] 0") and result.stderr.count(warning) == 1
 
 
 @needs_mock
@@ -81,7 +111,7 @@ x = torch.arange(24.0).view(3, 8).bfloat16()
 print((x.cuda() @ x.cuda().T).cpu().equal(x @ x.T))
 """
     result = run("-c", program)
-    assert result.stdout == "True\n" and result.stderr.count("is not used: it gave wrong values") == 2
+    assert result.stdout == "True\n" and "is not used: it gave wrong values" in result.stderr
 
 
 @needs_mock

@@ -19,6 +19,7 @@ import tempfile
 from pathlib import Path
 
 from torchless.core.routes import tuning
+from torchless.engine.backends.common import launch_trial
 from torchless.engine.backends.nvidia import nvidia_device, nvrtc_compiler
 from torchless.engine.runtime import cache
 
@@ -89,4 +90,5 @@ def install(executes=True):
 
     nvidia_device.NvidiaDevice._binary = binary
     if not executes:
+        launch_trial.passes = lambda *arguments: True
         tuning._is_sound, tuning.BUDGET_SECONDS = lambda problem, candidate: True, 0

@@ -5,10 +5,12 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <string>
 #include <vector>
+#include "streams.h"
 #include "threads.h"
 
-enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201 };
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, NOT_READY = 600 };
 struct Function { void (*run)(Machine*, const void*); size_t nbytes, most_threads; };
 struct NodeParameters { Function* function; unsigned grid[3], block[3], shared_bytes; void **parameters, **extra; };
 struct Node { NodeParameters launch; std::vector<char> arguments; size_t position; };
@@ -16,9 +18,12 @@ typedef std::vector<Node*> Graph;
 typedef std::vector<Node> Instance;
 
 static const size_t MEMORY = 80ul << 30, STACK = 1 << 16;
-static std::map<char*, size_t> blocks;
+typedef std::map<char*, size_t> Blocks;
+static Blocks blocks, pinned;
 static size_t used;
-static thread_local void* context;
+static Stream contexts[8];  // a device's primary context is its default stream
+static thread_local Stream* context;
+#define NEEDS_CONTEXT std::lock_guard held(lock); if (!context) return INVALID_CONTEXT
 
 extern "C" void switch_stack(void** from, void* to);
 asm(".text\nswitch_stack: push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15; mov %rsp, (%rdi);"
@@ -65,7 +70,7 @@ static void run(const Node& node) {
 }
 
 static int fill(Node& node, const NodeParameters& launch) {
-  if (!context) return INVALID_CONTEXT;
+  NEEDS_CONTEXT;
   void** extra = launch.extra;
   if (launch.parameters || extra[0] != (void*)1 || extra[2] != (void*)2 || extra[4]) return INVALID_VALUE;
   size_t nbytes = *(size_t*)extra[3], threads = launch.block[0] * launch.block[1] * launch.block[2];
@@ -75,12 +80,12 @@ static int fill(Node& node, const NodeParameters& launch) {
   return 0;
 }
 
-static int copy(void* to, const void* from, size_t nbytes, char* on_device) {
-  if (!context) return INVALID_CONTEXT;
-  if (!blocks.count(on_device) || nbytes > blocks[on_device]) return INVALID_VALUE;
-  memcpy(to, from, nbytes);
-  return 0;
+static bool holds(const Blocks& among, char* start, size_t nbytes) {
+  auto after = among.upper_bound(start);
+  return after != among.begin() && start + nbytes <= std::prev(after)->first + std::prev(after)->second;
 }
+
+static Stream& chosen(Stream* stream) { return stream ? *stream : *context; }
 
 extern "C" {
 int cuInit(unsigned) { return 0; }
@@ -92,22 +97,76 @@ int cuDeviceGet(int* device, int index) { *device = index; return 0; }
 int cuDeviceGetName(char* name, int, int) { strcpy(name, "Mock of an H100"); return 0; }
 int cuDeviceComputeCapability(int* major, int* minor, int) { *major = 9, *minor = 0; return 0; }
 int cuDeviceGetAttribute(int* value, int attribute, int) { *value = attribute == 16 ? 132 : 0; return 0; }
-int cuDeviceCanAccessPeer(int* can, int, int) { *can = 0; return 0; }
-int cuDevicePrimaryCtxRetain(void** primary, int) { *primary = &blocks; return 0; }  // and there is no cuCtxCreate
-int cuCtxSetCurrent(void* chosen) { context = chosen; return chosen == &blocks ? 0 : INVALID_CONTEXT; }
-int cuCtxSynchronize() { return context ? 0 : INVALID_CONTEXT; }
+int cuDeviceCanAccessPeer(int* can, int own, int peer) { *can = own != peer; return 0; }
+int cuCtxEnablePeerAccess(void*, unsigned) { return 0; }
+int cuDevicePrimaryCtxRetain(Stream** primary, int device) { *primary = contexts + device; return 0; }  // no cuCtxCreate
+int cuCtxSetCurrent(Stream* given) { context = given; return given >= contexts && given < contexts + 8 ? 0 : INVALID_CONTEXT; }
+int cuCtxSynchronize() {
+  NEEDS_CONTEXT;
+  for (Stream* side : side_streams) if (side->owner == context) side->finish();
+  context->finish();
+  return 0;
+}
+
+int cuStreamCreate(Stream** stream, unsigned) { NEEDS_CONTEXT; side_streams.push_back(*stream = new Stream{context}); return 0; }
+int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) { NEEDS_CONTEXT; chosen(stream).add({nullptr, *event}); return 0; }
+int cuEventCreate(Event** event, unsigned) { NEEDS_CONTEXT; *event = new Event(); return 0; }
+int cuEventDestroy_v2(Event* event) { delete event; return 0; }
+int cuEventRecord(Event* event, Stream* stream) { NEEDS_CONTEXT; *event = chosen(stream).mark(); return 0; }
+int cuEventSynchronize(Event* event) { std::lock_guard held(lock); event->reach(); return 0; }
+int cuEventQuery(Event* event) {
+  std::lock_guard held(lock);
+  if (++event->queries > 100) event->reach();
+  return event->is_reached() ? 0 : NOT_READY;
+}
+int cuEventElapsedTime(float* milliseconds, Event* first, Event* last) {
+  *milliseconds = last->position - first->position;
+  return first->is_reached() && last->is_reached() ? 0 : NOT_READY;
+}
 
 int cuMemGetInfo_v2(size_t* free, size_t* total) { *free = MEMORY - used, *total = MEMORY; return 0; }
 int cuMemAlloc_v2(char** block, size_t nbytes) {
-  if (!context) return INVALID_CONTEXT;
+  NEEDS_CONTEXT;
   if (used + nbytes > MEMORY || posix_memalign((void**)block, 256, nbytes)) return OUT_OF_MEMORY;
   memset(*block, 0xff, std::min(nbytes, 1ul << 24));
   used += blocks[*block] = nbytes;
   return 0;
 }
-int cuMemFree_v2(char* block) { used -= blocks.at(block), blocks.erase(block), free(block); return 0; }
-int cuMemcpyHtoDAsync_v2(char* to, const void* from, size_t nbytes, void*) { return copy(to, from, nbytes, to); }
-int cuMemcpyDtoH_v2(void* to, char* from, size_t nbytes) { return copy(to, from, nbytes, from); }
+int cuMemFree_v2(char* block) {
+  std::lock_guard held(lock);
+  for (Stream& each : contexts) each.finish();
+  used -= blocks.at(block), blocks.erase(block), free(block);
+  return 0;
+}
+int cuPointerGetAttribute(int* device, int attribute, char* address) {
+  *device = 0;
+  return attribute == 9 && holds(blocks, address, 1) ? 0 : INVALID_VALUE;
+}
+int cuMemHostAlloc(char** block, size_t nbytes, unsigned) { NEEDS_CONTEXT; pinned[*block = (char*)malloc(nbytes)] = nbytes; return 0; }
+int cuMemFreeHost(char* block) { NEEDS_CONTEXT; memset(block, 0xff, pinned.at(block)), pinned.erase(block), free(block); return 0; }
+int cuMemHostGetFlags(unsigned*, char* address) { NEEDS_CONTEXT; return holds(pinned, address, 1) ? 0 : INVALID_VALUE; }
+
+// Pinned memory is read when the copy runs, and other memory at once.
+int cuMemcpyHtoDAsync_v2(char* to, char* from, size_t nbytes, Stream* stream) {
+  NEEDS_CONTEXT;
+  if (!holds(blocks, to, nbytes)) return INVALID_VALUE;
+  if (holds(pinned, from, nbytes)) chosen(stream).add({[=] { memcpy(to, from, nbytes); }});
+  else chosen(stream).add({[=, staged = std::string(from, nbytes)] { staged.copy(to, nbytes); }});
+  return 0;
+}
+int cuMemcpyPeerAsync(char* to, void*, char* from, void*, size_t nbytes, Stream* stream) {
+  NEEDS_CONTEXT;
+  if (!holds(blocks, to, nbytes) || !holds(blocks, from, nbytes)) return INVALID_VALUE;
+  chosen(stream).add({[=] { memcpy(to, from, nbytes); }});
+  return 0;
+}
+int cuMemcpyDtoH_v2(void* to, char* from, size_t nbytes) {
+  NEEDS_CONTEXT;
+  if (!holds(blocks, from, nbytes)) return INVALID_VALUE;
+  context->finish(), memcpy(to, from, nbytes);
+  return 0;
+}
+size_t mock_unfinished(int aside) { return (aside ? *side_streams[0] : contexts[0]).waiting.size(); }
 
 // The image is "BYTES THREADS PATH": the length of the parameters, the launch bounds and the library.
 int cuModuleLoadData(Function** module, char* image) {
@@ -120,9 +179,10 @@ int cuModuleGetFunction(Function** function, Function* module, const char*) { *f
 int cuModuleUnload(Function*) { return 0; }
 int cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                    unsigned shared_bytes, void*, void** parameters, void** extra) {
+  NEEDS_CONTEXT;
   Node node;
   if (int status = fill(node, {function, {gx, gy, gz}, {bx, by, bz}, shared_bytes, parameters, extra})) return status;
-  run(node);
+  if (function->run) context->add({[node] { run(node); }});
   return 0;
 }
 
@@ -139,11 +199,12 @@ int cuGraphInstantiate_v2(Instance** instance, Graph* graph, Node**, char*, size
   return 0;
 }
 int cuGraphExecKernelNodeSetParams(Instance* instance, Node* node, NodeParameters* launch) {
+  if (getenv("MOCK_CUDA_STALE_GRAPHS")) return 0;
   return launch->function == node->launch.function ? fill(instance->at(node->position), *launch) : INVALID_VALUE;
 }
 int cuGraphLaunch(Instance* instance, void*) {
-  if (!context) return INVALID_CONTEXT;
-  for (Node& node : *instance) run(node);
+  NEEDS_CONTEXT;
+  for (Node& node : *instance) if (node.launch.function->run) context->add({[node] { run(node); }});
   return 0;
 }
 int cuGraphDestroy(Graph* graph) { for (Node* node : *graph) delete node; delete graph; return 0; }

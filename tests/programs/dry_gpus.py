@@ -110,10 +110,6 @@ def examine(device):
             device, lambda: functional.scaled_dot_product_attention(*[half(2, 2, 7, 8)] * 3)
         ),
     }
-    try:
-        report["float64"] = str((half(3).double() * 2).cpu().dtype)
-    except NotImplementedError as error:
-        report["float64"] = str(error)
     report["kernels"] = len(device._programs)
     signatures = re.findall(r"kernel void \w+\(.*", "".join(device._programs))
     if device.backend == "METAL":

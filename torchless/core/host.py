@@ -1,32 +1,16 @@
 """Runs a numpy routine on tensors. One that takes values off a GPU says so once, and is counted."""
 
-import collections
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from torchless.core.lazy.departures import LeftGpuWarning, departures, note_departure
 from torchless.core.primitives.transfer import as_array, from_array, to_array
 from torchless.core.tensor import Tensor, devices, dtypes, empty
 from torchless.core.tensor.layout import Shape
 
-departures: collections.Counter[str] = collections.Counter()
-"""How many times each op has left the GPU in this process."""
-
-
-class LeftGpuWarning(UserWarning):
-    """An op on GPU tensors was computed on the CPU. The result is right, but the program waited for two transfers."""
-
-
-def note_departure(name: str, device: devices.device) -> None:
-    """Call this when the op `name` is about to compute on the CPU with values that live on `device`."""
-    if device is devices.CPU:
-        return
-    departures[name] += 1
-    if departures[name] == 1:
-        message = f"torchless runs {name} on the CPU: its operands are copied from {device} and its results back."
-        warnings.warn(message, LeftGpuWarning, stacklevel=2)
+__all__ = ["LeftGpuWarning", "by_numpy", "departures", "note_departure", "on_host"]
 
 
 def _values(tensor: Tensor) -> np.ndarray:

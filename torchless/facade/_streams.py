@@ -1,22 +1,17 @@
-"""Streams and events. Each device has one queue, so all its streams are in order and waiting on one costs nothing."""
+"""Streams and events. Kernels of all streams run in order, and a side stream's uploads overlap with them."""
 
 from __future__ import annotations
 
 import itertools
-import threading
-import time
 from typing import Any
 
 from torch import _gpus
+from torchless.core.lazy import fusion
+from torchless.core.primitives import transfer
 from torchless.core.tensor import devices
+from torchless.engine.runtime.device import Device
+from torchless.engine.runtime.markers import Marker, side_streams
 
-
-class _Current(threading.local):
-    def __init__(self) -> None:
-        self.streams: dict[devices.device, Stream] = {}
-
-
-_current = _Current()
 _stream_ids = itertools.count(1)
 
 
@@ -26,9 +21,15 @@ def _resolve(device: Any) -> devices.device:
     return devices.resolve(device)
 
 
-def _wait_for(device: devices.device) -> None:
-    if device is not devices.CPU:
-        _gpus.synchronize(device)
+def _backend(device: devices.device) -> Device:
+    if (backend := devices.backend(device)) is None:
+        raise RuntimeError(f"there are no streams on {device}")
+    return backend
+
+
+def _report_faults(device: devices.device) -> None:
+    for check in transfer.after_read_back if device is not devices.CPU else ():
+        check(device)
 
 
 class Stream:
@@ -39,21 +40,42 @@ class Stream:
         self.device_index = self.device.index
         self.stream_id = next(_stream_ids) if stream_id is None else stream_id
         self._entered: list[StreamContext] = []
+        self._users = 0  # threads whose current stream it is, if it is a side stream
+        self._end: Marker | None = None  # of the work that it had when it was last current
+
+    def _mark(self, timed: bool = False) -> Marker:
+        fusion.finish_deferred()
+        if self._end is None or self._users or timed:
+            return _backend(self.device).mark(self.stream_id != 0, timed)
+        return self._end
+
+    def _leave(self) -> None:
+        self._users -= 1
+        self._end = _backend(self.device).mark(aside=True)
+
+    def _follow(self, marker: Marker, device: devices.device) -> None:
+        """The uploads of side streams already follow all earlier work on their device."""
+        if device is not self.device:
+            marker.wait()
+        elif not self.stream_id:
+            _backend(device).follow(marker)
+        else:
+            self._end = None
 
     def synchronize(self) -> None:
-        _wait_for(self.device)
+        self._mark().wait()
+        _report_faults(self.device)
 
     def query(self) -> bool:
-        """Waits, since tinygrad cannot poll a queue."""
-        self.synchronize()
-        return True
+        fusion.finish_deferred()
+        gpu = _backend(self.device)
+        return gpu.is_idle(self.stream_id != 0) if self._users or self._end is None else self._end.is_reached()
 
     def wait_event(self, event: Event) -> None:
         event.wait(self)
 
     def wait_stream(self, stream: Stream) -> None:
-        if stream.device is not self.device:
-            stream.synchronize()
+        self._follow(stream._mark(), stream.device)
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event(self.device)
@@ -88,34 +110,37 @@ class Event:
         self, device: Any = None, *, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> None:
         self.device, self._is_timed = _resolve(device), enable_timing
-        self._recorded_at: float | None = None
+        self._marker: Marker | None = None
+
+    def _current_stream(self) -> Stream:
+        device = _resolve(self.device.type)
+        return Stream(device, stream_id=0) if device is devices.CPU else current_stream(device)
 
     def record(self, stream: Stream | None = None) -> None:
-        """A timed event waits for the device and reads the host's clock."""
-        self.device = stream.device if stream else _resolve(self.device.type)
-        if self._is_timed:
-            _wait_for(self.device)
-        self._recorded_at = time.perf_counter()
+        stream = stream or self._current_stream()
+        self.device, self._marker = stream.device, stream._mark(self._is_timed)
 
     def wait(self, stream: Stream | None = None) -> None:
-        if (stream.device if stream else _resolve(self.device.type)) is not self.device:
-            self.synchronize()
+        if self._marker is not None:
+            (stream or self._current_stream())._follow(self._marker, self.device)
 
     def synchronize(self) -> None:
-        if self._recorded_at is not None and not self._is_timed:
-            _wait_for(self.device)
+        if self._marker is not None:
+            self._marker.wait()
+            _report_faults(self.device)
 
     def query(self) -> bool:
-        self.synchronize()
-        return True
+        return self._marker is None or self._marker.is_reached()
 
     def elapsed_time(self, end_event: Event) -> float:
-        """In milliseconds."""
+        """In milliseconds. It waits for both events, where PyTorch would raise."""
         if not (self._is_timed and end_event._is_timed):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
-        if self._recorded_at is None or end_event._recorded_at is None:
+        if self._marker is None or end_event._marker is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
-        return (end_event._recorded_at - self._recorded_at) * 1000
+        self._marker.wait()
+        end_event._marker.wait()
+        return self._marker.seconds_until(end_event._marker) * 1000
 
 
 class GpuStream(Stream):
@@ -123,6 +148,12 @@ class GpuStream(Stream):
 
     def __init__(self, device: Any = None, priority: int = 0, *, stream_id: int | None = None) -> None:
         super().__init__(_gpus.resolve(device), priority, stream_id=stream_id)
+
+    @property
+    def cuda_stream(self) -> int:
+        """For other libraries: CUDA's default stream, on which all kernels run."""
+        _backend(self.device).flush()
+        return 0
 
 
 class GpuEvent(Event):
@@ -137,13 +168,22 @@ def default_stream(device: Any = None) -> Stream:
 
 
 def current_stream(device: Any = None) -> Stream:
-    return _current.streams.get(_gpus.resolve(device)) or default_stream(device)
+    return side_streams.current.get(_gpus.backend(device)) or default_stream(device)
+
+
+def _make_current(stream: Stream) -> None:
+    gpu = _backend(stream.device)
+    if (former := side_streams.current.pop(gpu, None)) is not None:
+        former._leave()
+    if stream.stream_id:
+        side_streams.current[gpu] = stream
+        stream._users += 1
 
 
 def set_stream(stream: Stream | None) -> None:
     if stream is not None:
         _gpus.set_device(stream.device)
-        _current.streams[stream.device] = stream
+        _make_current(stream)
 
 
 class StreamContext:
@@ -153,9 +193,12 @@ class StreamContext:
         self.stream = stream
 
     def __enter__(self) -> None:
-        self._outer = devices.selection.current_gpu, dict(_current.streams)
+        self._outer_gpu, self._outer = devices.selection.current_gpu, None
         if self.stream is not None and self.stream.device is not devices.CPU:
+            self._outer = current_stream(self.stream.device)
             set_stream(self.stream)
 
     def __exit__(self, *exception: object) -> None:
-        devices.selection.current_gpu, _current.streams = self._outer
+        devices.selection.current_gpu = self._outer_gpu
+        if self._outer is not None:
+            _make_current(self._outer)

@@ -1,9 +1,22 @@
-"""The release of PyTorch whose API is served. `cuda` and `hip` are None: no binary built for them can load."""
+"""The release of PyTorch whose API is served. `cuda` and `hip` name the GPU's toolkit, and are None for other GPUs."""
 
 __version__ = "2.13.0+torchless"
 debug = False
 git_version = "Unknown"
-cuda: str | None = None
-hip: str | None = None
-rocm: str | None = None
 xpu: str | None = None
+
+_TOOLKITS = {"cuda": "cuda", "hip": "hip", "rocm": "hip"}
+
+
+def __getattr__(name: str) -> str | None:
+    """Looking for GPUs loads their drivers, so it waits until a program asks."""
+    if name not in _TOOLKITS:
+        raise AttributeError(f"module 'torch.version' has no attribute {name!r}")
+    from torchless.engine.backends import discovery
+
+    toolkit = discovery.toolkit()
+    return toolkit[1] if toolkit and toolkit[0] == _TOOLKITS[name] else None
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_TOOLKITS]

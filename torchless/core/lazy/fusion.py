@@ -159,7 +159,8 @@ def expose(storage: Storage) -> Block:
     if observers and (observer := observing.current()):
         observer.exposed(storage)
     if not storage.exposed and storage.backend is not None:
-        storage.backend.memory.disown(block)
+        if storage.backend.is_host:  # arrays may outlive the storage. Whoever shares a GPU's keeps it alive
+            storage.backend.memory.disown(block)
         storage.exposed = True
     return block
 
@@ -199,7 +200,7 @@ def may_fold_again(storage: Storage) -> None:
 
 def finish_deferred() -> None:
     observing.refuse("waits for a device, or asks about its memory")
-    for reference in list(_recent):
+    for reference in reversed(list(_recent)):  # a result drops the steps that only it needed
         if (storage := reference()) is not None and storage.pending is not None:
             readable(storage)
 

@@ -1,15 +1,16 @@
 """Turns a recipe, which lists a launch's operands and the deferred work inside them, into a plan that launches it."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torchless.core.lazy.staging import staged
 from torchless.core.tensor import dtypes
 from torchless.core.tensor.layout import Layout, merge_dims
+from torchless.engine.backends.cpu.cpu_device import host
 from torchless.engine.codegen.builder import Builder
 from torchless.engine.runtime.device import Device, Launch
-from torchless.errors import UnsupportedError
 from torchless.mappings.language.formats import Format
 from torchless.mappings.language.kernel import Index
 from torchless.mappings.language.pairs import Value, from_parts, parts
@@ -178,14 +179,24 @@ def _describe(recipe: Recipe, shapes: Sequence[Any], batch: int | None, sizes: _
     return described
 
 
-def _require_dtypes(backend: Device, recipe: Recipe) -> None:
+def computes(backend: Device, *kinds: dtypes.dtype) -> bool:
+    """Whether the device has these dtypes' arithmetic. If not, the CPU does that work for it."""
+    return backend.is_host or all(backend.supports(kind._format.computed) for kind in kinds)
+
+
+def _dtypes_in(recipe: Recipe) -> list[dtypes.dtype]:
+    found = (entry[0].dtype if type(entry) is tuple else getattr(entry, "dtype", entry) for entry in recipe)
+    return [kind for kind in found if isinstance(kind, dtypes.dtype)]
+
+
+def _tensor_arguments(recipe: Recipe) -> Iterator[tuple[int, Layout]]:
+    at = 0
     for entry in recipe:
-        dtype = entry[0].dtype if type(entry) is tuple else getattr(entry, "dtype", entry)
-        if isinstance(dtype, dtypes.dtype) and not backend.supports(dtype._format.computed):
-            raise UnsupportedError(
-                f"{backend.name} (tinygrad {backend.backend}) cannot compute in {dtype}. Run this step on the CPU, "
-                "or cast to torch.float32 if the lost precision is acceptable."
-            )
+        if isinstance(entry, Layout):
+            yield at, entry
+            at += 2
+        elif isinstance(entry, Positions | dtypes.dtype):
+            at += entry._format.parts if isinstance(entry, dtypes.dtype) else 1
 
 
 def make_plan(
@@ -199,8 +210,7 @@ def make_plan(
     """`arguments` has (position in the recipe, shape or None) for each of the kernel's.
     See `fusion.launch` for the rest.
     """
-    backend = recipe[0].backend
-    _require_dtypes(backend, recipe)
+    backend = recipe[0].backend if computes(recipe[0].backend, *_dtypes_in(recipe)) else host
     sizes, shape_at = _Sizes(), dict(arguments)
     described = _describe(recipe, [shape_at.get(position) for position in range(len(recipe))], batch, sizes)
     positions = [position for position, _ in arguments]
@@ -229,5 +239,7 @@ def make_plan(
     largest = max(max(entry.numel, entry.span) for entry in recipe if isinstance(entry, Layout))
     busiest = max(entry.numel for entry in recipe if isinstance(entry, Layout))
     plan = backend.plan(kernel.__name__ + "_kernel", key, write, sizes.values, work or busiest, wide=largest >= 2**30)
+    if backend is not recipe[0].backend:
+        plan = staged(plan, list(_tensor_arguments(recipe)))
     REQUESTS[plan] = Request(kernel, recipe, arguments, batch, work, options)
     return plan

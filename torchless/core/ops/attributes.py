@@ -10,7 +10,8 @@ from torchless.core.forms.registry import op
 from torchless.core.lazy import fusion
 from torchless.core.ops.views import detach
 from torchless.core.primitives import untyped_storage, writing
-from torchless.core.primitives.factories import require_pinnable, shape_of
+from torchless.core.primitives.factories import shape_of
+from torchless.core.primitives.pinning import pin
 from torchless.core.tensor import Tensor, memory_formats
 from torchless.core.tensor.layout import Layout, packed_strides, sizes_of, strided
 from torchless.core.tensor.storage import Storage, pinned
@@ -104,15 +105,14 @@ def is_set_to(input: Tensor, tensor: Tensor) -> bool:
 def pin_memory(input: Tensor) -> Tensor:
     if input._storage in pinned:
         return input
-    require_pinnable(input.device)
     copy = input.clone()
-    pinned.add(copy._storage)
+    pin(copy._storage, input.device)
     return copy
 
 
 @op("Tensor.record_stream")
 def record_stream(input: Tensor, stream: Any) -> None:
-    """All streams of a device share one queue, so memory is never reused while another stream still needs it."""
+    """A device orders its kernels and uploads itself, so memory is never reused while another stream still needs it."""
     if input.device.type in ("cpu", "meta"):
         raise NotImplementedError(f"record_stream needs a tensor on a GPU, not on {input.device}")
 

@@ -52,7 +52,7 @@ def _to_copy(
     memory_format: Any = None,
 ) -> Tensor:
     place = input.device if device is None else devices.resolve(device)
-    result = moved(input, memory_formats.like(input._layout, dtype or input.dtype, place, memory_format))
+    result = moved(input, memory_formats.like(input._layout, dtype or input.dtype, place, memory_format), non_blocking)
     return finished(result, layout, False, pin_memory)
 
 
@@ -113,7 +113,7 @@ def to(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if active and intercepts(input):
         place = {} if named is None and dtype is not own.dtype else {"layout": Tensor.layout, "device": device}
         return _to_copy(input, dtype=dtype, **place, non_blocking=bool(non_blocking), memory_format=memory_format)
-    return moved(input, memory_formats.like(own, dtype, device, memory_format))
+    return moved(input, memory_formats.like(own, dtype, device, memory_format), non_blocking)
 
 
 def _cast_method(dtype: dtypes.dtype) -> Callable[..., Tensor]:
@@ -139,7 +139,7 @@ def cuda(
 ) -> Tensor:
     if (place := devices.device("cuda" if device is None else device)).type != "cuda":
         raise RuntimeError(f"Invalid device, must be cuda device, but got {place}")
-    return to(input, place, memory_format=memory_format)
+    return to(input, place, non_blocking=non_blocking, memory_format=memory_format)
 
 
 @op("Tensor.type_as")
@@ -155,9 +155,8 @@ def copy_(input: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
         writing.require_apart(input, src, may_coincide=True)
         return writing.write(input, src)
     same_shape = src._layout.shape == input._layout.shape
-    return writing.write(
-        input, moved(src, memory_formats.like((input if same_shape else src)._layout, input.dtype, input.device)), True
-    )
+    arrived = memory_formats.like((input if same_shape else src)._layout, input.dtype, input.device)
+    return writing.write(input, moved(src, arrived, non_blocking), True)
 
 
 @op("Tensor.fill_", "torch.fill_")

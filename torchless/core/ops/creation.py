@@ -8,6 +8,7 @@ import numpy as np
 from torchless.core.dispatch.batching import in_batches_of
 from torchless.core.forms.registry import op
 from torchless.core.ops.interop import from_numpy, frombuffer, numpy_dtype
+from torchless.core.primitives import sharing
 from torchless.core.primitives.factories import Maker, factory, finished, like_factory, sized
 from torchless.core.primitives.pointwise import filled, positions
 from torchless.core.primitives.transfer import from_array
@@ -156,11 +157,17 @@ def _converted(data: Tensor, dtype: Any, device: Any, copy: bool) -> Tensor:
     return data.to(place, dtype, copy=copy)
 
 
+def _on_cuda_memory(data: Any) -> Any:
+    """Another library's CUDA array as a tensor, and anything else as it is."""
+    is_foreign = not isinstance(data, Tensor) and hasattr(data, "__cuda_array_interface__")
+    return sharing.from_cuda_array(data) if is_foreign else data
+
+
 @op("torch.tensor")
 def tensor(
     data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False, pin_memory: bool = False
 ) -> Tensor:
-    if isinstance(data, Tensor):
+    if isinstance(data := _on_cuda_memory(data), Tensor):
         result = _converted(data.detach(), dtype, device, copy=True)
     else:
         result = _from_data(data, dtype and dtypes.parse(dtype), devices.resolve(device))
@@ -171,14 +178,14 @@ def tensor(
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     if isinstance(data, np.ndarray):
         data = from_numpy(data, warn=False)
-    if isinstance(data, Tensor):
+    if isinstance(data := _on_cuda_memory(data), Tensor):
         return _converted(data, dtype, device, copy=False)
     return tensor(data, dtype=dtype, device=device)
 
 
 def _sharing(source: Any, dtype: Any) -> Tensor | None:
     """A tensor on the memory of `source`, if it has memory to share."""
-    if isinstance(source, Tensor):
+    if isinstance(source := _on_cuda_memory(source), Tensor):
         return source
     if isinstance(source, np.ndarray):
         return from_numpy(source, warn=False)

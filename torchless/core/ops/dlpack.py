@@ -1,4 +1,7 @@
-"""DLPack for CPU tensors. numpy makes and takes the capsules; bfloat16, which it lacks, passes through as uint16."""
+"""DLPack and the CUDA array interface.
+
+numpy makes and takes the capsules. To it bfloat16 is uint16, and a GPU's memory is the CPU's.
+"""
 
 import ctypes
 from typing import Any
@@ -7,42 +10,85 @@ import numpy as np
 
 from torchless.core.forms.registry import op
 from torchless.core.ops.interop import from_numpy, numpy
+from torchless.core.primitives import sharing
 from torchless.core.tensor import Tensor, devices, dtypes
-from torchless.errors import UnsupportedError
 
-_CPU, _CUDA = 1, 2  # DLPack's kinds of device
+_CPU, _CUDA, _PINNED = 1, 2, 3  # DLPack's kinds of device
 _UNSIGNED, _BFLOAT = 1, 4  # and its type codes
-_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
-def _type_code(capsule: Any) -> ctypes.c_uint8:
-    if type(capsule).__name__ != "PyCapsule" or (name := _name_of(capsule)) not in _CODE_OFFSETS:
+class _Head(ctypes.Structure):
+    """The first fields of a DLTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("kind", ctypes.c_int32),
+        ("index", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+    )
+
+
+def _head(capsule: Any) -> _Head:
+    if type(capsule).__name__ != "PyCapsule" or (name := _name_of(capsule)) not in _TENSOR_OFFSETS:
         raise RuntimeError("from_dlpack received an invalid capsule. Note that a capsule can be consumed only once.")
-    return ctypes.c_uint8.from_address(_pointer_of(capsule, name) + _CODE_OFFSETS[name])
+    return _Head.from_address(_pointer_of(capsule, name) + _TENSOR_OFFSETS[name])
 
 
 @op("Tensor.__dlpack_device__")
 def dlpack_device(input: Tensor) -> tuple[int, int]:
-    if input.device is devices.META:
+    if (backend := input._layout.backend) is None:
         raise ValueError("Unknown device type meta for Dlpack")
-    return (_CPU, 0) if input.device is devices.CPU else (_CUDA, input.device.index or 0)
+    return (_CPU, 0) if input.device is devices.CPU else backend.dlpack_place or (_CUDA, input.device.index or 0)
 
 
 @op("Tensor.__dlpack__")
 def to_capsule(input: Tensor, *, stream: Any = None, **options: Any) -> Any:
     if input.requires_grad:
         raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
-    if input.device is not devices.CPU:
-        raise BufferError(f"torchless exports only CPU tensors through DLPack, not those on {input.device}")
-    if input.dtype is not dtypes.bfloat16:
-        return numpy(input).__dlpack__(**options)
-    capsule = numpy(input.view(dtypes.uint16)).__dlpack__(**options)
-    _type_code(capsule).value = _BFLOAT
+    place = dlpack_device(input)
+    if options.get("dl_device") == (_CPU, 0) != place:
+        if options.get("copy") is False:
+            raise BufferError(f"a tensor on {input.device} cannot be exported to the CPU without a copy")
+        return to_capsule(input.cpu(), **options)
+    bits = input.view(dtypes.uint16) if input.dtype is dtypes.bfloat16 else input
+    capsule = numpy(bits).__dlpack__(**options) if input.device is devices.CPU else _on_gpu(bits, stream, **options)
+    head = _head(capsule)
+    head.kind, head.index = place
+    head.code = head.code if bits is input else _BFLOAT
     return capsule
+
+
+def _on_gpu(input: Tensor, stream: Any, dl_device: Any = None, copy: bool | None = None, **options: Any) -> Any:
+    gpu = input._layout.backend
+    if gpu is None or not gpu.has_addresses or input.dtype._numpy is None:
+        raise BufferError(f"torchless cannot export {input.dtype} from {input.device}: only the CPU and CUDA share")
+    if dl_device not in (None, gpu.dlpack_place):
+        raise BufferError(f"a tensor on {input.device} cannot be exported to DLPack's device {dl_device}")
+    if stream is not None and type(stream) is not int:
+        raise TypeError("stream must be an int or None")
+    input = input.clone() if copy else input
+    interface = sharing.exported(input)
+    if stream not in (None, -1, sharing.LEGACY_STREAM):
+        gpu.mark().wait()
+    return sharing.described(interface, input._storage).__dlpack__(**options)
+
+
+def _cuda_array_interface(input: Tensor) -> dict[str, Any]:
+    if (gpu := input._layout.backend) is None or not gpu.has_addresses:
+        raise AttributeError(f"a tensor on {input.device} is not in CUDA's memory, so it has no CUDA array interface")
+    if input.requires_grad:
+        raise RuntimeError("A tensor that requires grad has no __cuda_array_interface__. Use tensor.detach().")
+    interface = sharing.exported(input) | {"version": 2}
+    return interface if input.dtype._numpy else interface | {"typestr": f"<V{input.dtype.itemsize}"}
+
+
+Tensor.__cuda_array_interface__ = property(_cuda_array_interface)
 
 
 class _Offer:
@@ -66,14 +112,23 @@ def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None
 
 def _imported(source: Any) -> Tensor:
     if hasattr(source, "__dlpack__"):
-        if source.__dlpack_device__()[0] != _CPU:
-            raise UnsupportedError("torchless takes only CPU memory through DLPack. Move the array to the CPU first.")
+        if (place := tuple(source.__dlpack_device__()))[0] not in (_CPU, _PINNED):
+            sharing.gpu_at(place)
+        options = {"stream": sharing.LEGACY_STREAM} if place[0] == _CUDA else {}
         try:
-            source = source.__dlpack__(max_version=(1, 0))
+            source = source.__dlpack__(max_version=(1, 0), **options)
         except TypeError:  # a producer from before DLPack had versions
-            source = source.__dlpack__()
-    code = _type_code(source)
-    if is_bfloat := code.value == _BFLOAT:
-        code.value = _UNSIGNED
-    tensor = from_numpy(np.from_dlpack(_Offer(source)), warn=False)
+            source = source.__dlpack__(**options)
+    head = _head(source)
+    place, pointer, is_bfloat = (head.kind, head.index), head.data, head.code == _BFLOAT
+    if on_gpu := place[0] not in (_CPU, _PINNED):
+        sharing.gpu_at(place)  # a capsule that is refused stays as it was
+    head.kind, head.index, head.code = _CPU, 0, _UNSIGNED if is_bfloat else head.code
+    try:
+        array = np.from_dlpack(_Offer(source))
+    except BaseException:
+        (head.kind, head.index), head.code = place, _BFLOAT if is_bfloat else head.code
+        raise
+    head.kind, head.index = place  # for its deleter
+    tensor = sharing.imported(array, place, pointer) if on_gpu else from_numpy(array, warn=False)
     return tensor.view(dtypes.bfloat16) if is_bfloat else tensor

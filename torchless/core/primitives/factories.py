@@ -5,10 +5,9 @@ from typing import Any
 
 from torchless.core.dispatch.batching import in_batches_of
 from torchless.core.primitives import writing
+from torchless.core.primitives.pinning import pin
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
 from torchless.core.tensor.layout import Layout, Shape, sizes_of
-from torchless.core.tensor.storage import pinned
-from torchless.engine.backends import discovery
 from torchless.errors import UnsupportedError
 
 Maker = Callable[..., Tensor]
@@ -77,16 +76,8 @@ def finished(
     if layout is not None and layout is not _STRIDED:
         raise UnsupportedError(f"torchless has no {layout} tensors. Use a dense (torch.strided) tensor instead.")
     if pin_memory:
-        require_pinnable(result.device)
-        pinned.add(result._storage)
+        pin(result._storage, result.device)
     return result.requires_grad_() if requires_grad else result
-
-
-def require_pinnable(device: devices.device) -> None:
-    if device is not devices.CPU:
-        raise RuntimeError(f"cannot pin a tensor on {device}: only dense CPU tensors can be pinned")
-    if not discovery.gpus():
-        raise RuntimeError("Cannot access accelerator device when none is available, and pinned memory needs one.")
 
 
 def shape_of(sizes: tuple[Any, ...], size: Any) -> Shape:

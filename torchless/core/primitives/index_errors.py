@@ -26,6 +26,7 @@ class Record:
             self.storage = Storage(devices.backend(device), 24)
             if self.storage.backend is not None:
                 self._block = fusion.expose(self.storage)
+                self.storage.backend.memory.disown(self._block)  # it is none of the program's memory
                 self._values = (self._block.array[:24] if self._on_cpu else np.empty(24, np.uint8)).view(np.int64)
                 self._clear()
 

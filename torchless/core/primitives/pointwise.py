@@ -13,7 +13,7 @@ from torchless.core.dispatch.primitive import Primitive, dispatch
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.lazy import fusion
 from torchless.core.lazy.fusion import Number, Pending
-from torchless.core.lazy.plans import Step, make_plan
+from torchless.core.lazy.plans import Step, computes, make_plan
 from torchless.core.primitives import direct
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, uninitialised
 from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, broadcast_shapes, expanded, packed, result_order
@@ -138,7 +138,11 @@ class Call:
         self.formula, self.name, self.result = formula, name, result
         self.views = [layout and expanded(layout, result.shape) for layout in layouts]
         self.number_types = [_NUMBER_TYPES[dtype._kind] for dtype in formula.operand_dtypes]
-        self.immediate = result.backend is not None and result.numel < int(DEFER_FROM or result.backend.fuses_from)
+        # Deferred, a step that the CPU does for a GPU would take its reader's kernel along.
+        self.immediate = result.backend is not None and (
+            result.numel < int(DEFER_FROM or result.backend.fuses_from)
+            or not computes(result.backend, result.dtype, *formula.operand_dtypes)
+        )
 
     @functools.cached_property
     def run(self) -> Callable[..., Tensor]:

@@ -13,6 +13,7 @@ from torchless.core.dispatch.batching import Batch, refused
 from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.lazy import fusion
+from torchless.core.lazy.plans import computes
 from torchless.core.primitives import index_errors, settings, writing
 from torchless.core.primitives.pointwise import copied, filled
 from torchless.core.primitives.transfer import from_array, to_array
@@ -181,7 +182,7 @@ def write(target: Tensor, selection: Selection, indices: Any, values: Tensor, ki
     source, places = stored(values, layouts.values), map(stored, indices, layouts.indices)
     options: dict[str, Any] = {"batch": len(selection.shape), "work": count, "wraps": selection.wraps}
     target._storage.version += target._counts_writes
-    if own.backend is None or own.backend.is_host:
+    if own.backend is None or own.backend.is_host or not computes(own.backend, dtype):
         fusion.launch(gather_scatter.scatter, outputs, source, 1, *places, kind=kind, **options)
     else:
         turns = math.prod(size for size, dim in zip(selection.shape, selection.follows, strict=True) if dim is None)

@@ -12,11 +12,11 @@ from torchless.core.lazy.observing import observers
 from torchless.core.primitives.pointwise import copied
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, packed, strided
-from torchless.core.tensor.storage import Storage, borrow
+from torchless.core.tensor.storage import Storage, borrow, pinned
 
 
-def moved(source: Tensor, layout: Layout) -> Tensor:
-    """The values of `source` in a new dense tensor, on any device."""
+def moved(source: Tensor, layout: Layout, non_blocking: bool = False) -> Tensor:
+    """The values of `source` in a new dense tensor, on any device. Only an upload of pinned memory may return early."""
     own = source._layout
     if own.device is layout.device:
         return copied(source, layout)
@@ -30,12 +30,12 @@ def moved(source: Tensor, layout: Layout) -> Tensor:
         converts_there = layout.device is devices.CPU and own.dtype.itemsize < layout.dtype.itemsize
         sent = strided(layout.shape, layout.strides, own.dtype if converts_there else layout.dtype, own.device)
         result = uninitialised(strided(layout.shape, layout.strides, sent.dtype, layout.device))
-        _send(source.detach(), sent, result)
+        _send(source.detach(), sent, result, non_blocking)
         result = copied(result, layout) if converts_there else result
     return graph.record(result, "ToCopy", (source, lambda gradient: gradient))
 
 
-def _send(source: Tensor, sent: Layout, result: Tensor) -> None:
+def _send(source: Tensor, sent: Layout, result: Tensor, non_blocking: bool) -> None:
     own = source._layout
     if (own.strides, own.dtype) != (sent.strides, sent.dtype) or (source._offset and not sent.backend.is_host):  # type: ignore[union-attr]
         source = copied(source, sent)
@@ -45,22 +45,24 @@ def _send(source: Tensor, sent: Layout, result: Tensor) -> None:
         fusion.readable(source._storage)
         observer.carry(functools.partial(_carry, sent, 0), source._storage, result._storage)
     else:
-        _carry(sent, source._offset, source._storage, result._storage)
+        _carry(sent, source._offset, source._storage, result._storage, non_blocking)
 
 
-def _carry(sent: Layout, offset: int, source: Storage, result: Storage) -> None:
+def _carry(sent: Layout, offset: int, source: Storage, result: Storage, non_blocking: bool = False) -> None:
     origin, destination = source.backend, result.backend
     assert origin is not None and destination is not None
     block, target = fusion.readable(source), fusion.readable(result)
     if origin.is_host:
-        destination.upload(target, block.array[offset * sent.dtype.itemsize :][: sent.nbytes])
+        is_pinned = source.exposed and source in pinned
+        upload = destination.start_upload if non_blocking and is_pinned else destination.upload
+        upload(target, block.array[offset * sent.dtype.itemsize :][: sent.nbytes])
     elif destination.is_host:
         origin.download(target.array[: sent.nbytes], block)
     else:
-        origin.download(staged := np.empty(sent.nbytes, np.uint8), block)
-        destination.upload(target, staged)
+        return destination.receive(target, origin, block, sent.nbytes)
     for check in after_read_back if sent.device is not devices.CPU else ():
         check(sent.device)
+    return None
 
 
 after_read_back: list[Callable[[devices.device], None]] = []

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from torchless.core.lazy import fusion
-from torchless.core.primitives.factories import require_pinnable
+from torchless.core.primitives.pinning import pin
 from torchless.core.primitives.transfer import from_array
 from torchless.core.tensor import Tensor, devices, dtypes, wrap
 from torchless.core.tensor.layout import packed
@@ -28,10 +28,10 @@ descriptors: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary
 
 
 def address(storage: Storage) -> int:
-    """Real on the CPU. On a GPU it only identifies the storage, and lies outside every address space."""
+    """Real on the CPU and with CUDA. Elsewhere it only identifies the storage, and lies outside every address space."""
     if storage.backend is None or not storage.nbytes:
         return 0
-    if storage.backend.is_host:
+    if storage.backend.is_host or storage.backend.has_addresses:
         return int(fusion.expose(storage).handle)
     return _gpu_addresses.get(storage) or _gpu_addresses.setdefault(storage, next(_unused_addresses))
 
@@ -169,7 +169,7 @@ class UntypedStorage:
     def copy_(self, source: Any, non_blocking: bool = False) -> UntypedStorage:
         if source.nbytes() != self.nbytes():
             raise RuntimeError(f"size does not match, self was {self.nbytes()} bytes but src was {source.nbytes()}")
-        self._as_tensor().copy_(source.untyped()._as_tensor())
+        self._as_tensor().copy_(source.untyped()._as_tensor(), non_blocking)
         return self
 
     def clone(self) -> UntypedStorage:
@@ -179,13 +179,13 @@ class UntypedStorage:
         return UntypedStorage(device=self.device)
 
     def to(self, *, device: Any, non_blocking: bool = False) -> UntypedStorage:
-        return of(self._as_tensor().to(device))
+        return of(self._as_tensor().to(device, non_blocking=non_blocking))
 
     def cpu(self) -> UntypedStorage:
         return self.to(device=devices.CPU)
 
     def cuda(self, device: Any = None, non_blocking: bool = False) -> UntypedStorage:
-        return of(self._as_tensor().cuda(device))
+        return of(self._as_tensor().cuda(device, non_blocking))
 
     def resizable(self) -> bool:
         return not self._storage.is_fixed
@@ -200,9 +200,8 @@ class UntypedStorage:
         return self._storage in pinned
 
     def pin_memory(self) -> UntypedStorage:
-        require_pinnable(self.device)
         copy = self.clone()
-        pinned.add(copy._storage)
+        pin(copy._storage, self.device)
         return copy
 
     def is_shared(self) -> bool:

@@ -3,6 +3,7 @@
 import struct
 
 from torchless.core.forms.registry import OPS
+from torchless.core.lazy import fusion
 from torchless.core.primitives.pointwise import elementwise, positions
 from torchless.core.random.stream import Stream
 from torchless.core.tensor import Tensor, devices, dtypes
@@ -15,6 +16,13 @@ WORDS_PER_DRAW = 4
 
 def _signed(value: int) -> int:
     return value - (1 << 64) if value >> 63 else value
+
+
+def _stored(values: Tensor) -> Tensor:
+    """By one kernel. Left deferred, each step of the sample could come to take memory of its own."""
+    if values._layout.numel:
+        fusion.readable(values._storage)
+    return values
 
 
 class Philox(Stream):
@@ -39,21 +47,24 @@ class Philox(Stream):
         counter = self._next(count)
         return [elementwise(mapping, lane=lane)(*counter) for lane in range(lanes)]
 
-    def uniform(self, count: int, dtype: DType, low: float = 0.0, high: float = 1.0) -> Tensor:
+    def _between(self, count: int, dtype: DType, low: float, high: float) -> Tensor:
         (units,) = self._units(count, dtype, 1)
         return elementwise(philox_rounds.half_open)((units * (high - low) + low).to(dtype), low, high)
 
+    def uniform(self, count: int, dtype: DType, low: float = 0.0, high: float = 1.0) -> Tensor:
+        return _stored(self._between(count, dtype, low, high))
+
     def fine_uniform(self, count: int, target: DType) -> Tensor:
-        return self.uniform(count, target if target is dtypes.float64 else dtypes.float32)
+        return self._between(count, target if target is dtypes.float64 else dtypes.float32, 0.0, 1.0)
 
     def normal(self, count: int, dtype: DType, mean: float, std: float, in_blocks: bool) -> Tensor:
         values = elementwise(philox_rounds.box_muller)(*self._units(count, dtype, 2))
-        return (values if (mean, std) == (0, 1) else values * std + mean).to(dtype)
+        return _stored((values if (mean, std) == (0, 1) else values * std + mean).to(dtype))
 
     def integers(self, count: int, dtype: DType, low: int, span: int, wide: bool) -> Tensor:
         if span == 1 << 64:
-            return elementwise(philox_rounds.bits)(*self._next(count)).to(dtype)
-        return elementwise(philox_rounds.integer, wide=wide)(*self._next(count), low, _signed(span)).to(dtype)
+            return _stored(elementwise(philox_rounds.bits)(*self._next(count)).to(dtype))
+        return _stored(elementwise(philox_rounds.integer, wide=wide)(*self._next(count), low, _signed(span)).to(dtype))
 
     def permutation(self, count: int) -> Tensor:
         return elementwise(philox_rounds.bits)(*self._next(count)).argsort()

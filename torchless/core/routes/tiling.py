@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torchless.core.lazy.plans import computes
 from torchless.core.primitives.scheduled import tinygrad_dtype
 from torchless.core.routes import tile_plans, trials, tuning
 from torchless.core.routes.geometry import Geometry
@@ -24,7 +25,11 @@ _SMALL_TILE = 64 * 64  # results. A larger tile pays only if the product fills t
 def offered(operand: Layout) -> Candidates:
     dtype, backend = operand.dtype, operand.backend
     is_ordinary = dtype.is_floating_point and dtype.itemsize > 1
-    return backend.candidates(tinygrad_dtype(dtype)) if backend and is_ordinary else Candidates()
+    return (
+        backend.candidates(tinygrad_dtype(dtype))
+        if backend and is_ordinary and computes(backend, dtype)
+        else Candidates()
+    )
 
 
 def _has_room(backend: Device, threads: int, nbytes: int) -> bool:

@@ -111,7 +111,7 @@ class _Shrunk(Storage):
 
 
 pinned: weakref.WeakSet[Storage] = weakref.WeakSet()
-"""Those that `pin_memory` made. They are ordinary memory: every back end stages its own uploads."""
+"""Those on page-locked memory, which a GPU can read while the program goes on."""
 
 
 def borrow(memory: np.ndarray) -> Storage:

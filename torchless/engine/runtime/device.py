@@ -17,6 +17,7 @@ from torchless.engine.environment import using_tinygrad
 from torchless.engine.runtime import cache, progress
 from torchless.engine.runtime.candidates import Candidates
 from torchless.engine.runtime.hardware_report import Report
+from torchless.engine.runtime.markers import Marker
 from torchless.engine.runtime.memory_pool import Block, MemoryPool
 from torchless.engine.runtime.totals import totals
 
@@ -32,6 +33,8 @@ class Device(ABC):
     has_blas: bool
     other_type: str | None = None  # a type of `torch.device` that names it, besides cuda
     capability = (0, 0)  # NVIDIA's compute capability, or AMD's as ROCm gives it
+    dlpack_place: tuple[int, int] | None = None  # its kind and number, if other libraries can share its memory
+    has_addresses = False  # whether a handle is an address in the GPU's memory
     most_threads = 1  # in a work group
     group_memory = 0  # bytes that a work group can share
     fuses_from = 8192  # smaller results are computed at once, since deferring costs more than a launch
@@ -121,6 +124,48 @@ class Device(ABC):
     @abstractmethod
     def download(self, data: np.ndarray, block: Block) -> None:
         """Wait for earlier launches, and fill `data` from the start of a block."""
+
+    def start_upload(self, block: Block, data: np.ndarray) -> None:
+        """`upload` from `pinned` memory, which must not change until a later marker is reached."""
+        self.upload(block, data)
+
+    def pinned(self, nbytes: int) -> np.ndarray:
+        """Host memory that the device can read by itself, where its driver has such a thing."""
+        return np.empty(nbytes, np.uint8)
+
+    def receive(self, block: Block, peer: "Device", source: Block, nbytes: int) -> None:
+        """Copy the start of another GPU's block."""
+        peer.download(staged := np.empty(nbytes, np.uint8), source)
+        self.upload(block, staged)
+
+    def can_access(self, peer: "Device") -> bool:
+        return False
+
+    def block_at(self, handle: Any, nbytes: int) -> Block:
+        """Memory that the caller keeps alive."""
+        raise NotImplementedError
+
+    def adopt(self, pointer: int, nbytes: int) -> Block:
+        """The same, for what DLPack calls its data."""
+        return self.block_at(pointer, nbytes)
+
+    def place_of(self, address: int) -> tuple[int, int]:
+        """With `has_addresses`: the `dlpack_place` of the GPU whose memory that is, or its own for 0."""
+        raise NotImplementedError
+
+    def await_stream(self, stream: int) -> None:
+        """With `has_addresses`: make later work wait for what another library's stream holds now."""
+        raise NotImplementedError
+
+    def mark(self, aside: bool = False, timed: bool = False) -> Marker:
+        """The end of all that the kernels' queue has been given, and with `aside`, of all uploads too."""
+        return Marker(self.synchronize, timed)
+
+    def is_idle(self, aside: bool) -> bool:
+        return self.mark(aside).is_reached()
+
+    def follow(self, marker: Marker) -> None:  # noqa: B027
+        """Make later work wait for one of this device's markers."""
 
     @abstractmethod
     def borrow(self, buffer: Buffer) -> Block:

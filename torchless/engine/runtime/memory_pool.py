@@ -8,6 +8,8 @@ from typing import Any
 
 _NOTHING_TO_DO = tuple  # a function that runs no Python code
 _LARGEST_SHELVED, _MOST_ON_A_SHELF = 1 << 15, 128
+_MOST_RESERVED, _AFTER_RELEASE = 3.0, 2.0  # times the peak of live bytes
+_ALWAYS_KEPT = 1 << 20
 
 
 class Block:
@@ -34,10 +36,15 @@ class MemoryPool:
     the block on a list, which the pool works through when it is next used.
 
     With `shelves`, small blocks are not counted, and go back to a list from which a caller can take them by itself.
+    Without an `idle_limit`, what is reserved stays within a multiple of the most that has been in use.
     """
 
     def __init__(
-        self, create: Callable[[int], Block], destroy: Callable[[Block], None], idle_limit: float, shelves: bool = False
+        self,
+        create: Callable[[int], Block],
+        destroy: Callable[[Block], None],
+        idle_limit: float = math.inf,
+        shelves: bool = False,
     ) -> None:
         self._shelves: dict[int, list[Block]] = {}
         self._largest_shelved = _LARGEST_SHELVED if shelves else 0
@@ -45,6 +52,7 @@ class MemoryPool:
         self._idle: OrderedDict[int, list[Block]] = OrderedDict()
         self._returned: list[Block] = []
         self._allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
+        self._most_needed = 0  # the peak when it last grew, which a program does not reset
         self.limit = math.inf  # on `reserved`
 
     @property
@@ -113,6 +121,7 @@ class MemoryPool:
     def trim(self) -> None:
         self._collect()
         self._free_idle(0)
+        self._most_needed = 0
 
     def _free_idle(self, keep: float) -> None:
         """Free idle blocks, starting with the sizes that have not run short for longest."""
@@ -130,6 +139,9 @@ class MemoryPool:
         self._thin_shelves()
         self._idle.setdefault(size, [])
         self._idle.move_to_end(size)
+        self._most_needed = needed = max(self._most_needed, self._allocated + size)
+        if self._idle_limit == math.inf and self.reserved + size > max(_MOST_RESERVED * needed, _ALWAYS_KEPT):
+            self._free_idle(_AFTER_RELEASE * needed - self._allocated - size)  # many at once, since it waits
         if self.reserved + size > self.limit:
             self.trim()
             if self.reserved + size > self.limit:

@@ -66,9 +66,7 @@ def get_arch_list() -> list[str]:
 
 
 def can_device_access_peer(device: Any, peer_device: Any) -> bool:
-    """Copies between GPUs pass through the host."""
-    _gpus.resolve(device), _gpus.resolve(peer_device)
-    return False
+    return _gpus.backend(device).can_access(_gpus.backend(peer_device))
 
 
 def init() -> None:

@@ -1,6 +1,5 @@
 """A GPU that tinygrad drives, as a device. Subclasses launch faster where the driver can be called directly."""
 
-import math
 import operator
 import os
 import struct
@@ -68,7 +67,7 @@ class GpuDevice(Device):
             raise DeviceError(f"{self.backend} has no kernel compiler here")
         driver = getattr(runtime, "driver_version", "")
         self.identity = f"{type(self.renderer).__name__} {self.renderer.target} {self.name} {driver}"
-        self.memory = MemoryPool(self._create_block, self._destroy_block, math.inf)
+        self.memory = MemoryPool(self._create_block, self._destroy_block)
         self.group_memory = self.renderer.shared_max
         self._exact_renderer = tinygrad_compat.extended(
             self.renderer,
@@ -113,6 +112,12 @@ class GpuDevice(Device):
     def _handle(self, opaque: Any) -> Any:
         return opaque
 
+    def _opaque(self, handle: Any) -> Any:
+        return handle
+
+    def block_at(self, handle: Any, nbytes: int) -> Block:
+        return Allocation(handle, nbytes, self._opaque(handle))
+
     def _create_block(self, size: int) -> Block:
         self._require_own_process()
         with self._lock:
@@ -121,6 +126,9 @@ class GpuDevice(Device):
 
     def _destroy_block(self, block: Any) -> None:
         self.synchronize()
+        self._release(block)
+
+    def _release(self, block: Any) -> None:
         self.runtime.allocator.free(block.opaque, block.size, _UNPOOLED)
 
     def borrow(self, buffer: Buffer) -> Block:
@@ -229,17 +237,18 @@ class GpuDevice(Device):
         return lambda handles: launch(*handles)
 
     def _launcher(self, dispatch: Dispatch) -> Launch:
+        """Through tinygrad's own program."""
         program, letters, groups, lanes, arrange, sizes = dispatch
         buffers = letters.count("P")
         numbers = struct.Struct(letters[buffers:])
         as_integers = struct.Struct(letters[buffers:].replace("f", "i").replace("d", "q")).unpack
 
         def launch(*arguments: Any) -> None:
-            self._require_own_process()
+            self.flush()
             parameters = arrange(arguments)
             values = as_integers(numbers.pack(*parameters[buffers:], *sizes))
             totals.gpu_launches += 1
             with self._lock:
-                program(*parameters[:buffers], global_size=groups, local_size=lanes, vals=values)
+                program(*map(self._opaque, parameters[:buffers]), global_size=groups, local_size=lanes, vals=values)
 
         return launch

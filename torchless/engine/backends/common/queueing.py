@@ -4,15 +4,17 @@ import ctypes
 import functools
 import struct
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tinygrad.device import Compiled
 
 from torchless.engine import compiled
+from torchless.engine.backends.common import launch_trial
 from torchless.engine.backends.common.gpu_device import Dispatch, GpuDevice
 from torchless.engine.backends.cpu.cpu_device import host
 from torchless.engine.runtime.device import Launch
+from torchless.engine.runtime.markers import Marker
 from torchless.engine.runtime.records import PACKERS, Packer
 from torchless.engine.runtime.totals import totals
 
@@ -39,6 +41,7 @@ class QueueingDevice(GpuDevice):
         super().__init__(runtime)
         self._submit: Callable[..., Any] = self._Native(host.load_source(self._SUBMIT))
         self._waiting: list[bytes] = []
+        self._arriving: dict[int, Marker] = {}  # for a handle, the end of an upload that kernels have yet to wait for
         self._failure = 0
         compiled.queues.append(self._submit_waiting)
 
@@ -49,18 +52,51 @@ class QueueingDevice(GpuDevice):
     @abstractmethod
     def _check(self, status: int) -> None: ...
 
+    @abstractmethod
+    def _hold(self, aside: bool, marker: Any) -> None:
+        """Make a queue wait for a marker."""
+
+    def _await_uploads(self, handles: Iterable[Any]) -> None:
+        with self._lock:
+            for handle in self._arriving.keys() & handles:
+                self._hold(False, self._arriving[handle])
+                del self._arriving[handle]
+
     def _after_fork(self) -> None:
         super()._after_fork()
         self._waiting.clear()
         self._submit = lambda *launches: self._require_own_process()
 
+    def _record_parts(self, dispatch: Dispatch) -> tuple[bytes, Callable[..., bytes], bytes]:
+        """What comes before a launch's own parameters, the function that packs them, and what follows."""
+        letters, given = dispatch.letters, len(dispatch.letters) - len(dispatch.sizes)
+        varying = struct.Struct(letters[:given])
+        tail = struct.pack(letters + "0q", *[0] * given, *dispatch.sizes)[varying.size :]
+        return self._header(dispatch, struct.calcsize(letters)), varying.pack, tail
+
+    def _records(self, dispatch: Dispatch, launches: Sequence[Sequence[Any]]) -> list[bytes]:
+        head, pack, tail = self._record_parts(dispatch)
+        return [head + pack(*dispatch.arrange(arguments)) + tail for arguments in launches]
+
+    @functools.cached_property
+    def _launches_natively(self) -> bool:
+        return self._try_launching()
+
+    def _try_launching(self) -> bool:
+        def run(dispatch: Dispatch, launches: Sequence[Sequence[Any]]) -> None:
+            self._check(self._submit(self._state, b"".join(self._records(dispatch, launches)), len(launches)))
+
+        return launch_trial.passes(self, "torchless's launcher", "tinygrad's slower one is used", run)
+
     def _launcher(self, dispatch: Dispatch) -> Launch:
-        letters, arrange, waiting, thread = dispatch.letters, dispatch.arrange, self._waiting, compiled.thread
-        varying = struct.Struct(letters[: len(letters) - len(dispatch.sizes)])
-        head, pack = self._header(dispatch, struct.calcsize(letters)), varying.pack
-        tail = struct.pack(letters + "0q", *[0] * (len(letters) - len(dispatch.sizes)), *dispatch.sizes)[varying.size :]
+        if not self._launches_natively:
+            return super()._launcher(dispatch)
+        arrange, waiting, arriving, thread = dispatch.arrange, self._waiting, self._arriving, compiled.thread
+        head, pack, tail = self._record_parts(dispatch)
 
         def launch(*arguments: Any) -> None:
+            if arriving:
+                self._await_uploads(arguments)
             record = head + pack(*arrange(arguments)) + tail
             totals.gpu_launches += 1
             if waiting or thread.mode.replays:
@@ -85,6 +121,8 @@ class QueueingDevice(GpuDevice):
         super().flush()
         self._submit_waiting()
         self._check(self._failure)
+        if self._arriving:
+            self._await_uploads(list(self._arriving))
 
     def _submit_waiting(self) -> None:
         if not self._waiting:

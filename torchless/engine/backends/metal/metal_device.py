@@ -7,6 +7,7 @@ import struct
 from typing import Any
 
 import numpy as np
+from tinygrad.device import BufferSpec
 
 from torchless.engine import tinygrad_compat
 from torchless.engine.backends.common.gpu_device import Dispatch, GpuDevice
@@ -14,6 +15,7 @@ from torchless.engine.codegen.builder import Blueprint
 from torchless.engine.codegen.gpu_builder import UnrollingBuilder
 from torchless.engine.runtime.device import Launch
 from torchless.engine.runtime.hardware_report import Report
+from torchless.engine.runtime.memory_pool import Block
 from torchless.engine.runtime.totals import totals
 from torchless.errors import UnsupportedError
 
@@ -37,6 +39,11 @@ class MetalBuilder(UnrollingBuilder):
 
 class MetalDevice(GpuDevice):
     builder_class, other_type = MetalBuilder, "mps"
+    dlpack_place = 8, 0
+
+    def adopt(self, pointer: int, nbytes: int) -> Block:
+        """It points to an `MTLBuffer`."""
+        return self.block_at(self.runtime.allocator.alloc(nbytes, BufferSpec(external_ptr=pointer)), nbytes)
 
     def _ask_driver(self) -> Report:
         from tinygrad.runtime.ops_metal import from_ns_str

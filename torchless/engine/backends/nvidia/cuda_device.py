@@ -6,6 +6,7 @@ import functools
 import struct
 import sys
 import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -14,15 +15,22 @@ import numpy as np
 from tinygrad.runtime.ops_cuda import check, cuda
 
 from torchless.engine import tinygrad_compat
+from torchless.engine.backends.common import launch_trial
+from torchless.engine.backends.common.copy_queue import CopyQueueDevice
 from torchless.engine.backends.common.gpu_device import Dispatch
-from torchless.engine.backends.common.queueing import RELEASING_GIL, QueueingDevice, address
+from torchless.engine.backends.common.queueing import RELEASING_GIL, address
 from torchless.engine.backends.nvidia import nvrtc_compiler
 from torchless.engine.backends.nvidia.nvidia_device import NvidiaDevice
 from torchless.engine.codegen import llvm
+from torchless.engine.runtime.device import Device
 from torchless.engine.runtime.hardware_report import Report
+from torchless.engine.runtime.markers import Marker
+from torchless.engine.runtime.memory_pool import Block
 from torchless.engine.runtime.totals import totals
 
 _SHORTEST_GRAPH, _REMEMBERED = 8, 256
+_DLPACK_CUDA = 2
+_FOR_ALL_CONTEXTS = 1  # CU_MEMHOSTALLOC_PORTABLE
 
 # The state: cuCtxSetCurrent, cuLaunchKernel, cuGraphExecKernelNodeSetParams, the context; then a graph and a node for
 # each record, or null. With a graph, records are not launched but become its nodes' parameters.
@@ -129,10 +137,31 @@ class _Graph:
         check(cuda.cuGraphDestroy(self.template))
 
 
-class CudaDevice(QueueingDevice, NvidiaDevice):
+class _Event(Marker):
+    def __init__(self, stream: Any, timed: bool) -> None:
+        self.event = cuda.CUevent()
+        check(cuda.cuEventCreate(ctypes.byref(self.event), 0 if timed else cuda.CU_EVENT_DISABLE_TIMING))
+        weakref.finalize(self, cuda.cuEventDestroy_v2, self.event).atexit = False
+        check(cuda.cuEventRecord(self.event, stream))
+
+    def wait(self) -> None:
+        check(cuda.cuEventSynchronize(self.event))
+
+    def is_reached(self) -> bool:
+        if (status := cuda.cuEventQuery(self.event)) != cuda.CUDA_ERROR_NOT_READY:
+            check(status)
+        return not status
+
+    def seconds_until(self, later: Any) -> float:
+        check(cuda.cuEventElapsedTime(ctypes.byref(milliseconds := ctypes.c_float()), self.event, later.event))
+        return milliseconds.value / 1e3
+
+
+class CudaDevice(CopyQueueDevice, NvidiaDevice):
     _SUBMIT = _SUBMIT
     _check = staticmethod(check)
     _Native = RELEASING_GIL
+    has_addresses = True
     fuses_from = 1 << 21  # below this a kernel takes less time than Python does to defer it
 
     def __init__(self, runtime: Any) -> None:
@@ -145,7 +174,10 @@ class CudaDevice(QueueingDevice, NvidiaDevice):
         launch_graph = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
         self._launch_graph = launch_graph(address(cuda.dll.cuGraphLaunch))
         self._graphs: OrderedDict[bytes, _Graph | None] = OrderedDict()  # None for a sequence that came once
-        self._uses_graphs = True
+        self._uses_graphs = False  # until they have passed their trial
+        self.dlpack_place = _DLPACK_CUDA, int(runtime.device.partition(":")[2] or 0)
+        self._copy_stream = cuda.CUstream()  # kernels take the legacy default stream, as PyTorch's do
+        check(cuda.cuStreamCreate(ctypes.byref(self._copy_stream), cuda.CU_STREAM_NON_BLOCKING))
 
     @classmethod
     def count(cls, backend: str) -> int:
@@ -195,10 +227,64 @@ class CudaDevice(QueueingDevice, NvidiaDevice):
     def _handle(self, opaque: Any) -> int:
         return int(opaque.value)
 
+    def _opaque(self, handle: int) -> Any:
+        return cuda.CUdeviceptr_v2(handle)
+
     def _write(self, block: Any, data: np.ndarray) -> None:
         """The driver stages pageable memory before it returns. tinygrad would pin new memory for every size."""
+        self._send(False, block, data)
+        if cuda.cuMemHostGetFlags(ctypes.byref(ctypes.c_uint32()), data.ctypes.data) == cuda.CUDA_SUCCESS:
+            self._record(False).wait()
+
+    def _queue(self, aside: bool) -> Any:
         self._select()
-        check(cuda.cuMemcpyHtoDAsync_v2(block.handle, data.ctypes.data, data.nbytes, None))
+        return self._copy_stream if aside else None
+
+    def _send(self, aside: bool, block: Block, data: np.ndarray) -> None:
+        check(cuda.cuMemcpyHtoDAsync_v2(block.handle, data.ctypes.data, data.nbytes, self._queue(aside)))
+
+    def _record(self, aside: bool, timed: bool = False) -> Marker:
+        return _Event(self._queue(aside), timed)
+
+    def _hold(self, aside: bool, marker: Any) -> None:
+        check(cuda.cuStreamWaitEvent(self._queue(aside), marker.event, 0))
+
+    def _pin(self, size: int) -> Block:
+        self._select()
+        status = cuda.cuMemHostAlloc(ctypes.byref(memory := ctypes.c_void_p()), size, _FOR_ALL_CONTEXTS)
+        if status == cuda.CUDA_ERROR_OUT_OF_MEMORY:
+            raise MemoryError
+        check(status)
+        return Block(memory.value, size)
+
+    def _unpin(self, block: Block) -> None:
+        self._select()
+        check(cuda.cuMemFreeHost(block.handle))
+
+    def place_of(self, address: int) -> tuple[int, int]:
+        ordinal = ctypes.c_int(self.runtime.cu_device.value)
+        if address:
+            check(cuda.cuPointerGetAttribute(ctypes.byref(ordinal), cuda.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))
+        return _DLPACK_CUDA, ordinal.value
+
+    def await_stream(self, stream: int) -> None:
+        self._select()
+        self.follow(_Event(ctypes.cast(stream, cuda.CUstream), timed=False))
+
+    def can_access(self, peer: Any) -> bool:
+        answer = ctypes.c_int()
+        check(cuda.cuDeviceCanAccessPeer(ctypes.byref(answer), self.runtime.cu_device, peer.runtime.cu_device))
+        return bool(answer.value)
+
+    def receive(self, block: Block, peer: Device, source: Block, nbytes: int) -> None:
+        """Each GPU waits for the other, and the host for neither. The driver picks the path between them."""
+        assert isinstance(peer, CudaDevice)
+        self.flush()
+        peer.flush()
+        peer._hold(False, self._record(False))
+        contexts = self.runtime.context, peer.runtime.context
+        check(cuda.cuMemcpyPeerAsync(block.handle, contexts[0], source.handle, contexts[1], nbytes, peer._queue(False)))
+        self.follow(peer._record(False))
 
     def _read(self, data: np.ndarray, block: Any) -> None:
         """This waits for the device's own queue. tinygrad would wait for every GPU."""
@@ -207,6 +293,19 @@ class CudaDevice(QueueingDevice, NvidiaDevice):
 
     def _header(self, dispatch: Dispatch, nbytes: int) -> bytes:
         return _HEADER.pack(address(dispatch.program.prg), *dispatch.groups, *dispatch.lanes, 0, nbytes)
+
+    def _try_launching(self) -> bool:
+        def run(dispatch: Dispatch, launches: Sequence[Sequence[Any]]) -> None:
+            """The first round is only remembered, the second makes a graph and the third updates it."""
+            with self._lock:
+                graph = self._graph_of(records := self._records(dispatch, launches))
+                if graph is None:
+                    return check(self._submit(self._state, b"".join(records), len(records)))
+                return check(self._launch_graph(address(graph.instance), None))
+
+        if is_sound := super()._try_launching():
+            self._uses_graphs = launch_trial.passes(self, "A CUDA graph", "kernels are launched one by one", run, 3)
+        return is_sound
 
     def _prepare(self, records: Sequence[bytes]) -> Callable[[], int]:
         if self._uses_graphs and len(records) >= _SHORTEST_GRAPH:

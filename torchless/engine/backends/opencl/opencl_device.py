@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import weakref
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,13 @@ from tinygrad.helpers import to_char_p_p
 from tinygrad.runtime.ops_cl import BP_CB, check, checked, cl
 
 from torchless.engine import tinygrad_compat
-from torchless.engine.backends.common.gpu_device import Dispatch
-from torchless.engine.backends.common.queueing import KEEPING_GIL, QueueingDevice, address
+from torchless.engine.backends.common.copy_queue import CopyQueueDevice
+from torchless.engine.backends.common.gpu_device import Allocation, Dispatch
+from torchless.engine.backends.common.queueing import KEEPING_GIL, address
 from torchless.engine.codegen import llvm
 from torchless.engine.runtime.hardware_report import Report
+from torchless.engine.runtime.markers import Marker
+from torchless.engine.runtime.memory_pool import Block
 
 _STAGED_LIMIT = 256 << 20
 _NO_WARNINGS = '#ifdef __clang__\n#pragma clang diagnostic ignored "-Weverything"\n#endif\n'  # PoCL prints them
@@ -75,7 +79,32 @@ done:
 _HEADER = struct.Struct("PPq3q3q")
 
 
-class OpenClDevice(QueueingDevice):
+class _Event(Marker):
+    def __init__(self, queue: Any) -> None:
+        self.event = cl.cl_event()
+        check(cl.clEnqueueMarkerWithWaitList(queue, 0, None, self.event))
+        weakref.finalize(self, cl.clReleaseEvent, self.event).atexit = False
+        check(cl.clFlush(queue))  # or another queue could wait for it for ever
+
+    def wait(self) -> None:
+        check(cl.clWaitForEvents(1, self.event))
+
+    def is_reached(self) -> bool:
+        state = ctypes.c_int32()
+        check(cl.clGetEventInfo(self.event, cl.CL_EVENT_COMMAND_EXECUTION_STATUS, 4, ctypes.byref(state), None))
+        check(min(state.value, 0))
+        return state.value == cl.CL_COMPLETE
+
+    def _nanoseconds(self) -> int:
+        clock = ctypes.c_uint64()
+        check(cl.clGetEventProfilingInfo(self.event, cl.CL_PROFILING_COMMAND_END, 8, ctypes.byref(clock), None))
+        return clock.value
+
+    def seconds_until(self, later: Any) -> float:
+        return float(later._nanoseconds() - self._nanoseconds()) / 1e9
+
+
+class OpenClDevice(CopyQueueDevice):
     _SUBMIT = _SUBMIT
     _check = staticmethod(check)
     _Native = KEEPING_GIL  # so the arguments that one thread sets on a kernel are the ones that it launches with
@@ -98,6 +127,9 @@ class OpenClDevice(QueueingDevice):
         )
         self._widths: dict[str, ctypes.Array[ctypes.c_char]] = {}
         self._staged = 0
+        status, timed = ctypes.c_int32(), cl.CL_QUEUE_PROFILING_ENABLE
+        copies = checked(cl.clCreateCommandQueue(runtime.context, runtime.cl_dev, timed, status), status)
+        self._queues = runtime.queue, copies
 
     def _ask(self, name: str, answer: Any) -> None:
         code = getattr(cl, f"CL_DEVICE_{name}")
@@ -119,6 +151,34 @@ class OpenClDevice(QueueingDevice):
 
     def _handle(self, opaque: Any) -> int:
         return address(opaque)
+
+    def _opaque(self, handle: int) -> Any:
+        return ctypes.cast(handle, cl.cl_mem)
+
+    def _send(self, aside: bool, block: Any, data: np.ndarray) -> None:
+        queue, memory = self._queues[aside], data.ctypes.data
+        check(cl.clEnqueueWriteBuffer(queue, block.opaque, False, 0, data.nbytes, memory, 0, None, None))
+
+    def _record(self, aside: bool, timed: bool = False) -> Marker:
+        return _Event(self._queues[aside])
+
+    def _hold(self, aside: bool, marker: Any) -> None:
+        check(cl.clEnqueueBarrierWithWaitList(self._queues[aside], 1, marker.event, None))
+
+    def _pin(self, size: int) -> Block:
+        """A driver pins the memory of such a buffer, which stays mapped."""
+        status, access = ctypes.c_int32(), cl.CL_MAP_READ | cl.CL_MAP_WRITE
+        buffer = cl.clCreateBuffer(self.runtime.context, cl.CL_MEM_ALLOC_HOST_PTR, size, None, status)
+        if not status.value:
+            memory = cl.clEnqueueMapBuffer(self._queues[True], buffer, True, access, 0, size, 0, None, None, status)
+            if not status.value:
+                return Allocation(memory, size, buffer)
+            cl.clReleaseMemObject(buffer)
+        raise MemoryError
+
+    def _unpin(self, block: Any) -> None:
+        check(cl.clEnqueueUnmapMemObject(self._queues[True], block.opaque, block.handle, 0, None, None))
+        check(cl.clReleaseMemObject(block.opaque))
 
     def _write(self, block: Any, data: np.ndarray) -> None:
         super()._write(block, data.copy())  # OpenCL reads the bytes some time after this returns

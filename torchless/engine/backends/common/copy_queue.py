@@ -1,0 +1,111 @@
+"""GPUs with events, pinned memory and a second queue, on which uploads overlap with kernels.
+
+Kernels of all streams run in the order of their launches. An upload waits for the kernels before it, and a kernel for
+the uploads to its own blocks, so no program can see a value early and no block is reused too soon.
+"""
+
+import collections
+import ctypes
+import weakref
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchless.engine.backends.common.queueing import QueueingDevice
+from torchless.engine.runtime.markers import Marker, side_streams
+from torchless.engine.runtime.memory_pool import Block, MemoryPool
+from torchless.engine.runtime.totals import totals
+
+_IDLE_PINNED_BYTES = 1 << 30  # pinning is slow, and takes memory from the whole system
+
+
+class _Upload(NamedTuple):
+    end: Marker
+    handle: int
+    data: np.ndarray  # kept alive until the end
+
+
+class CopyQueueDevice(QueueingDevice):
+    def __init__(self, runtime: Any) -> None:
+        super().__init__(runtime)
+        self._uploads: collections.deque[_Upload] = collections.deque()
+        self._copies = 0  # and waits for them, so far
+        self._polled: tuple[Any, Marker] | None = None
+        self._pinned = MemoryPool(self._pin, self._unpin, _IDLE_PINNED_BYTES)
+
+    @abstractmethod
+    def _record(self, aside: bool, timed: bool = False) -> Marker: ...
+
+    @abstractmethod
+    def _send(self, aside: bool, block: Block, data: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def _pin(self, size: int) -> Block:
+        """Its handle is an address of the host's."""
+
+    @abstractmethod
+    def _unpin(self, block: Any) -> None: ...
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._arriving.clear()
+
+    def pinned(self, nbytes: int) -> np.ndarray:
+        self._require_own_process()
+        with self._lock:
+            self._retire()
+            block = self._pinned.allocate(nbytes)
+        memory = (ctypes.c_char * block.size).from_address(block.handle)
+        weakref.finalize(memory, block.give_back)
+        return np.frombuffer(memoryview(memory), np.uint8, nbytes)
+
+    def mark(self, aside: bool = False, timed: bool = False) -> Marker:
+        self._require_own_process()
+        with self._lock:
+            self._submit_waiting()
+            if aside:
+                self._hold(True, self._record(False))
+            return self._record(aside, timed)
+
+    def is_idle(self, aside: bool) -> bool:
+        """A new marker may never be reached at once, so one that was not is asked again until more work comes."""
+        with self._lock:
+            work = aside, totals.gpu_launches, self._copies
+            if self._polled is None or self._polled[0] != work:
+                self._polled = work, self.mark(aside)
+            return self._polled[1].is_reached()
+
+    def follow(self, marker: Marker) -> None:
+        self._require_own_process()
+        self._copies += 1
+        self._hold(False, marker)
+
+    def start_upload(self, block: Block, data: np.ndarray) -> None:
+        aside = self in side_streams.current
+        with self._lock:
+            self._hold(True, self.mark()) if aside else self.flush()
+            self._copies += 1
+            self._send(aside, block, data)
+            self._uploads.append(_Upload(end := self._record(aside), block.handle, data))
+            if aside:
+                self._arriving[block.handle] = end
+            self._retire()
+
+    def _retire(self, waits: bool = False) -> None:
+        with self._lock:
+            while self._uploads and (waits or self._uploads[0].end.is_reached()):
+                end, handle, _ = self._uploads[0]
+                end.wait()
+                if self._arriving.get(handle) is end:
+                    del self._arriving[handle]
+                self._uploads.popleft()
+
+    def upload(self, block: Block, data: np.ndarray) -> None:
+        """As in PyTorch, the sources of earlier uploads may change once a blocking one has returned."""
+        super().upload(block, data)
+        self._retire(waits=True)
+
+    def synchronize(self) -> None:
+        super().synchronize()
+        self._retire(waits=True)
