@@ -6,7 +6,7 @@ import contextlib
 import enum
 from collections.abc import Iterator
 
-from torch.amp.autocast_mode import autocast
+import torch
 from torchless.core.dispatch import state
 from torchless.errors import UnsupportedError
 
@@ -33,7 +33,7 @@ def _ExcludeDispatchKeyGuard(keys: DispatchKeySet) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for key in keys._keys:
             if key.name.startswith("Autocast"):
-                stack.enter_context(autocast(key.name.removeprefix("Autocast").lower(), enabled=False))
+                stack.enter_context(torch.amp.autocast(key.name.removeprefix("Autocast").lower(), enabled=False))
             elif key is DispatchKey.Python:
                 stack.enter_context(state.changed(hidden=True))
             else:
