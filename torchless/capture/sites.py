@@ -95,7 +95,8 @@ class Site:
                     reports.replays[self.name] += 1
                     self._credit += _REPLAY
                     self._misses = signature.misses = 0
-                    signature.wait = signature.wait or 1
+                    if replay is not signature.replays[0]:
+                        signature.replays = [replay, *(each for each in signature.replays if each is not replay)]
                     return result
         return self._miss(key, signature, Call(function, args, kwargs), records)
 
