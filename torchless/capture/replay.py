@@ -19,6 +19,8 @@ from torchless.capture.recorder import Recorder, Rehearsal
 from torchless.capture.reports import Declined, Reason
 from torchless.capture.results import Results
 from torchless.capture.tape import Slot
+from torchless.capture.training.folded import Folded
+from torchless.capture.training.template import Template
 from torchless.core.autograd import graph
 from torchless.core.lazy import fusion
 from torchless.core.tensor import Tensor, wrap
@@ -57,13 +59,16 @@ class _Movable(NamedTuple):
 
 
 class Replay:
-    def __init__(self, reach: Reach, recorder: Recorder, results: Results, writes: Sequence[int]) -> None:
+    def __init__(
+        self, reach: Reach, recorder: Recorder, results: Results, template: Template | None, writes: Sequence[int]
+    ) -> None:
         """`writes` is by how much the call has raised each given storage's version."""
         self.guard, self._results, values = reach.guard, results, reach.values
+        self._template = template
         self.recorded_launches = len(recorder.entries)
         self._storages = checks.picker(reach.storages)
         self._writes = [(position, count) for position, count in enumerate(writes) if count]
-        used = set(itertools.chain.from_iterable(entry.slots for entry in recorder.entries))
+        used = set(itertools.chain.from_iterable(entry.slots for entry in recorder.entries)) | results.saved
         shifts = self._find_movable(reach, recorder, used)
         settled = set(recorder.given) if not _SEES_STORAGES.isdisjoint(reach.names) else used | results.viewed
         settled -= shifts.keys()
@@ -74,16 +79,26 @@ class Replay:
             if kept := [place for place in places if recorder.known(storage_of(values[place])) in settled]:
                 self.guard.add_stored_facts(function, kept, values)
         entries = tape.shifted(recorder.entries, {slot: shift for slot, shift in shifts.items() if shift})
-        self.program = Program(fused(entries, results.slots), recorder.given, results.slots)
-        self._watch = Watch(self.guard, [*reach.storages, *results.needed])
+        made = list(results.slots)
+        self.program = Program(fused(entries, made), recorder.given, made)
+        self._watch = Watch(self.guard, [*reach.storages, *results.needed, *(template.inputs if template else ())])
+        if template is not None:
+            slots = [*recorder.given, *made]
+            template.shifts = [shifts.get(slots[at], 0) * self._itemsizes.get(slots[at], 0) for at in template.saved]
+            self._saved = checks.picker(template.saved)
         results.seal()
+
+    @property
+    def refusal(self) -> str | None:
+        """Why replaying has turned out not to pay."""
+        return self._template.refusal if self._template else None
 
     def _find_movable(self, reach: Reach, recorder: Recorder, used: set[Slot]) -> dict[Slot, int]:
         """Returns how many elements their copies lack at the start."""
         views: dict[Slot, list[int]] = {slot: [] for slot in recorder.given}
         for place in reach.tensors:
             views[recorder.slot(reach.values[place]._storage)].append(place)
-        shifts, self._movable = {}, []
+        shifts, self._movable, self._itemsizes = {}, [], {}
         fixed = recorder.written | self._results.viewed
         for position, (slot, places) in enumerate(views.items() if _SEES_STORAGES.isdisjoint(reach.names) else ()):
             tensor = reach.values[places[0]]
@@ -92,7 +107,7 @@ class Replay:
                 continue
             offset = tensor._offset % (_ALIGNMENT // itemsize)
             if tensor._layout.nbytes <= _LARGEST_MOVED and places[0] < self.guard.arguments:
-                shifts[slot] = tensor._offset - offset
+                shifts[slot], self._itemsizes[slot] = tensor._offset - offset, itemsize
                 self._movable.append(_Movable(places[0], position, offset))
         self._movable_tensors = checks.picker([each.tensor for each in self._movable])
         self._offsets = [each.offset for each in self._movable]
@@ -103,7 +118,7 @@ class Replay:
         if (values := self._watch.values(roots)) is None or not self.program.claim():
             return MISSED
         try:
-            storages = self._storages(values)
+            storages = originals = self._storages(values)
             if list(map(_offset_of, self._movable_tensors(values))) != self._offsets:
                 storages = self._with_copies(values, list(storages))
             for position, count in self._writes:
@@ -111,7 +126,10 @@ class Replay:
             made = self.program.run(storages)
         finally:
             self.program.release()
-        return self._results.make(values, made)
+        result = self._results.make(values, made)
+        if self._template is not None:
+            Folded(self._template, values, *(list(self._saved([*given, *made])) for given in (storages, originals)))
+        return result
 
     def _with_copies(self, values: Values, storages: list[Storage]) -> list[Storage]:
         for place, position, offset in self._movable:
@@ -182,26 +200,27 @@ class Attempt:
             return self._surveyor.call(*self._call)
 
     def _record(self, reach: Reach) -> Any:
-        recorder, results = self._recorder, None
+        recorder, results, template = self._recorder, None, None
         storages, tensors = ([reach.values[place] for place in places] for places in (reach.storages, reach.tensors))
         for storage in storages:
             if storage.pending is not None:
                 fusion.readable(storage)
             recorder.give(storage)
         versions, before = list(map(_version_of, storages)), list(map(_hidden_state, tensors))
+        since = graph.sequence_now()
         with recorder.running():
             result = self._surveyor.call(*self._call)
             try:
                 if self.reason is None and self._earlier and self._earlier.covers(self.survey):
                     self._require_unchanged(reach, before)
                     results = Results(result, reach, recorder)
-                    if any(map(graph.requires_grad, results.tensors.values())):
-                        raise Declined(Reason("returns a tensor that needs a gradient"))
+                    if any(tensor._history is not None for tensor in results.tensors.values()):
+                        template = Template(results.tensors, reach, since, results.keep)
             except Declined as refusal:
                 self.reason = refusal.reason
         if results is not None and self.reason is None:
             writes = list(map(operator.sub, map(_version_of, storages), versions))
-            self.replay = Replay(reach, recorder, results, writes)
+            self.replay = Replay(reach, recorder, results, template, writes)
         return result
 
     def _require_unchanged(self, reach: Reach, before: Sequence[Any]) -> None:

@@ -23,9 +23,10 @@ class Results:
     """Made while the recorder still runs, since it finishes the result's deferred work."""
 
     def __init__(self, result: Any, reach: Reach, recorder: Recorder) -> None:
-        self.slots: list[Slot] = []  # of the new storages
+        self.slots: dict[Slot, int] = {}  # of the new storages, with their positions
         self.needed: list[int] = []  # the places of the guard's values that it refers to
         self.viewed: set[Slot] = set()  # given storages, of which the result has new views
+        self.saved: set[Slot] = set()  # given storages that backward needs
         self.tensors: dict[int, Tensor] = {}  # the new ones, by place. Emptied by `seal`
         self._reach, self._recorder, self._count = reach, recorder, len(reach.values)
         self._places: dict[int, int | None] = {}
@@ -45,6 +46,20 @@ class Results:
             values.append(maker(values, storages))
         return values[self._place]
 
+    def keep(self, storage: Storage) -> int:
+        """For backward. Returns its position among the given storages, followed by the new ones."""
+        given = self._recorder.given
+        if self._recorder.made(storage):
+            return len(given) + self.position_of(storage)
+        if id(storage) not in self._reach.places:
+            raise Declined(Reason("saves a tensor that no guard covers"))
+        self.saved.add(slot := self._recorder.slot(storage))
+        return self._positions[slot]
+
+    @functools.cached_property
+    def _positions(self) -> dict[Slot, int]:
+        return {slot: position for position, slot in enumerate(self._recorder.given)}
+
     def position_of(self, storage: Storage) -> int:
         """Among the new storages, to which it is added if need be."""
         if storage.pending is not None:
@@ -52,9 +67,9 @@ class Results:
         if storage.exposed or storage in pinned or storage.is_fixed or type(storage) is not Storage:
             raise Declined(Reason("returns a tensor whose memory is shared, pinned or resized"))
         if (slot := self._recorder.slot(storage)) not in self.slots:
-            self.slots.append(slot)
+            self.slots[slot] = len(self.slots)
             self._states.append((storage.version, storage.inference))
-        return self.slots.index(slot)
+        return self.slots[slot]
 
     def _add(self, value: Any) -> int:
         if (place := self._reach.places.get(id(value))) is not None:

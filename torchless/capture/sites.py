@@ -91,6 +91,10 @@ class Site:
         if (signature := self._recorded.get(key)) is not None:
             roots = Call(function, args, kwargs).roots()
             for replay in signature.replays:
+                if replay.refusal is not None:
+                    self._decline(signature, Reason(replay.refusal))
+                    signature.replays = []
+                    break
                 if (result := replay.run(roots)) is not MISSED:
                     reports.replays[self.name] += 1
                     self._credit += _REPLAY

@@ -132,6 +132,8 @@ class Pass:
 
     def run(self, roots: Sequence[tuple[Edge, Tensor]], create_graph: bool) -> None:
         if self.targets is not None:
+            for edge in self.targets:
+                edge.node.unfold()
             self.wanted = _nodes_leading_to({edge.node for edge in self.targets}, [edge.node for edge, _ in roots])
         with thread_state.changed(enabled=create_graph, inference=False, passes=(*graph.mode.passes, self)):
             for edge, gradient in roots:

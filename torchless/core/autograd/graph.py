@@ -55,7 +55,7 @@ class Node:
 
     def __init__(self, name: str, edges: Sequence[Edge | None], outputs: int = 1) -> None:
         self.label, self.edges, self.outputs = name, edges, outputs
-        self.sequence = next(_sequence)
+        self.sequence: float = next(_sequence)
 
     def apply(self, gradients: list[Tensor | None]) -> Sequence[Any]:
         """A gradient or None for each edge, given one for each output."""
@@ -63,6 +63,9 @@ class Node:
 
     def release(self) -> None:
         """Drop what was saved for `apply`."""
+
+    def unfold(self) -> None:
+        """A node that stands for a replayed call's steps turns into the step that it is named after."""
 
     def name(self) -> str:
         return self.label

@@ -1,0 +1,1 @@
+"""Replays calls that record gradients, and their backward passes."""

@@ -1,0 +1,89 @@
+"""The part of the autograd graph that a recorded call made, kept without its tensors."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from torchless.capture.guards.reach import Reach
+from torchless.capture.reports import Declined, Reason
+from torchless.capture.training.graph_copy import GraphCopy, Substitute
+from torchless.core.autograd import graph
+from torchless.core.autograd.backward import Place
+from torchless.core.autograd.graph import Node
+from torchless.core.tensor import Tensor
+from torchless.core.tensor.layout import Layout
+from torchless.core.tensor.storage import Storage
+
+MOST_GRADIENT_BYTES = 256 << 20
+"""A replayed backward pass has all its gradients at once, while an eager one lets go of each when it is added."""
+_FEWEST_UNFOLDINGS = 4
+
+
+class Exit(NamedTuple):
+    """An output of one of the graph's nodes, which a result has as its history."""
+
+    node: int
+    output: int
+    layout: Layout
+
+
+class Template:
+    def __init__(self, results: dict[int, Tensor], reach: Reach, since: float, keep: Callable[[Storage], int]) -> None:
+        """`results` are by their place. `keep` makes replays keep a storage, and returns its position among theirs."""
+        histories = {
+            place: history
+            for place, tensor in results.items()
+            if tensor._history and (history := graph.history_of(tensor))
+        }
+        if any(history.node is None for history in histories.values()):
+            raise Declined(Reason("returns a new tensor that requires a gradient"))
+        inputs = _inputs_by_edge(reach)
+        ends = {end: (Node("input", ()), 0) for end in inputs}
+        blanks: dict[Storage, Substitute] = {}
+        copy = GraphCopy(ends, lambda storage: blanks.setdefault(storage, Substitute(Storage(None, 0))), since)
+        roots = copy.of([history.node for history in histories.values() if history.node])
+        self.nodes = sorted(copy.nodes.values(), key=lambda node: node.sequence)
+        reached = sorted(copy.reached, key=lambda end: end[0].sequence)
+        self.inputs, self._ends = [inputs[end] for end in reached], [ends[end] for end in reached]
+        if sum(reach.values[place]._layout.nbytes for place in self.inputs) > MOST_GRADIENT_BYTES:
+            raise Declined(Reason(f"has over {MOST_GRADIENT_BYTES >> 20} MiB of gradients, too many to hold at once"))
+        rank = {node: at for at, node in enumerate(self.nodes)}
+        self.histories = {
+            place: Exit(rank[root], history.output, results[place]._layout)
+            for (place, history), root in zip(histories.items(), roots)
+        }
+        self.exits = list({each[:2]: each for each in self.histories.values()}.values())
+        self.saved = list(map(keep, blanks))
+        self.shifts = [0] * len(blanks)
+        self._blanks = [blank.storage for blank in blanks.values()]
+        self.passes: dict[Hashable, Any] = {}  # the recorded backward passes
+        self.uses = self.unfoldings = 0
+        self.refusal: str | None = None
+
+    def sequence_of(self, position: int, first: float) -> float:
+        """All of a copy's nodes fit between two numbers of the ordinary sequence."""
+        return first + (position + 1) / (len(self.nodes) + 1)
+
+    def instance(
+        self, ends: Sequence[Place], saved: Sequence[Substitute], first: float, reused: dict[int, Node]
+    ) -> list[Node]:
+        """A graph like the recorded one. The nodes in `reused` turn into those at their positions."""
+        copy = GraphCopy(dict(zip(self._ends, ends)), dict(zip(self._blanks, saved)).__getitem__, -math.inf)
+        copy.nodes |= {self.nodes[position]: node for position, node in reused.items()}
+        nodes = copy.of(self.nodes)
+        for position, node in enumerate(nodes):
+            node.sequence = self.sequence_of(position, first)
+        return nodes
+
+    def note_unfolding(self) -> None:
+        self.unfoldings += 1
+        if self.unfoldings >= max(_FEWEST_UNFOLDINGS, self.uses // 2):
+            self.refusal = "has results whose backward is needed step by step, as for hooks or a second derivative"
+
+
+def _inputs_by_edge(reach: Reach) -> dict[Place, int]:
+    inputs: dict[Place, int] = {}
+    for place in reach.tensors:
+        if (edge := graph.edge_to(reach.values[place])) and inputs.setdefault(edge[:2], place) != place:
+            raise Declined(reach.reason(place, "uses {}, which has the same history as another tensor"))
+    return inputs
