@@ -95,12 +95,21 @@ def test_extensions_are_hidden_only_while_on(env):
     assert env.output("-c", code, TORCHLESS="1") == "False"
 
 
-@pytest.mark.parametrize("name", ["triton", "xformers"])
+@pytest.mark.parametrize("release, found", [("0.25.0", False), ("0.28.0+cpu", True), ("0.29.2", False)])
+def test_only_the_releases_whose_operators_are_served_are_found(env, release, found):
+    env.add_distribution("torchvision", release)
+    code = "import importlib.util; print(*(bool(importlib.util.find_spec('torchvision')) for _ in range(2)))"
+    assert env.output("-c", code, TORCHLESS="1") == f"{found} {found}"
+
+
+@pytest.mark.parametrize("name", ["triton", "xformers", "torchaudio"])
 def test_using_an_extension_says_why_it_cannot_work(env, name):
     env.add_distribution("triton", "3.9.0")
+    env.add_distribution("torchaudio", "2.8.0")
     reason = f"{name} cannot work under torchless"
     caught = f"try: import {name}.ops\nexcept ModuleNotFoundError as error: print(error.name, error)"
-    assert env.output("-c", caught, TORCHLESS="1").startswith(f"{name} No module named '{name}': {reason}")
+    said = env.output("-c", caught, TORCHLESS="1")
+    assert said.startswith(f"{name} No module named '{name}': ") and reason in said
     library = f"from importlib.util import find_spec\nif not find_spec('{name}'): raise ImportError('Install {name}')"
     assert reason in env.python("-c", library, TORCHLESS="1").stderr
 

@@ -22,10 +22,32 @@ EXTENSIONS = {
 }
 """Each package, with what to do without it."""
 
+SERVED_RELEASES = {"torchvision": ("0.27", "0.28"), "torchaudio": ("2.11",)}
+"""torchless has the operators that these expect. Others would fail to import, or silently give no gradients."""
+
 _hidden: set[str] = set()
 
 
+def is_hidden(name: str) -> bool:
+    return name in EXTENSIONS or name in _hidden or (name in SERVED_RELEASES and _is_another_release(name))
+
+
+def _is_another_release(name: str) -> bool:
+    if (spec := PathFinder.find_spec(name)) is None or spec.origin is None:
+        return False
+    from importlib import metadata
+
+    beside = metadata.distributions(name=name, path=[os.path.dirname(os.path.dirname(spec.origin))])
+    releases = {".".join((each.version or "").split(".")[:2]) for each in beside}
+    return bool(releases) and releases.isdisjoint(SERVED_RELEASES[name])
+
+
 def explanation(name: str) -> str:
+    if releases := SERVED_RELEASES.get(name):
+        return (
+            f"the installed {name} cannot work under torchless, which has the operators of {' and '.join(releases)}. "
+            f"Instead, run pip install '{name}=={releases[-1]}.*'."
+        )
     return (
         f"{name} cannot work under torchless, even when installed, because it needs PyTorch's compiled code. "
         f"Instead, {EXTENSIONS[name]}."
@@ -43,7 +65,7 @@ def look_for(name: str, importing: bool) -> None:
 
 def hidden_extensions() -> list[str]:
     """Those that are installed."""
-    for name in EXTENSIONS:
+    for name in filter(is_hidden, (*EXTENSIONS, *SERVED_RELEASES)):
         _hide(name)
     return sorted(_hidden)
 
@@ -69,7 +91,7 @@ class _Explaining:
 
     def __call__(self, kind: type[BaseException], error: BaseException, traceback: object) -> None:
         if isinstance(error, ImportError) and "torchless" not in (message := str(error).lower()):
-            for name in EXTENSIONS:
+            for name in sorted({*EXTENSIONS, *_hidden}):
                 if name in message:
                     error.add_note(explanation(name))
         self._next(kind, error, traceback)  # type: ignore[arg-type]

@@ -4,7 +4,7 @@ import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 
-from torchless.hook.extensions import EXTENSIONS, look_for
+from torchless.hook.extensions import is_hidden, look_for
 
 TYPE_CHECKING = False  # importing typing would slow every start of Python
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class TorchFinder:
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name == "torchless.facade":
             raise ImportError("the facade loads only under the name torch", name=name)
-        if name in EXTENSIONS:
+        if is_hidden(name):
             # Python asks in the same way for an import and for a probe, which must not raise.
             asker = sys._getframe(1).f_back
             look_for(name, importing=asker is not None and asker.f_code.co_name == "_find_and_load_unlocked")

@@ -1,13 +1,14 @@
 """Following imports, without running them, to a package that torchless hides."""
 
 import ast
+import functools
 import sys
 import warnings
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from torchless.hook.extensions import EXTENSIONS
+from torchless.hook.extensions import is_hidden
 
 _ALWAYS_FINE = {*sys.stdlib_module_names, "torch", "torchless", "numpy", "tinygrad"}
 
@@ -17,17 +18,18 @@ class ImportFollower:
 
     def __init__(self) -> None:
         self._needs: dict[str, list[str]] = {}
+        self._is_hidden = functools.cache(is_hidden)
 
     def refused(self, name: str, folder: str | None) -> str | None:
         """The hidden package that an import of `name` by a script in `folder` stops at. `name` may end in a member."""
-        if (top := name.partition(".")[0]) in EXTENSIONS:
+        if self._is_hidden(top := name.partition(".")[0]):
             return top
         if not top:  # the importer's own package, which is scanned by itself
             return None
         folders = [folder, *sys.path] if folder else sys.path
         waiting, seen = [name], {name}
         while waiting:
-            if (top := (wanted := waiting.pop()).partition(".")[0]) in EXTENSIONS:
+            if self._is_hidden(top := (wanted := waiting.pop()).partition(".")[0]):
                 return top
             for spec in () if top in _ALWAYS_FINE else _specs(wanted, folders):
                 waiting += (new := set(self._needed_by(spec)) - seen)
