@@ -29,3 +29,27 @@ def test_xpu_answers_as_a_pytorch_without_it(expect):
     expect([torch.xpu.memory_stats(), torch.xpu.memory_allocated(), torch.xpu.is_bf16_supported()])
     for name in "current_device current_stream get_device_name get_device_properties synchronize Stream".split():
         expect.raises(getattr(torch.xpu, name))
+
+
+def test_a_function_can_tell_that_it_is_transformed(expect):
+    private, seen = torch._C._functorch, []
+
+    def look(x):
+        kinds = [level.key().name for level in private.get_interpreter_stack() or ()]
+        inner = private.get_unwrapped(x).shape if private.is_batchedtensor(x) else None
+        seen.append([torch._C._are_functorch_transforms_active(), kinds, private.is_functorch_wrapped_tensor(x), inner])
+        return x
+
+    look(x := torch.ones(2, 3))
+    torch.vmap(look)(x)
+    torch.func.jvp(look, (x,), (x,))
+    expect(seen)
+
+
+def test_optimizers_group_their_tensors(expect):
+    params = [torch.ones(1), torch.ones(2).double(), torch.ones(3)]
+    for with_indices in (False, True):
+        groups = torch.optim.Optimizer._group_tensors_by_device_and_dtype(
+            [params, [], [None, *params[1:]]], with_indices
+        )
+        expect(dict(groups))

@@ -2,7 +2,7 @@
 
 import functools
 
-from torch._C import _nn
+from torch._C import _functorch, _nn
 from torch._C._dispatch_keys import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
 from torch._refusal import refusing as _refusing
 from torchless.core.dispatch import state as _dispatch
