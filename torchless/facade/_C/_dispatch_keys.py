@@ -6,7 +6,6 @@ import contextlib
 import enum
 from collections.abc import Iterator
 
-import torch
 from torchless.core.dispatch import state
 from torchless.errors import UnsupportedError
 
@@ -30,10 +29,12 @@ class DispatchKeySet:
 
 @contextlib.contextmanager
 def _ExcludeDispatchKeyGuard(keys: DispatchKeySet) -> Iterator[None]:
+    from torch.amp.autocast_mode import autocast  # this module loads before there is a Tensor
+
     with contextlib.ExitStack() as stack:
         for key in keys._keys:
             if key.name.startswith("Autocast"):
-                stack.enter_context(torch.amp.autocast(key.name.removeprefix("Autocast").lower(), enabled=False))
+                stack.enter_context(autocast(key.name.removeprefix("Autocast").lower(), enabled=False))
             elif key is DispatchKey.Python:
                 stack.enter_context(state.changed(hidden=True))
             else:
