@@ -10,6 +10,13 @@ def library():
         yield library
 
 
+def test_a_kernel_may_come_before_its_definition(library, expect):
+    library.impl("early", lambda x: x + 1, "CPU")
+    expect(hasattr(torch.ops.trial, "early"))
+    library.define("early(Tensor x) -> Tensor")
+    expect(torch.ops.trial.early(torch.ones(2)))
+
+
 def test_a_device_takes_its_own_kernel_before_the_default(library, device, expect):
     library.define("shift(Tensor x, float by=1.5, *, bool twice=False) -> Tensor")
     shift, x = torch.ops.trial.shift, torch.zeros(2, device=device)

@@ -40,6 +40,7 @@ _REACHED = {
     AUTOGRAD,
     *(kind + key for kind in ("", AUTOGRAD, "Autocast") for key in ("CPU", "CUDA")),
 }
+_early_kernels: dict[str, dict[str, Function]] = {}  # of operators that are yet to be defined
 
 
 def fallthrough_kernel() -> None:
@@ -47,10 +48,14 @@ def fallthrough_kernel() -> None:
     raise NotImplementedError("fallthrough_kernel() only stands for a kernel, and cannot be called")
 
 
+def _look_up(qualified: str) -> OpOverload | None:
+    name, _, overload = qualified.partition(".")
+    return getattr(operators.find(name), overload or "default", None)
+
+
 def _find(op: Named) -> OpOverload:
     if isinstance(op, str):
-        name, _, overload = op.partition(".")
-        if (found := getattr(operators.find(name), overload or "default", None)) is None:
+        if (found := _look_up(op)) is None:
             raise RuntimeError(f"operator {op} does not exist")
         return found
     return op if isinstance(op, OpOverload) else op.default
@@ -85,6 +90,7 @@ class Library:
         if hasattr(operators.find(parsed.name), parsed.overload_name or "default"):
             raise RuntimeError(f"Tried to register the operator {parsed} multiple times")
         operator = Operator(parsed, [tags] if isinstance(tags, torch.Tag) else tags)
+        operator.kernels = _early_kernels.pop(operator.name(), {})
         self._undoing.append(operator.remove)
         return operator.name().partition("::")[2]
 
@@ -103,9 +109,12 @@ class Library:
             raise UnsupportedError("torchless has no sets of dispatch keys to pass to a kernel")
         op, key = self._qualified(op_name) if isinstance(op_name, str) else op_name, dispatch_key or self.dispatch_key
         key = _SYNONYMS.get(key, key)
-        if fn is fallthrough_kernel or (key not in (*_REACHED, "Meta") and _find(op)):  # no tensor has such a key
+        if fn is fallthrough_kernel or key not in (*_REACHED, "Meta"):  # no tensor has such a key
             return
-        kernels = _own(op).kernels
+        if isinstance(op, str) and _look_up(op) is None:
+            kernels = _early_kernels.setdefault(op.removesuffix(".default"), {})
+        else:
+            kernels = _own(op).kernels
         if (former := kernels.get(key)) and not allow_override:
             raise RuntimeError(f"{op} already has a kernel for {key}")
         kernels[key] = fn
@@ -172,7 +181,7 @@ def register_fake(
     allow_override: bool = True,
 ) -> Any:
     """It computes the operator on `meta` tensors."""
-    if not allow_override and "Meta" in _own(op).kernels:
+    if "Meta" in _own(op).kernels and not allow_override:
         raise RuntimeError(f"{op} already has a fake kernel")
     return _registering(op, ["Meta"], func, lib)
 
