@@ -1,5 +1,7 @@
+import mmap
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from environments import run_python
@@ -74,6 +76,17 @@ def test_a_storage_of_size_zero_is_free_and_comes_back(device, expect):
     expect([storage.nbytes(), x.shape, earlier[-3:]])
     storage.resize_(x.nbytes)
     expect(x.copy_(kept)[-3:])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_parking_a_tensor_and_freeing_its_storage_gives_memory_back(expect):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    weight = torch.arange(float(16 << 20))
+    parked, before = weight.to("cpu", copy=True), resident()
+    weight.untyped_storage().resize_(0)
+    expect([before - resident() > parked.nbytes / 2, parked[-2:]])
 
 
 def test_a_tensor_on_a_freed_storage_is_not_read(device):

@@ -9,6 +9,7 @@ from torchless.core.dispatch.batching import Batch, with_room_for
 from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.forms.registry import op
+from torchless.core.lazy import fusion
 from torchless.core.primitives import writing
 from torchless.core.primitives.factories import finished
 from torchless.core.primitives.pointwise import copied, filled
@@ -108,12 +109,18 @@ def to(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     keeps_format = memory_format in (None, memory_formats.preserve_format) or memory_format is memory_formats.suggested(
         own
     )
-    if dtype is own.dtype and device is own.device and keeps_format and not copy:
+    unchanged = dtype is own.dtype and device is own.device and keeps_format
+    if unchanged and not copy:
         return input
     if active and intercepts(input):
         place = {} if named is None and dtype is not own.dtype else {"layout": Tensor.layout, "device": device}
         return _to_copy(input, dtype=dtype, **place, non_blocking=bool(non_blocking), memory_format=memory_format)
-    return moved(input, memory_formats.like(own, dtype, device, memory_format), non_blocking)
+    result = moved(input, memory_formats.like(own, dtype, device, memory_format), non_blocking)
+    if unchanged and named is not None:  # how programs park a tensor, and then account for the memory of both
+        for storage in (input._storage, result._storage):
+            if storage.pending is not None:
+                fusion.readable(storage)
+    return result
 
 
 def _cast_method(dtype: dtypes.dtype) -> Callable[..., Tensor]:
