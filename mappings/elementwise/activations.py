@@ -111,7 +111,7 @@ def _log1p_exp(x: UOp) -> UOp:
     return relu(x) + log1p(exp(-magnitude(x)))
 
 
-@pointwise(*_functional("softplus"), kinds="f", parameters=("beta", "threshold"))
+@pointwise(*_functional("softplus"), kinds="f", parameters=("beta", "threshold"), gpu_cast="float32")
 def softplus(input: UOp, beta: Any = 1.0, threshold: Any = 20.0) -> UOp:
     return (input * beta > threshold).where(input, _log1p_exp(input * beta) / beta)
 

@@ -38,7 +38,7 @@ def true_divide(input: Any, other: Any) -> Any:
     return input / other
 
 
-@pointwise(*everywhere("reciprocal"), promote="float", kinds="fc")
+@pointwise(*everywhere("reciprocal"), promote="float", kinds="fc", gpu_cast="float32")
 @gradient(lambda grad, result, input: -grad * (result * result))
 def reciprocal(input: Any) -> Any:
     return 1 / input

@@ -57,7 +57,7 @@ def exp_of_sum(high: UOp, low: UOp | None = None, doublings: int = 0) -> UOp:
     return scaled(_small_exp(rest), octaves + doublings if doublings else octaves)
 
 
-@pointwise(*everywhere("exp"), promote="float")
+@pointwise(*everywhere("exp"), promote="float", gpu_cast="float32")
 @gradient(lambda grad, result, input: grad * result)
 def exp(input: UOp) -> UOp:
     return exp_of_sum(input)
@@ -79,7 +79,7 @@ def _half_expm1(x: UOp) -> UOp:
     return (rest * rest * _exp_tail(rest) + rest) * half_scale + (half_scale - 0.5)
 
 
-@pointwise(*everywhere("expm1"), "torch.special.expm1", promote="float")
+@pointwise(*everywhere("expm1"), "torch.special.expm1", promote="float", gpu_cast="float32")
 @gradient(lambda grad, result, input: grad * (result + 1))
 def expm1(input: UOp) -> UOp:
     value = _half_expm1(limited(input, -40.0, by_precision(input, 89.0, 710.0))) * 2
@@ -106,21 +106,21 @@ def _in_log_domain(x: UOp, value: UOp) -> UOp:
     return (x > 0).where((x < math.inf).where(value, math.inf), x.eq(0).where(x.const_like(-math.inf), math.nan))
 
 
-@pointwise(*everywhere("log"), promote="float")
+@pointwise(*everywhere("log"), promote="float", gpu_cast="float32")
 @gradient(lambda grad, result, input: grad / input)
 def log(input: UOp) -> UOp:
     (octaves, f), (high, low) = log_reduction(input), split_ln2(input)
     return _in_log_domain(input, octaves * high + (octaves * low + _small_log1p(f)))
 
 
-@pointwise(*everywhere("log2"), promote="float")
+@pointwise(*everywhere("log2"), promote="float", gpu_cast="float32")
 @gradient(lambda grad, result, input: grad / (input * LN2))
 def log2(input: UOp) -> UOp:
     octaves, f = log_reduction(input)
     return _in_log_domain(input, _small_log1p(f) * (1 / LN2) + octaves)
 
 
-@pointwise(*everywhere("log10"), promote="float")
+@pointwise(*everywhere("log10"), promote="float", gpu_cast="float32")
 @gradient(lambda grad, result, input: grad / (input * math.log(10)))
 def log10(input: UOp) -> UOp:
     octaves, f = log_reduction(input)
@@ -129,7 +129,7 @@ def log10(input: UOp) -> UOp:
     return _in_log_domain(input, octaves * high + (octaves * low + _small_log1p(f) * math.log10(math.e)))
 
 
-@pointwise(*everywhere("log1p"), "torch.special.log1p", promote="float")
+@pointwise(*everywhere("log1p"), "torch.special.log1p", promote="float", gpu_cast="float32")
 @gradient(lambda grad, result, input: grad / (input + 1))
 def log1p(input: UOp) -> UOp:
     x = input.detach()  # not to be fused with the sum, whose rounding error is measured
@@ -158,7 +158,7 @@ def logaddexp2(input: UOp, other: UOp) -> UOp:
     return input.maximum(other) + log1p(exp2(_gap(input, other))) * (1 / LN2)
 
 
-@pointwise(*everywhere("sinh"), promote="float")
+@pointwise(*everywhere("sinh"), promote="float", gpu_cast="float32")
 @gradient(lambda grad, result, input: grad * cosh(input))
 def sinh(input: UOp) -> UOp:
     size = magnitude(input)
@@ -166,7 +166,7 @@ def sinh(input: UOp) -> UOp:
     return flip_sign((size < 20).where((grown + grown / (grown + 1)) * 0.5, exp_of_sum(size, doublings=-1)), input)
 
 
-@pointwise(*everywhere("cosh"), promote="float")
+@pointwise(*everywhere("cosh"), promote="float", gpu_cast="float32")
 @gradient(lambda grad, result, input: grad * sinh(input))
 def cosh(input: UOp) -> UOp:
     half = exp_of_sum(magnitude(input), doublings=-1)

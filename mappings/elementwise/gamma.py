@@ -11,8 +11,8 @@ from torchless.mappings.elementwise.elementary import exp, expm1, log, log1p
 from torchless.mappings.elementwise.gaussian import erfc
 from torchless.mappings.elementwise.powers import power
 from torchless.mappings.elementwise.trigonometry import cos_pi, sin_pi
-from torchless.mappings.kernels.common.recurrences import iterate
 from torchless.mappings.language.declare import gradient, pointwise
+from torchless.mappings.language.iteration import iterate
 from torchless.mappings.language.kernel import Array, Kernel
 from torchless.mappings.math.fits import fit
 from torchless.mappings.math.floats import at_most, by_precision, flip_sign, is_infinite, magnitude, polynomial

@@ -115,7 +115,7 @@ def _inverse_erf(value: UOp, complement: UOp) -> UOp:
     return complement.eq(0).where(math.inf, (value < 0.75).where(centre, tail))
 
 
-@pointwise("erfinv", "erfinv_", "torch.special.erfinv", promote="float")
+@pointwise("erfinv", "erfinv_", "torch.special.erfinv", promote="float", gpu_cast="float32")
 @gradient(lambda grad, result, input: grad * exp(result * result) / _SLOPE)
 def erfinv(input: UOp) -> UOp:
     x = magnitude(input)

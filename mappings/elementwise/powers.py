@@ -26,7 +26,7 @@ def sqrt(input: UOp) -> UOp:
     return input.sqrt()
 
 
-@pointwise(*everywhere("rsqrt"), promote="float")
+@pointwise(*everywhere("rsqrt"), promote="float", gpu_cast="float32")
 @gradient(lambda grad, result, input: -0.5 * grad * (result * result * result))
 def rsqrt(input: UOp) -> UOp:
     return 1 / input.sqrt()

@@ -97,7 +97,7 @@ def cos(input: UOp) -> UOp:
     return _turned_sin(turns + 1, rest)
 
 
-@pointwise(*everywhere("tan"), promote="float")
+@pointwise(*everywhere("tan"), promote="float", gpu_cast="float32")
 @gradient(lambda grad, result, input: grad * (1 + result * result))
 def tan(input: UOp) -> UOp:
     turns, rest = _quarter_turns(magnitude(input))
@@ -161,7 +161,9 @@ def _atan2_gradient(grad: UOp, result: UOp, input: UOp, other: UOp) -> tuple[UOp
     return share * other, share * -input
 
 
-@pointwise("atan2", "atan2_", "arctan2", "arctan2_", promote="float", rounds_numbers=True, numbers="none")
+@pointwise(
+    "atan2", "atan2_", "arctan2", "arctan2_", promote="float", rounds_numbers=True, numbers="none", gpu_cast="widest"
+)
 @gradient(_atan2_gradient)
 def atan2(input: UOp, other: UOp) -> UOp:
     return flip_sign(_angle(magnitude(input), magnitude(other), sign_bit(other)), input)
@@ -171,13 +173,13 @@ def _other_side(x: UOp) -> UOp:
     return ((1 - x) * (1 + x)).sqrt()
 
 
-@pointwise(*everywhere("asin", "arcsin"), promote="float")
+@pointwise(*everywhere("asin", "arcsin"), promote="float", gpu_cast="float32")
 @gradient(lambda grad, result, input: grad / _other_side(input))
 def asin(input: UOp) -> UOp:
     return flip_sign(_angle(magnitude(input), _other_side(input)), input)
 
 
-@pointwise(*everywhere("acos", "arccos"), promote="float")
+@pointwise(*everywhere("acos", "arccos"), promote="float", gpu_cast="float32")
 @gradient(lambda grad, result, input: -grad / _other_side(input))
 def acos(input: UOp) -> UOp:
     return _angle(_other_side(input), magnitude(input), sign_bit(input))

@@ -45,6 +45,8 @@ class Declaration:
     """ATen's name, if it is not the function's. The parameters must have the names of that op's arguments."""
     aten_options: tuple[tuple[str, Any], ...] = ()
     """That op's arguments which this mapping fixes."""
+    gpu_cast: Literal["float32", "widest"] | None = None
+    """What `torch.autocast` converts its operands to on a GPU."""
     takes_float8: bool = False
     differentiable: bool = True
     inplace_flag: bool = False

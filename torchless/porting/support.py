@@ -44,9 +44,9 @@ def _member(owner: ModuleType | type, name: str) -> object:
 
 
 def _may_leave_gpu(op: object) -> bool:
-    """Whether the op's code leads to the one function that takes values off a GPU, so that no list can go stale."""
+    """Whether the op's code leads to a kernel whose traits say so."""
+    from torchless.core.dispatch.traits import traits_of
     from torchless.core.forms.registry import OPS
-    from torchless.core.host import note_departure
 
     # `norm` leaves only for p="nuc". Following it would blame every op that takes the length of a vector.
     ignored = _own_functions([OPS["torch.norm"], OPS["Tensor.norm"]])
@@ -54,7 +54,7 @@ def _may_leave_gpu(op: object) -> bool:
     while newest:
         newest = {callee for function in newest for callee in _callees(function)} - reached - ignored
         reached = reached | newest
-    return note_departure in reached
+    return any(traits_of(function).leaves_gpu for function in reached)
 
 
 def _own_functions(values: Iterable[object]) -> set[FunctionType]:

@@ -1,12 +1,13 @@
 """Elementwise functions that repeat a step as often as their operands require."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from tinygrad import UOp, dtypes
+from tinygrad import UOp
 
 from torchless.mappings.elementwise.arithmetic import absolute
 from torchless.mappings.elementwise.rounding import fmod, trunc_divide
+from torchless.mappings.language.iteration import iterate
 from torchless.mappings.language.kernel import Array, Kernel
 
 Coefficients = Callable[[UOp, UOp], tuple[UOp, UOp | float, UOp | float]]
@@ -23,18 +24,6 @@ POLYNOMIALS: dict[str, tuple[Callable[[UOp], UOp], Coefficients]] = {
     "legendre_polynomial_p": (lambda x: x, lambda x, n: ((2 * n + 1) * x, n, n + 1)),
 }
 """The polynomial of degree 1, and (a, b, c) such that `p[n + 1] = (a * p[n] - b * p[n - 1]) / c`."""
-
-
-def iterate(k: Kernel, count: UOp, start: Sequence[UOp], step: Callable[..., Sequence[UOp]]) -> list[UOp]:
-    """Replace the values by `step(steps done, *values)`, `count` times. All have one dtype."""
-    dtype = start[0].dtype
-    state = k.scratch(dtype, len(start))
-    for at, value in enumerate(start):
-        state[at] = value
-    with k.loop(count.cast(dtypes.int32)) as done:
-        for at, value in enumerate(step(done.cast(dtype), *[state[at] for at in range(len(start))])):
-            state[at] = value
-    return [state[at] for at in range(len(start))]
 
 
 def orthogonal_polynomial(k: Kernel, out: Array, points: Array, degrees: Array, *, family: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from torchless.core.dispatch import operators, state
 from torchless.core.dispatch.operators import OpOverload
 from torchless.core.dispatch.state import active, diverted
+from torchless.core.dispatch.traits import traits_of
 from torchless.core.forms import aten_forms, torch_function
 from torchless.core.primitives import writing
 from torchless.core.primitives.pointwise import NotAnOperand
@@ -135,7 +136,7 @@ def _publish(full_name: str, function: Callable[..., Any]) -> None:
             return result
         return derived(*args, **kwargs)
 
-    shown.__wrapped__ = derived  # type: ignore[attr-defined]
+    vars(shown)["traits"] = traits_of(function)
 
     def public(*args: Any, **kwargs: Any) -> Any:
         try:

@@ -303,7 +303,7 @@ def launch(
     spare: Storage | None = None,
     **options: Any,
 ) -> None:
-    """Run `kernel(k, *outputs, *inputs, **options)`, a mapping as `mappings.kernel` describes. Autograd is not told.
+    """Run `kernel(k, *outputs, *inputs, **options)`, a mapping that writes its own loops. Autograd is not told.
 
     Tensors arrive as arrays, with deferred inputs folded in; call `readable` first on one that the kernel reads many
     times. An `int` arrives as a size, which is not negative. `options` are compiled in. The first `batch` dimensions of

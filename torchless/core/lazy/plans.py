@@ -56,7 +56,7 @@ REQUESTS: weakref.WeakKeyDictionary[Launch, Request] = weakref.WeakKeyDictionary
 
 
 class Stored:
-    """`mappings.kernel.Array` for a tensor in memory, or for positions."""
+    """`mappings.language.kernel.Array` for a tensor in memory, or for positions."""
 
     def __init__(
         self, k: Builder, shape: tuple[Index, ...], strides: tuple[Index, ...], format: Format, virtual: bool
@@ -91,7 +91,7 @@ class Stored:
 
 
 class Computed:
-    """`mappings.kernel.Array` for deferred work. Each step is rounded to its dtype, as if it had been stored."""
+    """The kernels' `Array` for deferred work. Each step is rounded to its dtype, as if it had been stored."""
 
     def __init__(self, k: Builder, step: Step, operands: list[Any], shape: tuple[Index, ...]) -> None:
         self.shape, self.format = shape, step.dtype._format

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.ops.elementwise import require_tensors
 from torchless.core.primitives import writing
@@ -36,6 +37,7 @@ def complex(real: Tensor, imag: Tensor, *, out: Tensor | None = None) -> Tensor:
 
 
 @op("torch.polar")
+@autocast(cpu="float32")
 def polar(abs: Tensor, angle: Tensor, *, out: Tensor | None = None) -> Tensor:
     return _from_reals(complex_functions.polar, abs, angle, out)
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.primitives.checks import require_same_dtype
 from torchless.core.tensor import Tensor, dtypes
@@ -20,17 +21,20 @@ def _require_ranks(name: str, *expected: tuple[Tensor, int]) -> None:
 
 
 @op("dot")
+@autocast(gpu="widest")
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     _require_ranks("dot", (input, 1), (tensor, 1))
     return input.matmul(tensor)
 
 
 @op("vdot")
+@autocast(gpu="widest")
 def vdot(input: Tensor, other: Tensor) -> Tensor:
     return dot(input.conj(), other)
 
 
 @op("torch.linalg.vecdot")
+@autocast("narrow")
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     if x.dtype._kind in "bi":
         raise RuntimeError(f"linalg.vecdot: Expected a floating point or complex tensor as input. Got {x.dtype._label}")
@@ -39,6 +43,7 @@ def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
 
 
 @op("mv")
+@autocast(gpu="narrow")
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     _require_ranks("mv", (input, 2), (vec, 1))
     return input.matmul(vec)
@@ -51,6 +56,7 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 
 
 @op("addmv", "addmv_", "torch.addmv_")
+@autocast(gpu="narrow")
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     _require_ranks("addmv", (mat, 2), (vec, 1))
     column = input.expand(mat.shape[0]).unsqueeze(1)
@@ -58,6 +64,7 @@ def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any 
 
 
 @op("addr", "addr_")
+@autocast(gpu="narrow")
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     dtype = functools.reduce(dtypes.promote_types, (input.dtype, vec1.dtype, vec2.dtype))
     for factor in (beta, alpha):
@@ -70,6 +77,7 @@ def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any
 
 
 @op("addbmm", "addbmm_")
+@autocast("narrow")
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     _require_ranks("addbmm", (batch1, 3), (batch2, 3))
     if batch1.shape[::2] != batch2.shape[:2]:
@@ -87,6 +95,7 @@ def _paired_dims(a: Tensor, b: Tensor, dims: Any) -> tuple[Any, Any]:
 
 
 @op("torch.tensordot")
+@autocast(cpu="narrow", gpu="widest")
 def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     require_same_dtype("tensordot", a, b)
     dims_a, dims_b = (wrap_dims(named, tensor.ndim) for named, tensor in zip(_paired_dims(a, b, dims), (a, b)))
@@ -109,6 +118,7 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
 
 
 @op("inner")
+@autocast("narrow")
 def inner(input: Tensor, other: Tensor) -> Tensor:
     if not input.ndim or not other.ndim:
         return input * other
@@ -138,6 +148,7 @@ def linalg_cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
 
 
 @op("cross")
+@autocast(gpu="widest")
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     if dim is None and 3 not in input.shape:
         raise RuntimeError("no dimension of size 3 in input")
@@ -165,6 +176,7 @@ def _chained(matrices: Sequence[Tensor]) -> Tensor:
 
 
 @op("torch.linalg.multi_dot")
+@autocast("narrow")
 def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
     if len(tensors) < 2:
         raise RuntimeError(f"multi_dot(): expected at least 2 tensors but got {len(tensors)}")
@@ -180,6 +192,7 @@ def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
 
 
 @op("torch.chain_matmul")
+@autocast(gpu="narrow")
 def chain_matmul(*matrices: Any) -> Tensor:
     given = matrices[0] if len(matrices) == 1 and isinstance(matrices[0], tuple | list) else matrices
     _require_ranks("chain_matmul()", *((matrix, 2) for matrix in given))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchless.core.dispatch.operators import implements
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.primitives import writing
 from torchless.core.primitives.pointwise import elementwise
@@ -34,7 +35,7 @@ def _front(declaration: Declaration) -> Callable[..., Tensor]:
         return elementwise(mapping, **options)(*bound.args)
 
     front.__doc__ = mapping.__doc__
-    return front
+    return autocast(gpu=declaration.gpu_cast)(front)
 
 
 def with_inplace_flag(function: Callable[..., Tensor], arity: int) -> Callable[..., Tensor]:

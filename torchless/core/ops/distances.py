@@ -6,6 +6,7 @@ from typing import Any
 from torchless.core.autograd.graph import record
 from torchless.core.dispatch.batching import over_dims
 from torchless.core.dispatch.primitive import primitive
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import OPS, op
 from torchless.core.ops.reductions import total
 from torchless.core.primitives.pointwise import elementwise
@@ -29,6 +30,7 @@ def _operand(name: str, input: Tensor, dtype: Any) -> Tensor:
 
 
 @op("torch.linalg.vector_norm")
+@autocast(gpu="float32")
 def vector_norm(input: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     if isinstance(ord, str | None):
         raise TypeError(f"linalg_vector_norm(): argument 'ord' must be Number, not {type(ord).__name__}")
@@ -84,6 +86,7 @@ def _norm_gradient(gradient: Tensor, input: Tensor, result: Tensor, order: float
 
 
 @op("torch.linalg.matrix_norm")
+@autocast(gpu="float32")
 def matrix_norm(
     input: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
@@ -119,6 +122,7 @@ def linalg_norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool =
 
 
 @op("norm")
+@autocast(gpu="float32")
 def norm(input: Tensor, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     if p == "nuc":
         return matrix_norm(input, p, tuple(range(input.ndim)) if dim is None else dim, keepdim, dtype=dtype)
@@ -133,11 +137,13 @@ def frobenius_norm(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
 
 
 @op("dist")
+@autocast(gpu="float32")
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     return vector_norm(input - other, p)
 
 
 @op("renorm", "renorm_")
+@autocast(gpu="float32")
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     if isinstance(p, complex) or isinstance(maxnorm, complex) or p <= 0 or maxnorm < 0 or input.ndim < 2:
         raise RuntimeError("renorm: needs a real p > 0, a real maxnorm >= 0 and an input of at least 2 dimensions")
@@ -151,6 +157,7 @@ _PRODUCT_FROM["donot_use_mm_for_euclid_dist"] = 1 << 63
 
 
 @op("torch.cdist")
+@autocast("float32")
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> Tensor:
     if compute_mode not in _PRODUCT_FROM:
         raise ValueError(f"{compute_mode} is not a valid value for compute_mode")

@@ -7,6 +7,7 @@ import string
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.tensor import Tensor
 from torchless.core.tensor.layout import CACHE_ENTRIES, Shape
@@ -154,7 +155,16 @@ def _from_sublists(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
     return equation, arguments[::2]
 
 
+def _contracts(equation: Any, *operands: Any) -> bool:
+    if not isinstance(equation, str):
+        return True
+    terms, arrow, output = equation.partition("->")
+    shared = {label for label in terms if label.isalpha() and sum(label in term for term in terms.split(",")) > 1}
+    return bool(shared - set(output) if arrow else shared)
+
+
 @op("torch.einsum")
+@autocast("narrow", cpu_if=_contracts)
 def einsum(*args: Any) -> Tensor:
     if len(args) < 2:
         raise ValueError("einsum(): it takes an equation and then one or more operands")

@@ -7,6 +7,7 @@ import numpy as np
 
 from torchless.core.dispatch.batching import all_samples
 from torchless.core.dispatch.operators import implements
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import OPS, op
 from torchless.core.primitives.pointwise import NotAnOperand, elementwise
 from torchless.core.tensor import Tensor, dtypes
@@ -116,6 +117,7 @@ op("Tensor.__rmul__")(lambda number, tensor: _mul(tensor, number))
 
 
 @op("Tensor.__rtruediv__")
+@autocast(gpu="float32")
 def _divided_into(number: Any, tensor: Tensor) -> Tensor:
     return _reciprocal(tensor) * number if isinstance(number, np.ndarray) else _mul(_reciprocal(tensor), number)
 
@@ -189,6 +191,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
 
 
 @op("pow", "pow_", *operators("pow"))
+@autocast(gpu="float32")
 def pow(input: Any, exponent: Any) -> Tensor:
     if isinstance(input, Tensor) and not isinstance(exponent, Tensor):
         own, given = input._layout.dtype, _dtype_of(exponent)
@@ -205,6 +208,7 @@ def pow(input: Any, exponent: Any) -> Tensor:
 
 
 @op(*everywhere("square"))
+@autocast(gpu="float32")
 def square(input: Tensor) -> Tensor:
     return pow(input, 2)
 
@@ -228,11 +232,13 @@ def _factors(tensor1: Any, tensor2: Tensor, last: Tensor | None, value: Any) -> 
 
 
 @op("addcmul", "addcmul_")
+@autocast(gpu="widest")
 def addcmul(input: Tensor, tensor1: Any, tensor2: Tensor, last: Tensor | None = None, *, value: Any = 1) -> Tensor:
     return elementwise(arithmetic.addcmul)(input, *_factors(tensor1, tensor2, last, value))
 
 
 @op("addcdiv", "addcdiv_")
+@autocast(gpu="widest")
 def addcdiv(input: Tensor, tensor1: Any, tensor2: Tensor, last: Tensor | None = None, *, value: Any = 1) -> Tensor:
     tensor1, tensor2, value = _factors(tensor1, tensor2, last, value)
     if tensor1.dtype._kind in "bi" and tensor2.dtype._kind in "bi":

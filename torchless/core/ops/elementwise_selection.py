@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from torchless.core.dispatch.traits import traits
 from torchless.core.forms.registry import op
 from torchless.core.ops.creation import as_tensor
 from torchless.core.ops.elementwise import require_tensors
-from torchless.core.primitives import writing
 from torchless.core.primitives.pointwise import elementwise
 from torchless.core.tensor import Tensor, dtypes
 from torchless.core.tensor.limits import finfo, require_fit
@@ -47,6 +47,7 @@ def _where_method(input: Tensor, condition: Tensor, other: Any) -> Any:
 
 
 @op("masked_fill", "masked_fill_")
+@traits(reads_first=True)
 def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
     if mask._layout.dtype is not dtypes.bool:
         raise RuntimeError(f"masked_fill_ only supports boolean masks, but got mask with dtype {mask.dtype}")
@@ -60,9 +61,6 @@ def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
         value = value if value.device.type == "cpu" else value.to(input.device)
     require_fit(value, input._layout.dtype)
     return _masked_fill(input, mask, value).contiguous()
-
-
-writing.READS_FIRST.add(masked_fill)
 
 
 @op(*everywhere("clamp", "clip"))

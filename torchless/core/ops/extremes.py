@@ -6,10 +6,11 @@ from typing import Any
 from torchless.core.autograd.graph import record, tracking
 from torchless.core.dispatch.batching import over_dims
 from torchless.core.dispatch.primitive import primitive
+from torchless.core.dispatch.traits import traits
 from torchless.core.forms.registry import op
 from torchless.core.ops.elementwise import require_tensors
 from torchless.core.ops.reductions import total
-from torchless.core.primitives import return_types, writing
+from torchless.core.primitives import return_types
 from torchless.core.primitives.pointwise import elementwise
 from torchless.core.primitives.reducing import kept_shape, positions_along, reduced, reduced_dims
 from torchless.core.tensor import Tensor, dtypes
@@ -111,16 +112,19 @@ def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor 
 
 
 @op("amax")
+@traits(exact_out=True)
 def amax(input: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
     return _extreme(input, _dims("amax", input, dim), "max", keepdim)
 
 
 @op("amin")
+@traits(exact_out=True)
 def amin(input: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
     return _extreme(input, _dims("amin", input, dim), "min", keepdim)
 
 
 @op("aminmax")
+@traits(exact_out=True)
 def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
     dims = _dims("aminmax", input, dim)
     return return_types.aminmax([_extreme(input, dims, kind, keepdim, dim is None) for kind in ("min", "max")])
@@ -137,13 +141,12 @@ def _position(kind: str, input: Tensor, dim: int | None, keepdim: bool) -> Tenso
 
 
 @op("argmax")
+@traits(exact_out=True)
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return _position("max", input, dim, keepdim)
 
 
 @op("argmin")
+@traits(exact_out=True)
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return _position("min", input, dim, keepdim)
-
-
-writing.EXACT_OUT.update((amax, amin, aminmax, argmax, argmin))

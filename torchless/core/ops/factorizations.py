@@ -8,6 +8,7 @@ import numpy as np
 from torchless.core.autograd.graph import record
 from torchless.core.dispatch.batching import over_leading_dims
 from torchless.core.dispatch.primitive import primitive
+from torchless.core.dispatch.traits import autocast, traits
 from torchless.core.forms.registry import OPS, op
 from torchless.core.ops.solving import require_system, solve_triangular
 from torchless.core.primitives import return_types
@@ -38,6 +39,7 @@ def _half_diagonal(square: Tensor) -> Tensor:
 
 
 @op("torch.linalg.cholesky_ex")
+@autocast(cpu="float32")
 def cholesky_ex(input: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
     require_factorable("linalg.cholesky", input, square=True)
     L, info = _lower_factor(input.mH if upper else input)
@@ -52,6 +54,7 @@ def _cholesky_tangent(call: Any, tangent_of: Any, results: tuple[Tensor, ...], A
     return [L @ (inner.tril() - inner.diagonal(0, -2, -1).diag_embed() / 2)]
 
 
+@traits(leaves_gpu=True)
 @primitive(
     backward=lambda results, A: record(results[0], "LinalgCholeskyEx", (A, _cholesky_gradient, results[0])),
     forward=_cholesky_tangent,
@@ -68,11 +71,13 @@ def _cholesky_gradient(gradient: Tensor, L: Tensor) -> Tensor:
 
 
 @op("torch.linalg.cholesky", "cholesky")
+@autocast(cpu="float32")
 def cholesky(input: Tensor, upper: bool = False) -> Tensor:
     return cholesky_ex(input, upper=upper, check_errors=True).L
 
 
 @op("cholesky_solve")
+@autocast(cpu="float32")
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
     require_system("cholesky_solve", input2, input)
     return _solved_by_factor(input, input2.mH if upper else input2)
@@ -94,6 +99,7 @@ def _record_cholesky_solve(result: Tensor, input: Tensor, L: Tensor) -> None:
 
 
 @op("cholesky_inverse")
+@autocast(cpu="float32")
 def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
     require_factorable("cholesky_inverse", input, square=True)
     zeros = (input.diagonal(0, -2, -1) == 0).any(-1)
@@ -102,6 +108,7 @@ def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
 
 
 @op("torch.linalg.lu_factor_ex")
+@traits(leaves_gpu=True)
 @primitive(
     "linalg_lu_factor_ex.default",
     backward=lambda results, A, **_: record(results[0], "LinalgLuFactorEx", (A, _lu_gradient, *results[:2])),
@@ -149,6 +156,7 @@ def _permutation(LU: Tensor, pivots: Tensor) -> Tensor:
     return (positions(rows, LU.device).unsqueeze(1) == _row_order(pivots, rows).unsqueeze(-2)).to(LU.dtype)
 
 
+@traits(leaves_gpu=True)
 @primitive(batching=over_leading_dims)
 def _row_order(pivots: Tensor, rows: int) -> Tensor:
     routine = functools.partial(lapack.row_order, rows=rows)
@@ -191,6 +199,7 @@ def lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor) -> Tensor:
     return linalg_lu_solve(LU_data, LU_pivots, input)
 
 
+@traits(leaves_gpu=True)
 @primitive()
 def _without_derivative(name: str, routine: Any, results: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
     return by_lapack(name, routine, inputs, *results)
@@ -234,6 +243,8 @@ def ldl_solve(LD: Tensor, pivots: Tensor, B: Tensor, *, hermitian: bool = False)
 
 
 @op("torch.linalg.qr")
+@traits(leaves_gpu=True)
+@autocast(cpu="float32")
 @primitive(
     "linalg_qr.default",
     batching=lambda call, batch, A, mode="reduced": (
@@ -276,11 +287,13 @@ def _qr_gradient(to_Q: Tensor, to_R: Tensor, Q: Tensor, R: Tensor) -> Tensor:
 
 
 @op("qr")
+@autocast(cpu="float32")
 def qr(input: Tensor, some: bool = True) -> Any:
     return return_types.qr(linalg_qr(input, "reduced" if some else "complete"))
 
 
 @op("geqrf")
+@autocast(cpu="float32")
 def geqrf(input: Tensor) -> Any:
     require_factorable("geqrf", input)
 
@@ -305,6 +318,7 @@ def _reflected(name: str, packed: Tensor, tau: Tensor, other: Tensor, adjoint: b
 
 
 @op("torch.linalg.householder_product", "orgqr")
+@autocast(cpu="float32")
 def householder_product(input: Tensor, tau: Tensor) -> Tensor:
     require_factorable("linalg.householder_product", input)
     if input.shape[-2] < input.shape[-1]:
@@ -313,6 +327,7 @@ def householder_product(input: Tensor, tau: Tensor) -> Tensor:
 
 
 @op("ormqr")
+@autocast(cpu="float32")
 def ormqr(input: Tensor, input2: Tensor, input3: Tensor, left: bool = True, transpose: bool = False) -> Tensor:
     require_factorable("ormqr", input)
     require_matrices("ormqr", input3)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import OPS, op
 from torchless.core.primitives.pointwise import positions
 from torchless.core.routes import fourier
@@ -75,16 +76,19 @@ def _transformed(name: str, input: Tensor, s: Any, dim: Any, norm: str | None) -
 
 def _serve(name: str) -> None:
     @op(f"torch.fft.{name}")
+    @autocast(cpu="float32")
     def in_one_dim(input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
         if n is not None and n < 1:
             raise RuntimeError(f"Invalid number of data points ({n}) specified")
         return _transformed(name, input, None if n is None else [n], [dim], norm)
 
     @op(f"torch.fft.{name}2")
+    @autocast(cpu="float32" if "h" not in name else None)
     def in_two_dims(input: Tensor, s: Any = None, dim: Any = (-2, -1), norm: str | None = None) -> Tensor:
         return in_any_dims(input, s, dim, norm)
 
     @op(f"torch.fft.{name}n")
+    @autocast(cpu="float32" if "h" not in name else None)
     def in_any_dims(input: Tensor, s: Any = None, dim: Any = None, norm: str | None = None) -> Tensor:
         return _transformed(name, input, [s] if isinstance(s, int) else s, dim, norm)
 

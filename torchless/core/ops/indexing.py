@@ -8,6 +8,7 @@ from typing import Any
 from torchless.core.autograd import graph
 from torchless.core.dispatch.batching import is_sample, with_room_for
 from torchless.core.dispatch.primitive import primitive
+from torchless.core.dispatch.traits import traits
 from torchless.core.forms.registry import op
 from torchless.core.primitives import selection, writing
 from torchless.core.primitives.checks import require_same_dtype
@@ -20,7 +21,7 @@ _INDEX_DTYPES = (dtypes.int64, dtypes.int32)
 
 
 def _with_copying_form(
-    name: str, memory_format: memory_formats.memory_format = memory_formats.contiguous_format
+    name: str, memory_format: memory_formats.memory_format = memory_formats.contiguous_format, **stated: Any
 ) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     """Serve an op that writes a few elements in place, and derive the form that writes them into a copy."""
 
@@ -29,7 +30,7 @@ def _with_copying_form(
             copy = with_room_for(input.clone(memory_format=memory_format), *args, *kwargs.values())
             return in_place(copy, *args, **kwargs)
 
-        op(name)(into_copy)
+        op(name)(traits(**stated)(into_copy))
         return op(f"{name}_")(in_place)
 
     return register
@@ -104,6 +105,7 @@ def _slices_for(name: str, input: Tensor, dim: int, index: Tensor, source: Tenso
 
 
 @op("index_select")
+@traits(exact_out=True)
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     chosen = _slices("index_select", input._layout, dim, index._layout)
     if input._layout.shape:
@@ -119,7 +121,7 @@ def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha:
     return _write(input, chosen, index, source if alpha == 1 else source * number_like(alpha, source), "sum")
 
 
-@_with_copying_form("index_copy")
+@_with_copying_form("index_copy", cpu_cast="widest")
 def index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     if index.dtype is not dtypes.int64:
         raise RuntimeError(f"index_copy_(): Expected a long tensor for index, but got {index.dtype._label}")
@@ -186,6 +188,7 @@ def _part_for(index: Tensor, input: Tensor, src: Tensor) -> Tensor:
 
 
 @op("gather")
+@traits(exact_out=True)
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     if sparse_grad and graph.tracking(input):
         warnings.warn("torchless has no sparse tensors, so the gradient of this gather is dense.", stacklevel=2)
@@ -205,7 +208,7 @@ def scatter_(
     return _write(input, chosen, index, source, kind)
 
 
-@_with_copying_form("scatter_add")
+@_with_copying_form("scatter_add", gpu_cast="widest")
 def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return scatter_(input, dim, index, src, reduce="add")
 
@@ -233,9 +236,6 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     common = broadcast_shapes(*((*tensor.shape[:dim], *tensor.shape[dim + 1 :]) for tensor in pair))
     input, indices = (tensor.expand((*common[:dim], *tensor.shape[dim : dim + 1], *common[dim:])) for tensor in pair)
     return gather(input, dim, indices % (_ranked(input).shape[dim] or 1))
-
-
-writing.EXACT_OUT.update((gather, index_select))
 
 
 # Flat positions and masks.

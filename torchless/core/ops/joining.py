@@ -9,6 +9,7 @@ from torchless.core.autograd.forward import TangentOf, zeros_for
 from torchless.core.dispatch.batching import Batch, shifted
 from torchless.core.dispatch.primitive import Function, dispatch, inline_primitive
 from torchless.core.dispatch.state import active, intercepts
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.lazy import fusion, launch
 from torchless.core.ops.reshaping import at_least, meshgrid
@@ -93,6 +94,7 @@ def _cat_each(call: Function, batch: Batch, tensors: Sequence[Tensor], dim: int)
 
 
 @op("torch.cat", "torch.concat", "torch.concatenate")
+@autocast(cpu="widest")
 @inline_primitive("cat.default", backward=_record_cat, forward=_join_tangents, batching=_cat_each)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     layout, dim, windows = _joined(dim, *[tensor._layout for tensor in _checked("cat", tensors)])
@@ -119,6 +121,7 @@ def _stack_each(call: Function, batch: Batch, tensors: Sequence[Tensor], dim: in
 
 
 @op("torch.stack")
+@autocast(cpu="widest")
 @inline_primitive("stack", backward=_record_stack, forward=_join_tangents, batching=_stack_each)
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     shape = _checked("stack", tensors)[0]._layout.shape

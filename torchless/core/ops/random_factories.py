@@ -12,9 +12,9 @@ from torchless.core import host
 from torchless.core.autograd import graph
 from torchless.core.dispatch import batching
 from torchless.core.dispatch.primitive import Function, primitive
+from torchless.core.dispatch.traits import traits
 from torchless.core.forms.registry import op
 from torchless.core.ops import creation, sampling
-from torchless.core.primitives import writing
 from torchless.core.primitives.checks import require_floats
 from torchless.core.random import rejection
 from torchless.core.random.generator import stream_for
@@ -147,6 +147,7 @@ def _choose_for_each(call: Function, batch: batching.Batch, input: Tensor, *args
 
 
 @op("multinomial")
+@traits(exact_out=True)
 @_sampler("multinomial.default", batching=_choose_for_each)
 def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, generator: Any = None) -> Tensor:
     if input.ndim not in (1, 2):
@@ -172,9 +173,7 @@ def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, g
     return speeds.argmax(-1, keepdim=True) if num_samples == 1 else speeds.topk(num_samples)[1]
 
 
-writing.EXACT_OUT.add(multinomial.__wrapped__)
-
-
+@traits(leaves_gpu=True)
 def _by_rejection(
     name: str, sampler: Callable[..., float], input: Tensor, generator: Any, dtype: dtypes.dtype, *others: Tensor
 ) -> Tensor:

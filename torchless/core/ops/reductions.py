@@ -8,6 +8,7 @@ from torchless.core.autograd import forward
 from torchless.core.autograd.graph import record
 from torchless.core.dispatch.batching import along_dim, over_dims
 from torchless.core.dispatch.primitive import primitive
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.ops.scans import accumulated, product_before, scanned
 from torchless.core.ops.views import unsafe_view
@@ -41,6 +42,7 @@ def _broadcast(gradient: Tensor, shape: Shape, dims: Shape, divisor: float | Non
 
 
 @op("sum")
+@autocast(gpu="float32")
 def sum(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     source, dtype = accumulated(input, dtype)
     return total(source, reduced_dims(input, dim), dtype, keepdim)
@@ -84,6 +86,7 @@ def nanmean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any
 
 
 @op("prod")
+@autocast("float32")
 def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     if isinstance(dim, tuple | list):
         raise TypeError("prod(): argument 'dim' must be int, not a sequence")
@@ -162,6 +165,7 @@ def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-
 
 
 @op("logsumexp", "torch.special.logsumexp")
+@autocast(gpu="float32")
 def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     return _logsumexp(
         input.to(dtypes.default) if input.dtype._kind in "bi" else input, reduced_dims(input, dim), keepdim
@@ -190,6 +194,7 @@ def _logsumexp_gradient(gradient: Tensor, input: Tensor, result: Tensor, kept: S
 
 
 @op("trace")
+@autocast(cpu="float32")
 def trace(input: Tensor) -> Tensor:
     if input.ndim != 2:
         raise RuntimeError(f"trace: expected a matrix, but got tensor with dim {input.ndim}")

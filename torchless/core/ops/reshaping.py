@@ -11,6 +11,7 @@ from torchless.core.autograd.view_gradients import require_overwritable
 from torchless.core.dispatch import state
 from torchless.core.dispatch.batching import Batch, shifted, with_room_for
 from torchless.core.dispatch.primitive import Function, primitive
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import OPS, op
 from torchless.core.ops import views
 from torchless.core.primitives.pointwise import copied
@@ -105,6 +106,7 @@ def view_as_real(input: Tensor) -> Tensor:
 
 
 @op("torch.view_as_complex")
+@autocast(cpu="float32")
 @view_primitive("view_as_complex", adjoint=lambda gradient, _: view_as_real(gradient), batching=views.of_wholes)
 def view_as_complex(input: Tensor) -> Tensor:
     own = input._layout

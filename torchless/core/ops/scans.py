@@ -7,6 +7,7 @@ from torchless.core.autograd.forward import TangentOf
 from torchless.core.autograd.graph import differentiated, named, record
 from torchless.core.dispatch.batching import along_dim
 from torchless.core.dispatch.primitive import Function, primitive
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.lazy import fusion
 from torchless.core.primitives import return_types
@@ -82,12 +83,14 @@ def product_before(input: Tensor, dim: int) -> Tensor:
 
 
 @op("cumsum", "cumsum_")
+@autocast(gpu="float32")
 def cumsum(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     dim, (source, dtype) = wrap_dim(dim, input.ndim), accumulated(input, dtype)
     return scanned(source, dim, "sum", dtype)
 
 
 @op("cumprod", "cumprod_")
+@autocast(gpu="float32")
 def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     dim, (source, dtype) = wrap_dim(dim, input.ndim), accumulated(input, dtype)
     return scanned(source, dim, "product", dtype)

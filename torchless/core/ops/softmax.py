@@ -8,6 +8,7 @@ from torchless.core.autograd.graph import record
 from torchless.core.dispatch.batching import along_dim
 from torchless.core.dispatch.operators import implements
 from torchless.core.dispatch.primitive import Function, primitive
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.lazy import fusion
 from torchless.core.primitives.checks import require_floats
@@ -87,11 +88,13 @@ def _safe_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
 
 
 @op("softmax", "torch.special.softmax")
+@autocast(gpu="float32")
 def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     return row_softmax(input if dtype is None else input.to(dtype), dim)
 
 
 @op("log_softmax", "torch.special.log_softmax")
+@autocast(gpu="float32")
 def log_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     return row_softmax(input if dtype is None else input.to(dtype), dim, logarithm=True)
 
@@ -101,15 +104,18 @@ def _implicit_dim(input: Tensor, dim: int | None) -> int:
 
 
 @op("torch.nn.functional.softmax")
+@autocast(gpu="float32")
 def functional_softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Tensor:
     return softmax(input, _implicit_dim(input, dim), dtype)
 
 
 @op("torch.nn.functional.log_softmax")
+@autocast(gpu="float32")
 def functional_log_softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Tensor:
     return log_softmax(input, _implicit_dim(input, dim), dtype)
 
 
 @op("torch.nn.functional.softmin")
+@autocast(gpu="float32")
 def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Tensor:
     return softmax(-input, _implicit_dim(input, dim), dtype)

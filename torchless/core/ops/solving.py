@@ -9,6 +9,7 @@ from torchless.core.autograd import graph
 from torchless.core.autograd.graph import record
 from torchless.core.dispatch.batching import all_samples, over_leading_dims
 from torchless.core.dispatch.primitive import primitive
+from torchless.core.dispatch.traits import autocast, traits
 from torchless.core.forms.registry import OPS, op
 from torchless.core.lazy import fusion
 from torchless.core.ops.reductions import product_of_others
@@ -78,6 +79,7 @@ def _record_substitution(result: Tensor, input: Tensor, B: Tensor, upper: bool, 
 
 
 @op("triangular_solve")
+@autocast(cpu="float32")
 def triangular_solve(
     input: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> Any:
@@ -85,6 +87,7 @@ def triangular_solve(
     return return_types.triangular_solve((solution, A.expand(*solution.shape[:-2], -1, -1).clone()))
 
 
+@traits(leaves_gpu=True)
 @primitive(batching=over_leading_dims)
 def _solved(name: str, A: Tensor, B: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     require_system(name, A, B)
@@ -119,6 +122,7 @@ def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = Fa
 
 
 @op("torch.linalg.solve")
+@autocast(cpu="float32")
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     return solve_ex(A, B, left=left, check_errors=True).result
 
@@ -128,6 +132,7 @@ def _record_inverse(results: Any, A: Tensor, **_: Any) -> None:
 
 
 @op("torch.linalg.inv_ex")
+@autocast(cpu="float32")
 @primitive("linalg_inv_ex.default", backward=_record_inverse, batching=of_matrices)
 def inv_ex(A: Tensor, *, check_errors: bool = False) -> Any:
     require_factorable("linalg.inv", A, square=True)
@@ -135,16 +140,19 @@ def inv_ex(A: Tensor, *, check_errors: bool = False) -> Any:
 
 
 @op("torch.linalg.inv")
+@autocast(cpu="float32")
 def inv(A: Tensor) -> Tensor:
     return inv_ex(A, check_errors=True).inverse
 
 
 @op("inverse")
+@autocast(cpu="float32")
 def legacy_inverse(input: Tensor) -> Tensor:
     return inv(input)
 
 
 @op("torch.linalg.tensorinv")
+@autocast(cpu="float32")
 def tensorinv(input: Tensor, ind: int = 2) -> Tensor:
     rows, columns = input.shape[:ind], input.shape[ind:]
     if ind <= 0 or rows.numel() != columns.numel():
@@ -153,6 +161,7 @@ def tensorinv(input: Tensor, ind: int = 2) -> Tensor:
 
 
 @op("torch.linalg.tensorsolve")
+@autocast(cpu="float32")
 def tensorsolve(input: Tensor, other: Tensor, dims: Any = None) -> Tensor:
     A = input if dims is None else input.movedim(tuple(dims), tuple(range(-len(dims), 0)))
     rows, columns = A.shape[: other.ndim], A.shape[other.ndim :]
@@ -162,6 +171,7 @@ def tensorsolve(input: Tensor, other: Tensor, dims: Any = None) -> Tensor:
 
 
 @op("torch.linalg.det")
+@traits(leaves_gpu=True)
 @primitive(backward=lambda result, A: record(result, "LinalgDet", (A, _det_gradient, A, result)), batching=of_matrices)
 def det(A: Tensor) -> Tensor:
     require_factorable("linalg.det", A, square=True)
@@ -179,6 +189,7 @@ def _det_gradient(gradient: Tensor, A: Tensor, result: Tensor) -> Tensor:
 
 
 @op("torch.linalg.slogdet")
+@traits(leaves_gpu=True)
 @primitive(batching=of_matrices)
 def linalg_slogdet(A: Tensor) -> Any:
     require_factorable("linalg.slogdet", A, square=True)

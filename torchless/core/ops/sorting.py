@@ -7,6 +7,7 @@ from typing import Any
 from torchless.core.autograd import graph
 from torchless.core.dispatch.batching import all_samples
 from torchless.core.dispatch.primitive import primitive
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.primitives import return_types
 from torchless.core.primitives.ordering import insertion_points, sorted_order
@@ -147,6 +148,7 @@ def _fractions(name: str, input: Tensor, q: Any) -> Tensor:
 
 
 def _quantile_form(name: str) -> Any:
+    @autocast(cpu="float32")
     def quantile(
         input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
     ) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 
 from torchless.core.autograd.graph import differentiated, record
 from torchless.core.dispatch.primitive import primitive
+from torchless.core.dispatch.traits import autocast, traits
 from torchless.core.forms.registry import op
 from torchless.core.ops.distances import matrix_norm
 from torchless.core.ops.solving import are_vectors, inv_ex, solve
@@ -47,6 +48,8 @@ def _finite_svd(matrices: np.ndarray, **options: Any) -> Any:
 
 
 @op("torch.linalg.svd")
+@traits(leaves_gpu=True)
+@autocast(cpu="float32")
 @primitive(batching=of_matrices)
 def linalg_svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
     require_factorable("linalg.svd", A)
@@ -89,6 +92,8 @@ def _from_vectors(gradient: Tensor, U: Tensor, S: Tensor, Vh: Tensor) -> Tensor:
 
 
 @op("torch.linalg.svdvals")
+@traits(leaves_gpu=True)
+@autocast(cpu="float32")
 def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
     require_factorable("linalg.svdvals", A)
     _require_driver("linalg.svdvals", A, driver)
@@ -99,6 +104,7 @@ def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
 
 
 @op("svd")
+@autocast(cpu="float32")
 def svd(input: Tensor, some: bool = True, compute_uv: bool = True) -> Any:
     if compute_uv:
         U, S, Vh = linalg_svd(input, not some)
@@ -115,6 +121,8 @@ def _triangle(name: str, A: Tensor, UPLO: str) -> Any:
 
 
 @op("torch.linalg.eigh")
+@traits(leaves_gpu=True)
+@autocast(cpu="float32")
 @primitive(batching=of_matrices)
 def eigh(input: Tensor, UPLO: str = "L") -> Any:
     routine = functools.partial(np.linalg.eigh, UPLO=_triangle("linalg.eigh", input, UPLO))
@@ -133,6 +141,8 @@ def _record_eigh(factors: Any, input: Tensor, UPLO: str = "L") -> None:
 
 
 @op("torch.linalg.eigvalsh")
+@traits(leaves_gpu=True)
+@autocast(cpu="float32")
 def eigvalsh(input: Tensor, UPLO: str = "L") -> Tensor:
     if differentiated(input):
         return eigh(input, UPLO).eigenvalues
@@ -141,6 +151,8 @@ def eigvalsh(input: Tensor, UPLO: str = "L") -> Tensor:
 
 
 @op("torch.linalg.eig")
+@traits(leaves_gpu=True)
+@autocast(cpu="float32")
 @primitive("linalg_eig.default", batching=of_matrices)
 def eig(input: Tensor) -> Any:
     require_factorable("linalg.eig", input, square=True)
@@ -161,6 +173,7 @@ def _record_eig(factors: Any, input: Tensor) -> None:
 
 
 @op("torch.linalg.eigvals")
+@autocast(cpu="float32")
 def eigvals(input: Tensor) -> Tensor:
     return eig(input).eigenvalues
 
@@ -184,6 +197,7 @@ def _significant(values: Tensor, A: Tensor, atol: Any, rtol: Any) -> Tensor:
 
 
 @op("torch.linalg.matrix_rank")
+@autocast(cpu="float32")
 def matrix_rank(
     input: Tensor, tol: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None
 ) -> Tensor:
@@ -212,11 +226,13 @@ def _pinv_gradient(gradient: Tensor, A: Tensor, inverse: Tensor) -> Tensor:
 
 
 @op("pinverse")
+@autocast(cpu="float32")
 def pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
     return pinv(input, rcond)
 
 
 @op("torch.linalg.lstsq")
+@autocast(cpu="float32")
 def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Any:
     """Every driver is served by the singular value decomposition, and decides which results are filled in."""
     require_factorable("linalg.lstsq", input)
@@ -248,6 +264,7 @@ def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str |
 
 
 @op("torch.linalg.cond")
+@autocast(cpu="float32")
 def cond(input: Tensor, p: Any = None) -> Tensor:
     require_factorable("linalg.cond", input, square=p not in (None, 2, -2))
     if p not in (None, 2, -2):

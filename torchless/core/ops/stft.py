@@ -2,6 +2,7 @@
 
 import warnings
 
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import OPS, op
 from torchless.core.routes.fourier import resized
 from torchless.core.tensor import Tensor
@@ -24,6 +25,7 @@ def _hop_and_window(
 
 
 @op("stft")
+@autocast(cpu="float32")
 def stft(
     input: Tensor,
     n_fft: int,

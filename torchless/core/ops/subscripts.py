@@ -10,6 +10,7 @@ import numpy as np
 from torchless.core.dispatch.batching import is_sample, with_room_for
 from torchless.core.dispatch.operators import implements
 from torchless.core.dispatch.state import active, intercepts
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.ops.views import alias, select, select_layout, sliced, unsqueeze
 from torchless.core.primitives import selection, writing
@@ -287,5 +288,6 @@ def index_put_(input: Tensor, indices: Sequence[Tensor | None], values: Tensor, 
 
 
 @op("index_put")
+@autocast(gpu="widest")
 def index_put(input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
     return index_put_(with_room_for(input.clone(), indices, values), indices, values, accumulate)

@@ -12,6 +12,7 @@ from torchless.core.autograd.forward import TangentOf, zeros_for
 from torchless.core.dispatch.batching import Batch, refused
 from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.dispatch.state import active, intercepts
+from torchless.core.dispatch.traits import traits
 from torchless.core.lazy import fusion
 from torchless.core.lazy.plans import computes
 from torchless.core.primitives import index_errors, settings, writing
@@ -232,6 +233,7 @@ def _written_tangent(
     return call(zeros_for(tangent_of, input), selection, indices, zeros_for(tangent_of, values), kind)
 
 
+@traits(reads_first=True)
 @primitive(spelling=_written_in_aten, forward=_written_tangent, batching=_write_each)
 def written(input: Tensor, selection: Selection, indices: Any, values: Tensor, kind: str) -> Tensor:
     """`write` into a copy."""
@@ -252,9 +254,6 @@ def _record_written(
 
     for_input, for_values = _GRADIENTS[kind]
     graph.record(result, "Scatter", (input, *rule(for_input)), (values, *rule(for_values)))
-
-
-writing.READS_FIRST.add(written)
 
 
 class _Backward(NamedTuple):

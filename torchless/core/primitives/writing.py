@@ -1,6 +1,5 @@
 """Writes into existing tensors. Every in-place and `out=` form computes a new result and then comes here."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,16 +7,12 @@ from torchless.core.autograd import graph, view_gradients
 from torchless.core.dispatch.batching import Batch
 from torchless.core.dispatch.primitive import Primitive, dispatch
 from torchless.core.dispatch.state import Hollow, active, intercepts
+from torchless.core.dispatch.traits import traits_of
 from torchless.core.lazy import fusion
 from torchless.core.tensor import Tensor, devices, dtypes, wrap
 from torchless.core.tensor.layout import expanded, packed
 from torchless.core.tensor.storage import Storage
 from torchless.mappings.kernels.common.copy_loops import store
-
-READS_FIRST: set[Callable[..., Any]] = set()
-"""Ops whose in-place form lets an operand overlap the target."""
-EXACT_OUT: set[Callable[..., Any]] = set()
-"""Ops whose `out=` must have the result's very dtype."""
 
 
 def require_writable(target: Tensor, may_repeat: bool = False) -> None:
@@ -121,7 +116,7 @@ def _may_take_over(storage: Storage, result: Storage) -> bool:
 def in_place(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     operand, arguments = input, (*args, *kwargs.values()) if kwargs else args
     for argument in arguments:
-        if isinstance(argument, Tensor) and argument._storage is input._storage and function not in READS_FIRST:
+        if isinstance(argument, Tensor) and argument._storage is input._storage and not traits_of(function).reads_first:
             require_apart(input, argument, may_coincide=True)
     if (graph.mode.enabled or active) and graph.differentiated(input, *arguments):
         if graph.tracking(input, *arguments):
@@ -162,7 +157,7 @@ def into_out(out: Any, name: str, function: Callable[..., Any], args: tuple[Any,
     results = function(*args, **kwargs)
     for target, result in zip(targets, [results] if isinstance(out, Tensor) else results, strict=True):
         _require_same_kind(result, target)
-        if inspect.unwrap(function) in EXACT_OUT and target.dtype is not result.dtype:
+        if traits_of(function).exact_out and target.dtype is not result.dtype:
             raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {target.dtype} instead")
         alike = [operand for operand in args if isinstance(operand, Tensor) and operand.shape == result.shape]
         require_apart(target, *alike, may_coincide=True)

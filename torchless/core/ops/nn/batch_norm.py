@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.ops.nn.common import along, functional, in_format_of, ops, widened
 from torchless.core.primitives.checks import require_floats
@@ -135,6 +136,7 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
 
 
 @functional
+@autocast(gpu="float32")
 def normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Tensor | None = None) -> Tensor:
     return ops.div(input, input.norm(p, dim, keepdim=True).clamp_min(eps), out=out)
 
@@ -156,6 +158,7 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
 
 @op("torch.cosine_similarity")
 @functional
+@autocast(gpu="float32")
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     def unit(vectors: Tensor) -> Tensor:
         norm = vectors.norm(2, dim, keepdim=True)
@@ -170,12 +173,14 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 
 @op("torch.pairwise_distance")
 @functional
+@autocast(gpu="float32")
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     return (x1 - x2 + eps).norm(p, -1, keepdim)
 
 
 @op("torch.pdist")
 @functional
+@autocast(gpu="float32")
 def pdist(input: Tensor, p: float = 2) -> Tensor:
     if input.dim() != 2 or p < 0 or not input.is_floating_point():
         raise RuntimeError(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from torchless.core.autograd.graph import differentiated
+from torchless.core.dispatch.traits import autocast
 from torchless.core.ops.nn.common import functional, ops, positions, widened
 from torchless.core.ops.nn.losses import reduced
 from torchless.core.primitives.checks import require_floats
@@ -36,6 +37,7 @@ def _shifted(values: Tensor, by: int, fill: float) -> Tensor:
 
 
 @functional
+@autocast(cpu="float32")
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,

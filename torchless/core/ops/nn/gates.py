@@ -2,6 +2,7 @@
 
 import itertools
 
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.ops.nn.common import F, along, functional, ops, widened
 from torchless.core.tensor import Tensor, dtypes
@@ -17,6 +18,7 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
 
 @op("prelu")
 @functional
+@autocast("narrow")
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     channels = input.shape[1] if input.dim() > 1 else 1
     if weight.dim() > 1 or weight.numel() not in (1, channels):
@@ -32,6 +34,7 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
 
 @op("torch.bilinear")
 @functional
+@autocast(gpu="widest")
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if input1.shape[:-1] != input2.shape[:-1] or weight.shape[1:] != (input1.shape[-1], input2.shape[-1]):
         raise RuntimeError(

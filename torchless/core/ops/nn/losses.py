@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from torchless.core.autograd.graph import differentiated, named
 from torchless.core.dispatch.batching import all_samples
+from torchless.core.dispatch.traits import autocast
 from torchless.core.ops.nn.batch_norm import pairwise_distance
 from torchless.core.ops.nn.common import F, along, functional, ops, positions, widened
 from torchless.core.ops.nn.loss_reduction import check, resolve
@@ -53,6 +54,7 @@ def _weighted(loss: Tensor, weight: Tensor | None, reduction: str, input: Tensor
 
 
 @functional
+@autocast("float32")
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -65,6 +67,7 @@ def l1_loss(
 
 
 @functional
+@autocast("float32")
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -83,6 +86,7 @@ def _smoothed_distance(input: Tensor, target: Tensor, width: float) -> Tensor:
 
 
 @functional
+@autocast("float32")
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,
@@ -97,6 +101,7 @@ def smooth_l1_loss(
 
 
 @functional
+@autocast("float32")
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
@@ -157,6 +162,7 @@ def _class_loss(
 
 
 @functional
+@autocast("float32")
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -170,6 +176,7 @@ def nll_loss(
 
 
 @functional
+@autocast("float32")
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -220,6 +227,7 @@ def linear_cross_entropy(
 
 
 @functional
+@autocast(cpu="float32", gpu="unsafe")
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -247,6 +255,7 @@ def binary_cross_entropy(
 
 
 @functional
+@autocast("float32")
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -268,6 +277,7 @@ def binary_cross_entropy_with_logits(
 
 
 @functional
+@autocast("float32")
 def kl_div(
     input: Tensor,
     target: Tensor,
@@ -286,6 +296,7 @@ def kl_div(
 
 
 @functional
+@autocast("float32")
 def poisson_nll_loss(
     input: Tensor,
     target: Tensor,
@@ -321,6 +332,7 @@ def gaussian_nll_loss(
 
 
 @functional
+@autocast("float32")
 def soft_margin_loss(
     input: Tensor, target: Tensor, size_average: Flag = None, reduce: Flag = None, reduction: str = "mean"
 ) -> Tensor:
@@ -343,6 +355,7 @@ def multilabel_soft_margin_loss(
 
 
 @functional
+@autocast("float32")
 def margin_ranking_loss(
     input1: Tensor,
     input2: Tensor,
@@ -358,6 +371,7 @@ def margin_ranking_loss(
 
 
 @functional
+@autocast("float32")
 def hinge_embedding_loss(
     input: Tensor,
     target: Tensor,
@@ -371,6 +385,7 @@ def hinge_embedding_loss(
 
 
 @functional
+@autocast("float32")
 def cosine_embedding_loss(
     input1: Tensor,
     input2: Tensor,
@@ -401,6 +416,7 @@ def _score_rows(input: Tensor, target: Tensor) -> Tensor:
 
 
 @functional
+@autocast("float32")
 def multi_margin_loss(
     input: Tensor,
     target: Tensor,
@@ -427,6 +443,7 @@ def multi_margin_loss(
 
 
 @functional
+@autocast("float32")
 def multilabel_margin_loss(
     input: Tensor, target: Tensor, size_average: Flag = None, reduce: Flag = None, reduction: str = "mean"
 ) -> Tensor:
@@ -467,6 +484,7 @@ def triplet_margin_with_distance_loss(
 
 
 @functional
+@autocast("float32")
 def triplet_margin_loss(
     anchor: Tensor,
     positive: Tensor,

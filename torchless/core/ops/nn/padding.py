@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.ops.nn.common import Size, functional, in_format_of, ops, positions, spatial_shape
 from torchless.core.ops.nn.pooling import Window
@@ -25,6 +26,7 @@ def _padded_coordinates(length: int, before: int, after: int, mode: str, like: T
 
 
 @functional
+@autocast(cpu="float32", cpu_if=lambda input, pad, mode="constant", value=None: mode in ("reflect", "replicate"))
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     if mode == "constant":
         return ops.constant_pad_nd(input, pad, 0 if value is None else value)

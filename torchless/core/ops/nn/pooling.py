@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchless.core.autograd.graph import differentiated
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.ops.nn.common import Size, along, in_format_of, ops, positions, spatial_shape, widened
 from torchless.core.primitives.checks import per_dim
@@ -282,11 +283,16 @@ def _with_indices(pool: Callable[..., Any], options: int) -> Callable[..., Any]:
     return pool_with_indices
 
 
+def of_rank(family: Any, rank: int) -> Any:
+    is_widened = rank > 1 if family in (max_unpool, fractional_max_pool) else rank == 3 and family is not lp_pool
+    return autocast(cpu="float32" if is_widened else None)(functools.partial(family, rank))
+
+
 def _publish() -> None:
     indexed: dict[Any, int] = {max_pool: 6, adaptive_max_pool: 2, fractional_max_pool: 4}
     for family in (*indexed, avg_pool, adaptive_avg_pool, lp_pool, max_unpool):
         for rank in (2, 3) if family is fractional_max_pool else (1, 2, 3):
-            name, pool = f"{family.__name__}{rank}d", functools.partial(family, rank)
+            name, pool = f"{family.__name__}{rank}d", of_rank(family, rank)
             op(f"torch.nn.functional.{name}")(pool)
             if family in indexed:
                 op(f"torch.nn.functional.{name}_with_indices")(_with_indices(pool, indexed[family]))

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from torchless.core.dispatch.traits import autocast
 from torchless.core.ops.nn.common import along, functional, in_format_of, ops, widened
 from torchless.core.ops.nn.pooling import adaptive_avg_pool
 from torchless.core.primitives.checks import require_floats
@@ -148,6 +149,7 @@ def _check_mode(rank: int, mode: str, align_corners: bool | None, antialias: boo
 
 
 @functional
+@autocast(gpu="float32")
 def interpolate(
     input: Tensor,
     size: Any = None,
@@ -187,6 +189,7 @@ def interpolate(
 
 
 @functional
+@autocast(gpu="float32")
 def upsample(
     input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", align_corners: bool | None = None
 ) -> Tensor:
@@ -195,11 +198,13 @@ def upsample(
 
 
 @functional
+@autocast(gpu="float32")
 def upsample_nearest(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
     return upsample(input, size, scale_factor, "nearest")
 
 
 @functional
+@autocast(gpu="float32")
 def upsample_bilinear(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
     return upsample(input, size, scale_factor, "bilinear", align_corners=True)
 
@@ -238,6 +243,7 @@ def _grid_taps(
 
 
 @functional
+@autocast(cpu="float32", gpu="widest")
 def grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Tensor:

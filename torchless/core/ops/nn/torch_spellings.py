@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.ops.nn import batch_norm, ctc, dropout, embedding, gates, losses, pooling, resampling
 from torchless.core.ops.nn.loss_reduction import NAMES
@@ -44,7 +45,7 @@ _serve_dropout("feature_dropout", dropout.dropout2d)
 _serve_dropout("alpha_dropout", dropout.alpha_dropout)
 _serve_dropout("feature_alpha_dropout", dropout.feature_alpha_dropout)
 for _rank in (1, 2, 3):
-    op(f"torch.max_pool{_rank}d")(functools.partial(pooling.max_pool, _rank))
+    op(f"torch.max_pool{_rank}d")(pooling.of_rank(pooling.max_pool, _rank))
 op("torch.max_pool1d_with_indices")(functools.partial(pooling.max_pool, 1, return_indices=True))
 op("torch.adaptive_max_pool1d")(functools.partial(pooling.adaptive_max_pool, 1, return_indices=True))
 op("torch.avg_pool1d")(functools.partial(pooling.avg_pool, 1))
@@ -77,11 +78,13 @@ def grouped_mm(
 
 
 @op("torch.kl_div")
+@autocast("float32")
 def kl_div(input: Tensor, target: Tensor, reduction: int = 1, *, log_target: bool = False) -> Tensor:
     return losses.kl_div(input, target, reduction=NAMES[reduction], log_target=log_target)
 
 
 @op("torch.binary_cross_entropy_with_logits")
+@autocast("float32")
 def binary_cross_entropy_with_logits(
     input: Tensor, target: Tensor, weight: Tensor | None = None, pos_weight: Tensor | None = None, reduction: int = 1
 ) -> Tensor:
@@ -89,6 +92,7 @@ def binary_cross_entropy_with_logits(
 
 
 @op("torch.ctc_loss")
+@autocast(cpu="float32")
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
