@@ -7,9 +7,12 @@ that use this fixture, and only on "cuda".
 
     def test_softmax(device, expect):
         x = torch.arange(6.0, device=device).reshape(2, 3)
-        expect(x.softmax(1))                       # dtype, shape and values, at assert_close's tolerances
+        expect(x.softmax(1))                       # values at assert_close's tolerances, and all else exactly
         expect({"sum": x.sum().item()}, rtol=1e-4) # numbers, strings, dtypes and nested containers too
         expect.raises(lambda: x.softmax(2))        # the exception's type
+
+Of a tensor it compares dtype, shape, strides and `requires_grad`, and the tensor must be on the test's `device`. Pass
+`device="cpu"` for one that is meant to stay there, and `strides=False` where docs/differences.md says that they differ.
 
 Calls are matched by their order within a test. Make random inputs on the CPU and then move them; the seed is 0 at the
 start of every test that uses `expect`.
@@ -19,9 +22,10 @@ the tests that use `expect` run then, and they write tests/recordings/test_x.jso
 """
 
 import os
+import re
 
 import pytest
-from recording import Checker, Recorder, Recordings
+from expectations import Checker, Recorder, Recordings
 
 import torchless
 
@@ -58,8 +62,8 @@ def pytest_generate_tests(metafunc):
 
 def pytest_ignore_collect(collection_path, config):
     # The other modules may import tinygrad, which the recording Python need not have.
-    if config.option.record and collection_path.match("test_*.py") and "expect" not in collection_path.read_text():
-        return True
+    if config.option.record and collection_path.match("test_*.py"):
+        return not re.search(r"\bexpect[.(]", collection_path.read_text()) or None
     return None
 
 

@@ -52,13 +52,19 @@ def unpack(packed):
     return np.frombuffer(zlib.decompress(base64.b85decode(packed[1])), packed[0])
 
 
+def strides_of(tensor):
+    """Those that have a say in where an element lies."""
+    return [stride for stride, size in zip(tensor.stride(), tensor.shape) if size > 1 and tensor.numel()]
+
+
 def encode(value):
     """A value as JSON. Every dictionary in the result is tagged by its first key."""
     import torch
 
     if isinstance(value, torch.Tensor):
         values = None if value.device.type == "meta" else pack(to_array(value))
-        return {"tensor": dtype_name(value.dtype), "shape": list(value.shape), "values": values}
+        encoded = {"tensor": dtype_name(value.dtype), "shape": list(value.shape), "values": values}
+        return encoded | {"strides": strides_of(value), "grad": value.requires_grad, "device": value.device.type}
     if isinstance(value, np.ndarray):
         return {"array": value.dtype.name, "shape": list(value.shape), "values": pack(value)}
     if isinstance(value, np.generic):
@@ -78,8 +84,8 @@ def encode(value):
     raise TypeError(f"expect() cannot record a {type(value).__name__}")
 
 
-def differences(actual, recorded, rtol, atol, where):
-    """Messages for the places at which two encoded values differ."""
+def differences(actual, recorded, where="value", *, rtol=None, atol=None, device="cpu", strides=True):
+    """Messages for the places at which two encoded values differ. What was recorded on the CPU must be on `device`."""
 
     def numeric(ours, theirs, dtype):
         default_rtol, default_atol = default_tolerances(dtype)
@@ -89,14 +95,22 @@ def differences(actual, recorded, rtol, atol, where):
 
     def nested(pairs):
         for key, ours, theirs in pairs:
-            yield from differences(ours, theirs, rtol, atol, f"{where}[{key!r}]")
+            yield from differences(
+                ours, theirs, f"{where}[{key!r}]", rtol=rtol, atol=atol, device=device, strides=strides
+            )
 
     match actual, recorded:
-        case {"values": list(ours), **kind}, {"values": list(theirs), **recorded_kind}:
-            if kind != recorded_kind:
-                yield f"{where}: got {kind}, PyTorch gave {recorded_kind}"
-            else:
-                dtype, shape = kind.values()
+        case {"values": ours, **kind}, {"values": theirs, **wanted}:
+            if "device" not in wanted:
+                kind = {key: kind.get(key) for key in wanted}
+            elif wanted["device"] == "cpu":
+                wanted["device"] = device
+            if not strides and "strides" in kind:
+                wanted["strides"] = kind["strides"]
+            if kind != wanted:
+                yield f"{where}: got {kind}, PyTorch gave {wanted}"
+            elif theirs is not None:
+                dtype, shape, *_ = kind.values()
                 yield from numeric(unpack(ours).reshape(shape), unpack(theirs).reshape(shape), dtype)
         case float(), float():  # most come from a float32 tensor's item()
             yield from numeric(np.array(actual), np.array(recorded), "float32")
@@ -118,7 +132,7 @@ class Recorder:
     def __init__(self, recordings, item):
         self.tests, self.key, self.values = recordings.of_module(item), key_of(item), []
 
-    def __call__(self, value, rtol=None, atol=None):
+    def __call__(self, value, rtol=None, atol=None, *, device=None, strides=True):
         self.values.append(encode(value))
 
     def raises(self, function):
@@ -133,6 +147,7 @@ class Recorder:
 class Checker:
     def __init__(self, recordings, item):
         self.recorded, self.calls = recordings.of_module(item).get(key_of(item)), 0
+        self.device = item.callspec.params.get("device", "cpu") if hasattr(item, "callspec") else "cpu"
 
     def _next(self):
         if self.recorded is None or self.calls == len(self.recorded):
@@ -140,9 +155,10 @@ class Checker:
         self.calls += 1
         return self.recorded[self.calls - 1]
 
-    def __call__(self, value, rtol=None, atol=None):
+    def __call__(self, value, rtol=None, atol=None, *, device=None, strides=True):
         __tracebackhide__ = True
-        if found := list(differences(encode(value), self._next(), rtol, atol, "value")):
+        options = {"rtol": rtol, "atol": atol, "device": device or self.device, "strides": strides}
+        if found := list(differences(encode(value), self._next(), **options)):
             raise AssertionError("\n".join(found[:5]))
 
     def raises(self, function):

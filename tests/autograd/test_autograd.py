@@ -55,7 +55,7 @@ def test_first_and_second_derivatives(name, expect):
     loss = (y * y * torch.randn(y.shape)).sum()
     loss.backward(retain_graph=True)
     (slope,) = torch.autograd.grad(loss, x, create_graph=True)
-    expect([x.grad, slope, torch.autograd.grad((slope * x).sum(), x)], rtol=1e-4, atol=1e-4)
+    expect([x.grad, slope, torch.autograd.grad((slope * x).sum(), x)], rtol=1e-4, atol=1e-4, strides=False)
 
 
 def test_gradient_returns_from_a_device(device, expect):

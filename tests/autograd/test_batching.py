@@ -33,7 +33,12 @@ def test_an_ensemble(device, expect):
     weights, _ = func.stack_module_state(members)
     tokens = torch.tensor([[1, 4, 1]], device=device)
     result = torch.vmap(lambda own: func.functional_call(members[0], own, (tokens,)))(weights)
-    expect([result, torch.autograd.grad(result.square().sum(), list(weights.values()))], rtol=1e-4, atol=1e-5)
+    expect(
+        [result, torch.autograd.grad(result.square().sum(), list(weights.values()))],
+        rtol=1e-4,
+        atol=1e-5,
+        strides=False,
+    )
 
 
 def test_writes_and_indices_follow_their_samples(device, expect):
@@ -44,7 +49,7 @@ def test_writes_and_indices_follow_their_samples(device, expect):
         return (result * 2).view(-1), x.half()[:2] * x.double()[0]
 
     inputs = torch.randn(4, 3).to(device), torch.tensor([3, 0, 1], device=device)
-    expect(torch.vmap(function, (1, 0))(*inputs))
+    expect(torch.vmap(function, (1, 0))(*inputs), strides=False)
 
 
 @pytest.mark.parametrize("randomness", ["same", "different"])
@@ -53,7 +58,10 @@ def test_randomness(randomness, chunk_size, expect):
     def noisy(x):
         return torch.randn(4) + x, torch.rand_like(x), F.dropout(x, 0.5), torch.randint(9, (2,))
 
-    expect([torch.vmap(noisy, randomness=randomness, chunk_size=chunk_size)(torch.ones(3, 4)), torch.rand(1)])
+    expect(
+        [torch.vmap(noisy, randomness=randomness, chunk_size=chunk_size)(torch.ones(3, 4)), torch.rand(1)],
+        strides=False,
+    )
 
 
 def test_what_has_no_meaning_for_a_batch_is_an_error(expect):

@@ -16,7 +16,7 @@ MAPPED = {
 
 @pytest.mark.parametrize("name", MAPPED)
 def test_vmap(name, expect):
-    expect(torch.vmap(MAPPED[name], in_dims=(1, None), out_dims=-1)(torch.randn(3, 4), torch.randn(3)))
+    expect(torch.vmap(MAPPED[name], in_dims=(1, None), out_dims=-1)(torch.randn(3, 4), torch.randn(3)), strides=False)
 
 
 def test_a_mask_of_nested_vmaps_is_computed_in_one_call(device, expect):

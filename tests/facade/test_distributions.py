@@ -72,7 +72,7 @@ def test_samples_densities_and_moments(name, expect):
     }
     for moment in ("mean", "mode", "variance"):
         found[moment] = where_implemented(lambda moment=moment: getattr(distribution, moment))
-    expect(found, **CLOSE)
+    expect(found, **CLOSE, strides=False)
 
 
 @pytest.mark.parametrize("name", ["Normal", "Beta", "Dirichlet", "StudentT", "RelaxedBernoulli", "MultivariateNormal"])

@@ -116,7 +116,7 @@ def test_inplace_flag_writes_into_the_input():
 def test_gradients_at_ties_and_zeros(name, expect):
     x = torch.tensor([0.0, 0.0, 2.0, 2.5, -3.0], requires_grad=True)
     y = torch.tensor([1.0, 2.0, 2.0, 0.5, 2.0], requires_grad=True)
-    expect(torch.autograd.grad(getattr(torch, name)(x, y).sum(), (x, y)))
+    expect(torch.autograd.grad(getattr(torch, name)(x, y).sum(), (x, y)), strides=False)
 
 
 @pytest.mark.parametrize("name", ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"])

@@ -23,7 +23,7 @@ TRANSFORMS = {
 def test_value_and_gradient(name, expect):
     x = torch.randn(3, 6, requires_grad=True)
     result = TRANSFORMS[name](x)
-    expect([result, *torch.autograd.grad(result, x, torch.randn(result.shape, dtype=result.dtype))])
+    expect([result, *torch.autograd.grad(result, x, torch.randn(result.shape, dtype=result.dtype))], strides=False)
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)

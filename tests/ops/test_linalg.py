@@ -71,14 +71,14 @@ DIFFERENTIABLE = {
 def test_value_and_gradient(name, dtype, expect):
     A = torch.randn(2, 4, 4, dtype=dtype, requires_grad=True)
     result = DIFFERENTIABLE[name](A)
-    expect([result, *torch.autograd.grad(result, A, torch.randn(result.shape, dtype=result.dtype))])
+    expect([result, *torch.autograd.grad(result, A, torch.randn(result.shape, dtype=result.dtype))], strides=False)
 
 
 @pytest.mark.parametrize("name", ["inv", "det", "cholesky", "qr_wide", "svd_tall", "eigh"])
 def test_second_derivative(name, expect):
     A = torch.randn(2, 4, 4, dtype=torch.float64, requires_grad=True)
     (gradient,) = torch.autograd.grad(DIFFERENTIABLE[name](A).square().sum(), A, create_graph=True)
-    expect(torch.autograd.grad(gradient.square().sum(), A))
+    expect(torch.autograd.grad(gradient.square().sum(), A), strides=False)
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
@@ -128,7 +128,7 @@ def test_singular_and_indefinite_matrices(expect):
     expect.raises(lambda: linalg.cholesky(A))
     expect([linalg.inv_ex(A).info, linalg.cholesky_ex(A).info, linalg.lu_factor_ex(A).info, linalg.matrix_rank(A)])
     expect([linalg.slogdet(A), linalg.cond(A, 1), linalg.pinv(A)])
-    expect([torch.autograd.grad(A.det().sum(), A, create_graph=recorded) for recorded in (False, True)])
+    expect([torch.autograd.grad(A.det().sum(), A, create_graph=recorded) for recorded in (False, True)], strides=False)
 
 
 def test_singular_values_of_the_identity_have_a_gradient(expect):
@@ -140,7 +140,7 @@ def test_large_systems_are_solved_in_blocks(device, expect):
     A, B = torch.randn(150, 150) / 20, torch.randn(2, 150, 2)
     solved = linalg.solve_triangular(A.to(device), B.to(device), upper=False, unitriangular=True)
     LU, pivots = linalg.lu_factor(A.double())
-    expect([solved[:, ::15], LU[::30, ::30], pivots])
+    expect([solved[:, ::15], LU[::30, ::30], pivots], strides=False)
 
 
 @pytest.mark.parametrize("hermitian", [False, True])

@@ -40,7 +40,8 @@ DIFFERENTIABLE = {
 def test_value_and_gradient(name, expect):
     x = torch.randn(2, 3, 5, requires_grad=True)
     result = DIFFERENTIABLE[name](x)
-    expect([result, *torch.autograd.grad(result, x, torch.randn(result.shape))])
+    expect(result)
+    expect(torch.autograd.grad(result, x, torch.randn(result.shape)), strides=False)
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)

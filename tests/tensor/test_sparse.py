@@ -25,7 +25,9 @@ def reloaded(value):
 
 def test_building_and_coalescing(device, expect):
     made = torch.sparse_coo_tensor([[1, 0, 1], [2, 0, 2]], [1.0, 2, 3], device=device)
-    expect([made.is_sparse, made.is_coalesced(), made._nnz(), made._indices(), made.to_dense(), parts(made)])
+    expect(
+        [made.is_sparse, made.is_coalesced(), made._nnz(), made._indices(), made.to_dense(), parts(made)], strides=False
+    )
     expect([parts(thinned(2, 3, 2).to(device).to_sparse(2)), parts(torch.zeros(2, device=device).to_sparse())])
     expect([repr(made.cpu()), repr(made.cpu().double().coalesce()), repr(torch.zeros(2).to_sparse())])
     expect.raises(made.indices)
@@ -50,7 +52,7 @@ OPS = {
 @pytest.mark.parametrize("name", OPS)
 def test_ops(name, device, expect):
     results = OPS[name](thinned(3, 4).to(device).to_sparse(), thinned(3, 4).to(device).to_sparse())
-    expect([[result.is_sparse, result.to_dense()] for result in results])
+    expect([[result.is_sparse, result.to_dense()] for result in results], strides=False)
 
 
 def test_gradients_reach_the_values(device, expect):

@@ -147,4 +147,6 @@ def test_the_old_backward_hook_sees_the_last_steps_gradients(name, device, expec
     layer.register_backward_hook(hook)
     image = torch.randn(2, 2, 3, 3).to(device).requires_grad_()
     (result := layer(image)).backward(torch.randn(result.shape).to(device))
-    expect([seen, image.grad, [parameter.grad for parameter in layer.parameters()]], atol=1e-5, rtol=1e-4)
+    expect(
+        [seen, image.grad, [parameter.grad for parameter in layer.parameters()]], atol=1e-5, rtol=1e-4, strides=False
+    )
