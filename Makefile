@@ -1,14 +1,15 @@
-# Every target sets up what it needs. Only `record` and `sweep` install PyTorch, in an environment of its own.
+# Every target sets up what it needs. Those that compare with PyTorch install it in an environment of its own.
 PYTHON ?= python3
 VENV ?= .venv
 REFERENCE ?= .venv-reference
 # Where PyTorch publishes its CPU builds. The default one for Linux brings several GB of CUDA.
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 TORCH := torch==2.13.0
+SCHEMAS := torchless/core/dispatch/aten_schemas.txt
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
-.PHONY: demo test test-opencl lint record coverage sweep check-installs clean
+.PHONY: demo test test-opencl lint record coverage sweep opinfo fuzz conformance-slice check-installs clean
 
 demo: $(VENV)/.libraries
 	$(BIN)/python examples/ddim_cifar10.py
@@ -27,17 +28,31 @@ lint: $(VENV)/.tools
 	$(BIN)/mypy
 	TORCHLESS=0 $(BIN)/lint-imports
 
-record: $(REFERENCE)/.extensions
+record: $(VENV)/.libraries $(REFERENCE)/.extensions
 	TORCHLESS=0 $(REFERENCE)/bin/python -m pytest --record $(ARGS)
-	TORCHLESS=0 $(REFERENCE)/bin/python -m torchless.porting.pytorch_names
+	TORCHLESS=0 $(REFERENCE)/bin/python tools/list_pytorch_names.py
+	$(BIN)/torchless run tools/aten_schemas.py | TORCHLESS=0 $(REFERENCE)/bin/python tools/aten_schemas.py $(SCHEMAS)
 
 coverage: $(VENV)/.libraries
-	$(BIN)/python -m torchless.porting.coverage >docs/coverage.md
+	$(BIN)/python tools/coverage_page.py >docs/coverage.md
 
 # Compares hundreds of tiny models with PyTorch, which takes several minutes.
 sweep: $(VENV)/.libraries $(REFERENCE)/.ready
 	TORCHLESS=0 $(REFERENCE)/bin/python conformance/sweep.py record $(REFERENCE)/sweep
 	$(BIN)/python conformance/sweep.py compare $(REFERENCE)/sweep >docs/libraries.md
+
+# Replays PyTorch's own samples of its ops. RECORD and ARGS go to record.py and replay.py.
+opinfo: $(VENV)/.libraries $(REFERENCE)/.torch
+	rm -rf $(REFERENCE)/opinfo
+	TORCHLESS=0 $(REFERENCE)/bin/python conformance/opinfo/record.py $(REFERENCE)/opinfo $(RECORD)
+	$(BIN)/python conformance/opinfo/replay.py $(REFERENCE)/opinfo $(ARGS)
+
+fuzz: $(VENV)/.libraries $(REFERENCE)/.torch
+	$(BIN)/python conformance/fuzz/fuzz.py $(REFERENCE)/bin/python $(ARGS)
+
+conformance-slice: $(VENV)/.libraries $(REFERENCE)/.torch
+	$(MAKE) opinfo RECORD='--share 0.04 --samples 2' ARGS='--jobs 2 --modes forward,grad,errors,jvp,vmap --strict'
+	$(MAKE) fuzz ARGS='--count 10'
 
 check-installs:
 	PYTHON=$(PYTHON) .ci/check-installs
@@ -58,10 +73,14 @@ $(VENV)/.tools: $(VENV)/.libraries tests/requirements.txt
 	touch $@
 
 # A wheel that pip finds on disk (PIP_FIND_LINKS) saves the download.
-$(REFERENCE)/.ready: examples/requirements.txt
+$(REFERENCE)/.torch:
 	$(PYTHON) -m venv $(REFERENCE)
 	$(REFERENCE)/bin/pip install --quiet --no-deps --no-index $(TORCH) 2>/dev/null \
 		|| $(REFERENCE)/bin/pip install --quiet --no-deps --index-url $(TORCH_INDEX) $(TORCH)
+	$(REFERENCE)/bin/pip install --quiet $(TORCH) numpy expecttest
+	touch $@
+
+$(REFERENCE)/.ready: examples/requirements.txt $(REFERENCE)/.torch
 	$(REFERENCE)/bin/pip install --quiet $(TORCH) pytest pytest-timeout --requirement $<
 	touch $@
 

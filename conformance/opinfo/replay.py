@@ -118,6 +118,7 @@ def main() -> int:
     parser.add_argument("--only-used", action="store_true", help="only ops the Hugging Face libraries name")
     parser.add_argument("--skip", action="append", default=[], metavar="PATTERN", help="leave out a known false alarm")
     parser.add_argument("--min", type=int, default=0, help="fail if fewer ops are ok")
+    parser.add_argument("--strict", action="store_true", help="fail unless every op is ok")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=60, help="seconds allowed per sample")
     options = parser.parse_intermixed_args()
@@ -163,7 +164,7 @@ def main() -> int:
         print(f"[{category}] {tally(count)}")
     total: Counter[str] = sum(counts.values(), Counter())
     print(tally(total))
-    return int(total["WRONG"] > 0 or total["ok"] < options.min)
+    return int(total["WRONG"] > 0 or total["ok"] < (total.total() if options.strict else options.min))
 
 
 if __name__ == "__main__":

@@ -15,9 +15,9 @@ from environments import run_python
 import torch
 from torchless.cli import main
 from torchless.errors import CommandError
+from torchless.porting.compare.findings import page
 from torchless.porting.compare.fingerprint import fingerprint
 from torchless.porting.compare.recording import Call, read_calls, read_header
-from torchless.porting.compare.report import page
 from torchless.porting.compare.verdict import judge
 
 # Real PyTorch made the recording of this script. Users keep such files, so it is never made again.

@@ -72,7 +72,7 @@ def compare(options: argparse.Namespace) -> int:
 
     Exits with 0 if they agree, and with 1 if they diverge or the script fails only under torchless.
     """
-    from torchless.porting.compare import recording, report, runs
+    from torchless.porting.compare import findings, recording, runs
     from torchless.porting.compare.verdict import judge
 
     command = script_command(options)
@@ -95,11 +95,11 @@ def compare(options: argparse.Namespace) -> int:
     if agree and not verdict.compared:
         raise CommandError(_NO_CALLS)
     if options.html:
-        options.html.write_text(report.page(verdict, status, command), "utf-8", errors="backslashreplace")
+        options.html.write_text(findings.page(verdict, status, command), "utf-8", errors="backslashreplace")
     if options.json:
         fields = {name: value for name, value in asdict(verdict).items() if name != "curve"}
         print_json({"agree": agree, "script_status": status, **fields})
     else:
-        print_heading(report.headline(verdict, status))
-        print_table(report.details(verdict))
+        print_heading(findings.headline(verdict, status))
+        print_table(findings.details(verdict))
     return int(not agree)

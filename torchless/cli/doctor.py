@@ -5,7 +5,7 @@ from typing import Any
 
 from torchless.cli.output import add_command, print_heading, print_json, print_table
 from torchless.errors import CommandError
-from torchless.porting.doctor import cache_state, examine
+from torchless.porting.diagnosis import cache_state, examine
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:

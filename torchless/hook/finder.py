@@ -5,13 +5,12 @@ import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 
 from torchless.hook.extensions import is_hidden, look_for
+from torchless.hook.location import FACADE
 
 TYPE_CHECKING = False  # importing typing would slow every start of Python
 if TYPE_CHECKING:
     from importlib.metadata import Distribution, DistributionFinder
     from types import ModuleType
-
-FACADE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "facade")
 
 
 class _FacadeLoader(SourceFileLoader):

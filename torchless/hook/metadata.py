@@ -4,7 +4,7 @@ import os
 from importlib.metadata import Distribution
 from pathlib import Path
 
-from torchless.hook.finder import FACADE
+from torchless.hook.location import FACADE
 
 TORCH_RELEASE = "2.13.0"
 TORCH_VERSION = f"{TORCH_RELEASE}+torchless"

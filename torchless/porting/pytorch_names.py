@@ -1,48 +1,10 @@
-"""The public functions and classes of PyTorch's main namespaces. `make record` runs this module to list them again."""
+"""The public functions and classes of PyTorch's main namespaces, as `make record` listed them."""
 
-import inspect
-import pkgutil
-import textwrap
 from functools import cache
 from pathlib import Path
-
-_FILE = Path(__file__).with_suffix(".txt")
-_NAMESPACES = (
-    "torch",
-    "torch.Tensor",
-    "torch.nn",
-    "torch.nn.functional",
-    "torch.nn.init",
-    "torch.nn.utils",
-    "torch.linalg",
-    "torch.fft",
-    "torch.special",
-    "torch.autograd",
-    "torch.optim",
-    "torch.optim.lr_scheduler",
-    "torch.distributions",
-    "torch.utils.data",
-    "torch.cuda",
-)
 
 
 @cache
 def pytorch_names() -> dict[str, frozenset[str]]:
-    paragraphs = (paragraph.split() for paragraph in _FILE.read_text().split("\n\n"))
+    paragraphs = (paragraph.split() for paragraph in Path(__file__).with_suffix(".txt").read_text().split("\n\n"))
     return {heading.rstrip(":"): frozenset(names) for heading, *names in paragraphs}
-
-
-def _public_names(namespace: str) -> list[str]:
-    owner = pkgutil.resolve_name(namespace)
-
-    def belongs(name: str) -> bool:
-        value = getattr(owner, name, None)
-        home = getattr(value, "__module__", None) or "torch"
-        return inspect.isclass(owner) or (callable(value) and home.startswith("torch"))
-
-    return [name for name in dir(owner) if not name.startswith("_") and belongs(name)]
-
-
-if __name__ == "__main__":
-    lists = (f"{name}:\n{textwrap.fill(' '.join(_public_names(name)), 120)}\n" for name in _NAMESPACES)
-    _FILE.write_text("\n".join(lists))
