@@ -61,7 +61,7 @@ def test_first_and_second_derivatives(name, expect):
 def test_gradient_returns_from_a_device(device, expect):
     x = leaf(3, 3)
     write_through_view(x.to(device)).sum().backward()
-    expect(x.grad)
+    expect(x.grad, device="cpu")
 
 
 def test_accumulated_gradients_share_no_memory(expect):

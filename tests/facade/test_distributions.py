@@ -94,6 +94,7 @@ def test_kl_divergence(p, q, expect):
 
 
 def test_invalid_parameters_and_values_are_refused(expect):
+    D.Distribution.set_default_validate_args(True)  # under PyTorch, any earlier torch.compile turns it off
     expect.raises(lambda: D.Normal(0.0, -1.0))
     expect.raises(lambda: D.Categorical(logits=torch.tensor([math.nan, 0.0])))
     expect.raises(lambda: D.Bernoulli(0.5, 0.5))

@@ -9,7 +9,7 @@ from torch.ao.quantization import QuantStub
 
 def test_assertions_sizes_and_loops(device, expect):
     x = torch.arange(3, device=device)
-    expect([torch._shape_as_tensor(x[None]), torch._assert_async(x[1], "fine")])
+    expect([torch._shape_as_tensor(x[None]), torch._assert_async(x[1], "fine")], device="cpu")
     expect.raises(lambda: torch._assert_async(x[0], "zero"))
     expect(F._canonical_mask(x > 1, "mask", None, "", torch.half))
 

@@ -140,7 +140,8 @@ def test_large_systems_are_solved_in_blocks(device, expect):
     A, B = torch.randn(150, 150) / 20, torch.randn(2, 150, 2)
     solved = linalg.solve_triangular(A.to(device), B.to(device), upper=False, unitriangular=True)
     LU, pivots = linalg.lu_factor(A.double())
-    expect([solved[:, ::15], LU[::30, ::30], pivots], strides=False)
+    expect(solved[:, ::15], strides=False)
+    expect([LU[::30, ::30], pivots], device="cpu")
 
 
 @pytest.mark.parametrize("hermitian", [False, True])

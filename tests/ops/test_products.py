@@ -16,7 +16,8 @@ def digest(tensor):
     """A few sums that every value counts in, since recordings must stay small."""
     flat = tensor.detach().cpu().double().flatten()
     waves = (torch.arange(len(flat), dtype=torch.float64) * torch.tensor([[0.7], [1.9], [4.3]]).double()).cos()
-    return list(tensor.shape), ((waves * flat).sum(1) / len(flat) ** 0.5).float(), flat[-3:].float()
+    sums = (waves * flat).sum(1) / len(flat) ** 0.5
+    return list(tensor.shape), sums.float().to(tensor.device), flat[-3:].float().to(tensor.device)
 
 
 def check_with_gradients(expect, result, *inputs):

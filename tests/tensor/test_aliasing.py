@@ -92,7 +92,7 @@ def copy_of_an_array(a):
 )
 def test_results_are_eager(program, device, expect):
     results = program(torch.from_numpy(np.arange(LARGE, dtype=np.float32)).to(device, copy=True))
-    expect([result.cpu()[[0, 1, -1]] for result in results])
+    expect([result.cpu()[[0, 1, -1]] for result in results], device="cpu")
 
 
 REFUSED = {

@@ -45,7 +45,7 @@ def test_outside_memory_may_be_unaligned(offset, expect):
 
 
 def test_a_sum_of_many_tensors(device, expect):
-    expect(sum(torch.from_numpy(np.full(LARGE, at, np.float32)).to(device, copy=True) for at in range(140)).cpu()[-2:])
+    expect(sum(torch.from_numpy(np.full(LARGE, at, np.float32)).to(device, copy=True) for at in range(140))[-2:])
 
 
 def test_a_small_result_does_not_hold_its_large_source():
