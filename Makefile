@@ -10,6 +10,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 .PHONY: demo test test-opencl lint record coverage sweep opinfo fuzz conformance-slice check-installs clean
+.PHONY: check-ranks check-nodes benchmark-ranks
 
 demo: $(VENV)/.libraries
 	$(BIN)/python examples/ddim_cifar10.py
@@ -53,6 +54,17 @@ fuzz: $(VENV)/.libraries $(REFERENCE)/.torch
 conformance-slice: $(VENV)/.libraries $(REFERENCE)/.torch
 	$(MAKE) opinfo RECORD='--share 0.04 --samples 2' ARGS='--jobs 2 --modes forward,grad,errors,jvp,vmap --strict'
 	$(MAKE) fuzz ARGS='--count 10'
+
+# Four ranks, the libraries, and checkpoints to and from PyTorch, which takes several minutes.
+check-ranks: $(VENV)/.tools $(REFERENCE)/.ready
+	REFERENCE_PYTHON=$(REFERENCE)/bin/python $(BIN)/python -m pytest tests/distributed/check_ranks.py $(ARGS)
+
+# Two torchrun nodes, each in a network namespace. Needs Linux, unshare and iproute2.
+check-nodes: $(VENV)/.tools
+	tests/distributed/two-nodes $(BIN)/python
+
+benchmark-ranks: $(VENV)/.tools $(REFERENCE)/.ready
+	$(BIN)/python benchmarks/ranks.py --reference $(REFERENCE)/bin/python
 
 check-installs:
 	PYTHON=$(PYTHON) .ci/check-installs

@@ -26,9 +26,9 @@ def free_port():
 
 
 @contextlib.contextmanager
-def started(*arguments, by=(), **variables):
+def started(*arguments, by=(), executable=sys.executable, **variables):
     variables = os.environ | {"TORCHLESS": "1", "TORCHLESS_DEVICE": "none", "OMP_NUM_THREADS": "1"} | variables
-    command = [*by, sys.executable, *map(str, arguments)]
+    command = [*by, executable, *map(str, arguments)]
     with psutil.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process
@@ -55,5 +55,6 @@ def succeeds(*arguments, **options):
 
 
 def passes_on(ranks, program, *arguments, **options):
-    result = succeeds(*TORCHRUN, "--nproc-per-node", ranks, PROGRAMS / program, *arguments, **options)
+    flags = f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    result = succeeds(*TORCHRUN, *flags, PROGRAMS / program, *arguments, **options)
     assert result.stdout.count("passed") == ranks

@@ -33,3 +33,13 @@ def test_unused_parameters():
             strict(x).backward()
     finally:
         dist.destroy_process_group()
+
+
+def test_gradients_arrive_during_backward_while_an_earlier_graph_is_alive(expect):
+    model, events = torch.nn.Sequential(*[torch.nn.Linear(1, 1, bias=False) for _ in range(2)]), []
+    for at, layer in enumerate(model):
+        layer.weight.register_post_accumulate_grad_hook(lambda _, at=at: events.append(f"weight {at}"))
+    for _ in range(2):
+        (hidden := model[0](torch.ones(1))).register_hook(lambda _: events.append("hidden"))
+        (_kept := model[1](hidden)).backward()
+    expect(events)

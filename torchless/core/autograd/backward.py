@@ -115,6 +115,25 @@ def _nodes_leading_to(targets: set[Node], roots: Iterable[Node]) -> set[Node]:
     return leading
 
 
+def _first_readers(roots: Iterable[Node]) -> dict[Node, float]:
+    """For each node below the roots, the sequence number of the earliest that has an edge to it."""
+    first: dict[Node, float] = {}
+    unvisited = list(roots)
+    while unvisited:
+        reader = unvisited.pop()
+        for edge in filter(None, reader.edges):
+            if edge.node not in first:
+                unvisited.append(edge.node)
+            first[edge.node] = min(reader.sequence, first.get(edge.node, reader.sequence))
+    return first
+
+
+class _Milestone(Node):
+    def __init__(self, callback: Callable[[], None]) -> None:
+        super().__init__("Milestone", ())
+        self.callback = callback
+
+
 class Pass:
     """One run backward. With `targets`, it runs only the nodes on the way to those.
 
@@ -128,27 +147,49 @@ class Pass:
         self.node: Node | None = None  # the one that is running
         self.callbacks: list[Callable[[], None]] = []  # for when it has finished
         self._sums: dict[Node, list[_Sum]] = {}
-        self._latest_first: list[tuple[int, Node]] = []
+        self._latest_first: list[tuple[float, float, Node]] = []
+        self._roots: list[Node] = []
+        self._first_readers: dict[Node, float] | None = None
 
     def run(self, roots: Sequence[tuple[Edge, Tensor]], create_graph: bool) -> None:
+        self._roots = [edge.node for edge, _ in roots]
         if self.targets is not None:
             for edge in self.targets:
                 edge.node.unfold()
-            self.wanted = _nodes_leading_to({edge.node for edge in self.targets}, [edge.node for edge, _ in roots])
+            self.wanted = _nodes_leading_to({edge.node for edge in self.targets}, self._roots)
         with thread_state.changed(enabled=create_graph, inference=False, passes=(*graph.mode.passes, self)):
             for edge, gradient in roots:
                 self._send(edge, gradient)
             while self._latest_first:
-                self._visit(heapq.heappop(self._latest_first)[1])
+                node = heapq.heappop(self._latest_first)[-1]
+                node.callback() if type(node) is _Milestone else self._visit(node)
             for callback in self.callbacks:
                 callback()
+
+    def call_at(self, sequence: int, callback: Callable[[], None]) -> None:
+        """Call back once the nodes have run that were made after `graph.sequence_now()` gave `sequence`."""
+        milestone = _Milestone(callback)
+        heapq.heappush(self._latest_first, (-sequence, milestone.sequence, milestone))
+
+    def _turn(self, node: Node) -> float:
+        """A leaf that an earlier step's graph has kept alive is older than this whole graph. Its gradient is still
+        complete after its first reader, and hooks that reduce or free gradients count on getting it then.
+        """
+        if type(node) is not Leaf:
+            return node.sequence
+        was_reached, node.was_reached = node.was_reached, True
+        if not was_reached:
+            return node.sequence
+        if self._first_readers is None:
+            self._first_readers = _first_readers(self._roots)
+        return self._first_readers.get(node, node.sequence) - 0.5
 
     def _send(self, edge: Edge | None, gradient: Any) -> None:
         if gradient is None or edge is None or (self.wanted is not None and edge.node not in self.wanted):
             return
         if (sums := self._sums.get(edge.node)) is None:
             sums = self._sums[edge.node] = [_Sum() for _ in range(edge.node.outputs)]
-            heapq.heappush(self._latest_first, (-edge.node.sequence, edge.node))
+            heapq.heappush(self._latest_first, (-self._turn(edge.node), -edge.node.sequence, edge.node))
         sums[edge.output].add(gradient, edge.layout)
 
     def _visit(self, node: Node) -> None:

@@ -94,6 +94,8 @@ class Node:
 
 
 class Leaf(Node):
+    was_reached = False  # by a backward pass
+
     def __init__(self, variable: Tensor) -> None:
         super().__init__("torch::autograd::AccumulateGrad", ())
         self.variable = variable

@@ -216,6 +216,14 @@ def new_group(
     return made
 
 
+def shared_group(ranks: Sequence[int]) -> ProcessGroup:
+    """The one group that all meshes use for these ranks, of which this must be one."""
+    for known in _groups.values():
+        if known._ranks == list(ranks) and known.group_desc in ("default_pg", "mesh"):
+            return known
+    return new_group(ranks, group_desc="mesh", sort_ranks=False)
+
+
 def new_subgroups_by_enumeration(
     ranks_per_subgroup_list: Sequence[Sequence[int]],
     timeout: timedelta | None = None,

@@ -1,6 +1,114 @@
-"""Some releases of transformers import these whenever torch.distributed is available."""
+"""Checkpoints as safetensors files. A shard's file says in its header where each of its tensors lies in the whole."""
 
-from torch._refusal import refusing
+from __future__ import annotations
 
-for _name in ("HuggingFaceStorageReader", "HuggingFaceStorageWriter"):
-    globals()[_name] = refusing(__name__, _name, "nothing is sharded, so use save_pretrained and from_pretrained")
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter, on_host
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+
+_SHARDING = "DCP_SHARDING_INFO"
+_UNFINISHED = ".unfinished"
+_SHARD_FILE = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors(\.unfinished)?")
+
+
+def file_name(name: str, numbers: Mapping[str, int] | None) -> str:
+    return (
+        f"model-{numbers[name]:05}-of-{max(numbers.values()):05}.safetensors" if numbers else file_name(name, {name: 1})
+    )
+
+
+def write_index(folder: Path, files: Mapping[str, str], metadata: Metadata) -> None:
+    kinds = [metadata.state_dict_metadata[name] for name in files]
+    total = sum(kind.size.numel() * kind.properties.dtype.itemsize for kind in kinds)
+    index = {"metadata": {"total_size": total}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+class HuggingFaceStorageWriter(FileSystemWriter):
+    """The format fixes the files' names, so they are written under others, and renamed once all are complete."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        fqn_to_index_mapping: Mapping[str, int] | None = None,
+        thread_count: int = 1,
+        save_distributed: bool = False,
+        enable_consolidation: bool = False,
+        thread_count_consolidation: int = 1,
+    ) -> None:
+        super().__init__(Path(path, "sharded") if enable_consolidation else path)
+        self.fqn_to_index_mapping, self.save_distributed = fqn_to_index_mapping, save_distributed
+        self.enable_consolidation = enable_consolidation
+
+    def _write(self, values: Mapping[MetadataIndex, Any], rank: int, save_id: str) -> dict[MetadataIndex, Any]:
+        from safetensors.torch import save_file
+
+        if values and rank and not self.save_distributed:
+            raise ValueError("Sharded tensors need save_distributed=True")
+        files: dict[str, dict[str, MetadataIndex]] = defaultdict(dict)
+        for index in values:
+            name = f"shard-{rank + 1:05}-" * self.save_distributed + file_name(index.fqn, self.fqn_to_index_mapping)
+            if index.offset is None or files[name].setdefault(index.fqn, index) is not index:
+                raise ValueError(f"safetensors holds only tensors with one box on each rank, unlike {index.fqn!r}")
+        for name, indices in files.items():
+            offsets = json.dumps({key: {"saved_offsets": list(index.offset or ())} for key, index in indices.items()})
+            tensors = {key: on_host(values[index]).clone() for key, index in indices.items()}  # ties are refused
+            save_file(
+                tensors, self.path / (name + _UNFINISHED), {_SHARDING: offsets, "DCP_VERSION": "1.0", "format": "pt"}
+            )
+        return {index: name for name, indices in files.items() for index in indices.values()}
+
+    def _commit(self, metadata: Metadata) -> None:
+        from torch.distributed.checkpoint._consolidate_hf_safetensors import consolidate_safetensors_files
+
+        for name in (names := set(metadata.storage_data.values())):
+            (self.path / (name + _UNFINISHED)).replace(self.path / name)
+        self._remove_others(_SHARD_FILE, names)
+        if not self.save_distributed:
+            write_index(self.path, {index.fqn: name for index, name in metadata.storage_data.items()}, metadata)
+        elif self.enable_consolidation:
+            numbers = self.fqn_to_index_mapping or dict.fromkeys(metadata.state_dict_metadata, 1)
+            consolidate_safetensors_files(self.path, self.path.parent, numbers)
+
+
+class HuggingFaceStorageReader(FileSystemReader):
+    def __init__(self, path: str | os.PathLike[str], thread_count: int = 1) -> None:
+        super().__init__(path)
+
+    def read_metadata(self) -> Metadata:
+        from safetensors import safe_open
+        from safetensors.torch import _getdtype
+
+        metadata = Metadata({}, storage_data={})
+        for path in sorted(file for file in self.path.iterdir() if file.suffix == ".safetensors"):
+            with safe_open(path, "pt") as file:
+                sharding = json.loads((file.metadata() or {}).get(_SHARDING, "{}"))
+                for name in file.keys():  # noqa: SIM118
+                    sizes, dtype = torch.Size((part := file.get_slice(name)).get_shape()), _getdtype(part.get_dtype())
+                    offsets = torch.Size(sharding[name]["saved_offsets"] if name in sharding else [0] * len(sizes))
+                    kind = TensorStorageMetadata(TensorProperties(dtype), sizes, [])
+                    kind = metadata.state_dict_metadata.setdefault(name, kind)
+                    kind.size = torch.Size([max(known, a + b) for known, a, b in zip(kind.size, offsets, sizes)])
+                    kind.chunks.append(ChunkStorageMetadata(offsets, sizes))
+                    metadata.storage_data[MetadataIndex(name, offsets)] = path
+        return metadata
+
+    def _read(self, index: MetadataIndex, place: Any) -> Any:
+        from safetensors import safe_open
+
+        with safe_open(place, "pt") as file:
+            return file.get_tensor(index.fqn)

@@ -1,0 +1,3 @@
+"""The earlier name of `torch.distributed.tensor`."""
+
+from torch.distributed.tensor import *

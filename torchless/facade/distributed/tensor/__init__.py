@@ -1,0 +1,19 @@
+"""Tensors that are spread over the ranks of a mesh."""
+
+from torch._submodules import import_on_access
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import _dispatch
+from torch.distributed.tensor._api import DTensor
+from torch.distributed.tensor._factories import (
+    distribute_module,
+    distribute_tensor,
+    empty,
+    full,
+    ones,
+    rand,
+    randn,
+    zeros,
+)
+from torch.distributed.tensor.placement_types import Partial, Placement, Replicate, Shard
+
+__getattr__ = import_on_access(__name__)
