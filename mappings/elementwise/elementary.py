@@ -22,6 +22,7 @@ from torchless.mappings.math.floats import (
 )
 
 LN2 = math.log(2)
+_HAS_EXP2 = UOp.variable("has_exp2", False, True, dtypes.bool)  # the engine settles it, and compiles only one side
 _EXP_TAIL = series(lambda n: (1, math.factorial(n + 2)))  # (exp(x) - 1 - x) / x**2
 _ATANH_TAIL = series(lambda n: (2, 2 * n + 3))  # 2 * (atanh(s) - s) / s**3, of s**2
 
@@ -44,8 +45,10 @@ def _by_octaves(x: UOp) -> tuple[UOp, UOp]:
     return octaves, whole * -low + (whole * -high + x)
 
 
+@gradient(lambda grad, result, x: grad * result)
 def _small_exp(x: UOp) -> UOp:
-    return (_exp_tail(x) * x + 1) * x + 1
+    portable = (_exp_tail(x) * x + 1) * x + 1
+    return _HAS_EXP2.where((x * (1 / LN2)).exp2(), portable) if x.dtype == dtypes.float32 else portable
 
 
 def exp_of_sum(high: UOp, low: UOp | None = None, doublings: int = 0) -> UOp:

@@ -11,6 +11,22 @@ from torchless.mappings.language.kernel import Index, Kernel, Memory
 Place = tuple[Memory, Index]
 
 
+class Cores(Protocol):
+    """A matrix instruction. Each of a warp's `threads` holds a share of the operands and of the result.
+
+    A pair of strings says which: for each coordinate, where its bits come from, lowest first. A digit is that bit of
+    the thread's number, and a letter is a bit of the value's number in the share, "a" being the lowest.
+    """
+
+    threads: int
+    left: tuple[str, str]  # row and depth
+    right: tuple[str, str]  # column and depth
+    result: tuple[str, str]  # row and column. The column has the lower letters
+    takes: str  # values as they are "stored", as "float32" or "tf32", or `TensorCoreKernel`'s "fragments"
+    is_transposed: bool  # the instruction takes `right` first, and its rows are our columns
+    copies_async: bool  # the GPU has `TensorCoreKernel.start_copy`
+
+
 class GpuKernel(Kernel, Protocol):
     thread: UOp  # within its work group
 
@@ -27,6 +43,19 @@ class GpuKernel(Kernel, Protocol):
         """A loop whose counter may index `scratch` and still leave it in registers."""
 
     def unravel(self, item: UOp, shape: Sequence[Index]) -> tuple[UOp, ...]: ...
+
+    def load_words(self, memory: Memory, position: Index, count: int) -> list[UOp]:
+        """Two or four uint32 by one instruction, from an address that is a multiple of their length."""
+
+    def store_words(self, memory: Memory, position: Index, words: Sequence[UOp]) -> None: ...
+
+    def add_atomically(self, memory: Memory, position: Index, value: UOp) -> None:
+        """For a dtype that the device says it has this for."""
+
+    def multiply_matrices(
+        self, sizes: tuple[int, int, int], threads: int, dtype: Any, *shares: Sequence[UOp]
+    ) -> list[UOp]:
+        """A thread's share of `left @ right + total`, for (rows, columns, depth). Halves come as their bits."""
 
 
 class TensorCoreKernel(GpuKernel, Protocol):

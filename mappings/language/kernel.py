@@ -24,6 +24,8 @@ class Memory(Protocol):
 
     def __getitem__(self, position: Index) -> UOp: ...
     def __setitem__(self, position: Index, value: UOp | float) -> None: ...
+    def absolute(self, position: Index) -> UOp:
+        """The position counted from an address that is aligned for any load."""
 
 
 Matrix = tuple[Memory, Index, Index, Index]
@@ -44,6 +46,8 @@ class Array(Protocol):
     def __getitem__(self, index: Index | tuple[Index, ...]) -> Any: ...
     def __setitem__(self, index: Index | tuple[Index, ...], value: Value) -> None: ...
     def position(self, index: Sequence[Index]) -> Index: ...
+    def along(self, run: Any) -> Callable[[UOp], Any]:
+        """Loads a `runs.Run` now. The function gives the value at each of its steps."""
 
 
 class Kernel(Protocol):
@@ -55,6 +59,7 @@ class Kernel(Protocol):
     on_gpu: bool
     index_dtype: Any
     native_half: bool  # whether float16 is converted by an instruction
+    moves_words: bool  # whether to load and store neighbours together, by `runs.Run`
     lanes: int  # float32 values in a vector. Only the CPU has vectors, which can be added, multiplied and stored
 
     def parallel(self, shape: Sequence[Index]) -> AbstractContextManager[tuple[UOp, ...]]:

@@ -20,7 +20,8 @@ from pathlib import Path
 
 from torchless.core.routes import tuning
 from torchless.engine.backends.common import launch_trial
-from torchless.engine.backends.nvidia import nvidia_device, nvrtc_compiler
+from torchless.engine.backends.nvidia import cublas, nvidia_device, nvrtc_compiler
+from torchless.engine.backends.nvidia.nvidia_builder import dynamic_bytes
 from torchless.engine.runtime import cache
 
 HERE = Path(__file__).parent
@@ -59,7 +60,7 @@ def _as_call(statement):
 
 def _for_the_cpu(source, name, fields):
     return f"""#include "kernel.h"
-        {_ASM.sub(_as_call, source)}
+        {_ASM.sub(_as_call, re.sub("extern __shared__.*", "", source))}
         struct Parameters {{ {"; ".join(fields)}; }};
         extern "C" void run(Machine* own, const Parameters* given) {{
           machine = own;
@@ -77,18 +78,26 @@ def _parameter_bytes(fields):
 def install(executes=True):
     """Call it before `cuda` is first used. Without `executes`, launches are checked and kernels do not run."""
     folder = tempfile.TemporaryDirectory()
-    ctypes.CDLL(_library((HERE / "driver.cpp").read_text(), folder.name, "-O1", "-Wl,-soname,libcuda.so.1"))
+    driver = ctypes.CDLL(_library((HERE / "driver.cpp").read_text(), folder.name, "-O1", "-Wl,-soname,libcuda.so.1"))
 
     def binary(device, source):
         assert device.compile(source).startswith(b"//" if device.renderer.compiler.ptx else b"\x7fELF")
         sources.append(source)
         threads, name, parameters = re.search(r"__launch_bounds__\((\d+).*?\) (\w+)\((.*)\)", source).groups()
         fields = parameters.split(", ")
-        options = "-mf16c", "-mfma", "-ffp-contract=off", "-fwrapv"
+        options = (
+            "-mf16c",
+            "-mfma",
+            "-ffp-contract=off",
+            "-fwrapv",
+            "-fsanitize=alignment",
+            "-fsanitize-undefined-trap-on-error",
+        )
         path = _library(_for_the_cpu(source, name, fields), folder.name, *options) if executes else ""
-        return f"{_parameter_bytes(fields)} {threads} {path}".encode()
+        return f"{_parameter_bytes(fields)} {threads} {dynamic_bytes(source)} {path}".encode()
 
     nvidia_device.NvidiaDevice._binary = binary
+    cublas._library = lambda: driver if os.environ.get("MOCK_CUDA_CUBLAS") else None
     if not executes:
         launch_trial.passes = lambda *arguments: True
         tuning._is_sound, tuning.BUDGET_SECONDS = lambda problem, candidate: True, 0

@@ -11,13 +11,13 @@
 #include "threads.h"
 
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, NOT_READY = 600 };
-struct Function { void (*run)(Machine*, const void*); size_t nbytes, most_threads; };
+struct Function { void (*run)(Machine*, const void*); size_t nbytes, most_threads, shared_bytes, allowed_bytes; };
 struct NodeParameters { Function* function; unsigned grid[3], block[3], shared_bytes; void **parameters, **extra; };
 struct Node { NodeParameters launch; std::vector<char> arguments; size_t position; };
 typedef std::vector<Node*> Graph;
 typedef std::vector<Node> Instance;
 
-static const size_t MEMORY = 80ul << 30, STACK = 1 << 16;
+static const size_t MEMORY = 80ul << 30, STACK = 1 << 18, MOST_SHARED = 227 << 10;
 typedef std::map<char*, size_t> Blocks;
 static Blocks blocks, pinned;
 static size_t used;
@@ -75,6 +75,7 @@ static int fill(Node& node, const NodeParameters& launch) {
   if (launch.parameters || extra[0] != (void*)1 || extra[2] != (void*)2 || extra[4]) return INVALID_VALUE;
   size_t nbytes = *(size_t*)extra[3], threads = launch.block[0] * launch.block[1] * launch.block[2];
   if (nbytes != launch.function->nbytes || !threads || threads > launch.function->most_threads) return INVALID_VALUE;
+  if (launch.shared_bytes != launch.function->shared_bytes || launch.shared_bytes > launch.function->allowed_bytes) return INVALID_VALUE;
   if (!launch.grid[0] || launch.grid[0] >> 31 || launch.grid[1] >> 16 || launch.grid[2] >> 16) return INVALID_VALUE;
   node.launch = launch, node.arguments.assign((char*)extra[1], (char*)extra[1] + nbytes);
   return 0;
@@ -95,8 +96,12 @@ int cuGetErrorString(int, const char** text) { *text = "refused by the mock driv
 int cuDeviceGetCount(int* count) { *count = atoi(getenv("MOCK_CUDA_DEVICES") ?: "1"); return 0; }
 int cuDeviceGet(int* device, int index) { *device = index; return 0; }
 int cuDeviceGetName(char* name, int, int) { strcpy(name, "Mock of an H100"); return 0; }
-int cuDeviceComputeCapability(int* major, int* minor, int) { *major = 9, *minor = 0; return 0; }
-int cuDeviceGetAttribute(int* value, int attribute, int) { *value = attribute == 16 ? 132 : 0; return 0; }
+int cuDeviceComputeCapability(int* major, int* minor, int) {
+  int capability = atoi(getenv("MOCK_CUDA_CAPABILITY") ?: "90");
+  *major = capability / 10, *minor = capability % 10;
+  return 0;
+}
+int cuDeviceGetAttribute(int* value, int attribute, int) { *value = attribute == 16 ? 132 : attribute == 97 ? MOST_SHARED : 0; return 0; }
 int cuDeviceCanAccessPeer(int* can, int own, int peer) { *can = own != peer; return 0; }
 int cuCtxEnablePeerAccess(void*, unsigned) { return 0; }
 int cuDevicePrimaryCtxRetain(Stream** primary, int device) { *primary = contexts + device; return 0; }  // no cuCtxCreate
@@ -168,14 +173,20 @@ int cuMemcpyDtoH_v2(void* to, char* from, size_t nbytes) {
 }
 size_t mock_unfinished(int aside) { return (aside ? *side_streams[0] : contexts[0]).waiting.size(); }
 
-// The image is "BYTES THREADS PATH": the length of the parameters, the launch bounds and the library.
+// The image is "BYTES THREADS SHARED PATH": the length of the parameters, the launch bounds, the dynamic shared memory
+// and the library.
 int cuModuleLoadData(Function** module, char* image) {
   Function& function = *(*module = new Function());
   function.nbytes = strtol(image, &image, 10), function.most_threads = strtol(image, &image, 10);
+  function.shared_bytes = strtol(image, &image, 10);
   if (image[1]) function.run = (decltype(function.run))dlsym(dlopen(image + 1, RTLD_NOW), "run");
   return image[1] && !function.run ? INVALID_VALUE : 0;
 }
 int cuModuleGetFunction(Function** function, Function* module, const char*) { *function = module; return 0; }
+int cuFuncSetAttribute(Function* function, int attribute, int nbytes) {
+  function->allowed_bytes = nbytes;
+  return attribute == 8 && nbytes <= MOST_SHARED ? 0 : INVALID_VALUE;
+}
 int cuModuleUnload(Function*) { return 0; }
 int cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                    unsigned shared_bytes, void*, void** parameters, void** extra) {
@@ -209,4 +220,34 @@ int cuGraphLaunch(Instance* instance, void*) {
 }
 int cuGraphDestroy(Graph* graph) { for (Node* node : *graph) delete node; delete graph; return 0; }
 int cuGraphExecDestroy(Instance* instance) { delete instance; return 0; }
+
+// cuBLAS. Matrices are stored by columns.
+static double value(char* from, int type, long at) {
+  if (type != 14) return type == 2 ? ((_Float16*)from)[at] : type == 1 ? ((double*)from)[at] : ((float*)from)[at];
+  float wide = 0;
+  return memcpy((char*)&wide + 2, from + at * 2, 2), wide;
+}
+int cublasCreate_v2(Stream** handle) { NEEDS_CONTEXT; *handle = context; return 0; }
+int cublasSetMathMode(void*, int) { return 0; }
+int cublasGemmStridedBatchedEx(Stream* handle, int turns_a, int turns_b, int m, int n, int k, char* alpha, char* a, int a_type,
+                               int lda, long a_step, char* b, int b_type, int ldb, long b_step, char* beta, char* c,
+                               int c_type, int ldc, long c_step, int count, int precision, int algorithm) {
+  NEEDS_CONTEXT;
+  if (lda < (turns_a ? k : m) || ldb < (turns_b ? n : k) || ldc < m || a_type != b_type || algorithm != -1) return 7;
+  if (handle != context || (c_type != a_type && c_type) || (precision != (a_type == 1 ? 70 : 68) && (precision != 77 || a_type))) return 15;
+  context->add({[=, alpha = value(alpha, a_type == 1, 0), beta = value(beta, a_type == 1, 0)] {
+    for (int each = 0; each < count; each++) for (int j = 0; j < n; j++) for (int i = 0; i < m; i++) {
+      long at = each * c_step + j * ldc + i;
+      double total = beta ? beta * value(c, c_type, at) : 0;
+      for (int l = 0; l < k; l++)
+        total += alpha * value(a, a_type, each * a_step + (turns_a ? i * lda + l : l * lda + i))
+                       * value(b, b_type, each * b_step + (turns_b ? l * ldb + j : j * ldb + l));
+      if (c_type == 14) { float wide = total; unsigned bits; memcpy(&bits, &wide, 4); ((unsigned short*)c)[at] = (bits + 0x8000) >> 16; }
+      else if (c_type == 2) ((_Float16*)c)[at] = total;
+      else if (c_type == 1) ((double*)c)[at] = total;
+      else ((float*)c)[at] = total;
+    }
+  }});
+  return 0;
+}
 }

@@ -7,6 +7,12 @@ static Machine* machine;
 #define __launch_bounds__(...)
 #define __shared__ static
 #define __align__(nbytes) __attribute__((aligned(nbytes)))
+static unsigned char pooled[228 << 10] __align__(16);
+struct __align__(8) float2 { float x, y; };
+struct __align__(16) float4 { float x, y, z, w; };
+inline float2 make_float2(float x, float y) { return {x, y}; }
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+template <class Number> void atomicAdd(Number* to, Number value) { *to += value; }  // one thread runs at a time
 #define threadIdx (*machine->thread)
 #define blockIdx machine->block
 #define __syncthreads() machine->wait_for_block()
@@ -69,6 +75,29 @@ void mma(float& d0, float& d1, float& d2, float& d3, unsigned a0, unsigned a1, u
 }
 #define mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32 mma<false>
 #define mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32 mma<true>
+
+// These two keep their float32 in integer registers.
+template <class Value> void mma_k8(int** d, Value left, Value right) {
+  for (int i = 0; i < 4; i++) {
+    float total = bits_as<float>(*d[i]);
+    for (int k = 0; k < 8; k++) total += left(machine->lane / 4 + i / 2 * 8, k) * right(machine->lane % 4 * 2 + i % 2, k);
+    *d[i] = bits_as<int>(total);
+  }
+}
+typedef float (*Element)(int, int);
+inline void mma_sync_aligned_m16n8k8_row_col_f32_tf32_tf32_f32(int& d0, int& d1, int& d2, int& d3, int a0, int a1, int a2,
+                                                               int a3, int b0, int b1, ...) {
+  post(a0 & -8192, a1 & -8192, a2 & -8192, a3 & -8192, b0 & -8192, b1 & -8192);
+  int* d[] = {&d0, &d1, &d2, &d3};
+  mma_k8<Element>(d, [](int row, int k) { return bits_as<float>(machine->board[row % 8 * 4 + k % 4][row / 8 + k / 4 * 2]); },
+                  [](int column, int k) { return bits_as<float>(machine->board[column * 4 + k % 4][4 + k / 4]); });
+}
+inline void mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32(int& d0, int& d1, int& d2, int& d3, int a0, int a1, int b0, ...) {
+  post(a0, a1, b0);
+  int* d[] = {&d0, &d1, &d2, &d3};
+  mma_k8<Element>(d, [](int row, int k) { return widen(machine->board[row % 8 * 4 + k / 2][row / 8] >> k % 2 * 16, false); },
+                  [](int column, int k) { return widen(machine->board[column * 4 + k / 2][2] >> k % 2 * 16, false); });
+}
 
 template <bool turned> void ldmatrix(unsigned& r0, unsigned& r1, unsigned& r2, unsigned& r3, unsigned address) {
   post(address);

@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+from torch import _precision
 from torchless.core.primitives import settings
 from torchless.core.tensor import Tensor, devices, dtypes
 
@@ -110,6 +111,7 @@ def get_float32_matmul_precision() -> str:
 def set_float32_matmul_precision(precision: str) -> None:
     if precision not in ("highest", "high", "medium"):
         raise RuntimeError(f"{precision} is not one of 'highest', 'high', or 'medium'")
+    _precision.choose("matmul", "ieee" if precision == "highest" else "tf32")
     settings.matmul_precision = precision
 
 

@@ -13,6 +13,7 @@ from tinygrad import UOp, dtypes
 
 from torchless.mappings.language.declare import pointwise
 from torchless.mappings.language.fusable import fusable
+from torchless.mappings.language.gpu_kernel import GpuKernel
 from torchless.mappings.language.kernel import Array, Index, Kernel
 from torchless.mappings.language.pairs import Value, from_parts, parts
 
@@ -105,6 +106,12 @@ def scatter_at_once(k: Kernel, target: Array, fault: Array, values: Array, *indi
     """Where writes meet, any one of them stays."""
     with k.parallel(values.shape) as at, _located(k, at, target, fault, indices, wraps) as places:
         target[*at, *places] = values[at]
+
+
+def add_at_once(k: GpuKernel, target: Array, fault: Array, values: Array, *indices: Array, wraps: bool) -> None:
+    """Sums that meet are made in any order."""
+    with k.parallel(values.shape) as at, _located(k, at, target, fault, indices, wraps) as places:
+        k.add_atomically(target.memory, target.position((*at, *places)), values[at])
 
 
 @pointwise(kinds="bifc", masks=("mask",))

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from tinygrad import UOp
 
-from torchless.mappings.kernels.gpu.warps import WARP, Reading, Tile, Totals, multiplier
+from torchless.mappings.kernels.gpu.multipliers import multiplier
+from torchless.mappings.kernels.gpu.warps import Reading, Tile, Totals, warp_size
 from torchless.mappings.language.fusable import fusable
-from torchless.mappings.language.gpu_kernel import GpuKernel
+from torchless.mappings.language.gpu_kernel import Cores, GpuKernel
 from torchless.mappings.language.kernel import Array, Index
 
 STATISTICS = 2  # after the sums of a query's part: its largest score, and the total of its weights
@@ -19,7 +20,7 @@ class Heads(NamedTuple):
     keys: int  # in a tile
     depth: int  # of a key, rounded up to a multiple of 16
     width: int  # of a value, likewise
-    cores: str | None
+    cores: Cores | None
     in_chunks: bool
 
 
@@ -61,14 +62,14 @@ def attend_in_groups(
     """
     *batch_shape, parts, queries, _ = out.shape
     (keys, depth), width = key.shape[-2:], value.shape[-1]
-    threads, in_parts = heads.queries // 16 * WARP, not isinstance(parts, int)
+    threads, in_parts = heads.queries // 16 * warp_size(heads.cores), not isinstance(parts, int)
     dtype, lowest = query.format.computed, -math.inf
     key_tile = Tile(k, key, Reading(True, heads.in_chunks), heads.cores, heads.keys, heads.depth)
     value_tile = Tile(k, value, Reading(False, heads.in_chunks), heads.cores, heads.width, heads.keys)
     bands = (queries + heads.queries - 1) // heads.queries
     with k.groups([*batch_shape, parts, bands], threads) as (*batch, part, band):
-        warps = multiplier(k, threads, heads.cores)
-        first = k.settle(band * heads.queries + k.thread // WARP * 16)
+        warps = multiplier(k, threads, query.format, heads.cores)
+        first = k.settle(band * heads.queries + warps.warp * 16)
         end = k.settle((band * heads.queries + heads.queries).minimum(keys) if causal else keys, k.index_dtype)
         begin = k.settle(part * span if in_parts else 0, k.index_dtype)
         end = k.settle(end.minimum(begin + span)) if in_parts else end
@@ -98,12 +99,12 @@ def attend_in_groups(
             with k.when(at_edge), scores.rows() as (row, lower), scores.columns() as (column, along):
                 seen = start + along < ((first + lower + 1).minimum(keys) if causal else keys)
                 scores[row, column] = seen.where(scores[row, column], lowest)
-            new_tops = k.scratch(dtype, 2)
+            new_tops = k.scratch(dtype, scores.own_rows)
             with scores.rows() as (row, _):
                 new_tops[row] = tops[row]
                 with scores.columns() as (column, _):
                     new_tops[row] = _larger(new_tops[row], scores[row, column])
-            warps.across_rows(new_tops, _larger)
+            warps.across_rows(new_tops, scores.own_rows, _larger)
             with scores.rows() as (row, _):
                 top = new_tops[row]
                 reference = k.settle(_reference(top))
@@ -117,14 +118,15 @@ def attend_in_groups(
 
         fetch(key_tile, key, begin)
         asking = warps.held(query_value, heads.depth)
-        results, tops, sums = Totals(k, dtype, 1, heads.width // 8), k.scratch(dtype, 2), k.scratch(dtype, 2)
-        with k.unrolled(2) as row:
+        results = warps.totals(16, heads.width)
+        tops, sums = k.scratch(dtype, results.own_rows), k.scratch(dtype, results.own_rows)
+        with k.unrolled(results.own_rows) as row:
             tops[row], sums[row] = lowest, 0
         with k.loop((end - begin + heads.keys - 1) // heads.keys) as block:
             start = k.settle(begin + block * heads.keys)
             warps.await_fetches(0)
             fetch(value_tile, value, start)
-            scores = Totals(k, dtype, 1, heads.keys // 8)
+            scores = warps.totals(16, heads.keys)
             warps.add_product(scores, asking, key_tile)
             softmax_step(scores, start)
             weights = warps.reused(scores)
@@ -132,13 +134,13 @@ def attend_in_groups(
             fetch(key_tile, key, start + heads.keys)
             warps.add_product(results, weights, value_tile)
         warps.await_fetches(0)
-        warps.across_rows(sums, UOp.add)
+        warps.across_rows(sums, results.own_rows, UOp.add)
         with results.rows() as (row, lower), k.when(first + lower < queries):
             share = 1 if in_parts else k.settle(_share(sums[row]))
             with results.columns() as (column, along), k.when(along < width):
                 out[*batch, part, first + lower, along] = results[row, column] * share
             if in_parts:
-                with k.when((k.thread % 4).eq(0)):
+                with k.when(warps.is_first_in_row()):
                     out[*batch, part, first + lower, width] = tops[row]
                     out[*batch, part, first + lower, width + 1] = sums[row]
 

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from tinygrad import UOp
 from tinygrad.uop.ops import Ops
 
-from torchless.mappings.kernels.gpu.warps import WARP, Locate, Reading, Tile, Totals, multiplier
+from torchless.mappings.kernels.gpu.multipliers import multiplier
+from torchless.mappings.kernels.gpu.warps import WARP, Locate, Reading, Tile, warp_size
 from torchless.mappings.language.fusable import fusable
-from torchless.mappings.language.gpu_kernel import GpuKernel
+from torchless.mappings.language.gpu_kernel import Cores, GpuKernel
 from torchless.mappings.language.kernel import Array, Index
 
 MOST_TAPS = 31  # of a convolution, added up over its dimensions
@@ -24,7 +25,8 @@ class Tiling(NamedTuple):
     depth: int
     warps: tuple[int, int]  # down and across
     stages: int  # of the operands, which are fetched while an earlier one is multiplied
-    cores: str | None
+    cores: Cores | None
+    channels_last: bool  # of a convolution: the depth runs over channels first, and then taps
 
 
 class Operand(NamedTuple):
@@ -44,14 +46,16 @@ def _multiply(
     span: UOp,
     write: Callable[[Sequence[UOp], UOp, UOp, UOp], None],
 ) -> None:
-    sides, stages, threads = (tiling.rows, tiling.columns), tiling.stages, math.prod(tiling.warps) * WARP
+    sides, stages = (tiling.rows, tiling.columns), tiling.stages
+    threads = math.prod(tiling.warps) * warp_size(tiling.cores)
     tiles = [
         Tile(k, operand.array, operand.reading, tiling.cores, side, tiling.depth, stages)
         for operand, side in zip(operands, sides)
     ]
     counts = [(operand.outer + side - 1) // side for operand, side in zip(operands, sides)]
     with k.groups([*leading, *counts], threads) as (*batch, part, down, across):
-        warps, corner = multiplier(k, threads, tiling.cores), (k.settle(down * sides[0]), k.settle(across * sides[1]))
+        warps = multiplier(k, threads, operands[0].array.format, tiling.cores)
+        corner = k.settle(down * sides[0]), k.settle(across * sides[1])
         start = k.settle(part * span)
         end = k.settle((start + span).minimum(depth))
 
@@ -73,9 +77,8 @@ def _multiply(
             return unfinished
 
         height, width = tiling.rows // tiling.warps[0], tiling.columns // tiling.warps[1]
-        top = k.settle(k.thread // (WARP * tiling.warps[1]) * height)
-        left = k.settle(k.thread // WARP % tiling.warps[1] * width)
-        totals = Totals(k, operands[0].array.format.computed, height // 16, width // 8)
+        top, left = k.settle(warps.warp // tiling.warps[1] * height), k.settle(warps.warp % tiling.warps[1] * width)
+        totals = warps.totals(height, width)
         with k.unrolled(stages - 1) as step:
             for finish in fetch(step):
                 finish()
@@ -152,6 +155,11 @@ def tiled_convolution(
     # Along each dimension every tap has a bit, so one test tells whether a tap of a window is in the padding.
     first_bits = [sum(window.taps[:dim]) for dim in range(len(window.taps))]
 
+    # Where a tile is as deep as a warp is wide, each thread works out one tap for all.
+    shares_taps = (
+        tiling.cores and tiling.cores.takes == "fragments" and tiling.depth == WARP and not tiling.channels_last
+    )
+
     def of_window(batch: Sequence[UOp], place: UOp) -> tuple[Index, UOp]:
         image, *centre = k.unravel(place, places)
         corner = [k.settle(own * step - pad) for own, step, pad in zip(centre, window.stride, window.before)]
@@ -162,14 +170,17 @@ def tiled_convolution(
         return input.position((*batch, image, 0, *corner)), outside
 
     def of_tap(at: UOp) -> tuple[UOp, UOp]:
-        channel, *taps = k.unravel(k.settle(at), [input.shape[2], *window.taps])
+        if tiling.channels_last:
+            *taps, channel = k.unravel(k.settle(at), [*window.taps, input.shape[2]])
+        else:
+            channel, *taps = k.unravel(k.settle(at), [input.shape[2], *window.taps])
         position = input.position((0, 0, channel, *map(UOp.mul, taps, window.dilation)))
-        bits = sum(UOp.const(1 << bit, k.index_dtype).alu(Ops.SHL, tap) for bit, tap in zip(first_bits, taps))
+        bits = sum(UOp.const(1 << bit, k.index_dtype).alu(Ops.SHL, tap & 31) for bit, tap in zip(first_bits, taps))
         return k.settle(position, k.index_dtype), k.settle(bits)
 
     def locate(batch: Sequence[UOp], place: UOp, first: UOp, at: UOp) -> tuple[Index, UOp]:
         corner, outside = of_window(batch, place)
-        if tiling.cores:  # a tile is as deep as a warp is wide, so each thread works out one tap for all
+        if shares_taps:
             step, bits = (k.from_lane(part, at) for part in of_tap(first + k.thread % WARP))  # type: ignore[attr-defined]
         else:
             step, bits = of_tap(first + at)

@@ -1,18 +1,19 @@
-"""How the warps of a work group multiply tiles of matrices, with tensor cores or without.
+"""Tiles of matrices in a work group's memory, and the sums that its warps hold.
 
-Either way a warp's result is made of (16, 8) patches, and a thread holds the same four values of each. An operand's
-two dimensions are its `depth`, which the product sums over, and its `outer` one.
+A warp's result is made of patches, and a thread holds the same few values of each. An operand's two
+dimensions are its `depth`, which the product sums over, and its `outer` one.
 """
 
 import contextlib
-from abc import ABC, abstractmethod
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tinygrad import UOp, dtypes
 
-from torchless.mappings.language.gpu_kernel import GpuKernel, TensorCoreKernel
-from torchless.mappings.language.kernel import Array, Index, Memory
+from torchless.mappings.language.gpu_kernel import Cores, GpuKernel
+from torchless.mappings.language.kernel import Array, Index
+from torchless.mappings.language.runs import unpacked
 
 WARP = 32
 CHUNK_BYTES = 16
@@ -23,10 +24,29 @@ Values = Callable[[UOp, UOp], UOp]
 
 
 class Reading(NamedTuple):
-    """How to read an operand. `in_chunks` needs tensor cores, and runs of values that are whole aligned chunks."""
+    """How to read an operand. `in_chunks` needs runs of values that are whole aligned chunks."""
 
     along_depth: bool  # whether neighbours in memory are neighbours in depth
     in_chunks: bool
+
+
+def warp_size(cores: Cores | None) -> int:
+    return cores.threads if cores else WARP
+
+
+def share_size(bits: str) -> int:
+    """How many values of a coordinate one thread holds."""
+    return 1 << sum(map(str.isalpha, bits))
+
+
+def coordinate(bits: str, thread: UOp, number: Index) -> Any:
+    """Where a thread's value of that `number` is, as `Cores` spells it."""
+    total: Any = 0
+    for _, neighbours in itertools.groupby(enumerate(bits), lambda bit: ord(bit[1]) - bit[0]):
+        (place, first), *others = neighbours
+        source, lowest = (thread, int(first)) if first.isdigit() else (number, ord(first) - ord("a"))
+        total = total + source // (1 << lowest) % (2 << len(others)) * (1 << place)
+    return total
 
 
 def tile_values(outer: int, depth: int, along_depth: bool, itemsize: int) -> int:
@@ -39,11 +59,12 @@ class Tile:
     """Part of an operand in the group's memory, in several `stages`. Tensor `cores` take it as it is stored."""
 
     def __init__(
-        self, k: Any, array: Array, reading: Reading, cores: str | None, outer: int, depth: int, stages: int = 1
+        self, k: Any, array: Array, reading: Reading, cores: Cores | None, outer: int, depth: int, stages: int = 1
     ) -> None:
         dtype = array.format.stored if cores else array.format.computed
         self.depth, self.along_depth = depth, reading.along_depth
         self._k, self._array, self._in_chunks = k, array, reading.in_chunks
+        self._copies_async = cores is not None and cores.copies_async
         self._lines, self._run = self._oriented(outer, depth)
         self._size = tile_values(outer, depth, reading.along_depth, dtype.itemsize)
         self.memory = k.group_memory(dtype, self._size * stages)
@@ -57,7 +78,7 @@ class Tile:
 
     def fetch(self, threads: int, stage: Index, locate: Locate) -> Callable[[], None]:
         """Start to fill a stage, with zeros where there is no value. The function that is returned finishes that."""
-        k, source, format, stored = self._k, self._array.memory, self._array.format, self._array.format.stored
+        k, source, stored = self._k, self._array.memory, self._array.format.stored
         width = CHUNK_BYTES // stored.itemsize if self._in_chunks else 1
         per_line = self._run // width
         turns = -(-self._lines * per_line // threads)
@@ -72,38 +93,52 @@ class Tile:
                 with k.when(line < self._lines) if self._lines * per_line % threads else contextlib.nullcontext():
                     yield (turn, *self._oriented(line, at * width))
 
-        if self._in_chunks:
+        if self._in_chunks and self._copies_async:
             with own_places() as (_, outer, depth):
                 position, exists = locate(outer, depth)
                 to = self.memory, self.position(stage, outer, depth)
                 k.start_copy(to, (source, exists.where(position, 0)), exists)
             return lambda: None
-        held = k.scratch(stored, turns)
+        words = CHUNK_BYTES // 4 if self._in_chunks else 1
+        held = k.scratch(dtypes.uint32 if self._in_chunks else stored, turns * words)
         with own_places() as (turn, outer, depth):
             position, exists = locate(outer, depth)
-            held[turn] = exists.where(source[exists.where(position, 0)], 0)
+            position = exists.where(position, 0)
+            for word, value in enumerate(k.load_words(source, position, words) if words > 1 else [source[position]]):
+                held[turn * words + word] = exists.where(value, 0)
 
         def finish() -> None:
             with own_places() as (turn, outer, depth):
-                value = held[turn] if self.memory.dtype == stored else format.decode(held[turn], k.native_half)
-                self.memory[self.position(stage, outer, depth)] = value
+                self._put(self.position(stage, outer, depth), [held[turn * words + at] for at in range(words)])
 
         return finish
 
+    def _put(self, position: Index, held: list[UOp]) -> None:
+        format = self._array.format
+        if self.memory.dtype != format.stored:
+            for at, value in enumerate(unpacked(held, format.stored) if self._in_chunks else held):
+                self.memory[position + at] = format.decode(value, self._k.native_half)
+        elif self._in_chunks:
+            self._k.store_words(self.memory, position, held)
+        else:
+            self.memory[position] = held[0]
+
 
 class Totals:
-    """A warp's (16 * down, 8 * across) sums. A thread's own have a `row` below 2 * down, and a `column` below
-    2 * across.
-    """
+    """A warp's (height, width) sums, `down` by `across` patches. A thread's own are numbered by `row` and `column`."""
 
-    def __init__(self, k: GpuKernel, dtype: Any, down: int, across: int) -> None:
-        self.down, self.across, self._k = down, across, k
-        self.memory = k.scratch(dtype, down * across * 4)
-        with k.unrolled(down * across * 4) as at:
+    def __init__(self, k: GpuKernel, dtype: Any, patch: tuple[str, str], height: int, width: int) -> None:
+        self.height, self.width, self._k, self._patch = height, width, k, patch
+        self.down, self.across = height >> len(patch[0]), width >> len(patch[1])
+        self._rows, self._columns = map(share_size, patch)  # of a thread, in a patch
+        self.own_rows, self.per_patch = self.down * self._rows, self._rows * self._columns
+        self.memory = k.scratch(dtype, self.down * self.across * self.per_patch)
+        with k.unrolled(self.down * self.across * self.per_patch) as at:
             self.memory[at] = 0
 
     def _slot(self, row: UOp, column: UOp) -> UOp:
-        return (row // 2 * self.across + column // 2) * 4 + row % 2 * 2 + column % 2
+        patch = row // self._rows * self.across + column // self._columns
+        return patch * self.per_patch + row % self._rows * self._columns + column % self._columns
 
     def __getitem__(self, index: tuple[UOp, UOp]) -> UOp:
         return self.memory[self._slot(*index)]
@@ -114,161 +149,13 @@ class Totals:
     @contextlib.contextmanager
     def rows(self) -> Iterator[tuple[UOp, UOp]]:
         """Each of the thread's rows, and which of the warp's it is."""
-        with self._k.unrolled(self.down * 2) as row:
-            yield row, row * 8 + self._k.thread % WARP // 4
+        bits = self._patch[0]
+        with self._k.unrolled(self.own_rows) as row:
+            inside = coordinate(bits, self._k.thread, row % self._rows * self._columns)
+            yield row, row // self._rows * (1 << len(bits)) + inside
 
     @contextlib.contextmanager
     def columns(self) -> Iterator[tuple[UOp, UOp]]:
-        with self._k.unrolled(self.across * 2) as column:
-            yield column, column // 2 * 8 + self._k.thread % 4 * 2 + column % 2
-
-
-class Multiplier(ABC):
-    """A left operand is whatever `tiled`, `held` or `reused` returned."""
-
-    def __init__(self, k: GpuKernel, threads: int) -> None:
-        self._k, self._threads = k, threads
-
-    @abstractmethod
-    def tiled(self, tile: Tile, stage: Index, first_row: Index) -> Any: ...
-
-    @abstractmethod
-    def held(self, values: Values, depth: int) -> Any:
-        """16 rows that are used many times."""
-
-    @abstractmethod
-    def reused(self, totals: Totals) -> Any:
-        """16 rows of an earlier product."""
-
-    @abstractmethod
-    def add_product(
-        self, totals: Totals, left: Any, right: Tile, stage: Index = 0, first_column: Index = 0
-    ) -> None: ...
-
-    @abstractmethod
-    def across_rows(self, parts: Memory, combine: Values) -> None:
-        """Combine each of two values with those of the three other threads that share the same two rows."""
-
-    def close_fetches(self) -> None:  # noqa: B027
-        """End the fetches of one stage."""
-
-    def await_fetches(self, unfinished: int) -> None:
-        """Wait until the whole group has filled all stages but the latest, and has done with what it was reading."""
-        self._k.barrier()
-
-
-class Scalars(Multiplier):
-    """Ordinary multiplications of float32 or float64. A left operand is a function of the warp's row and a depth."""
-
-    def tiled(self, tile: Tile, stage: Index, first_row: Index) -> Values:
-        return lambda row, depth: tile.memory[tile.position(stage, first_row + row, depth)]
-
-    def held(self, values: Values, depth: int) -> Values:
-        return values
-
-    def reused(self, totals: Totals) -> Values:
-        k, pitch = self._k, totals.across * 8 + 4
-        shared = k.group_memory(totals.memory.dtype, self._threads // 2 * pitch)
-        first = k.settle(k.thread // WARP * 16)
-        with totals.rows() as (row, down), totals.columns() as (column, along):
-            shared[(first + down) * pitch + along] = totals[row, column]
-        k.barrier()
-        return lambda row, depth: shared[(first + row) * pitch + depth]
-
-    def add_product(self, totals: Totals, left: Values, right: Tile, stage: Index = 0, first_column: Index = 0) -> None:
-        k = self._k
-        factors = k.scratch(totals.memory.dtype, totals.down * 2)
-        with k.loop(right.depth) as depth:
-            with totals.rows() as (row, down):
-                factors[row] = left(down, depth)
-            with totals.columns() as (column, along):
-                other = right.memory[right.position(stage, first_column + along, depth)]
-                with totals.rows() as (row, _):
-                    totals[row, column] = factors[row] * other + totals[row, column]
-
-    def across_rows(self, parts: Memory, combine: Values) -> None:
-        k = self._k
-        shared = k.group_memory(parts.dtype, self._threads * 2)
-        with k.unrolled(2) as row:
-            shared[k.thread * 2 + row] = parts[row]
-        k.barrier()
-        with k.unrolled(2) as row:
-            first, second, third, fourth = (shared[(k.thread // 4 * 4 + other) * 2 + row] for other in range(4))
-            parts[row] = combine(combine(first, second), combine(third, fourth))
-
-
-Fragments = Callable[[Index, UOp], tuple[Memory, Index]]
-
-
-class TensorCores(Multiplier):
-    """A left operand gives a fragment for a patch's row, and for a step of 16 in depth."""
-
-    _k: TensorCoreKernel
-
-    def __init__(self, k: Any, threads: int, kind: str) -> None:
-        super().__init__(k, threads)
-        self._kind = kind
-
-    def _load(self, to: tuple[Memory, Index], tile: Tile, stage: Index, outer: Index, depth: UOp, left: bool) -> None:
-        """A (16, 16) square. A left fragment takes its quarters down first, and two right ones take them in depth."""
-        thread = self._k.thread
-        minor, major, line = thread // 8 % 2 * 8, thread // 16 % 2 * 8, thread % 8
-        outer, depth = (outer + minor, depth + major) if left else (outer + major, depth + minor)
-        start = tile.position(stage, *((outer + line, depth) if tile.along_depth else (outer, depth + line)))
-        self._k.load_squares(to, (tile.memory, start), not tile.along_depth)
-
-    def tiled(self, tile: Tile, stage: Index, first_row: Index) -> Fragments:
-        def fragment(patch: Index, step: UOp) -> tuple[Memory, Index]:
-            place = self._k.scratch(dtypes.uint32, 4), 0
-            self._load(place, tile, stage, first_row + patch * 16, step * 16, left=True)
-            return place
-
-        return fragment
-
-    def _paired(self, count: int, pair: Callable[[UOp], tuple[UOp, UOp]]) -> Fragments:
-        words = self._k.scratch(dtypes.uint32, count)
-        with self._k.unrolled(count) as word:
-            words[word] = self._k.pair(self._kind, *pair(word))
-        return lambda patch, step: (words, step * 4)
-
-    def held(self, values: Values, depth: int) -> Fragments:
-        def pair(word: UOp) -> tuple[UOp, UOp]:
-            row, at = word % 2 * 8 + self._k.thread % WARP // 4, word // 2 * 8 + self._k.thread % 4 * 2
-            return values(row, at), values(row, at + 1)
-
-        return self._paired(depth // 4, pair)
-
-    def reused(self, totals: Totals) -> Fragments:
-        return self._paired(totals.across * 2, lambda word: (totals.memory[word * 2], totals.memory[word * 2 + 1]))
-
-    def add_product(
-        self, totals: Totals, left: Fragments, right: Tile, stage: Index = 0, first_column: Index = 0
-    ) -> None:
-        k = self._k
-        columns = k.scratch(dtypes.uint32, totals.across * 2)
-        with k.unrolled(right.depth // 16) as step:
-            with k.unrolled(totals.across // 2) as two:
-                self._load((columns, two * 4), right, stage, first_column + two * 16, step * 16, left=False)
-            with k.unrolled(totals.down) as down:
-                rows = left(down, step)
-                with k.unrolled(totals.across) as along:
-                    patch = totals.memory, (down * totals.across + along) * 4
-                    k.multiply_fragments(self._kind, patch, rows, (columns, along * 2))
-
-    def across_rows(self, parts: Memory, combine: Values) -> None:
-        with self._k.unrolled(2) as row:
-            for distance in (1, 2):
-                own = parts[row]
-                parts[row] = combine(own, self._k.exchange(own, distance))
-
-    def close_fetches(self) -> None:
-        self._k.close_copies()
-
-    def await_fetches(self, unfinished: int) -> None:
-        self._k.await_copies(unfinished)
-        self._k.barrier()
-
-
-def multiplier(k: GpuKernel, threads: int, cores: str | None) -> Multiplier:
-    """`cores` names the operands' dtype if tensor cores are to multiply them."""
-    return TensorCores(k, threads, cores) if cores else Scalars(k, threads)
+        bits = self._patch[1]
+        with self._k.unrolled(self.across * self._columns) as column:
+            yield column, column // self._columns * (1 << len(bits)) + coordinate(bits, self._k.thread, column)

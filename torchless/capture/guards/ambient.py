@@ -12,7 +12,14 @@ from torchless.core.tensor import devices, dtypes
 from torchless.core.tensor.thread_state import mode
 
 _AUTOGRAD = operator.attrgetter("enabled", "inference", "detects_nan")
-_SETTINGS = operator.attrgetter("deterministic", "deterministic_warn_only", "matmul_precision", "pool.count")
+_SETTINGS = operator.attrgetter(
+    "deterministic",
+    "deterministic_warn_only",
+    "matmul_precision",
+    "pool.count",
+    "convolutions_allow_tf32",
+    "convolutions_are_deterministic",
+)
 
 
 def settings_in_force() -> tuple[Any, ...]:

@@ -25,6 +25,16 @@ def start(plan: Launch, *operands: Any) -> None:
         plan(*values)
 
 
+def preceded(plan: Launch, fill: Launch) -> Launch:
+    """One plan that takes one more tensor, from which `fill` first writes the output."""
+
+    def both(*values: Any) -> None:
+        fill(*values[:2], *values[-2:])
+        plan(*values[:-2])
+
+    return both
+
+
 class Place(NamedTuple):
     """A tensor operand of a recorded launch. `slot` stands for whichever storage a replay will use."""
 

@@ -1,5 +1,6 @@
 """Turns a recipe, which lists a launch's operands and the deferred work inside them, into a plan that launches it."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torchless.core.tensor.layout import Layout, merge_dims
 from torchless.engine.backends.cpu.cpu_device import host
 from torchless.engine.codegen.builder import Builder
 from torchless.engine.runtime.device import Device, Launch
+from torchless.mappings.language import runs
 from torchless.mappings.language.formats import Format
 from torchless.mappings.language.kernel import Index
 from torchless.mappings.language.pairs import Value, from_parts, parts
@@ -89,6 +91,9 @@ class Stored:
         for place, part in zip(self._places(index), parts(self.format.widen(value)), strict=True):
             self.memory[place] = self.format.encode(self._k.settle(part), self._k.native_half)
 
+    def along(self, run: runs.Run) -> Callable[[Any], Value]:
+        return run.load(self) if self._start is None and runs.suits(self) else lambda step: self[run.index(step)]
+
 
 class Computed:
     """The kernels' `Array` for deferred work. Each step is rounded to its dtype, as if it had been stored."""
@@ -99,6 +104,15 @@ class Computed:
 
     def __getitem__(self, index: Any) -> Value:
         return self._evaluate(index, {})
+
+    def along(self, run: runs.Run) -> Callable[[Any], Value]:
+        loaded = {id(leaf): leaf.along(run) for leaf in self._leaves}
+        return lambda step: self._evaluate(None, {key: value(step) for key, value in loaded.items()})
+
+    @functools.cached_property
+    def _leaves(self) -> list[Stored]:
+        found = (own._leaves if isinstance(own, Computed) else [own] for own in self._operands)
+        return list(dict.fromkeys(leaf for leaves in found for leaf in leaves if isinstance(leaf, Stored)))
 
     def _evaluate(self, index: Any, known: dict[int, Value]) -> Value:
         for operand in self._operands:

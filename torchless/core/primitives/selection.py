@@ -15,7 +15,7 @@ from torchless.core.dispatch.state import active, intercepts
 from torchless.core.dispatch.traits import traits
 from torchless.core.lazy import fusion
 from torchless.core.lazy.plans import computes
-from torchless.core.primitives import index_errors, settings, writing
+from torchless.core.primitives import atomic_sums, index_errors, settings, writing
 from torchless.core.primitives.pointwise import copied, filled
 from torchless.core.primitives.transfer import from_array, to_array
 from torchless.core.tensor import Tensor, devices, dtypes, empty, strides, uninitialised, wrap
@@ -24,7 +24,8 @@ from torchless.mappings.kernels.common import gather_scatter
 
 _BUSY_GPU = 1 << 14  # threads
 _MOST_OWNERS = 128
-_ORDERED_UP_TO = 1024  # on a GPU, longer assignments give up the CPU's rule that the last duplicate stays
+_ORDERED_UP_TO = 1024  # on a GPU, longer writes give up the CPU's order: of sums, and of which duplicate stays
+_WIDENED = 8  # times the values. A half-precision target up to this size is summed in float32, which has atomics
 _MASK_BLOCK = 512
 
 
@@ -187,8 +188,14 @@ def write(target: Tensor, selection: Selection, indices: Any, values: Tensor, ki
         fusion.launch(gather_scatter.scatter, outputs, source, 1, *places, kind=kind, **options)
     else:
         turns = math.prod(size for size, dim in zip(selection.shape, selection.follows, strict=True) if dim is None)
-        if kind == "assign" and turns > _ORDERED_UP_TO and not settings.deterministic:
+        in_any_order = turns > _ORDERED_UP_TO and not settings.deterministic
+        is_sum = kind == "sum" and in_any_order
+        if kind == "assign" and in_any_order:
             fusion.launch(gather_scatter.scatter_at_once, outputs, source, *places, **options)
+        elif is_sum and atomic_sums.are_sound(own.device, dtype):
+            fusion.launch(gather_scatter.add_at_once, outputs, source, *places, **options)
+        elif is_sum and dtype in (dtypes.float16, dtypes.bfloat16) and own.dense and own.numel <= _WIDENED * count:
+            return writing.write(target, write(target.float(), selection, indices, values.float(), kind), True)
         else:
             owners = max(min(_BUSY_GPU * turns // max(count, 1), _MOST_OWNERS, turns), 1)
             fusion.launch(

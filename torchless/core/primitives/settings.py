@@ -1,6 +1,9 @@
 """What the setters at the top of `torch` set. Read them as `settings.name`."""
 
-from typing import Any
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 from torchless.engine.backends.cpu.cpu_device import pool
 
@@ -8,6 +11,7 @@ __all__ = ["pool"]
 
 deterministic = deterministic_warn_only = False
 matmul_precision = "highest"  # a lower one permits, and does not require, faster and coarser products
+convolutions_allow_tf32, convolutions_are_deterministic = True, False  # cuDNN's switches
 interop_threads = 0
 
 divided_for_threads: list[Any] = []
@@ -19,3 +23,34 @@ def set_threads(count: int) -> None:
         pool.count = count
         for cache in divided_for_threads:
             cache.cache_clear()
+
+
+class _Thread(threading.local):
+    in_convolution = False
+
+
+_thread, Arguments, Result = _Thread(), ParamSpec("Arguments"), TypeVar("Result")
+
+
+def as_convolution(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """The products that it makes follow the switches for convolutions."""
+
+    @functools.wraps(function)
+    def marked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        outer = _thread.in_convolution
+        try:
+            _thread.in_convolution = True
+            return function(*args, **kwargs)
+        finally:
+            _thread.in_convolution = outer
+
+    return marked
+
+
+def allows_tf32() -> bool:
+    return convolutions_allow_tf32 if _thread.in_convolution else matmul_precision != "highest"
+
+
+def is_choice_fixed() -> bool:
+    """Whether a GPU must take the same kernel in every run, whatever its timings say."""
+    return deterministic or (convolutions_are_deterministic and _thread.in_convolution)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from torchless.core.lazy import fusion
 from torchless.core.primitives.reducing import reduced
+from torchless.core.primitives.settings import as_convolution
 from torchless.core.routes import winograd
 from torchless.core.routes.geometry import Geometry
 from torchless.core.routes.matmul import multiply
@@ -67,6 +68,7 @@ def _by_group(tensor: Tensor, groups: int) -> Tensor:
     return tensor.transpose(0, 1).reshape(groups, tensor.shape[1] // groups, -1)
 
 
+@as_convolution
 def in_one_gpu_kernel(
     out: Layout, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
 ) -> Tensor | None:
@@ -76,6 +78,7 @@ def in_one_gpu_kernel(
     return route and route(weight, input, bias)
 
 
+@as_convolution
 def correlate(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     (filters, per_group, *sizes), groups, precise = weight.shape, geometry.groups, dtypes.computed(input.dtype)
     kernel, rank = tuple(sizes), len(sizes)
@@ -126,6 +129,7 @@ def _by_channel(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     return result.as_strided((*result.shape[:3], *output), (*result.stride()[:3], *steps)) if is_one_run else result
 
 
+@as_convolution
 def input_gradient(gradient: Tensor, weight: Tensor, geometry: Geometry, sizes: Shape) -> Tensor:
     """The adjoint in the input, which has spatial `sizes`: a transposed convolution."""
     (filters, per_group, *kernel), groups, precise = weight.shape, geometry.groups, dtypes.computed(gradient.dtype)
@@ -160,6 +164,7 @@ def input_gradient(gradient: Tensor, weight: Tensor, geometry: Geometry, sizes: 
     return _placed(canvas.transpose(0, 1), canvas.new_zeros(shape), tuple(-pad for pad in geometry.before))
 
 
+@as_convolution
 def weight_gradient(input: Tensor, gradient: Tensor, geometry: Geometry, kernel: Shape) -> Tensor:
     """The adjoint in the weight."""
     shape, precise = (gradient.shape[1], input.shape[1] // geometry.groups, *kernel), dtypes.computed(input.dtype)

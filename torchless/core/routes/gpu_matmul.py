@@ -29,7 +29,7 @@ def streams(left: Layout, right: Layout) -> bool:
 
 
 def _is_for_teams(left: Layout, right: Layout) -> bool:
-    has_cores = any(candidate.tensor_cores for candidate in tiling.offered(left).product)
+    has_cores = left.dtype.itemsize == 2 and any(getattr(own, "cores", None) for own in tiling.offered(left).product)
     return streams(left, right) and not (min(left.shape[-2], right.shape[-1]) > 1 and has_cores)
 
 
@@ -46,23 +46,20 @@ def route(out: Layout, left: Layout, right: Layout) -> Route | None:
     scheduled = [
         candidate
         for candidate in tiling.offered(left).product
-        if isinstance(candidate, Scheduled)
-        and not is_thin
-        and (candidate.tensor_cores or (is_large and tiled.candidates))
+        if isinstance(candidate, Scheduled) and not is_thin and (candidate.cores or (is_large and tiled.candidates))
     ]
 
     def fitted(candidate: Any) -> Route:
-        return (
-            _scheduled(out, left, right, candidate.tensor_cores) if candidate in scheduled else tiled.route(candidate)
-        )
+        return _scheduled(out, left, right, candidate.cores) if candidate in scheduled else tiled.route(candidate)
 
     def trial(candidate: Any) -> None:
         if candidate in scheduled:
-            trials.scheduled_product(_scheduled, left, candidate.tensor_cores)
+            trials.scheduled_product(_scheduled, left, candidate.cores)
         else:
             tiled.trial(candidate)
 
-    candidates = [*tiled.candidates, *scheduled]
+    fitting = {*tiled.candidates, *scheduled}
+    candidates = [candidate for candidate in tiling.offered(left).product if candidate in fitting]
     problem = tiled._replace(candidates=candidates, route=fitted, trial=trial, is_costly=scheduled.__contains__)
     return tuning.chosen(problem, is_large)
 

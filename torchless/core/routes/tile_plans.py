@@ -9,6 +9,7 @@ from typing import Any
 
 from torchless.core.lazy import fusion
 from torchless.core.lazy.launch import start
+from torchless.core.primitives.pointwise import copied
 from torchless.core.primitives.reducing import reduced
 from torchless.core.routes.geometry import Geometry
 from torchless.core.tensor import Tensor, dtypes, strides, wrap
@@ -17,7 +18,7 @@ from torchless.core.tensor.storage import Storage
 from torchless.engine.runtime.candidates import AttentionTiles, Tiles
 from torchless.engine.runtime.device import Launch
 from torchless.mappings.kernels.gpu import gpu_attention, gpu_products
-from torchless.mappings.kernels.gpu.warps import CHUNK_BYTES, WARP, Reading, tile_values
+from torchless.mappings.kernels.gpu.warps import CHUNK_BYTES, Reading, tile_values, warp_size
 
 Route = Callable[..., Tensor]
 """Takes the tensors whose layouts it was made for. Of these it uses only the storages and offsets."""
@@ -30,19 +31,19 @@ def _covering(size: int, step: int) -> int:
 
 
 def _itemsize(tiles: Tiles | AttentionTiles, dtype: dtypes.dtype) -> int:
-    return (dtype if tiles.tensor_cores else dtypes.computed(dtype)).itemsize
+    return (dtype if tiles.cores else dtypes.computed(dtype)).itemsize
 
 
-def _in_chunks(tiles: Tiles | AttentionTiles, operand: Layout, dim: int) -> bool:
+def _in_chunks(operand: Layout, dim: int) -> bool:
     steps = zip(operand.shape, operand.strides, strict=True)
     others = [stride for at, (size, stride) in enumerate(steps, -len(operand.shape)) if at != dim and size > 1]
     is_aligned = operand.strides[dim] == 1 and not any(count % CHUNK for count in (operand.shape[dim], *others))
-    return is_aligned and tiles.tensor_cores
+    return is_aligned and operand.dtype.itemsize <= 4 and operand.backend is not None and operand.backend.moves_words
 
 
-def _reading(tiles: Tiles, operand: Layout) -> Reading:
+def _reading(operand: Layout) -> Reading:
     along_depth = operand.strides[-1] <= operand.strides[-2] or operand.shape[-2] == 1
-    return Reading(along_depth, _in_chunks(tiles, operand, -1 if along_depth else -2))
+    return Reading(along_depth, _in_chunks(operand, -1 if along_depth else -2))
 
 
 def product_needs(tiles: Tiles, dtype: dtypes.dtype) -> tuple[int, int]:
@@ -52,7 +53,7 @@ def product_needs(tiles: Tiles, dtype: dtypes.dtype) -> tuple[int, int]:
         max(tile_values(outer, tiles.depth, along_depth, itemsize) for along_depth in (False, True))
         for outer in (tiles.rows, tiles.columns)
     )
-    return tiles.warps[0] * tiles.warps[1] * WARP, values * itemsize * tiles.stages
+    return tiles.warps[0] * tiles.warps[1] * warp_size(tiles.cores), values * itemsize * tiles.stages
 
 
 def _multiplying(
@@ -72,8 +73,7 @@ def _multiplying(
     parts = -(-depth // span)
     whole = packed((parts, *out.shape), dtypes.computed(out.dtype) if parts > 1 else out.dtype, out.device)
     entries = arranged(whole), *operands, span, *[bias] * bool(bias)
-    cores = operands[0].dtype._name if tiles.tensor_cores else None
-    tiling = gpu_products.Tiling(tiles.rows, tiles.columns, tiles.depth, tiles.warps, tiles.stages, cores)
+    tiling = gpu_products.Tiling(*tiles)
 
     @functools.cache
     def plan(*is_aligned: bool) -> Launch:
@@ -98,7 +98,7 @@ def product(tiles: Tiles, parts: int, out: Layout, left: Layout, right: Layout, 
         (left, right),
         bias and expanded(bias, out.shape),
         lambda whole: strides.permuted(whole, (*range(1, rank + 1), 0, rank + 1, rank + 2)),
-        (_reading(tiles, left), _reading(tiles, right)),
+        (_reading(left), _reading(right)),
     )
 
 
@@ -109,7 +109,26 @@ def filter_matrices(weight: Layout, groups: int) -> Layout | None:
 def convolution(
     tiles: Tiles, parts: int, out: Layout, weight: Layout, input: Layout, bias: Layout | None, geometry: Geometry
 ) -> Route:
-    groups, matrices = geometry.groups, filter_matrices(weight, geometry.groups)
+    if not tiles.channels_last:
+        return _convolution(tiles, parts, out, weight, input, bias, geometry)
+    ordered = _with_channels_last(weight), _with_channels_last(input)
+    route = _convolution(tiles, parts, out, *ordered, bias, geometry)
+
+    def arranged(tensor: Tensor, given: Layout, wanted: Layout) -> Tensor:
+        return tensor if given is wanted else copied(wrap(tensor._storage, given, tensor._offset), wanted)
+
+    return lambda *operands: route(*map(arranged, operands, (weight, input), ordered), *operands[2:])
+
+
+def _with_channels_last(layout: Layout) -> Layout:
+    return packed(layout.shape, layout.dtype, layout.device, (0, *range(2, len(layout.shape)), 1))
+
+
+def _convolution(
+    tiles: Tiles, parts: int, out: Layout, weight: Layout, input: Layout, bias: Layout | None, geometry: Geometry
+) -> Route:
+    groups, by_depth = geometry.groups, strides.permuted(weight, (0, *range(2, len(weight.shape)), 1))
+    matrices = filter_matrices(by_depth if tiles.channels_last else weight, groups)
     assert matrices is not None
 
     def by_group(layout: Layout, dim: int) -> Layout:
@@ -124,7 +143,7 @@ def convolution(
         (matrices, strides.transposed(by_group(input, 1), 0, 1)),
         bias and by_group(bias, 0),
         lambda whole: strides.permuted(by_group(whole, 2), (2, 0, 3, 1, *range(4, len(out.shape) + 2))),
-        (_reading(tiles, matrices), Reading(along_depth=False, in_chunks=False)),
+        (_reading(matrices), Reading(along_depth=tiles.channels_last, in_chunks=tiles.channels_last)),
         window=gpu_products.Window(weight.shape[2:], geometry.stride, geometry.before, geometry.dilation),
     )
 
@@ -132,10 +151,12 @@ def convolution(
 def attention_needs(tiles: AttentionTiles, key: Layout, value: Layout) -> tuple[int, int]:
     """A work group's threads, and the bytes that it shares."""
     (depth, width), itemsize = (_covering(own.shape[-1], 16) for own in (key, value)), _itemsize(tiles, key.dtype)
-    threads = tiles.queries // 16 * WARP
+    threads = tiles.queries // 16 * warp_size(tiles.cores)
     values = tile_values(tiles.keys, depth, True, itemsize) + tile_values(width, tiles.keys, False, itemsize)
-    passing = 0 if tiles.tensor_cores else tiles.queries * (tiles.keys + 4) + 4 * threads
-    return threads, (values + passing) * itemsize
+    if tiles.cores and tiles.cores.takes == "fragments":
+        return threads, values * itemsize
+    passing = tile_values(tiles.queries, tiles.keys, True, itemsize)
+    return threads, (values + passing) * itemsize + 4 * threads * dtypes.computed(key.dtype).itemsize
 
 
 def attention(tiles: AttentionTiles, parts: int, out: Layout, layouts: Sequence[Layout], causal: bool) -> Route:
@@ -150,8 +171,8 @@ def attention(tiles: AttentionTiles, parts: int, out: Layout, layouts: Sequence[
         tiles.keys,
         _covering(key.shape[-1], 16),
         _covering(width, 16),
-        key.dtype._name if tiles.tensor_cores else None,
-        _in_chunks(tiles, key, -1) and _in_chunks(tiles, value, -1),
+        tiles.cores,
+        _in_chunks(key, -1) and _in_chunks(value, -1),
     )
     unaligned, settings = heads._replace(in_chunks=False), dict[str, Any](batch=len(batch), causal=causal)
 

@@ -7,17 +7,19 @@ from typing import Any
 
 from torchless.core.lazy.plans import computes
 from torchless.core.primitives.scheduled import tinygrad_dtype
-from torchless.core.routes import tile_plans, trials, tuning
+from torchless.core.routes import library_products, tile_plans, trials, tuning
 from torchless.core.routes.geometry import Geometry
 from torchless.core.routes.tile_plans import CHUNK, Route
 from torchless.core.tensor import Tensor, devices, strides, wrap
 from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, expanded, packed
-from torchless.engine.runtime.candidates import AttentionTiles, Candidates, Tiles
+from torchless.engine.runtime.candidates import AttentionTiles, Candidates, Library, Tiles
 from torchless.engine.runtime.device import Device
 from torchless.mappings.kernels.gpu import gpu_products
 
 LARGE = 1 << 22  # multiplications, from which tiles are faster than a thread for each result
 MANY_SCORES = 1 << 20
+LIBRARY_WORK, _FEW_ROWS = 1 << 28, 16
+MANY_PLACES = 1024  # of a convolution's result, from which it pays to reorder the weights
 _SHORTEST_PART = 256
 _SMALL_TILE = 64 * 64  # results. A larger tile pays only if the product fills the GPU with them
 
@@ -25,11 +27,9 @@ _SMALL_TILE = 64 * 64  # results. A larger tile pays only if the product fills t
 def offered(operand: Layout) -> Candidates:
     dtype, backend = operand.dtype, operand.backend
     is_ordinary = dtype.is_floating_point and dtype.itemsize > 1
-    return (
-        backend.candidates(tinygrad_dtype(dtype))
-        if backend and is_ordinary and computes(backend, dtype)
-        else Candidates()
-    )
+    if backend and is_ordinary and computes(backend, dtype):
+        return backend.candidates(tinygrad_dtype(dtype))
+    return Candidates()
 
 
 def _has_room(backend: Device, threads: int, nbytes: int) -> bool:
@@ -62,23 +62,27 @@ def _multiplication(
         if operand.device is not arguments[0].device:
             raise devices.mismatch(arguments[0].device, operand.device)
 
-    def groups(tiles: Tiles) -> int:
-        return count * -(-rows // tiles.rows) * -(-columns // tiles.columns)
+    def groups(tiles: Any) -> int:
+        return count * -(-rows // tiles.rows) * -(-columns // tiles.columns) if isinstance(tiles, Tiles) else 1
 
-    def suits(tiles: Tiles) -> bool:
+    def suits(tiles: Any) -> bool:
+        if isinstance(tiles, Library):  # its launches cannot join a graph, so it is for long ones
+            is_long = math.prod(sizes) >= LIBRARY_WORK and min(rows, columns) > _FEW_ROWS
+            return is_long and library_products.suits(*arguments[:3])
+        if not isinstance(tiles, Tiles):
+            return False
         is_filled = 2 * rows > tiles.rows and 2 * columns > tiles.columns
         fills_gpu = is_filled and groups(tiles) * max(depth // 2048, 1) >= backend.units
-        pays = (tiles.tensor_cores or math.prod(sizes) >= LARGE) and (
-            fills_gpu or tiles.rows * tiles.columns <= _SMALL_TILE
-        )
-        return pays and _has_room(backend, *tile_plans.product_needs(tiles, dtype))
+        pays = (tiles.cores and dtype.itemsize == 2) or math.prod(sizes) >= LARGE
+        has_room = _has_room(backend, *tile_plans.product_needs(tiles, dtype))
+        return bool(pays) and has_room and (fills_gpu or tiles.rows * tiles.columns <= _SMALL_TILE)
 
     return tuning.Problem(
         primitive,
         backend,
         (tuning.octaves(*sizes), *map(_storage_class, arguments[:4]), *arguments[4:]),
         math.prod(sizes),
-        [tiles for tiles in candidates if isinstance(tiles, Tiles) and suits(tiles)],
+        list(filter(suits, candidates)),
         lambda tiles: route(tiles, _parts(backend, groups(tiles), depth), *arguments),
         lambda tiles: trial(tiles, _parts(backend, groups(tiles), depth), *arguments),
     )
@@ -87,7 +91,7 @@ def _multiplication(
 def product_problem(out: Layout, left: Layout, right: Layout, bias: Layout | None = None) -> tuning.Problem:
     sizes = math.prod(out.shape[:-2]), out.shape[-2], out.shape[-1], left.shape[-1]
     arguments = out, left, right, bias
-    return _multiplication("product", offered(left).product, sizes, arguments, tile_plans.product, trials.product)
+    return _multiplication("product", offered(left).product, sizes, arguments, trials.product_route, trials.product)
 
 
 def product(out: Layout, left: Layout, right: Layout, bias: Layout | None = None) -> Route | None:
@@ -103,18 +107,17 @@ def convolution(out: Layout, weight: Layout, input: Layout, bias: Layout | None,
     is_depthwise = groups > 1 and weight.shape[1] == 1
     if is_depthwise or sum(taps) > gpu_products.MOST_TAPS or not out.numel * input.numel:
         return None
-    if (matrices := tile_plans.filter_matrices(weight, groups)) is None:
-        return None
+    matrices = tile_plans.filter_matrices(weight, groups)
     is_plain = max(*taps, *geometry.stride, groups) == 1 and not any(geometry.before + geometry.after)
-    if is_plain and places >= 128 and (columns := strides.reshaped(input, (images, depth, places))):
+    if matrices and is_plain and places >= 128 and (columns := strides.reshaped(input, (images, depth, places))):
         flat = packed((images, filters, places), out.dtype, out.device)
         left = expanded(matrices, (images, filters, depth))
         route = product(flat, left, columns, bias and strides.unsqueezed(bias, 1))
         return route and (lambda *operands: wrap(route(*operands)._storage, out))
     sizes, arguments = (groups, filters // groups, images * places, depth), (out, weight, input, bias, geometry)
-    problem = _multiplication(
-        "convolution", offered(input).convolution, sizes, arguments, tile_plans.convolution, trials.convolution
-    )
+    may_reorder = not weight.shape[1] % CHUNK and (images * places >= MANY_PLACES or matrices is None)
+    candidates = [own for own in offered(input).convolution if (may_reorder if own.channels_last else matrices)]
+    problem = _multiplication("convolution", candidates, sizes, arguments, tile_plans.convolution, trials.convolution)
     return tuning.chosen(problem, problem.work >= LARGE)
 
 
@@ -127,7 +130,7 @@ def attention_route(result: Layout, causal: bool, *operands: Layout) -> Route | 
     scores = math.prod(batch) * queries * keys
 
     def suits(tiles: AttentionTiles) -> bool:
-        pays = (tiles.tensor_cores or scores >= MANY_SCORES) and 0 < depth <= tiles.widest_head >= width
+        pays = (tiles.cores is not None or scores >= MANY_SCORES) and 0 < depth <= tiles.widest_head >= width
         return pays and _has_room(backend, *tile_plans.attention_needs(tiles, *layouts[1:3]))
 
     def parts(tiles: AttentionTiles) -> int:

@@ -12,14 +12,15 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from torchless.core.primitives import transfer
-from torchless.core.routes import tile_plans
+from torchless.core.routes import library_products, tile_plans
 from torchless.core.routes.geometry import Geometry
 from torchless.core.routes.tile_plans import CHUNK, Route
 from torchless.core.tensor import Tensor, dtypes, wrap
 from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, expanded, packed, strided
 from torchless.engine.runtime import cache
-from torchless.engine.runtime.candidates import AttentionTiles, Tiles
+from torchless.engine.runtime.candidates import AttentionTiles, Library, Tiles
 
+_FOR_A_LIBRARY = Tiles(32, 48, 32, (1, 1), 2)  # only its sizes count
 _ROUNDING = 2.0**-7  # of a result, which may be bfloat16. Sums of small integers have no other error
 
 
@@ -74,29 +75,34 @@ def _compare(got: Tensor, wanted: np.ndarray, slack: float = 0.0) -> None:
         raise ArithmeticError("it gave wrong values")
 
 
-def product(tiles: Tiles, parts: int, out: Layout, left: Layout, right: Layout, bias: Layout | None) -> None:
-    """Raises unless the route that `tile_plans.product` makes of these arguments is sound."""
+def product_route(candidate: Any, *arguments: Any) -> Route:
+    return (library_products.product if isinstance(candidate, Library) else tile_plans.product)(candidate, *arguments)
+
+
+def product(candidate: Any, parts: int, out: Layout, left: Layout, right: Layout, bias: Layout | None) -> None:
+    """Raises unless the route that `product_route` makes of these arguments is sound."""
+    tiles = _FOR_A_LIBRARY if isinstance(candidate, Library) else candidate
     batch, depth = _few(out.shape[:-2]), _beyond(tiles.depth * tiles.stages, left.shape[-1])
     rows, columns = _beyond(tiles.rows, out.shape[-2]), _beyond(tiles.columns, out.shape[-1])
     small = packed((*batch, rows, columns), out.dtype, out.device)
     operands = _miniature(left, (*batch, rows, depth)), _miniature(right, (*batch, depth, columns))
     bias = bias and _miniature(expanded(bias, out.shape), small.shape)
-    _once(_try_product, small, *operands, bias, tiles, min(parts, 2))
+    _once(_try_product, small, *operands, bias, candidate, min(parts, 2))
 
 
-def _try_product(out: Layout, left: Layout, right: Layout, bias: Layout | None, tiles: Tiles, parts: int) -> None:
+def _try_product(out: Layout, left: Layout, right: Layout, bias: Layout | None, tiles: Any, parts: int) -> None:
     (first, second, *added), tensors = _drawn(left, right, bias)
-    _compare(tile_plans.product(tiles, parts, out, left, right, bias)(*tensors), first @ second + sum(added))
+    _compare(product_route(tiles, parts, out, left, right, bias)(*tensors), first @ second + sum(added))
 
 
-def scheduled_product(route_for: Callable[..., Route], left: Layout, tensor_cores: bool) -> None:
+def scheduled_product(route_for: Callable[..., Route], left: Layout, cores: bool) -> None:
     """tinygrad makes a kernel for each shape, so one small product stands for them all."""
-    _once(_try_scheduled, packed((32, 32), left.dtype, left.device), route_for, tensor_cores)
+    _once(_try_scheduled, packed((32, 32), left.dtype, left.device), route_for, cores)
 
 
-def _try_scheduled(square: Layout, route_for: Callable[..., Route], tensor_cores: bool) -> None:
+def _try_scheduled(square: Layout, route_for: Callable[..., Route], cores: bool) -> None:
     (first, second), tensors = _drawn(square, square)
-    _compare(route_for(square, square, square, tensor_cores)(*tensors), first @ second)
+    _compare(route_for(square, square, square, cores)(*tensors), first @ second)
 
 
 def convolution(

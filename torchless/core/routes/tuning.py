@@ -45,6 +45,15 @@ def octaves(*sizes: int) -> tuple[int, ...]:
 
 def chosen(problem: Problem, is_large: bool) -> Route | None:
     """None if no candidate is sound. A small problem takes the first that is, and so do deterministic algorithms."""
+    exact = [own for own in problem.candidates if not getattr(own, "uses_tf32", False)]
+    route = _chosen(problem._replace(candidates=exact), is_large)
+    if route is None or len(exact) == len(problem.candidates):
+        return route
+    coarse = functools.cache(lambda: _chosen(problem, is_large) or route)
+    return lambda *operands: (coarse() if settings.allows_tf32() else route)(*operands)
+
+
+def _chosen(problem: Problem, is_large: bool) -> Route | None:
     preferred = next((candidate for candidate in problem.candidates if _is_sound(problem, candidate)), None)
     if preferred is None:
         return None
@@ -54,7 +63,7 @@ def chosen(problem: Problem, is_large: bool) -> Route | None:
     winners = {False: fixed} if problem.work < WORTH_A_RACE else {}
 
     def run(*operands: Any) -> Tensor:
-        if settings.deterministic:
+        if settings.is_choice_fixed():
             return fixed(*operands)
         if (searches := compiled.thread.mode.searches) not in winners:
             winners[searches] = problem.route(_winner(problem, preferred, operands, searches))

@@ -56,11 +56,23 @@ class Memory:
         self.dtype = buffer.dtype
         self._code, self._buffer, self._index_dtype, self._offset = code, buffer, index_dtype, offset
 
-    def address(self, position: Index) -> UOp:
+    def absolute(self, position: Index) -> UOp:
+        """From the start of the buffer, which is aligned."""
         index = self._code.value(position, self._index_dtype if isinstance(position, int) else None)
-        if self._offset is not None:
-            index = self._code.value(self._offset + index)
-        return self._code.emit(Ops.INDEX, self._buffer, index)
+        return index if self._offset is None else self._code.value(self._offset + index)
+
+    def address(self, position: Index) -> UOp:
+        return self._code.emit(Ops.INDEX, self._buffer, self.absolute(position))
+
+    def address_of_words(self, position: Index, count: int) -> UOp:
+        """As a vector of float32, the one type of vector that every renderer has."""
+        return self._code.emit(
+            Ops.SHRINK,
+            self._buffer,
+            self.absolute(position),
+            self._code.value(count, dtypes.int32),
+            dtype=dtypes.float32,
+        )
 
     def __getitem__(self, position: Index) -> UOp:
         return self._code.emit(Ops.LOAD, self.address(position))
@@ -72,7 +84,7 @@ class Memory:
 
 class Builder(ABC):
     on_gpu: bool
-    native_half = False
+    native_half = moves_words = False
     _instructions = Instructions
 
     def __init__(self, renderer: Renderer, index_dtype: DType) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 from tinygrad import UOp, dtypes
 from tinygrad.dtype import AddrSpace, DType
@@ -20,6 +21,7 @@ class GpuBuilder(Builder):
     on_gpu = True
     largest_team = 256
     item_threads = 128
+    atomic_adds: ClassVar[dict[DType, str]] = {}  # the statement for each dtype, of an address and a value
     thread: UOp
     _team_size: UOp | None = None
 
@@ -58,6 +60,35 @@ class GpuBuilder(Builder):
     def unrolled(self, count: int) -> contextlib.AbstractContextManager[UOp]:
         return self.loop(count)
 
+    def _text(self, text: str, *sources: UOp, dtype: DType = dtypes.void) -> UOp:
+        return self._code.emit(Ops.CUSTOM, *sources, arg=text, dtype=dtype)
+
+    def _elements(self, vector: UOp, count: int) -> list[UOp]:
+        return [self._code.emit(Ops.INDEX, vector, self.settle(at, dtypes.int32)) for at in range(count)]
+
+    def load_words(self, memory: Memory, position: Index, count: int) -> list[UOp]:
+        vector = self._code.emit(Ops.LOAD, memory.address_of_words(position, count))
+        return [self.settle(word.bitcast(dtypes.uint32)) for word in self._elements(vector, count)]
+
+    def store_words(self, memory: Memory, position: Index, words: Sequence[UOp]) -> None:
+        vector = self._code.emit(Ops.STACK, *[self.settle(word.bitcast(dtypes.float32)) for word in words])
+        self._code.emit(Ops.STORE, memory.address_of_words(position, len(words)), vector)
+
+    def add_atomically(self, memory: Memory, position: Index, value: UOp) -> None:
+        self._text(self.atomic_adds[memory.dtype], memory.address(position), self.settle(value, memory.dtype))
+
+    def multiply_matrices(
+        self, sizes: tuple[int, int, int], threads: int, dtype: DType, *shares: Sequence[UOp]
+    ) -> list[UOp]:
+        def operand(value: UOp) -> UOp:  # bfloat16 stays bits, which is how AMD's compilers take it
+            return self.settle(value.bitcast(dtype) if dtype == dtypes.half else value)
+
+        left, right = ([*map(operand, share)] for share in shares[:2])
+        vectors = [self._code.emit(Ops.STACK, *values) for values in (left, right, [*map(self.settle, shares[2])])]
+        rows, columns, depth = sizes
+        described = (columns, rows, depth), dtype, self._renderer.target.device, threads, None
+        return self._elements(self._code.emit(Ops.WMMA, *vectors, arg=described), len(shares[2]))
+
     @contextlib.contextmanager
     def teams(self, shape: Sequence[Index]) -> Iterator[tuple[UOp, ...]]:
         with self.groups(shape, self.largest_team) as index:
@@ -89,9 +120,6 @@ class GpuBuilder(Builder):
 
 class UnrollingBuilder(GpuBuilder):
     """For the dialects of C++ that have `#pragma unroll`."""
-
-    def _text(self, text: str, *sources: UOp, dtype: DType = dtypes.void) -> UOp:
-        return self._code.emit(Ops.CUSTOM, *sources, arg=text, dtype=dtype)
 
     def unrolled(self, count: int) -> contextlib.AbstractContextManager[UOp]:
         self._text("#pragma unroll")

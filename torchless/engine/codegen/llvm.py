@@ -55,8 +55,19 @@ def _verbatim(ctx: dict[UOp, str], x: UOp) -> str:
     return str(x.arg.format(*(ctx[source] for source in x.src), result=ctx[x]))
 
 
+def _address_of_words(ctx: dict[UOp, str], x: UOp) -> str:
+    """The index counts the buffer's own values."""
+    buffer, index, _ = x.src
+    return (
+        f"  {ctx[x]} = getelementptr inbounds {ldt(buffer.dtype)}, ptr {ctx[buffer]}, {ldt(index.dtype)} {ctx[index]}"
+    )
+
+
 IEEE_FLOATS = PatternMatcher(
     [(UPat(tuple(_FLOAT_INSTRUCTIONS), src=UPat(dtype=dtypes.floats), name="x"), _float_instruction)]
+)
+GPU_RULES = IEEE_FLOATS + PatternMatcher(
+    [(UPat(Ops.CUSTOM, name="x"), _verbatim), (UPat(Ops.SHRINK, name="x"), _address_of_words)]
 )
 
 

@@ -22,6 +22,8 @@ _UNSIGNED = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.uint32, 8: dtypes.uint
 class Instructions:
     """A kernel's body as it is written. Emitted values are opaque: nothing is rewritten across them."""
 
+    has_exp2 = False  # an instruction for float32 that is good to two units in the last place
+
     def __init__(self, renderer: Renderer, index_dtype: DType) -> None:
         self.body: list[UOp] = []
         self._native = renderer.code_for_op
@@ -79,6 +81,8 @@ class Instructions:
             return self._cast(sources[0], dtype)
         if op is Ops.BITCAST:
             return self.emit(op, self.value(sources[0]), arg=dtype)
+        if op is Ops.WHERE and sources[0].is_variable and sources[0].arg.name == "has_exp2":
+            return self.value(sources[1 if self.has_exp2 else 2], dtype)  # see `mappings.elementwise.elementary`
         if op is Ops.WHERE:
             return self.emit(op, self.value(sources[0]), *(self.value(source, dtype) for source in sources[1:]))
         if op in GroupOp.Comparison:
@@ -142,3 +146,7 @@ class Instructions:
         if op in _POLYNOMIALS and not self._is_native(op, dtype):
             return self.value(_POLYNOMIALS[op](first), dtype)
         return self.emit(op, *operands)
+
+
+class InstructionsWithExp2(Instructions):
+    has_exp2 = True

@@ -3,6 +3,22 @@
 from typing import NamedTuple
 
 
+class Cores(NamedTuple):
+    """A matrix instruction, which a warp runs together. `mappings.language.gpu_kernel.Cores` explains the fields."""
+
+    name: str
+    threads: int
+    left: tuple[str, str]
+    right: tuple[str, str]
+    result: tuple[str, str]
+    takes: str = "stored"
+    is_transposed: bool = False
+    copies_async: bool = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+
 class Tiles(NamedTuple):
     """A product or a convolution in which each work group makes one tile of the result."""
 
@@ -11,7 +27,12 @@ class Tiles(NamedTuple):
     depth: int  # of the operands, at a time
     warps: tuple[int, int]  # down and across. Each takes a multiple of 16 rows and of 16 columns
     stages: int  # of the operands, which are fetched while an earlier one is multiplied
-    tensor_cores: bool = False
+    cores: Cores | None = None
+    channels_last: bool = False  # a convolution puts its operands in that order, and loads channels together
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.cores is not None and self.cores.takes == "tf32"
 
 
 class AttentionTiles(NamedTuple):
@@ -20,18 +41,36 @@ class AttentionTiles(NamedTuple):
     queries: int  # of a work group: 16 for each warp
     keys: int  # at a time
     widest_head: int = 256
-    tensor_cores: bool = False
+    cores: Cores | None = None
 
 
 class Scheduled(NamedTuple):
     """A product by the kernel that tinygrad schedules for its sizes."""
 
-    tensor_cores: bool
+    cores: bool
+
+
+class Library(NamedTuple):
+    """A product by the vendor's BLAS, through `Device.library_product`."""
+
+    name: str
+    uses_tf32: bool = False
+
+
+class Matrices(NamedTuple):
+    """An operand of a library's product. One of its last two strides is 1."""
+
+    dtype: str
+    itemsize: int
+    strides: tuple[int, int, int]  # between matrices, rows and columns
 
 
 class Candidates(NamedTuple):
     """For one dtype, in order of preference. Without one that fits, a primitive takes its plain kernel."""
 
-    product: tuple[Tiles | Scheduled, ...] = ()
+    product: tuple[Tiles | Scheduled | Library, ...] = ()
     convolution: tuple[Tiles, ...] = ()
     attention: tuple[AttentionTiles, ...] = ()
+
+    def before(self, others: "Candidates") -> "Candidates":
+        return Candidates(*(own + rest for own, rest in zip(self, others, strict=True)))  # type: ignore[operator]

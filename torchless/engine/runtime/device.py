@@ -15,7 +15,7 @@ from tinygrad.renderer import Renderer
 from torchless.engine.codegen.builder import Blueprint, Builder
 from torchless.engine.environment import using_tinygrad
 from torchless.engine.runtime import cache, progress
-from torchless.engine.runtime.candidates import Candidates
+from torchless.engine.runtime.candidates import Candidates, Library, Matrices
 from torchless.engine.runtime.hardware_report import Report
 from torchless.engine.runtime.markers import Marker
 from torchless.engine.runtime.memory_pool import Block, MemoryPool
@@ -35,6 +35,8 @@ class Device(ABC):
     capability = (0, 0)  # NVIDIA's compute capability, or AMD's as ROCm gives it
     dlpack_place: tuple[int, int] | None = None  # its kind and number, if other libraries can share its memory
     has_addresses = False  # whether a handle is an address in the GPU's memory
+    has_tf32 = False
+    moves_words = False  # whether one load or store of up to 16 aligned bytes beats several
     most_threads = 1  # in a work group
     group_memory = 0  # bytes that a work group can share
     fuses_from = 8192  # smaller results are computed at once, since deferring costs more than a launch
@@ -52,6 +54,13 @@ class Device(ABC):
     def candidates(self, dtype: DType) -> Candidates:
         """The tiled kernels that it offers for operands of a floating dtype."""
         return Candidates()
+
+    def library_product(self, library: Library, sizes: tuple[int, ...], adds: bool, *operands: Matrices) -> Launch:
+        """For (count, rows, columns, depth), and the result and both operands. It `adds` to the result or not."""
+        raise NotImplementedError
+
+    def adds_atomically(self, dtype: DType) -> bool:
+        return False
 
     @classmethod
     def toolkit(cls) -> tuple[str, str] | None:

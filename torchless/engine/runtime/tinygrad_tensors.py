@@ -44,6 +44,8 @@ def computed(device: Device, tensor: Tensor) -> tuple[Tensor, Block | None]:
     if not tensor.numel():
         return tensor, None
     tensor = (tensor.clone(device.tinygrad_name) if tensor.device is None else tensor.contiguous()).realize()
+    if tensor.uop.buffer.offset % 16:  # type: ignore[union-attr]
+        tensor = tensor.clone().realize()  # kernels rely on a block's being aligned
     return tensor, _block(device, tensor.uop)
 
 

@@ -1,10 +1,19 @@
 """Switches for the native libraries under PyTorch.
 
-They only permit a faster or less precise method. torchless uses none of those libraries, so the switches keep their
-values and change nothing.
+They only permit a faster or less precise method. Those for TF32 and for deterministic convolutions take effect. The
+others keep their values and change nothing.
 """
 
+import sys
+from types import ModuleType
+
+from torch import _precision
 from torch._submodules import import_on_access
 
-fp32_precision = "none"
+
+class _Backends(ModuleType):
+    fp32_precision = _precision.switch("generic")
+
+
+sys.modules[__name__].__class__ = _Backends
 __getattr__ = import_on_access(__name__)

@@ -5,16 +5,18 @@ from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
+from torch import _precision
 from torch._gpus import is_available as is_built
 from torch._switches import switched
 
-matmul = SimpleNamespace(
-    allow_tf32=False,
-    allow_fp16_reduced_precision_reduction=True,
-    allow_bf16_reduced_precision_reduction=True,
-    allow_fp16_accumulation=False,
-    fp32_precision="none",
-)
+
+class _Cublas:
+    allow_tf32, fp32_precision = _precision.older_switch("matmul", off="ieee"), _precision.switch("matmul")
+    allow_fp16_reduced_precision_reduction = allow_bf16_reduced_precision_reduction = True
+    allow_fp16_accumulation = False
+
+
+matmul = _Cublas()
 _attention = dict.fromkeys(("enable_flash", "enable_math", "enable_mem_efficient", "enable_cudnn"), True)
 for _switch in _attention:
     globals()[f"{_switch}_sdp"] = functools.partial(_attention.__setitem__, _switch)

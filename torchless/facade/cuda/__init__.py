@@ -56,8 +56,7 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 
 def is_tf32_supported() -> bool:
-    """Products of float32 are always computed in full precision."""
-    return False
+    return is_available() and _gpus.backend().has_tf32
 
 
 def get_arch_list() -> list[str]:

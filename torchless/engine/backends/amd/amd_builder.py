@@ -1,17 +1,19 @@
-"""Kernels for AMD's GPUs as LLVM, where ROCm's compiler is missing."""
+"""Kernels for AMD's GPUs: as HIP, or as LLVM where ROCm's compiler is missing."""
 
 import contextlib
 import re
 from collections.abc import Iterator
+from typing import ClassVar
 
 from tinygrad import UOp, dtypes
 from tinygrad.dtype import DType
 from tinygrad.renderer import Renderer
+from tinygrad.renderer.llvmir import ldt
 from tinygrad.uop.ops import Ops
 
 from torchless.engine.codegen.builder import Blueprint
-from torchless.engine.codegen.gpu_builder import GpuBuilder
-from torchless.engine.codegen.lowering import Instructions
+from torchless.engine.codegen.gpu_builder import GpuBuilder, UnrollingBuilder
+from torchless.engine.codegen.lowering import InstructionsWithExp2
 
 _ALLOCA = re.compile(r"(?m)^  (%\w+) = alloca (.*)$")
 
@@ -23,13 +25,25 @@ def with_private_arrays(source: str) -> str:
     )
 
 
-class _AmdInstructions(Instructions):
+class HipBuilder(UnrollingBuilder):
+    native_half, _instructions = True, InstructionsWithExp2
+    atomic_adds: ClassVar = dict.fromkeys(
+        (dtypes.float32, dtypes.float64, dtypes.int32, dtypes.int64),
+        "__hip_atomic_fetch_add({}, {}, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);",
+    )
+
+
+class _AmdInstructions(InstructionsWithExp2):
     def _is_native(self, op: Ops, dtype: DType) -> bool:
         return dtype != dtypes.float64 and super()._is_native(op, dtype)
 
 
 class AmdLlvmBuilder(GpuBuilder):
-    _instructions = _AmdInstructions
+    native_half, _instructions = True, _AmdInstructions
+    atomic_adds: ClassVar = {
+        dtype: f'  atomicrmw {"f" * dtypes.is_float(dtype)}add ptr {{}}, {ldt(dtype)} {{}} syncscope("agent") monotonic'
+        for dtype in HipBuilder.atomic_adds
+    }
 
     def __init__(self, renderer: Renderer, index_dtype: DType) -> None:
         super().__init__(renderer, index_dtype)

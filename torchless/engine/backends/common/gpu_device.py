@@ -56,6 +56,7 @@ class GpuDevice(Device):
     is_host = has_blas = False
     builder_class = GpuBuilder
     most_threads = 256
+    moves_words = True
 
     def __init__(self, runtime: Any) -> None:
         super().__init__()
@@ -72,7 +73,7 @@ class GpuDevice(Device):
         self._exact_renderer = tinygrad_compat.extended(
             self.renderer,
             {Ops.FDIV: lambda a, b, dtype: f"({a}/{b})"},
-            llvm.IEEE_FLOATS if isinstance(self.renderer, LLVMRenderer) else None,
+            llvm.GPU_RULES if isinstance(self.renderer, LLVMRenderer) else None,
         )
         self._lock = threading.RLock()  # tinygrad's runtimes are not thread-safe
         self._programs: dict[str, Any] = {}  # kept for good, since queues and graphs know them by address
@@ -94,11 +95,20 @@ class GpuDevice(Device):
         return _opened[runtime]
 
     def candidates(self, dtype: DType) -> Candidates:
-        """Tensor cores for which we have no tiles are left to tinygrad's scheduler."""
-        cores = self.renderer.tensor_cores
-        if dtype.itemsize == 2 and any((core.dtype_in, core.dtype_out) == (dtype, dtypes.float32) for core in cores):
-            return Candidates((Scheduled(tensor_cores=True),))
-        return portable_tiles.candidates(dtype, prefers_large=self.renderer.shared_max >= 48 << 10)
+        ordinary = portable_tiles.candidates(dtype, prefers_large=self.renderer.shared_max >= 48 << 10)
+        if (on_cores := self._on_cores(dtype)) is None:
+            return ordinary
+        kinds = {(core.dtype_in, core.dtype_out) for core in self.renderer.tensor_cores}
+        if dtype.itemsize == 2 and (dtype, dtypes.float32) in kinds:
+            on_cores = on_cores.before(Candidates((Scheduled(cores=True),)))
+        return on_cores.before(ordinary)
+
+    def _on_cores(self, dtype: DType) -> Candidates | None:
+        """The tiles of its matrix instructions. Ordinary ones stand behind them, in case they all fail."""
+        return None
+
+    def adds_atomically(self, dtype: DType) -> bool:
+        return dtype in self.builder_class.atomic_adds
 
     def _after_fork(self) -> None:
         self._forked = True
@@ -167,7 +177,9 @@ class GpuDevice(Device):
     # Kernels.
 
     def _builder(self, wide: bool) -> Builder:
-        return self.builder_class(self._exact_renderer, dtypes.int64 if wide else dtypes.int32)
+        builder = self.builder_class(self._exact_renderer, dtypes.int64 if wide else dtypes.int32)
+        builder.moves_words = self.moves_words
+        return builder
 
     def _binary(self, source: str) -> bytes:
         return self.compile(source)

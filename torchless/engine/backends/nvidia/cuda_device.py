@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
+from tinygrad.dtype import DType
 from tinygrad.runtime.ops_cuda import check, cuda
 
 from torchless.engine import tinygrad_compat
@@ -19,10 +20,12 @@ from torchless.engine.backends.common import launch_trial
 from torchless.engine.backends.common.copy_queue import CopyQueueDevice
 from torchless.engine.backends.common.gpu_device import Dispatch
 from torchless.engine.backends.common.queueing import RELEASING_GIL, address
-from torchless.engine.backends.nvidia import nvrtc_compiler
+from torchless.engine.backends.nvidia import cublas, nvrtc_compiler
+from torchless.engine.backends.nvidia.nvidia_builder import dynamic_bytes
 from torchless.engine.backends.nvidia.nvidia_device import NvidiaDevice
 from torchless.engine.codegen import llvm
-from torchless.engine.runtime.device import Device
+from torchless.engine.runtime.candidates import Candidates, Library, Matrices
+from torchless.engine.runtime.device import Device, Launch
 from torchless.engine.runtime.hardware_report import Report
 from torchless.engine.runtime.markers import Marker
 from torchless.engine.runtime.memory_pool import Block
@@ -78,9 +81,9 @@ each:
   br i1 %direct, label %launch, label %update
 launch:
   %function = extractvalue %Header %header, 0
-{"".join(f"  %size{field} = extractvalue %Header %header, {field}{chr(10)}" for field in range(1, 7))}
+{"".join(f"  %size{field} = extractvalue %Header %header, {field}{chr(10)}" for field in range(1, 8))}
   %launched = call {llvm.ABI}i32 %launch_kernel(ptr %function, i32 %size1, i32 %size2, i32 %size3, i32 %size4,
-                                                i32 %size5, i32 %size6, i32 0, ptr null, ptr null, ptr %extra)
+                                                i32 %size5, i32 %size6, i32 %size7, ptr null, ptr null, ptr %extra)
   br label %test
 update:
   %node1 = insertvalue {{%Header, ptr, ptr}} zeroinitializer, %Header %header, 0
@@ -168,6 +171,7 @@ class CudaDevice(CopyQueueDevice, NvidiaDevice):
         super().__init__(runtime)
         report = self.report()
         self.name, self.units = report.name, report.multi_processor_count
+        self.group_memory = max(self.group_memory, self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
         functions = cuda.dll.cuCtxSetCurrent, cuda.dll.cuLaunchKernel, cuda.dll.cuGraphExecKernelNodeSetParams
         self._driver = struct.pack("4P", *map(address, (*functions, runtime.context)))
         self._state = self._driver + struct.pack("P", 0)
@@ -193,12 +197,41 @@ class CudaDevice(CopyQueueDevice, NvidiaDevice):
         with tinygrad_compat.primary_cuda_contexts():
             return super().open(backend, index)
 
-    def _ask_driver(self) -> Report:
-        def attribute(name: str) -> int:
-            value, code = ctypes.c_int(), getattr(cuda, f"CU_DEVICE_ATTRIBUTE_{name}")
-            check(cuda.cuDeviceGetAttribute(ctypes.byref(value), code, self.runtime.cu_device))
-            return value.value
+    def candidates(self, dtype: DType) -> Candidates:
+        return Candidates(cublas.candidates(dtype, self.capability, self.has_tf32)).before(super().candidates(dtype))
 
+    @functools.cached_property
+    def _cublas(self) -> cublas.Session:
+        self._select()
+        return cublas.Session()
+
+    def library_product(self, library: Library, sizes: tuple[int, ...], adds: bool, *operands: Matrices) -> Launch:
+        multiply = self._cublas.product(library.uses_tf32, sizes, adds, *operands)
+
+        def launch(*arguments: int) -> None:
+            with self._lock:
+                self._submit_waiting()
+                self._await_uploads(arguments)
+                self._require_own_process()
+                self._select()
+                totals.gpu_launches += 1
+                multiply(*arguments)
+
+        return launch
+
+    def _program(self, name: str, source: str, letters: str) -> Any:
+        program = super()._program(name, source, letters)
+        if (nbytes := dynamic_bytes(source)) != program.smem:
+            check(cuda.cuFuncSetAttribute(program.prg, cuda.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes))
+            program.smem = nbytes
+        return program
+
+    def _attribute(self, name: str) -> int:
+        value, code = ctypes.c_int(), getattr(cuda, f"CU_DEVICE_ATTRIBUTE_{name}")
+        check(cuda.cuDeviceGetAttribute(ctypes.byref(value), code, self.runtime.cu_device))
+        return value.value
+
+    def _ask_driver(self) -> Report:
         name, free, total = ctypes.create_string_buffer(256), ctypes.c_size_t(), ctypes.c_size_t()
         self._select()
         check(cuda.cuDeviceGetName(name, len(name), self.runtime.cu_device))
@@ -207,11 +240,11 @@ class CudaDevice(CopyQueueDevice, NvidiaDevice):
             name.value.decode(),
             total.value,
             free.value,
-            multi_processor_count=attribute("MULTIPROCESSOR_COUNT"),
-            clock_rate=attribute("CLOCK_RATE"),
-            memory_clock_rate=attribute("MEMORY_CLOCK_RATE"),
-            memory_bus_width=attribute("GLOBAL_MEMORY_BUS_WIDTH"),
-            is_integrated=bool(attribute("INTEGRATED")),
+            multi_processor_count=self._attribute("MULTIPROCESSOR_COUNT"),
+            clock_rate=self._attribute("CLOCK_RATE"),
+            memory_clock_rate=self._attribute("MEMORY_CLOCK_RATE"),
+            memory_bus_width=self._attribute("GLOBAL_MEMORY_BUS_WIDTH"),
+            is_integrated=bool(self._attribute("INTEGRATED")),
             driver="CUDA {}.{}".format(*_driver_version()),
         )
 
@@ -292,7 +325,9 @@ class CudaDevice(CopyQueueDevice, NvidiaDevice):
         check(cuda.cuMemcpyDtoH_v2(data.ctypes.data, block.handle, data.nbytes))
 
     def _header(self, dispatch: Dispatch, nbytes: int) -> bytes:
-        return _HEADER.pack(address(dispatch.program.prg), *dispatch.groups, *dispatch.lanes, 0, nbytes)
+        return _HEADER.pack(
+            address(dispatch.program.prg), *dispatch.groups, *dispatch.lanes, dispatch.program.smem, nbytes
+        )
 
     def _try_launching(self) -> bool:
         def run(dispatch: Dispatch, launches: Sequence[Sequence[Any]]) -> None:

@@ -1,12 +1,17 @@
 """Kernels for NVIDIA's GPUs, with the instructions that tinygrad's renderer does not offer one by one."""
 
+import itertools
+import re
 from collections.abc import Sequence
+from typing import ClassVar
 
 from tinygrad import UOp, dtypes
+from tinygrad.dtype import AddrSpace
 
 from torchless.engine.backends.nvidia.nvrtc_compiler import EXACT
 from torchless.engine.codegen.builder import Blueprint, Index, Memory
 from torchless.engine.codegen.gpu_builder import UnrollingBuilder
+from torchless.engine.codegen.lowering import InstructionsWithExp2
 
 Place = tuple[Memory, Index]
 
@@ -17,7 +22,9 @@ _HALF = """struct half {
   half() = default;
   __device__ half(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
   __device__ operator float() const { float value; asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits)); return value; }
-};"""
+};
+struct __align__(4) half2 { half x, y; };
+__device__ half2 make_half2(half x, half y) { return {x, y}; }"""
 _SHARED = "(unsigned)__cvta_generic_to_shared"
 _FUNCTIONS = {
     **{
@@ -49,12 +56,32 @@ _FUNCTIONS = {
 }}""",
 }
 _KINDS = {"float16": "f16", "bfloat16": "bf16"}
+_MOST_STATIC = 48 << 10  # bytes of a group's memory. A launch asks for more
+_SHARED_BY_TWO = 80 << 10  # up to this, few enough registers for two groups: one computes while the other waits
+_DECLARATION = re.compile(r"__shared__ __align__\(16\) ([\w ]+) (\w+)\[\d+\];")
+_DYNAMIC = "// Dynamic shared memory: "
+
+
+def _with_dynamic_memory(source: str, sizes: Sequence[int]) -> str:
+    ends = list(itertools.accumulate((-(-nbytes // 16) * 16 for nbytes in sizes), initial=0))
+    starts = iter(ends)
+    source = _DECLARATION.sub(lambda found: f"{found[1]}* {found[2]} = ({found[1]}*)(pooled + {next(starts)});", source)
+    return f"{_DYNAMIC}{ends[-1]}\nextern __shared__ __align__(16) unsigned char pooled[];\n{source}"
+
+
+def dynamic_bytes(source: str) -> int:
+    """Of the group's memory, which each launch of this kernel must ask for."""
+    return int(source.partition(_DYNAMIC)[2].partition("\n")[0] or 0)
 
 
 class NvidiaBuilder(UnrollingBuilder):
-    """Its methods need sm_80. `mappings.language.gpu_kernel.TensorCoreKernel` describes them."""
+    """Its own methods need sm_80. `mappings.language.gpu_kernel.TensorCoreKernel` describes them."""
 
-    native_half = True
+    native_half, _instructions = True, InstructionsWithExp2
+    atomic_adds: ClassVar = {
+        **dict.fromkeys((dtypes.float32, dtypes.float64, dtypes.int32), "atomicAdd({}, {});"),
+        dtypes.int64: "atomicAdd((unsigned long long*){}, (unsigned long long){});",
+    }
     largest_team = 1024
     item_threads = 256  # a GPU starts only so many work groups in a second
 
@@ -89,8 +116,11 @@ class NvidiaBuilder(UnrollingBuilder):
     def finish(self, name: str) -> Blueprint:
         blueprint = super().finish(name)
         source = blueprint.source.replace("#include <cuda_fp16.h>", _HALF)
-        if blueprint.lanes == 256:  # few enough registers for two groups, one of which computes while the other waits
+        shared = [each.max_numel() * each.dtype.itemsize for each in self._scratch if each.addrspace is AddrSpace.LOCAL]
+        if blueprint.lanes == 256 and sum(shared) <= _SHARED_BY_TWO:
             source = source.replace("__launch_bounds__(256)", "__launch_bounds__(256, 2)")
+        if sum(shared) > _MOST_STATIC:
+            source = _with_dynamic_memory(source, shared)
         called = [f"{_INLINE} {text}\n" for function, text in _FUNCTIONS.items() if f"{function}(" in source]
         blueprint.source = "".join([EXACT, *called, source])
         return blueprint

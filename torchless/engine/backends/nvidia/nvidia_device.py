@@ -1,5 +1,6 @@
 """What NVIDIA's GPUs have in common, whichever driver serves them: the compiler, the tiles and the peak rates."""
 
+import os
 from typing import Any
 
 from tinygrad import dtypes
@@ -8,25 +9,35 @@ from tinygrad.renderer.cstyle import CUDARenderer
 from tinygrad.uop.ops import Ops
 
 from torchless.engine import tinygrad_compat
+from torchless.engine.backends.common import portable_tiles
 from torchless.engine.backends.common.gpu_device import GpuDevice
 from torchless.engine.backends.nvidia import nvrtc_compiler
 from torchless.engine.backends.nvidia.nvidia_builder import NvidiaBuilder
-from torchless.engine.runtime.candidates import AttentionTiles, Candidates, Scheduled, Tiles
+from torchless.engine.runtime.candidates import AttentionTiles, Candidates, Cores, Tiles
 from torchless.errors import DeviceError
 
+_RESULT = "234b", "a01"
+_AMPERE = Cores("mma.m16n8k16", 32, ("234b", "a01c"), ("234", "a01b"), _RESULT, "fragments", copies_async=True)
+_TF32 = Cores("mma.m16n8k8.tf32", 32, ("234a", "01b"), ("234", "01a"), _RESULT, "tf32", copies_async=True)
+_TURING = Cores("mma.m16n8k8", 32, ("234b", "a01"), ("234", "a01"), _RESULT)
 _TILES = (
-    Tiles(128, 128, 32, (2, 4), 2, tensor_cores=True),
-    Tiles(64, 64, 32, (2, 2), 4, tensor_cores=True),
-    Tiles(128, 64, 32, (2, 2), 3, tensor_cores=True),
-    Tiles(64, 128, 32, (2, 2), 3, tensor_cores=True),
-    Tiles(16, 64, 32, (1, 4), 4, tensor_cores=True),
+    Tiles(128, 128, 32, (2, 4), 3, _AMPERE),
+    Tiles(128, 256, 32, (2, 4), 3, _AMPERE),
+    Tiles(128, 128, 32, (2, 4), 2, _AMPERE),
+    Tiles(64, 64, 32, (2, 2), 4, _AMPERE),
+    Tiles(128, 128, 64, (2, 2), 3, _AMPERE),
+    Tiles(128, 64, 32, (2, 2), 3, _AMPERE),
+    Tiles(64, 128, 32, (2, 2), 3, _AMPERE),
+    Tiles(16, 64, 32, (1, 4), 4, _AMPERE),
 )
 _ATTENTION = (
-    AttentionTiles(64, 64, widest_head=128, tensor_cores=True),
-    AttentionTiles(64, 32, tensor_cores=True),
-    AttentionTiles(128, 64, widest_head=64, tensor_cores=True),
+    AttentionTiles(64, 64, 128, _AMPERE),
+    AttentionTiles(64, 32, 256, _AMPERE),
+    AttentionTiles(128, 64, 128, _AMPERE),
 )
-_ON_TENSOR_CORES = Candidates((*_TILES, Scheduled(tensor_cores=True)), _TILES, _ATTENTION)
+_IN_HALVES = Candidates(_TILES, portable_tiles.of_convolutions(_TILES[0], *_TILES[2:4], _TILES[6]), _ATTENTION)
+_TF32_TILES = Tiles(128, 64, 16, (2, 2), 3, _TF32), Tiles(64, 64, 16, (2, 2), 4, _TF32)
+_IN_TF32 = Candidates(_TF32_TILES, portable_tiles.of_convolutions(*_TF32_TILES))
 
 
 class NvidiaDevice(GpuDevice):
@@ -48,9 +59,16 @@ class NvidiaDevice(GpuDevice):
     def toolkit(cls) -> tuple[str, str]:
         return "cuda", "{}.{}".format(*nvrtc_compiler.compiler_version())
 
-    def candidates(self, dtype: DType) -> Candidates:
-        has_fragments = dtype in (dtypes.float16, dtypes.bfloat16) and self.capability >= (8, 0)
-        return _ON_TENSOR_CORES if has_fragments else super().candidates(dtype)
+    @property
+    def has_tf32(self) -> bool:  # type: ignore[override]
+        return self.capability >= (8, 0) and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+    def _on_cores(self, dtype: DType) -> Candidates | None:
+        if dtype.itemsize == 2 and self.capability >= (8, 0):
+            return _IN_HALVES
+        if dtype == dtypes.float16 and self.capability == (7, 5):
+            return portable_tiles.on_cores(_TURING, dtype)
+        return _IN_TF32 if dtype == dtypes.float32 and self.has_tf32 else None
 
     def _has_older_driver(self) -> bool:
         return False

@@ -16,21 +16,22 @@ EXACT = "// Each operation is rounded.\n"
 """Starts a source whose multiplications and additions must not be fused."""
 
 
-def find_compiler() -> None:
-    """tinygrad looks for NVRTC in a CUDA toolkit only. The one from the `cuda` extra is preferred."""
+def from_packages(*patterns: str) -> Path | None:
+    """The newest such file that one of NVIDIA's Python packages installed."""
     packages = importlib.util.find_spec("nvidia")
     folders = [Path(folder) for folder in (packages and packages.submodule_search_locations) or ()]
+    found = (path for folder in folders for pattern in patterns for path in folder.glob(pattern))
+    return max(found, key=lambda path: re.findall(r"\d+", path.parents[1].name + path.name), default=None)
 
-    def newest(*patterns: str) -> Path | None:
-        found = (path for folder in folders for pattern in patterns for path in folder.glob(pattern))
-        return max(found, key=lambda path: re.findall(r"\d+", path.parents[1].name + path.name), default=None)
 
+def find_compiler() -> None:
+    """tinygrad looks for NVRTC in a CUDA toolkit only. The one from the `cuda` extra is preferred."""
     in_use = tinygrad_compat.was_called(nvrtc.dll, "nvrtcVersion") or "NVRTC_PATH" in os.environ
-    if not in_use and (library := newest("*/lib/libnvrtc.so.[0-9][0-9]", "*/bin/**/nvrtc64_*_0.dll")):
+    if not in_use and (library := from_packages("*/lib/libnvrtc.so.[0-9][0-9]", "*/bin/**/nvrtc64_*_0.dll")):
         for builtins in library.parent.glob("*nvrtc-builtins[.6]*"):  # NVRTC opens it by name alone
             ctypes.CDLL(str(builtins))
         tinygrad_compat.load_library(nvrtc.dll, str(library))
-        if header := newest("*/include/cuda_fp16.h"):
+        if header := from_packages("*/include/cuda_fp16.h"):
             tinygrad_compat.set_cuda_folder(str(header.parents[1]))
     if not tinygrad_compat.is_loaded(nvrtc.dll):
         raise DeviceError("NVIDIA's kernel compiler is missing; `pip install 'torchless[cuda]'` adds it")

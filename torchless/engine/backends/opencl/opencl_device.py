@@ -3,9 +3,10 @@
 import ctypes
 import struct
 import weakref
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+from tinygrad import dtypes
 from tinygrad.device import CompileError
 from tinygrad.helpers import to_char_p_p
 from tinygrad.runtime.ops_cl import BP_CB, check, checked, cl
@@ -15,6 +16,7 @@ from torchless.engine.backends.common.copy_queue import CopyQueueDevice
 from torchless.engine.backends.common.gpu_device import Allocation, Dispatch
 from torchless.engine.backends.common.queueing import KEEPING_GIL, address
 from torchless.engine.codegen import llvm
+from torchless.engine.codegen.gpu_builder import GpuBuilder
 from torchless.engine.runtime.hardware_report import Report
 from torchless.engine.runtime.markers import Marker
 from torchless.engine.runtime.memory_pool import Block
@@ -104,7 +106,18 @@ class _Event(Marker):
         return float(later._nanoseconds() - self._nanoseconds()) / 1e9
 
 
+class OpenClBuilder(GpuBuilder):
+    atomic_adds: ClassVar = {
+        dtypes.int32: "atomic_add({}, {});",
+        dtypes.float32: (  # OpenCL has none for floats
+            "for (uint seen = 0, known = 1; seen != known;) {{ known = seen; "
+            "seen = atomic_cmpxchg((volatile __global uint*){}, known, as_uint(as_float(known) + {})); }}"
+        ),
+    }
+
+
 class OpenClDevice(CopyQueueDevice):
+    builder_class = OpenClBuilder
     _SUBMIT = _SUBMIT
     _check = staticmethod(check)
     _Native = KEEPING_GIL  # so the arguments that one thread sets on a kernel are the ones that it launches with
@@ -114,6 +127,7 @@ class OpenClDevice(CopyQueueDevice):
         # By default float32 division may be off by 2.5 units in the last place, and a square root by 3.
         can_round = self._figure("SINGLE_FP_CONFIG") & cl.CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = b"-cl-fp32-correctly-rounded-divide-sqrt" if can_round else b""
+        self.moves_words = self._figure("TYPE") != cl.CL_DEVICE_TYPE_CPU  # whose compiler vectorises across threads
         self.identity += f" {self._options.decode()}"
         tinygrad_compat.replace_opencl_build(runtime, lambda source: self.compile(source, self._build))
         self.memory.limit = self._figure("GLOBAL_MEM_SIZE")  # OpenCL would fail only at a buffer's first use

@@ -1,0 +1,26 @@
+"""Runs every candidate under Oclgrind, which reports races, overruns and misaligned accesses. Debian has it.
+
+python tests/executors/on_oclgrind.py [WORD ...]
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+with tempfile.TemporaryDirectory() as folder:
+    log = Path(folder, "log")
+    os.environ.setdefault("OPENCL_PATH", "/usr/lib/oclgrind/liboclgrind-rt.so")
+    os.environ.update(TORCHLESS_DEVICE="CL", OCLGRIND_DATA_RACES="1", OCLGRIND_MAX_ERRORS="5", OCLGRIND_LOG=str(log))
+    os.environ.setdefault("OCLGRIND_LOCAL_MEM_SIZE", str(48 << 10))
+
+    import every_candidate
+
+    from torchless.engine.backends import discovery
+    from torchless.engine.runtime import memory_pool
+
+    assert "Oclgrind" in discovery.gpus()[0].name and discovery.gpus()[0].moves_words
+    memory_pool._size_class = lambda nbytes: max(nbytes, 1)  # so that no overrun stays inside a rounded block
+    status = every_candidate.main(sys.argv[1:])
+    print(reports := log.read_text(), end="")
+    sys.exit(status or bool(reports))

@@ -1,0 +1,74 @@
+"""cuBLAS, which is one more candidate for products where it is installed."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tinygrad import dtypes
+from tinygrad.dtype import DType
+
+from torchless.engine.backends.common.backend import first_library
+from torchless.engine.backends.nvidia.nvrtc_compiler import from_packages
+from torchless.engine.runtime.candidates import Library, Matrices
+
+_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
+_IN_FLOAT32, _IN_FLOAT64, _IN_TF32 = 68, 70, 77  # cublasComputeType_t
+_ANY_ALGORITHM, _NO_REDUCED_SUMS = -1, 16
+_POINTER, _INT = ctypes.c_void_p, ctypes.c_int
+_MATRICES = _POINTER, _INT, _INT, ctypes.c_longlong  # address, type, leading dimension and stride
+
+
+@functools.cache
+def _library() -> Any:
+    own = from_packages("*/lib/libcublas.so.[0-9][0-9]", "*/bin/**/cublas64_*.dll")
+    names = (name for major in (13, 12) for name in (f"libcublas.so.{major}", f"cublas64_{major}.dll"))
+    return first_library(*[str(own)] * bool(own), *names)
+
+
+def candidates(dtype: DType, capability: tuple[int, int], has_tf32: bool) -> tuple[Library, ...]:
+    if _library() is None or (dtype == dtypes.bfloat16 and capability < (8, 0)):
+        return ()
+    exact = Library("cuBLAS")
+    return (exact._replace(uses_tf32=True), exact) if dtype == dtypes.float32 and has_tf32 else (exact,)
+
+
+def _check(status: int) -> None:
+    if status:
+        raise RuntimeError(f"cuBLAS failed with status {status}")
+
+
+def _for_fortran(operand: Matrices) -> tuple[bool, int]:
+    """Whether cuBLAS is to transpose it, and its leading dimension. cuBLAS reads rows as columns."""
+    _, between_rows, between_columns = operand.strides
+    return (False, between_rows) if between_columns == 1 else (True, between_columns)
+
+
+class Session:
+    """For the current context. It works on the default stream."""
+
+    def __init__(self) -> None:
+        library, self._handle = _library(), _POINTER()
+        _check(library.cublasCreate_v2(ctypes.byref(self._handle)))
+        _check(library.cublasSetMathMode(self._handle, _NO_REDUCED_SUMS))
+        self._gemm = library.cublasGemmStridedBatchedEx
+        self._gemm.argtypes = _POINTER, *[_INT] * 5, _POINTER, *_MATRICES * 2, _POINTER, *_MATRICES, *[_INT] * 3
+
+    def product(self, uses_tf32: bool, sizes: tuple[int, ...], adds: bool, *operands: Matrices) -> Callable[..., None]:
+        """It makes the transposed result from the transposed operands, right first."""
+        (count, rows, columns, depth), is_double = sizes, operands[0].dtype == "float64"
+        number = ctypes.c_double if is_double else ctypes.c_float
+        alpha, beta = ctypes.pointer(number(1)), ctypes.pointer(number(adds))
+        precision = _IN_FLOAT64 if is_double else _IN_TF32 if uses_tf32 else _IN_FLOAT32
+        turns = [_for_fortran(operand)[0] for operand in operands[:0:-1]]
+        fixed = [(_TYPES[own.dtype], _for_fortran(own)[1], own.strides[0]) for own in operands]
+
+        def multiply(*arguments: int) -> None:
+            out, left, right = (
+                (address + offset * operand.itemsize, *rest)
+                for address, offset, operand, rest in zip(arguments[::2], arguments[1::2], operands, fixed, strict=True)
+            )
+            shape = self._handle, *turns, columns, rows, depth
+            _check(self._gemm(*shape, alpha, *right, *left, beta, *out, count, precision, _ANY_ALGORITHM))
+
+        return multiply
