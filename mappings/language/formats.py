@@ -41,6 +41,10 @@ def placeholder(format: Format, number: int) -> Value:
     return from_parts([UOp.variable(name, format.computed.min, format.computed.max, format.computed) for name in names])
 
 
+def constant(format: Format, number: Any) -> Value:
+    return from_parts([UOp.const(part, format.computed) for part in (number.real, number.imag)[: format.parts]])
+
+
 def _cast(value: UOp, dtype: Any) -> UOp:
     if not (dtypes.is_float(value.dtype) and dtypes.is_int(dtype)):
         return value.cast(dtype)

@@ -1,8 +1,10 @@
-"""The operators of other packages' binaries, served under the same names when a package asks for its binary."""
+"""The operators of other packages' binaries, served under the names that the packages use."""
 
 import os
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from torchless.errors import UnloadableLibraryError
 
@@ -12,6 +14,8 @@ _SERVED = {
     "torchaudio/lib/_torchaudio": "audio",
     "torchaudio/lib/libtorchaudio": "audio",
 }
+DECLARED_IN_PYTHON = {"bitsandbytes": "bnb", "quanto": "quanto"}
+"""Namespaces that their packages fill through `torch.library`, each with the module that serves it."""
 
 
 def load_library(path: str | os.PathLike[str]) -> None:
@@ -19,3 +23,13 @@ def load_library(path: str | os.PathLike[str]) -> None:
     if (module := next((module for ending, module in _SERVED.items() if stem.match(ending)), None)) is None:
         raise UnloadableLibraryError(f"{path} is compiled against PyTorch, so torchless cannot load it")
     import_module(f"{__name__}.{module}")
+
+
+def kernel_for(operator: str, key: str, registered: Mapping[str, Callable[..., Any]]) -> Callable[..., Any] | None:
+    """For an operator in one of `DECLARED_IN_PYTHON`. None leaves it to the package's kernel for all devices.
+
+    A module's `KERNELS` are ours. Of the package's own for a device, only those `IN_PYTHON` run: others call its binary.
+    """
+    namespace, _, name = operator.partition("::")
+    module = import_module(f"{__name__}.{DECLARED_IN_PYTHON[namespace]}")
+    return module.KERNELS.get(name) or (registered.get(key) if (name, key) in module.IN_PYTHON else None)

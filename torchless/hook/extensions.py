@@ -5,13 +5,13 @@ import sys
 from importlib.machinery import PathFinder
 
 _ATTENTION = "scaled_dot_product_attention, the libraries' default, computes the same"
-_WEIGHTS = "load float16, bfloat16 or GGUF weights, and offload what does not fit"
+_WEIGHTS = "quantise with bitsandbytes, torchao, optimum-quanto or GGUF"
 _LAYERS = "transformers falls back to its own layers"
 
 EXTENSIONS = {
     "triton": "write the op with torch functions, or add it with torchless.register_op",
     **dict.fromkeys("xformers flash_attn flash_attn_3 flash_attn_interface sageattention".split(), _ATTENTION),
-    **dict.fromkeys("bitsandbytes torchao fbgemm_gpu transformer_engine".split(), _WEIGHTS),
+    **dict.fromkeys("fbgemm_gpu transformer_engine".split(), _WEIGHTS),
     "torchcodec": "read sound with soundfile and video with av, and pass arrays or tensors",
     **dict.fromkeys("causal_conv1d mamba_ssm".split(), _LAYERS),
     **dict.fromkeys(

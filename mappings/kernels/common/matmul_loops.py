@@ -122,8 +122,8 @@ def scaled_rows(k: Kernel, out: Array, left: Array, right: Array, width: UOp) ->
 
 
 @fusable(any_batch=(1, 2))
-def blas_tiles(k: Kernel, out: Array, left: Array, right: Array, height: UOp, width: UOp) -> None:
-    """One BLAS call for each tile of the result. No size is 1."""
+def blas_tiles(k: Kernel, out: Array, left: Array, right: Array, height: UOp, width: UOp, *, keep: bool = False) -> None:
+    """One BLAS call for each tile of the result, which with `keep` is added to. No size is 1."""
     *batch_shape, rows, columns = out.shape
     tiles = (height + rows - 1) // height, (width + columns - 1) // width
     with k.parallel([*batch_shape, *tiles]) as (*batch, down, across):
@@ -133,4 +133,5 @@ def blas_tiles(k: Kernel, out: Array, left: Array, right: Array, height: UOp, wi
             matrix(left, (*batch, row, 0)),
             matrix(right, (*batch, 0, column)),
             [(rows - row).minimum(height), (columns - column).minimum(width), left.shape[-1]],
+            float(keep),
         )

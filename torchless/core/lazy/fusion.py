@@ -56,6 +56,8 @@ def defer(storage: Storage, pending: Pending) -> None:
         for operand in pending.operands:
             if type(operand) is tuple and (source := operand[0]) is not None:
                 earlier = source.pending
+                if earlier is not None and not earlier.free and earlier.layout.numel < operand[1].numel:
+                    earlier = None  # it is broadcast, so it will be stored and not folded
                 if earlier is not None and pending.steps + earlier.steps > compiled.thread.mode.most_steps:
                     readable(source)
                 elif earlier is not None:
@@ -155,6 +157,7 @@ def take_over(storage: Storage, source: Storage) -> None:
 
 def expose(storage: Storage) -> Block:
     """Fix the storage's address for good, and stop deferring work that reads it."""
+    storage.lend()
     block = writable(storage)
     if observers and (observer := observing.current()):
         observer.exposed(storage)
@@ -226,7 +229,7 @@ def seen_through(view: Layout, offset: int, whole: Layout, operand: Layout) -> t
     return strided(view.shape, tuple(strides), operand.dtype, operand.device), first
 
 
-def _fold(pending: Pending, layout: Layout, offset: int) -> Sequence[View | Number] | None:
+def folded_operands(pending: Pending, layout: Layout, offset: int) -> Sequence[View | Number] | None:
     """The pending step's operands as the reader of this view needs them, or None if it should be stored first."""
     if pending.folded and not pending.free:
         return None
@@ -273,7 +276,7 @@ class _Recipe:
         elif (
             (pending := storage.pending) is not None
             and not (observers and predates_recording(storage))
-            and (operands := _fold(pending, layout, offset)) is not None
+            and (operands := folded_operands(pending, layout, offset)) is not None
         ):
             entry = (pending.step, *[self.add(inner) for inner in operands])
             pending.folded = self.folds = True

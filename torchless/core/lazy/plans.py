@@ -164,6 +164,12 @@ def _batch_geometry(layouts: list[Layout], batch: int) -> tuple[list[int], list[
     return (sizes, merged) if sizes else ([1], [[0] for _ in layouts])
 
 
+def _unpacks_bytes(layouts: list[Layout], shape: list[int]) -> bool:
+    """Many short rows of packed bytes, whose length is part of a format. Compiled in, it makes each row one vector."""
+    is_short = len(shape) > 1 and shape[-1] in (2, 4, 8, 16, 32) and layouts[0].numel >= 1 << 16
+    return is_short and any(layout.dtype in (dtypes.uint8, dtypes.int8) for layout in layouts)
+
+
 def _describe(recipe: Recipe, shapes: Sequence[Any], batch: int | None, sizes: _Sizes) -> list[tuple[Any, ...]]:
     """The recipe as a kernel sees it, with its sizes moved into `sizes`."""
     layouts = [
@@ -172,7 +178,8 @@ def _describe(recipe: Recipe, shapes: Sequence[Any], batch: int | None, sizes: _
         if isinstance(entry, Layout | Positions)
     ]
     leading, leading_strides = _batch_geometry(layouts, batch) if batch is not None else ([], [[] for _ in layouts])
-    shared, geometry = sizes.shape(leading), zip(layouts, leading_strides, strict=True)
+    shared = (*sizes.shape(leading[:-1]), leading[-1]) if _unpacks_bytes(layouts, leading) else sizes.shape(leading)
+    geometry = zip(layouts, leading_strides, strict=True)
     described: list[tuple[Any, ...]] = []
     for entry, shape in zip(recipe, shapes, strict=True):
         if isinstance(entry, Layout | Positions):

@@ -5,6 +5,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from torchless.core.primitives import lookups
+from torchless.core.lazy.blocking import distinct_values
+from torchless.core.dispatch.state import active
 from torchless.core.autograd import graph
 from torchless.core.dispatch.batching import is_sample, with_room_for
 from torchless.core.dispatch.primitive import primitive
@@ -187,12 +190,25 @@ def _part_for(index: Tensor, input: Tensor, src: Tensor) -> Tensor:
     return src[tuple(map(slice, wanted))].view(index.shape)
 
 
+def _is_small_table(input: Tensor, dim: int, index: Tensor) -> bool:
+    """Whether every row is the same few values, and the indices need no check."""
+    own = input._layout
+    if active or graph.tracking(input) or not own.shape or own.dtype.is_complex or own.device is not index.device:
+        return False
+    count = input.size(dim)
+    is_table = count == distinct_values(own) <= lookups.LARGEST_TABLE and input.stride(dim) > 0
+    return is_table and index._layout.contiguous and lookups.is_below(index, count)
+
+
 @op("gather")
 @traits(exact_out=True)
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     if sparse_grad and graph.tracking(input):
         warnings.warn("torchless has no sparse tensors, so the gradient of this gather is dense.", stacklevel=2)
-    return selection.read(_ranked(input), _elements("gather", input._layout, dim, index._layout), index)
+    elements = _elements("gather", input._layout, dim, index._layout)
+    if index._storage.pending is not None and _is_small_table(input, dim, index):
+        return lookups.looked_up(input.as_strided([input.size(dim)], [input.stride(dim)]), index)
+    return selection.read(_ranked(input), elements, index)
 
 
 @_with_copying_form("scatter")

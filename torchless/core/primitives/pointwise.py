@@ -175,11 +175,16 @@ class Call:
             if view is None:
                 sources.append(Number(self.number_types[position](operand), self.formula.operand_dtypes[position]))
                 continue
-            if operand._storage.exposed and operand._layout.numel * 16 <= view.numel:
-                operand = _snapshot(operand._layout)(operand)
-                view = expanded(operand._layout, view.shape)
+            if is_volatile := operand._storage.exposed:
+                own = operand._layout
+                unpacks = own.dtype.itemsize == 1 and own.numel * 2 <= self.result.nbytes
+                if unpacks and operand._storage.is_left_to_us():
+                    is_volatile = False
+                elif unpacks or own.numel * 16 <= view.numel:
+                    operand, is_volatile = _snapshot(own)(operand), False
+                    view = expanded(operand._layout, view.shape)
             # A small view must not keep a large storage alive.
-            now = now or operand._storage.exposed or operand._storage.nbytes > 8 * max(self.result.nbytes, 1 << 20)
+            now = now or is_volatile or operand._storage.nbytes > 8 * max(self.result.nbytes, 1 << 20)
             sources.append((operand._storage, view, operand._offset))
         fusion.defer(result._storage, Pending(self.formula.step, self.result, sources))
         if now:

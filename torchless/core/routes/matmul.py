@@ -96,7 +96,7 @@ def _suits_blas(layout: Layout) -> bool:
     return stored_by_rows(layout) or (layout.strides[-2] == 1 and layout.strides[-1] >= layout.shape[-2])
 
 
-def _for_blas(operand: Tensor) -> Tensor:
+def for_blas(operand: Tensor) -> Tensor:
     own = operand._layout
     operand = operand if _suits_blas(own) else copied(operand, packed(own.shape, own.dtype, own.device))
     fusion.readable(operand._storage)
@@ -104,7 +104,7 @@ def _for_blas(operand: Tensor) -> Tensor:
 
 
 def _repacked(out: Layout, left: Tensor, right: Tensor) -> Tensor:
-    return multiply(_for_blas(left), _for_blas(right), out.dtype)
+    return multiply(for_blas(left), for_blas(right), out.dtype)
 
 
 def _tile(out: Layout, work: int) -> tuple[int, int]:
@@ -119,11 +119,11 @@ def _tile(out: Layout, work: int) -> tuple[int, int]:
 
 def _widened(out: Layout, left: Tensor, right: Tensor) -> Tensor:
     wide = uninitialised(packed(out.shape, dtypes.float32, out.device))
-    left, columns = _for_blas(left.float()), right.shape[-1]
+    left, columns = for_blas(left.float()), right.shape[-1]
     pieces = max(min(right.numel() // _WIDENED_VALUES, columns // 256), 1)
     for piece in range(pieces):
         start, length = piece * columns // pieces, (piece + 1) * columns // pieces - piece * columns // pieces
-        part, operand = wide.narrow(-1, start, length), _for_blas(right.narrow(-1, start, length).float())
+        part, operand = wide.narrow(-1, start, length), for_blas(right.narrow(-1, start, length).float())
         work = part.numel() * left.shape[-1]
         fusion.launch(
             matmul_loops.blas_tiles,
@@ -135,3 +135,18 @@ def _widened(out: Layout, left: Tensor, right: Tensor) -> Tensor:
             work=work // 16,
         )
     return wide.to(out.dtype)
+
+
+def accumulates(left: Layout, columns: int) -> bool:
+    """Whether `add_product` suits a float32 product with this left operand."""
+    return left.backend is not None and left.backend.has_blas and left.shape[0] > _SOME and columns > _FEW
+
+
+def add_product(out: Tensor, left: Tensor, right: Tensor, keep: bool) -> None:
+    """Add the product to `out`, or without `keep` store it there."""
+    work = out.numel() * len(right)
+    if len(right) == 1:  # BLAS needs to tell rows from columns
+        out.addcmul_(left, right) if keep else out.copy_(left * right)
+        return
+    tile = _tile(out._layout, work)
+    fusion.launch(matmul_loops.blas_tiles, [out], left, right, *tile, batch=0, work=work // 16, keep=keep)

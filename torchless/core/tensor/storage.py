@@ -1,6 +1,7 @@
 """The memory that tensors view."""
 
 import operator
+import sys
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar
@@ -17,6 +18,14 @@ if TYPE_CHECKING:
     from torchless.core.lazy.fusion import Pending
 
 
+def _holders(view: np.ndarray) -> int:
+    """numpy points every view at the array that owns the memory, so that array's references count them."""
+    return sys.getrefcount(view.base) if type(view.base) is np.ndarray and view.base.flags.owndata else 0
+
+
+_ONLY_THE_VIEW = _holders(np.empty(1)[:])
+
+
 class Storage:
     """Bytes on one device. They are in `block`, or still to be computed by `pending`, or with neither, uninitialised.
 
@@ -26,6 +35,7 @@ class Storage:
     __slots__ = (
         "__weakref__",
         "_fixed",
+        "_lent",
         "_reach",
         "backend",
         "block",
@@ -67,6 +77,14 @@ class Storage:
     def fix(self) -> None:
         """Others share the memory, so it can no longer be resized."""
         self._fixed = True
+
+    def lend(self) -> None:
+        """Outside code gets the address from us."""
+        self._lent = True
+
+    def is_left_to_us(self) -> bool:
+        """Whether the memory was borrowed from a numpy array to which nothing else leads any more."""
+        return not hasattr(self, "_lent") and self.block is not None and _holders(self.block.array) == _ONLY_THE_VIEW
 
     @property
     def is_fixed(self) -> bool:

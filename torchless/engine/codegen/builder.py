@@ -205,8 +205,17 @@ class Builder(ABC):
 
     @contextlib.contextmanager
     def elements(self, shape: Sequence[Index]) -> Iterator[tuple[UOp, ...]]:
-        with self.tiles(shape, 4096) as (index, start, count), self.loop(count) as step:
-            yield (*index, start + step)
+        if self.on_gpu or len(shape) < 2:
+            with self.tiles(shape, 4096) as (index, start, count), self.loop(count) as step:
+                yield (*index, start + step)
+            return
+        # Short rows go together, since finding a piece of work takes divisions.
+        *outer, rows, last = shape
+        height = (256 // (UOp.const(0, self.index_dtype) + last).maximum(1)).maximum(1)
+        with self.tiles([*outer, (height + rows - 1) // height, last], 4096) as ((*index, band), start, count):
+            first = self.settle(band * height)
+            with self.loop((rows - first).minimum(height)) as down, self.loop(count) as step:
+                yield (*index, first + down, start + step)
 
     def teams(self, shape: Sequence[Index]) -> contextlib.AbstractContextManager[tuple[UOp, ...]]:
         return self.parallel(shape)

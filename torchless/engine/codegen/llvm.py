@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import platform
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,16 @@ GPU_RULES = IEEE_FLOATS + PatternMatcher(
 )
 
 
+# LLVM puts a single half into a register that is in use, and then a loop that sums there waits for each conversion.
+_WIDENED_HALF = re.compile(r"%([\w.]+) = fpext half (%[\w.]+) to float")
+_WIDENED_AMONG_ZEROS = r"""%bits.\1 = bitcast half \2 to i16
+  %word.\1 = zext i16 %bits.\1 to i32
+  %words.\1 = insertelement <2 x i32> zeroinitializer, i32 %word.\1, i32 0
+  %halves.\1 = bitcast <2 x i32> %words.\1 to <4 x half>
+  %floats.\1 = fpext <4 x half> %halves.\1 to <4 x float>
+  %\1 = extractelement <4 x float> %floats.\1, i32 0"""
+
+
 class LlvmliteCompiler(Compiler):
     def compile(self, src: str) -> bytes:
         import llvmlite.binding as llvm  # slow to load, and not needed when every kernel is cached
@@ -83,6 +94,8 @@ class LlvmliteCompiler(Compiler):
         options.loop_unrolling = False
         passes = llvm.create_pass_builder(machine, options)
         passes.getModulePassManager().run(module, passes)
+        if IS_X86 and "fpext half" in src:
+            module = llvm.parse_assembly(_WIDENED_HALF.sub(_WIDENED_AMONG_ZEROS, str(module)))
         return bytes(machine.emit_object(module))
 
 

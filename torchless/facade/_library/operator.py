@@ -9,6 +9,7 @@ import torch
 from torch.amp._policy import follow_switches
 from torch.autograd._function_transforms import by_rule
 from torch.utils._pytree import tree_flatten
+from torchless import extensions
 from torchless.core.autograd import graph
 from torchless.core.dispatch import operators, state
 from torchless.core.dispatch.batching import Batch
@@ -57,7 +58,9 @@ class Operator(OpOverload):
         places = [tensor.device for tensor in tensors] or [value for value in values if isinstance(value, torch.device)]
         kind = max((place.type for place in places), key=("cpu", "cuda", "meta").index, default="cpu")
         key = key_for(kind)
-        kernel = self.kernels.get(key) or self.kernels.get(DEFAULT)
+        is_served = self.namespace in extensions.DECLARED_IN_PYTHON and kind != "meta"
+        kernel = extensions.kernel_for(self.name(), key, self.kernels) if is_served else self.kernels.get(key)
+        kernel = kernel or self.kernels.get(DEFAULT)
         if (casting := self.kernels.get(f"Autocast{key}")) and torch.is_autocast_enabled(kind):
             with torch.autocast(kind, enabled=False):
                 return casting(*args, **kwargs)

@@ -1,0 +1,47 @@
+"""Reads a small table as an elementwise op, which can be deferred and folded like any other."""
+
+import functools
+
+from torchless.core.lazy.fusion import Number, Pending
+from torchless.core.lazy.plans import Step
+from torchless.core.primitives.pointwise import Formula
+from torchless.core.tensor import Tensor, dtypes
+from torchless.mappings.elementwise import tables
+from torchless.mappings.language.formats import constant, placeholder
+from torchless.mappings.language.pairs import Value
+
+LARGEST_TABLE = 16
+
+
+@functools.cache
+def _formula(count: int, index: dtypes.dtype, dtype: dtypes.dtype) -> Formula:
+    step = Step(f"one of {count} {dtype} by {index}", lambda k, values: tables.looked_up(values[0], values[1:]), dtype)
+    return Formula(step, [index, *[dtype] * count])
+
+
+def looked_up(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]`, for indices that are known to be in range. Neither may require a gradient."""
+    return _formula(len(table), index.dtype, table.dtype)(index, *table.unbind())
+
+
+def _traced(pending: Pending) -> Value:
+    def operand_value(position: int) -> Value:
+        operand = pending.operands[position]
+        if isinstance(operand, Number):
+            return constant(operand.dtype._format, operand.value)
+        earlier = operand[0] and operand[0].pending
+        if earlier and earlier.layout.dtype is operand[1].dtype and earlier.layout.dtype._kind == "i":
+            return _traced(earlier)
+        return placeholder(operand[1].dtype._format, position)
+
+    return pending.step.dtype._format.widen(
+        pending.step.compute(None, list(map(operand_value, range(len(pending.operands)))))
+    )
+
+
+def is_below(index: Tensor, limit: int) -> bool:
+    """Whether deferred integers must lie in `range(limit)` by the way that they are computed, as after `& 15`."""
+    if (pending := index._storage.pending) is None or pending.layout.dtype is not index.dtype or pending.free:
+        return False
+    value = _traced(pending)
+    return 0 <= value.vmin <= value.vmax < limit
