@@ -96,7 +96,8 @@ $(REFERENCE)/.ready: examples/requirements.txt $(REFERENCE)/.torch
 	$(REFERENCE)/bin/pip install --quiet $(TORCH) pytest pytest-timeout --requirement $<
 	touch $@
 
-# PyPI's builds of these are linked against CUDA.
+# PyPI's torchaudio and torchvision are linked against CUDA.
 $(REFERENCE)/.extensions: tests/requirements.txt $(REFERENCE)/.ready
-	$(REFERENCE)/bin/pip install --quiet --no-deps --index-url $(TORCH_INDEX) --requirement $<
+	$(REFERENCE)/bin/pip install --quiet --no-deps --index-url $(TORCH_INDEX) $$(grep -E '^torch(audio|vision)' $<)
+	$(REFERENCE)/bin/pip install --quiet $(TORCH) --requirement $<
 	touch $@

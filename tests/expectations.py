@@ -101,9 +101,7 @@ def differences(actual, recorded, where="value", *, rtol=None, atol=None, device
 
     match actual, recorded:
         case {"values": ours, **kind}, {"values": theirs, **wanted}:
-            if "device" not in wanted:
-                kind = {key: kind.get(key) for key in wanted}
-            elif wanted["device"] == "cpu":
+            if wanted.get("device") == "cpu":
                 wanted["device"] = device
             if not strides and "strides" in kind:
                 wanted["strides"] = kind["strides"]

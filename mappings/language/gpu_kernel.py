@@ -18,13 +18,32 @@ class Cores(Protocol):
     the thread's number, and a letter is a bit of the value's number in the share, "a" being the lowest.
     """
 
-    threads: int
-    left: tuple[str, str]  # row and depth
-    right: tuple[str, str]  # column and depth
-    result: tuple[str, str]  # row and column. The column has the lower letters
-    takes: str  # values as they are "stored", as "float32" or "tf32", or `TensorCoreKernel`'s "fragments"
-    is_transposed: bool  # the instruction takes `right` first, and its rows are our columns
-    copies_async: bool  # the GPU has `TensorCoreKernel.start_copy`
+    @property
+    def threads(self) -> int: ...
+
+    @property
+    def left(self) -> tuple[str, str]:
+        """Row and depth."""
+
+    @property
+    def right(self) -> tuple[str, str]:
+        """Column and depth."""
+
+    @property
+    def result(self) -> tuple[str, str]:
+        """Row and column. The column has the lower letters."""
+
+    @property
+    def takes(self) -> str:
+        """Values as they are "stored", as "float32" or "tf32", or `TensorCoreKernel`'s "fragments"."""
+
+    @property
+    def is_transposed(self) -> bool:
+        """The instruction takes `right` first, and its rows are our columns."""
+
+    @property
+    def copies_async(self) -> bool:
+        """The GPU has `TensorCoreKernel.start_copy`."""
 
 
 class GpuKernel(Kernel, Protocol):

@@ -28,7 +28,7 @@ def load_library(path: str | os.PathLike[str]) -> None:
 def kernel_for(operator: str, key: str, registered: Mapping[str, Callable[..., Any]]) -> Callable[..., Any] | None:
     """For an operator in one of `DECLARED_IN_PYTHON`. None leaves it to the package's kernel for all devices.
 
-    A module's `KERNELS` are ours. Of the package's own for a device, only those `IN_PYTHON` run: others call its binary.
+    A module's `KERNELS` are ours. Of the package's own for a device only those `IN_PYTHON` run. Others call its binary.
     """
     namespace, _, name = operator.partition("::")
     module = import_module(f"{__name__}.{DECLARED_IN_PYTHON[namespace]}")

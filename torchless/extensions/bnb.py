@@ -1,4 +1,4 @@
-"""The operators of bitsandbytes that its binary computes. Weights are unpacked by elementwise ops, so products fold them in."""
+"""The operators in the binary of bitsandbytes. Weights are unpacked by elementwise ops, which products fold in."""
 
 import functools
 import math
@@ -109,7 +109,9 @@ def optimizer_update_8bit_blockwise(name: str, g: Tensor, p: Tensor, state1: Ten
     *betas, eps, step, lr, code1, code2, absmax1, absmax2, decay, gradient_scale = rest[:13]
     firsts = list(zip(state1, absmax1)) if absmax1.ndim == 2 else [(state1, absmax1)]  # AdEMAMix has two means
     states = [(*pair, code1) for pair in firsts] + ([] if state2 is None else [(state2, absmax2, code2)])
-    wide = [dequantize_blockwise(*state, _OPTIMIZER_BLOCK, torch.float32) for state in states]
+    wide = [
+        dequantize_blockwise(codes, absmax, code, _OPTIMIZER_BLOCK, torch.float32) for codes, absmax, code in states
+    ]
     first, second = torch.stack(wide[: len(firsts)]), None if state2 is None else wide[-1]
     operands = g.float(), (parameter := p.detach().float()), first if absmax1.ndim == 2 else first[0], second
     settings = *betas, eps, decay, step, lr, gradient_scale, *rest[13:]
@@ -133,7 +135,9 @@ def _into_out(function: Callable[..., Tensor]) -> Callable[..., None]:
 
 _WITH_OUT: list[Callable[..., Tensor]] = [dequantize_4bit, dequantize_blockwise, gemv_4bit, int8_linear_matmul]
 KERNELS: dict[str, Callable[..., Any]] = {
-    **{function.__name__: function for function in (*_WITH_OUT, gemm_4bit, optimizer_update_8bit_blockwise)},
+    "gemm_4bit": gemm_4bit,
+    "optimizer_update_8bit_blockwise": optimizer_update_8bit_blockwise,
+    **{function.__name__: function for function in _WITH_OUT},
     **{f"{function.__name__}.out": _into_out(function) for function in _WITH_OUT},
 }
 IN_PYTHON = {("optimizer_update_32bit", "CPU"), ("int8_double_quant", "CUDA")}

@@ -122,7 +122,9 @@ def scaled_rows(k: Kernel, out: Array, left: Array, right: Array, width: UOp) ->
 
 
 @fusable(any_batch=(1, 2))
-def blas_tiles(k: Kernel, out: Array, left: Array, right: Array, height: UOp, width: UOp, *, keep: bool = False) -> None:
+def blas_tiles(
+    k: Kernel, out: Array, left: Array, right: Array, height: UOp, width: UOp, *, keep: bool = False
+) -> None:
     """One BLAS call for each tile of the result, which with `keep` is added to. No size is 1."""
     *batch_shape, rows, columns = out.shape
     tiles = (height + rows - 1) // height, (width + columns - 1) // width

@@ -48,6 +48,7 @@ _FUNCTION_FIELDS += ("__doc__", "__annotations__")  # type: ignore[assignment]
 _FUNCTION_PARTS = {name: Reader(operator.attrgetter(name), f".{name}") for name in _FUNCTION_FIELDS}
 _CODE, _OWNER = Reader(operator.attrgetter("__code__"), ".__code__"), Reader(operator.attrgetter("__self__"))
 _FUNCTION_ATTRIBUTES, _NAME = operator.attrgetter("__dict__"), operator.attrgetter("__qualname__")
+_BUILTINS_OF = operator.attrgetter("__builtins__")
 _GLOBALS_IDENTITY = Reader(operator.attrgetter("__globals__"), ".__globals__")
 _NESTING = (tuple, list, dict)
 _CLASS_FACTS = operator.attrgetter("__mro__", "__name__")
@@ -382,7 +383,7 @@ class Reach:
                 self._reads[reader, None].append(place)
         if has_run:
             self._reads[_GLOBALS_IDENTITY, self._constant].append(place)
-            self._code(function.__code__, function.__globals__, function.__builtins__)  # type: ignore[attr-defined]
+            self._code(function.__code__, function.__globals__, _BUILTINS_OF(function))
 
     # What is matched by identity, and whose parts are therefore in tables that are known now.
 

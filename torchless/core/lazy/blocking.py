@@ -44,8 +44,8 @@ def _sources(storage: Storage | None, layout: Layout, offset: int) -> Iterator[V
         yield storage, layout, offset
         return
     views = [operand for operand in pending.operands if not isinstance(operand, Number)]
-    for _, operand, _ in views:
-        if cut := _cut_for(layout, pending.layout, operand):
+    for _, read, _ in views:
+        if cut := _cut_for(layout, pending.layout, read):
             raise _Cut(*cut)
     if (operands := fusion.folded_operands(pending, layout, offset)) is None:
         yield storage, layout, offset

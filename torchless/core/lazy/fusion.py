@@ -56,7 +56,7 @@ def defer(storage: Storage, pending: Pending) -> None:
         for operand in pending.operands:
             if type(operand) is tuple and (source := operand[0]) is not None:
                 earlier = source.pending
-                if earlier is not None and not earlier.free and earlier.layout.numel < operand[1].numel:
+                if earlier is not None and not earlier.free and earlier.layout.numel < operand[1].numel:  # type: ignore[union-attr]
                     earlier = None  # it is broadcast, so it will be stored and not folded
                 if earlier is not None and pending.steps + earlier.steps > compiled.thread.mode.most_steps:
                     readable(source)

@@ -67,7 +67,7 @@ class Stored:
         self._k = k
         self._start = k.number(format.stored) if virtual else None
         if not virtual:
-            self.memory = k.buffer(format.stored, format.parts)
+            self.memory: Any = k.buffer(format.stored, format.parts)
 
     def position(self, index: Sequence[Index]) -> Index:
         position: Any = 0

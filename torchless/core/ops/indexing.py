@@ -5,15 +5,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core.primitives import lookups
-from torchless.core.lazy.blocking import distinct_values
-from torchless.core.dispatch.state import active
 from torchless.core.autograd import graph
 from torchless.core.dispatch.batching import is_sample, with_room_for
 from torchless.core.dispatch.primitive import primitive
+from torchless.core.dispatch.state import active
 from torchless.core.dispatch.traits import traits
 from torchless.core.forms.registry import op
-from torchless.core.primitives import selection, writing
+from torchless.core.lazy.blocking import distinct_values
+from torchless.core.primitives import lookups, selection, writing
 from torchless.core.primitives.checks import require_same_dtype
 from torchless.core.primitives.pointwise import copied, filled
 from torchless.core.primitives.selection import Selection, number_like

@@ -40,7 +40,7 @@ def _scaled_mm(
     """Sums are always in float32. On the CPU `scale_result` has no effect, as in PyTorch."""
     _require_product("_scaled_mm", input, mat2)
     rows, columns, dtype = len(input), mat2.shape[1], out_dtype or input.dtype
-    if dtypes.float8_e8m0fnu in (scale_a.dtype, scale_b.dtype):
+    if dtypes.BY_NAME["float8_e8m0fnu"] in (scale_a.dtype, scale_b.dtype):
         raise UnsupportedError("torchless has no block-scaled (MX) product. Scale by tensor, or by row and column")
     are_float8 = all(each.is_floating_point() and each.dtype.itemsize == 1 for each in (input, mat2))
     fit = scale_a.numel() == scale_b.numel() == 1 or (scale_a.shape, scale_b.shape) == ((rows, 1), (1, columns))
@@ -77,7 +77,8 @@ def _int_mm(input: Tensor, mat2: Tensor) -> Tensor:
 def _weight_int8pack_mm(input: Tensor, mat2: Tensor, scales: Tensor) -> Tensor:
     fits = input.ndim == mat2.ndim == 2 and (mat2.shape[1:], scales.shape) == (input.shape[1:], mat2.shape[:1])
     wanted = "float (rows, depth), int8 (columns, depth) and (columns,)"
-    _require(fits and input.dtype in _FLOATS and mat2.dtype is dtypes.int8, "_weight_int8pack_mm", wanted, input, mat2, scales)
+    are_typed = input.dtype in _FLOATS and mat2.dtype is dtypes.int8
+    _require(fits and are_typed, "_weight_int8pack_mm", wanted, input, mat2, scales)
     return (product(input, mat2.to(input.dtype).t(), True) * scales).to(input.dtype)
 
 
@@ -116,7 +117,9 @@ def _bands(columns: int) -> list[tuple[int, int, int, bool]]:
 @op("torch._convert_weight_to_int4pack_for_cpu")
 @primitive("_convert_weight_to_int4pack_for_cpu.default")
 def _convert_weight_to_int4pack_for_cpu(input: Tensor, innerKTiles: int) -> Tensor:
-    fits = input.ndim == 2 and input.dtype is dtypes.int32 and input.numel() and not (len(input) % 16 or input.size(1) % 2)
+    fits = (
+        input.ndim == 2 and input.dtype is dtypes.int32 and input.numel() and not (len(input) % 16 or input.size(1) % 2)
+    )
     _require(fits, "_convert_weight_to_int4pack_for_cpu", "int32 (a multiple of 16, an even number)", input)
     parts = []
     for first, count, width, by_halves in _bands(len(input)):
@@ -147,7 +150,9 @@ def _weight_int4pack_mm_for_cpu(input: Tensor, mat2: Tensor, qGroupSize: int, qS
 
 def _require_gpu(name: str, tensor: Tensor) -> None:
     if tensor.device is devices.CPU:
-        raise NotImplementedError(f"Could not run 'aten::{name}' with arguments from the 'CPU' backend. Use {name}_for_cpu")
+        raise NotImplementedError(
+            f"Could not run 'aten::{name}' with arguments from the 'CPU' backend. Use {name}_for_cpu"
+        )
 
 
 @op("torch._convert_weight_to_int4pack")

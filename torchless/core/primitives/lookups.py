@@ -1,6 +1,7 @@
 """Reads a small table as an elementwise op, which can be deferred and folded like any other."""
 
 import functools
+from typing import Any
 
 from torchless.core.lazy.fusion import Number, Pending
 from torchless.core.lazy.plans import Step
@@ -15,8 +16,10 @@ LARGEST_TABLE = 16
 
 @functools.cache
 def _formula(count: int, index: dtypes.dtype, dtype: dtypes.dtype) -> Formula:
-    step = Step(f"one of {count} {dtype} by {index}", lambda k, values: tables.looked_up(values[0], values[1:]), dtype)
-    return Formula(step, [index, *[dtype] * count])
+    def compute(k: Any, values: Any) -> Any:
+        return tables.looked_up(values[0], values[1:])
+
+    return Formula(Step(f"one of {count} {dtype} by {index}", compute, dtype), [index, *[dtype] * count])
 
 
 def looked_up(table: Tensor, index: Tensor) -> Tensor:
@@ -43,5 +46,5 @@ def is_below(index: Tensor, limit: int) -> bool:
     """Whether deferred integers must lie in `range(limit)` by the way that they are computed, as after `& 15`."""
     if (pending := index._storage.pending) is None or pending.layout.dtype is not index.dtype or pending.free:
         return False
-    value = _traced(pending)
-    return 0 <= value.vmin <= value.vmax < limit
+    value: Any = _traced(pending)
+    return bool(0 <= value.vmin <= value.vmax < limit)

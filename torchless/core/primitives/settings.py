@@ -29,7 +29,9 @@ class _Thread(threading.local):
     in_convolution = False
 
 
-_thread, Arguments, Result = _Thread(), ParamSpec("Arguments"), TypeVar("Result")
+_thread = _Thread()
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def as_convolution(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

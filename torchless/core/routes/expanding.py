@@ -42,7 +42,9 @@ def multiply(left: Tensor, right: Tensor, dtype: dtypes.dtype) -> Tensor | None:
 
 
 @functools.lru_cache(CACHE_ENTRIES)
-def _arrangement(view: Layout, leading: int, rows: int, *sources: Layout) -> tuple[Layout, list[int], list[bool]] | None:
+def _arrangement(
+    view: Layout, leading: int, rows: int, *sources: Layout
+) -> tuple[Layout, list[int], list[bool]] | None:
     """The view for `expanding_dots`, the order of its dimensions there, and which are dimensions of columns.
 
     A sum may take its terms in any order, so the dimension along which the sources are contiguous goes last.

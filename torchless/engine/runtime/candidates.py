@@ -1,5 +1,6 @@
 """The kernels that a back end offers for the heavy primitives, as data. `core.routes` fits them to operands."""
 
+import operator
 from typing import NamedTuple
 
 
@@ -73,4 +74,4 @@ class Candidates(NamedTuple):
     attention: tuple[AttentionTiles, ...] = ()
 
     def before(self, others: "Candidates") -> "Candidates":
-        return Candidates(*(own + rest for own, rest in zip(self, others, strict=True)))  # type: ignore[operator]
+        return Candidates._make(map(operator.add, self, others))

@@ -2,7 +2,7 @@
 
 import functools
 
-from torch._C import _functorch, _nn
+from torch._C import _cpu, _functorch, _nn
 from torch._C._dispatch_keys import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
 from torch._refusal import refusing as _refusing
 from torchless.core.dispatch import state as _dispatch
@@ -19,6 +19,7 @@ from torchless.engine.backends import discovery as _discovery
 
 _TensorBase = TensorBase
 _TensorMeta = type
+_has_xpu = False
 Graph, Value, TensorType = (
     _refusing(__name__, name, "there is no TorchScript") for name in ("Graph", "Value", "TensorType")
 )

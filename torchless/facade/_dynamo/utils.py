@@ -1,7 +1,15 @@
 """What libraries ask before they call `torch.compile`."""
 
+import functools
+import warnings
+
 import torch
 
 
 def is_compile_supported(device_type: str) -> bool:
     return torch.device(device_type).type in ("cpu", "cuda")
+
+
+@functools.cache
+def warn_once(msg: str, stacklevel: int = 1) -> None:
+    warnings.warn(msg, stacklevel=stacklevel + 1)

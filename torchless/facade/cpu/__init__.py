@@ -1,11 +1,13 @@
 """The CPU under the names that code written for any device calls."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._streams import StreamContext
 from torch._submodules import import_on_access
 from torchless.core.lazy import fusion
+from torchless.engine.codegen.llvm import cpu_features
 
 stream = StreamContext
 __getattr__ = import_on_access(__name__)
@@ -38,3 +40,13 @@ def current_stream(device: Any = None) -> Stream:
 
 def synchronize(device: Any = None) -> None:
     fusion.finish_deferred()
+
+
+def _asks_for(feature: str) -> Callable[[], bool]:
+    return lambda: feature in cpu_features()
+
+
+# Quantisers choose their ranges by these, so they describe the CPU and not torchless's kernels.
+_is_avx2_supported, _is_avx512_supported = _asks_for("avx2"), _asks_for("avx512f")
+_is_avx512_bf16_supported, _is_vnni_supported = _asks_for("avx512bf16"), _asks_for("avx512vnni")
+_is_amx_tile_supported, _is_amx_fp16_supported = _asks_for("amx-tile"), _asks_for("amx-fp16")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import _differentiable
+from torch.distributed import _differentiable, _operators  # noqa: F401
 from torch.distributed._collectives import ReduceOp, _exchange, _only_at
 from torch.distributed._groups import ProcessGroup, _resolve_process_group, resolve, shared_group
 from torch.distributed.device_mesh import DeviceMesh

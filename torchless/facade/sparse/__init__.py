@@ -3,11 +3,17 @@
 from typing import Any
 
 from torch import Tensor
+from torch._refusal import refusing
 from torch.sparse import _arranging
 from torch.sparse._arithmetic import addmm, product, summed
 from torch.sparse._coo import SparseTensor, from_parts, to_sparse
 
 __all__ = ["addmm", "mm", "sum"]
+
+SparseSemiStructuredTensor, SparseSemiStructuredTensorCUSPARSELT = (
+    refusing(__name__, f"SparseSemiStructuredTensor{library}", "keep the weight dense")
+    for library in ("", "CUSPARSELT")
+)
 
 
 def mm(sparse: Tensor, dense: Tensor) -> Tensor:

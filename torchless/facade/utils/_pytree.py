@@ -62,6 +62,11 @@ def register_pytree_node(
     SUPPORTED_NODES[cls] = NodeDef(cls, flatten_fn, unflatten_fn, flatten_with_keys_fn)
 
 
+def register_constant(cls: type) -> None:
+    """Its instances go into a tree's structure, and are no leaves."""
+    register_pytree_node(cls, lambda value: ([], value), lambda _, value: value)
+
+
 def _dict_flatten(d: Any) -> tuple[list[Any], Context]:
     return list(d.values()), list(d.keys())
 

@@ -1,0 +1,3 @@
+"""The tensor subclasses of PyTorch's tracer, which libraries test for."""
+
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode

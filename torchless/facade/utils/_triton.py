@@ -1,0 +1,8 @@
+"""Triton's kernels need PyTorch's tensors, so libraries must take their other paths."""
+
+
+def has_triton() -> bool:
+    return False
+
+
+has_triton_package = has_triton
