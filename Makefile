@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 .PHONY: demo test test-opencl lint record coverage sweep opinfo fuzz conformance-slice check-installs clean
-.PHONY: check-ranks check-nodes benchmark-ranks
+.PHONY: check-kernels oclgrind check-ranks check-nodes benchmark-ranks
 
 demo: $(VENV)/.libraries
 	$(BIN)/python examples/ddim_cifar10.py
@@ -65,6 +65,15 @@ check-nodes: $(VENV)/.tools
 
 benchmark-ranks: $(VENV)/.tools $(REFERENCE)/.ready
 	$(BIN)/python benchmarks/ranks.py --reference $(REFERENCE)/bin/python
+
+# Every GPU kernel under Oclgrind's race detector, and through NVIDIA's and AMD's compilers. Needs oclgrind.
+check-kernels: oclgrind compile-sm_90 compile-gfx1100
+
+oclgrind: $(VENV)/.tools
+	$(BIN)/python tests/executors/on_oclgrind.py
+
+compile-%: $(VENV)/.tools
+	$(BIN)/python tests/executors/compile_only.py $*
 
 check-installs:
 	PYTHON=$(PYTHON) .ci/check-installs

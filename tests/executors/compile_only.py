@@ -17,6 +17,7 @@ from tinygrad.runtime.autogen import nvrtc
 from tinygrad.runtime.support import compiler_cuda
 
 from torchless.core.primitives import atomic_sums
+from torchless.core.routes import tuning
 from torchless.engine.backends import discovery
 
 arch, *words = sys.argv[1:]
@@ -56,4 +57,5 @@ def compile_afresh(source):
 
 gpu.compile = compile_afresh
 discovery.gpus, atomic_sums._try = lambda: [gpu], lambda device, dtype: None
+tuning._is_sound, tuning.BUDGET_SECONDS = lambda problem, candidate: True, 0
 sys.exit(every_candidate.main(words, compares=False) or bool(spilled))

@@ -86,12 +86,21 @@ def _in_place(x, y):
     return x
 
 
+def _by_four_bits(x, signs, scales, table):
+    pairs = ((signs > 0) * 19 + (signs > 1) * 172).to("cpu", torch.uint8).to(x.device)
+    codes = (pairs.view(-1, 1, 16) >> torch.tensor([0, 4], dtype=torch.uint8, device=x.device).view(2, 1)) & 15
+    values = table.expand(len(codes), 2, 16).gather(2, codes.long())
+    return functional.linear(x, (values.view(-1, 32) * scales).view(len(signs), -1))
+
+
 PLAIN = {
     "elementwise": (lambda x, y: (functional.silu(x * 1.5 + y).exp() / (x.abs() + 1)).sqrt(), (5, 27), (27,)),
     "unaligned write": (_in_place, (4, 22), (22,)),
     "softmax": (lambda x: x.softmax(-1), (3, 131)),
     "layer norm": (lambda x, *affine: functional.layer_norm(x, (77,), *affine), (3, 77), (77,), (77,)),
     "one-row product": (functional.linear, (1, 136), (5, 136)),
+    "quantised row": (_by_four_bits, (1, 512), (129, 256), (129 * 16, 1), (16,)),
+    "quantised rows": (_by_four_bits, (5, 512), (129, 256), (129 * 16, 1), (16,)),
     "atomic sums": (_summed, (7, 2), (selection._ORDERED_UP_TO + 1, 2)),
     "cumsum": (lambda x: x.cumsum(1), (3, 301)),
     "sort": (lambda x: x.sort().values, (2, 45)),

@@ -16,11 +16,13 @@ from torchless.engine.codegen.gpu_builder import GpuBuilder, UnrollingBuilder
 from torchless.engine.codegen.lowering import InstructionsWithExp2
 
 _ALLOCA = re.compile(r"(?m)^  (%\w+) = alloca (.*)$")
+# tinygrad sets none. LLVM 22's optimiser then takes private addresses for 64 bits wide, and ends the process.
+_DATA_LAYOUT = 'target datalayout = "e-p3:32:32-p5:32:32-i64:64-n32:64-A5"\n'
 
 
 def with_private_arrays(source: str) -> str:
     """An array that stays out of registers must be in address space 5, or LLVM ends the process."""
-    return _ALLOCA.sub(
+    return _DATA_LAYOUT + _ALLOCA.sub(
         r"  \1.own = alloca \2, addrspace(5)\n  \1 = addrspacecast ptr addrspace(5) \1.own to ptr", source
     )
 

@@ -57,7 +57,7 @@ _FUNCTIONS = {
 }
 _KINDS = {"float16": "f16", "bfloat16": "bf16"}
 _MOST_STATIC = 48 << 10  # bytes of a group's memory. A launch asks for more
-_SHARED_BY_TWO = 80 << 10  # up to this, few enough registers for two groups: one computes while the other waits
+_SHARED_BY_TEAMS = 8 << 10  # bytes. Only tiled kernels share more
 _DECLARATION = re.compile(r"__shared__ __align__\(16\) ([\w ]+) (\w+)\[\d+\];")
 _DYNAMIC = "// Dynamic shared memory: "
 
@@ -117,8 +117,8 @@ class NvidiaBuilder(UnrollingBuilder):
         blueprint = super().finish(name)
         source = blueprint.source.replace("#include <cuda_fp16.h>", _HALF)
         shared = [each.max_numel() * each.dtype.itemsize for each in self._scratch if each.addrspace is AddrSpace.LOCAL]
-        if blueprint.lanes == 256 and sum(shared) <= _SHARED_BY_TWO:
-            source = source.replace("__launch_bounds__(256)", "__launch_bounds__(256, 2)")
+        if sum(shared) > _SHARED_BY_TEAMS:  # or ptxas spills a tile's registers to fit more groups on a multiprocessor
+            source = re.sub(r"(__launch_bounds__\(\d+)\)", r"\1, 1)", source)
         if sum(shared) > _MOST_STATIC:
             source = _with_dynamic_memory(source, shared)
         called = [f"{_INLINE} {text}\n" for function, text in _FUNCTIONS.items() if f"{function}(" in source]
