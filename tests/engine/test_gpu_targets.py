@@ -146,5 +146,20 @@ def test_the_command_for_a_real_gpu():
     arguments = "-m", "torchless", "gpu", "--small", "--json", "elementwise"
     report = json.loads(run(*arguments, TORCHLESS_DEVICE="CPU").stdout)
     assert 0 < report["cases"]["elementwise"]["error"] < 1e-2 and report["cases"]["elementwise"]["compiled_ms"] > 0
+    assert report["cases"]["elementwise"]["gigabytes_per_second"] > 0 and "tinygrad" in report["system"]["versions"]
     refused = run_python(*arguments, TORCHLESS_DEVICE="none")
     assert refused.returncode == 2 and "there is no GPU" in refused.stderr
+
+
+@needs_mock
+def test_the_peak_rates_of_a_card_are_its_makers():
+    """NVIDIA gives the H100 SXM 989 and 67 TFLOP/s, at 1.83 and 1.98 GHz."""
+    program = """
+import mock_cuda; mock_cuda.install()
+from torchless.engine.backends import discovery
+gpu, report = discovery.gpus()[0], discovery.gpus()[0].report()
+for itemsize, khz in (2, 1_830_000), (4, 1_980_000):
+    gpu.report = lambda: report._replace(clock_rate=khz, multi_processor_count=132)
+    print(round(gpu.peak_flops(itemsize) / 1e12))
+"""
+    assert run("-c", program).stdout.split() == ["989", "67"]

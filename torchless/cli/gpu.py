@@ -3,8 +3,10 @@
 import argparse
 import json
 import os
+import platform
 import subprocess
 import sys
+from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,6 +15,7 @@ from torchless.errors import CommandError
 
 _RUN_FILE = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
 _COLUMNS = {"first_seconds": "first call, s", "eager_ms": "eager, ms", "compiled_ms": "compiled, ms"}
+_COLUMNS |= {"gflops": "GFLOP/s", "gigabytes_per_second": "GB/s", "percent_of_peak": "% of peak"}
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
@@ -41,9 +44,10 @@ def gpu(options: argparse.Namespace) -> int:
         if pytorch and "eager_ms" in result:
             result["pytorch_ms"] = _ask(options.reference, "0", "time", case, size).get("eager_ms")
     if options.json:
-        print_json({"device": ours["device"], "size": size, "pytorch": pytorch, "cases": results})
+        print_json({"device": ours["device"], "system": _system(), "size": size, "pytorch": pytorch, "cases": results})
     else:
         print_heading(f"{ours['device']}, {size} sizes")
+        print_table([[name, value] for name, value in _system().items()])
         columns = _COLUMNS | ({"pytorch_ms": f"PyTorch {pytorch}, ms"} if pytorch else {})
         rows = [
             [case, *(result.get(name) or "" for name in columns), _verdict(result)] for case, result in results.items()
@@ -52,6 +56,21 @@ def gpu(options: argparse.Namespace) -> int:
         if not pytorch:
             print(f"{options.reference} has no PyTorch with a GPU; --reference names another Python.")
     return int(any("failure" in result for result in results.values()))
+
+
+def _system() -> dict[str, str]:
+    """What a bug report needs, besides the results."""
+    from torchless.engine.backends import discovery
+
+    gpu = discovery.gpus()[0]
+    report = gpu.report()
+    return {
+        "card": f"{report.multi_processor_count or 'unknown'} multiprocessors, {report.total_memory / 2**30:.1f} GiB",
+        "driver": report.driver or "unknown",
+        "kernels": gpu.identity,
+        "host": f"{platform.platform()}, Python {platform.python_version()}",
+        "versions": ", ".join(f"{name} {metadata.version(name)}" for name in ("torchless", "tinygrad")),
+    }
 
 
 def _verdict(result: dict[str, Any]) -> str:

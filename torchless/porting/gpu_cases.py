@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # of the result's norm
 
@@ -24,6 +25,7 @@ class Case(NamedTuple):
     make: Callable[[bool], Made]  # takes whether sizes are small
     dtype: torch.dtype
     library: str = "torch"
+    tolerance: float | None = None
 
 
 def _elementwise(small: bool) -> Made:
@@ -60,6 +62,12 @@ def _attention(depth: int, causal: bool) -> Callable[[bool], Made]:
         return lambda *given: functional.scaled_dot_product_attention(*given, is_causal=causal), operands
 
     return make
+
+
+def _decoding_attention(small: bool) -> Made:
+    keys = 600 if small else 8192
+    operands = [torch.randn(1, 32, 1, 128), torch.randn(1, 8, keys, 128), torch.randn(1, 8, keys, 128)]
+    return lambda *given: functional.scaled_dot_product_attention(*given, enable_gqa=True), operands
 
 
 def _gradient(small: bool) -> Made:
@@ -106,8 +114,10 @@ CASES = {
     "product_bfloat16": Case(_linear(4096), torch.bfloat16),
     "one_row_product": Case(_linear(1), torch.float16),
     "convolution": Case(_convolution, torch.float16),
+    "convolution_float32": Case(_convolution, torch.float32, tolerance=2e-3),  # in TF32 where the card has it
     "attention": Case(_attention(40, causal=False), torch.float16),
     "causal_attention": Case(_attention(128, causal=True), torch.bfloat16),
+    "decoding_attention": Case(_decoding_attention, torch.float16),
     "gradient": Case(_gradient, torch.float32),
     "sd15_unet": Case(_unet, torch.float16, "diffusers"),
     "llama": Case(_llama, torch.float16, "transformers"),
@@ -137,6 +147,18 @@ def _milliseconds(function: Callable[..., Any], operands: list[Any]) -> tuple[fl
     return statistics.median(seconds for seconds, _ in runs) * 1e3, runs[-1][1]
 
 
+def _rates(flops: int, touched: list[Any], dtype: torch.dtype, seconds: float) -> dict[str, Any]:
+    """The share is of whichever peak the case is nearer to: the arithmetic's, or the memory's if it moves each once."""
+    from torchless.engine.backends import discovery
+
+    gpu = discovery.gpus()[0]
+    nbytes = sum(each.nbytes for own in touched for each in ([own] if torch.is_tensor(own) else own.parameters()))
+    limits = (flops, gpu.peak_flops(dtype.itemsize)), (nbytes, gpu.report().bytes_per_second)
+    is_known = all(peak for amount, peak in limits if amount)
+    share = 100 * max(amount / peak for amount, peak in limits if amount) / seconds if is_known else None
+    return {"gflops": flops / seconds / 1e9, "gigabytes_per_second": nbytes / seconds / 1e9, "percent_of_peak": share}
+
+
 @torch.no_grad()
 def _run(case: Case, small: bool, checks: bool) -> dict[str, Any]:
     if find_spec(case.library) is None:
@@ -151,11 +173,13 @@ def _run(case: Case, small: bool, checks: bool) -> dict[str, Any]:
         replaying = torch.compile(function, mode="reduce-overhead")
         # Graphs are made for other inputs, so that one which kept its arguments gives a wrong result.
         others = [operand.roll(1, -1) if torch.is_tensor(operand) else operand for operand in on_gpu]
-        _seconds(replaying, others, 3)
+        _seconds(replaying, others, 5)
         report["compiled_ms"], compiled = _milliseconds(replaying, on_gpu)
-        wanted = function(*_moved(operands, "cpu", torch.float32))
+        with FlopCounterMode(display=False) as counter:
+            wanted = function(*_moved(operands, "cpu", torch.float32))
+        report |= _rates(counter.get_total_flops(), [eager, *operands], case.dtype, report["eager_ms"] / 1e3)
         errors = torch.stack([(got.cpu().float() - wanted).norm() / wanted.norm() for got in (eager, compiled)])
-        if (error := errors.max().item()) <= _TOLERANCES[case.dtype]:
+        if (error := errors.max().item()) <= (case.tolerance or _TOLERANCES[case.dtype]):
             report["error"] = error
         else:
             report["failure"] = "differs by {:.1e} when eager and {:.1e} when compiled".format(*errors.tolist())

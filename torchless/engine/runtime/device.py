@@ -72,6 +72,10 @@ class Device(ABC):
         unreserved = max(found.total_memory - self.memory.reserved, 0)
         return found._replace(free_memory=unreserved) if found.free_memory is None else found
 
+    def peak_flops(self, itemsize: int) -> float:
+        """In dense products of floats of that size, summed in float32. 0 where it is not known."""
+        return 0.0
+
     @abstractmethod
     def _ask_driver(self) -> Report: ...
 

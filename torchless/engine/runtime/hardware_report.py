@@ -18,6 +18,11 @@ class Report(NamedTuple):
     is_integrated: bool = False
     driver: str = ""
 
+    @property
+    def bytes_per_second(self) -> float:
+        """The memory's peak. It moves data on both edges of its clock."""
+        return self.memory_clock_rate * 1e3 * 2 * self.memory_bus_width / 8
+
 
 def sharing_host_memory(name: str) -> Report:
     total = 0 if sys.platform == "win32" else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

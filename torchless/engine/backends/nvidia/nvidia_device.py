@@ -26,7 +26,7 @@ _TILES = (
     Tiles(128, 128, 32, (2, 4), 2, _AMPERE),
     Tiles(64, 64, 32, (2, 2), 4, _AMPERE),
     Tiles(128, 128, 64, (2, 2), 3, _AMPERE),
-    Tiles(128, 64, 32, (2, 2), 3, _AMPERE),
+    Tiles(128, 64, 32, (4, 2), 3, _AMPERE),
     Tiles(64, 128, 32, (2, 2), 3, _AMPERE),
     Tiles(16, 64, 32, (1, 4), 4, _AMPERE),
 )
@@ -38,6 +38,10 @@ _ATTENTION = (
 _IN_HALVES = Candidates(_TILES, portable_tiles.of_convolutions(_TILES[0], *_TILES[2:4], _TILES[6]), _ATTENTION)
 _TF32_TILES = Tiles(128, 64, 16, (2, 2), 3, _TF32), Tiles(64, 64, 16, (2, 2), 4, _TF32)
 _IN_TF32 = Candidates(_TF32_TILES, portable_tiles.of_convolutions(*_TF32_TILES))
+
+# Multiplications that a multiprocessor does in a clock, by compute capability: in half precision, and in float32.
+_RATES = {(7, 0): (512, 64), (7, 5): (512, 64), (8, 0): (1024, 64), (9, 0): (2048, 128), (10, 0): (4096, 128)}
+_RATES |= dict.fromkeys([(8, 6), (8, 9), (12, 0)], (512, 128))
 
 
 class NvidiaDevice(GpuDevice):
@@ -69,6 +73,11 @@ class NvidiaDevice(GpuDevice):
         if dtype == dtypes.float16 and self.capability == (7, 5):
             return portable_tiles.on_cores(_TURING, dtype)
         return _IN_TF32 if dtype == dtypes.float32 and self.has_tf32 else None
+
+    def peak_flops(self, itemsize: int) -> float:
+        report, (half, single) = self.report(), _RATES.get(self.capability, (0, 0))
+        half //= 2 if "GeForce" in report.name else 1  # which sums in float32 at half its rate
+        return 2e3 * report.clock_rate * report.multi_processor_count * {2: half, 4: single}.get(itemsize, 0)
 
     def _has_older_driver(self) -> bool:
         return False
