@@ -251,3 +251,34 @@ def gpt2(device: str) -> Step:
         return host(model.generate(prompt, do_sample=True, min_length=45, max_length=45, pad_token_id=50256))
 
     return step
+
+
+def host_decode(device: str) -> Step:
+    """48 tokens from a compiled Llama of 32 very narrow layers. The time is the host's, as it is on a fast GPU."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(num_hidden_layers=32, vocab_size=256, initializer_range=0.2, eos_token_id=None, **sizes)
+    model = LlamaForCausalLM(config).eval().to(device)
+    model.generation_config.cache_implementation = "static"
+    model.forward = torch.compile(model.forward, mode="reduce-overhead", fullgraph=True)
+    options = {"do_sample": False, "max_new_tokens": 48, "output_logits": True, "return_dict_in_generate": True}
+    return lambda i: host(model.generate(torch.arange(i, i + 8, device=device)[None], **options).logits[1])
+
+
+def host_denoise(device: str) -> Step:
+    """Twenty calls of a compiled UNet with Stable Diffusion 1.5's layers at 8 channels. The time is the host's."""
+    from diffusers import UNet2DConditionModel
+
+    unet = UNet2DConditionModel(
+        block_out_channels=(8,) * 4, norm_num_groups=2, attention_head_dim=2, cross_attention_dim=8
+    )
+    unet, text = torch.compile(unet.eval().to(device), mode="reduce-overhead"), noise(0, 2, 7, 8).to(device)
+
+    def step(i: int) -> np.ndarray:
+        x = noise(i, 2, 4, 16, 16).to(device)
+        for t in torch.arange(950, 0, -48, device=device):
+            x = x - 0.02 * unet(x, t, text).sample
+        return host(x)
+
+    return torch.no_grad()(step)

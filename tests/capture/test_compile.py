@@ -153,7 +153,7 @@ def test_a_vae_decoder_compiles_as_forward_and_as_a_method(expect):
     model.forward = model.decode
     for decode in (torch.compile(model, mode="reduce-overhead"), torch.compile(model.decode, mode="reduce-overhead")):
         output = decode(latents)
-        expect([type(output).__name__, output.sample], rtol=1e-4, atol=1e-5)
+        expect([type(output).__name__, output.sample], rtol=1e-4, atol=1e-5, strides=False)  # as eager ones are
 
 
 def test_a_pipeline_with_a_compiled_module_saves_the_original_class(tmp_path):

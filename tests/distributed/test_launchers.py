@@ -57,7 +57,7 @@ def main(rank):
     assert total(store=dist.TCPStore("127.0.0.1", {free_port()}, 2, rank == 0), **swapped) == 3
 
 def cell():
-    print("total", total())
+    print(f"total {{total()}}")
 
 if __name__ == "__main__":
     torch.multiprocessing.spawn(main, nprocs=2)
@@ -70,7 +70,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize("backend", ["static", "c10d"])
 def test_two_launchers_make_one_job(script, backend):
-    program = script("print(os.environ['GROUP_WORLD_SIZE'], os.environ['WORLD_SIZE'], total(), end=';')")
+    program = script("print('{GROUP_WORLD_SIZE} {WORLD_SIZE} {};'.format(total(), **os.environ), end='')")
     flags = [*TORCHRUN, "--nnodes=2", f"--rdzv_backend={backend}", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
     with started(*flags, "--node-rank=1", program) as second:
         first = succeeds(*flags, "--nproc_per_node=2", program)
@@ -92,7 +92,7 @@ if os.environ["WORLD_SIZE"] == "1":
 def test_restarts_and_logs(script, tmp_path):
     program = script("""
 assert total() == 3 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
-print(*sys.argv[1:])
+print(" ".join(sys.argv[1:]))
 """)
     flags = ["--standalone", "--max-restarts=1", "--tee=3", "--local-ranks-filter=1", f"--log-dir={tmp_path}/logs"]
     result = succeeds("-m", "torch.distributed.launch", *flags, program, "--tee", "a b", PET_NPROC_PER_NODE="2")

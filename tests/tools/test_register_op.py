@@ -34,7 +34,7 @@ def ops():
 
 def test_forms(device, expect):
     x = torch.randn(3, 4).to(device)
-    expect([torch.softclip(x), x.t()[1:].softclip(limit=0.5), x.to("meta").softclip(), x[:0].softclip()])
+    expect([torch.softclip(x), x.t()[1:].softclip(limit=0.5), x.to("meta").softclip(), x[:0].softclip()], strides=False)
     x[1].softclip_(0.5)
     expect(x)
 
@@ -42,7 +42,7 @@ def test_forms(device, expect):
 def test_gradients(device, expect):
     a, b, weight = (torch.randn(shape).to(device).requires_grad_() for shape in ((2, 3), (2, 3), (3,)))
     result = F.blend([a.softclip(2), b], weight, dim=1)
-    expect([result, torch.autograd.grad(result.square().sum(), [a, b, weight])])
+    expect([result, torch.autograd.grad(result.square().sum(), [a, b, weight])], strides=False)
 
 
 def test_mistakes_are_refused():

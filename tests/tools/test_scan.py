@@ -75,8 +75,8 @@ def test_supported_code_passes_and_is_not_run(scan):
 
 
 def test_a_name_that_only_refuses_is_unsupported(scan):
-    _, report = scan({"a.py": "from torch.distributed.tensor import DTensor"})
-    assert lines(report) == [("torch.distributed.tensor.DTensor", [1])]
+    _, report = scan({"a.py": "from torch.distributed.fsdp import CPUOffload"})
+    assert lines(report) == [("torch.distributed.fsdp.CPUOffload", [1])]
     _, report = scan({"a.py": "from torch.utils.cpp_extension import load"})
     assert lines(report) == [("torch.utils.cpp_extension.load", [1])]
 

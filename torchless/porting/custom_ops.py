@@ -17,7 +17,7 @@ def register_op(*names: str) -> Callable[[Function], Function]:
 
     A short name such as `"softclip"` gives `torch.softclip`, `Tensor.softclip` and `Tensor.softclip_`. A full one such
     as `"torch.nn.functional.softclip"` gives just that. The function returns one tinygrad tensor. It is compiled for
-    each combination of its tensors' shapes and its other arguments' values.
+    each combination of its tensors' shapes and its other arguments' values, and its result is contiguous.
     """
     if not hook.is_active():
         raise RuntimeError("register_op needs torchless to be on: call torchless.activate() first")

@@ -14,9 +14,8 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 _REQUIRED = object()
 _SCHEMA = re.compile(r"\s*(?:(\w+)::)?(\w*)(?:\.(\w+))?\s*\((.*)\)\s*->\s*(.*?)\s*", re.DOTALL)
 _ITEM = re.compile(r"""(?:"[^"]*"|'[^']*'|\([^)]*\)|\[[^\]]*\]|[^,])+""")
-_ARGUMENT = re.compile(
-    r"\s*([\w.]+(?:\[\](?=\[))*)(\([^)]*\)|!)?(\??)(?:\[(\d*)\])?(\??)\s*(\w*)\s*(?:=\s*(.*?))?\s*", re.DOTALL
-)
+_TYPE = r"[\w.]+(?:\[\](?=\[))*"  # the elements of a list may be lists
+_ARGUMENT = re.compile(rf"\s*({_TYPE})(\([^)]*\)|!)?(\??)(?:\[(\d*)\])?(\??)\s*(\w*)\s*(?:=\s*(.*?))?\s*", re.DOTALL)
 _NAMED_DEFAULTS: dict[str, Any] = {
     "Mean": 1,
     "contiguous_format": memory_formats.contiguous_format,

@@ -39,9 +39,7 @@ def scaled_mm(
     recipes, scales = _listed(scale_recipe_a) + _listed(scale_recipe_b), _listed(scale_a) + _listed(scale_b)
     is_swizzled = SwizzleType.SWIZZLE_32_4_4 in _listed(swizzle_a) + _listed(swizzle_b)
     if recipes not in ([ScalingType.TensorWise] * 2, [ScalingType.RowWise] * 2) or is_swizzled or contraction_dim:
-        raise UnsupportedError(
-            "scaled_mm scales both matrices by tensor or both by row, unswizzled, and sums as mm does"
-        )
+        raise UnsupportedError("scaled_mm scales by tensor or by row, with no swizzle and no contraction_dim")
     counts = [1, 1] if recipes[0] is ScalingType.TensorWise else [mat_a.shape[0], mat_b.shape[1]]
     if [scale.numel() for scale in scales] != counts:
         raise ValueError(f"Invalid scaling configuration: {recipes[0].name} needs {counts[0]} and {counts[1]} scales")

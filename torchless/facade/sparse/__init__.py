@@ -11,8 +11,7 @@ from torch.sparse._coo import SparseTensor, from_parts, to_sparse
 __all__ = ["addmm", "mm", "sum"]
 
 SparseSemiStructuredTensor, SparseSemiStructuredTensorCUSPARSELT = (
-    refusing(__name__, f"SparseSemiStructuredTensor{library}", "keep the weight dense")
-    for library in ("", "CUSPARSELT")
+    refusing(__name__, f"SparseSemiStructuredTensor{kind}", "keep the weight dense") for kind in ("", "CUSPARSELT")
 )
 
 
