@@ -104,6 +104,9 @@ class Kernel(Protocol):
     def join(self, values: Sequence[UOp | float]) -> UOp: ...
     def split(self, vector: UOp) -> list[UOp]: ...
     def total(self, vector: UOp) -> UOp: ...
+    def add_pairs(self, total: UOp, left: UOp, right: UOp) -> UOp:
+        """Of vectors: `total` plus the products of the two bfloat16 in each word. Only on a CPU that has this."""
+
     def gemm(self, out: Matrix, left: Matrix, right: Matrix, sizes: Sequence[Index], keep: UOp | float = 0.0) -> None:
         """`out = left @ right + keep * out` by BLAS, for sizes (rows, columns, depth). Only on a CPU that has it.
 

@@ -7,6 +7,7 @@ from typing import Any
 from torchless.core.lazy import fusion, launch
 from torchless.core.primitives import settings
 from torchless.core.primitives.pointwise import copied, filled
+from torchless.core.routes import panels
 from torchless.core.tensor import Tensor, allocated, dtypes, uninitialised, wrap
 from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, packed
 from torchless.engine.backends.cpu.cpu_device import pool
@@ -33,12 +34,16 @@ def route(left: Layout, right: Layout, dtype: dtypes.dtype) -> Route:
     if backend is None or not out.numel * depth:
         return lambda first, second: filled(0, out)
     work, is_float = out.numel * depth, dtype.is_floating_point
+    if dtype.is_complex and min(rows, columns) > _FEW and left.dtype is dtype and dtype.itemsize > 4:
+        return _composed(_in_real_parts, out, left, right)
     if not backend.is_host:
         from torchless.core.routes import gpu_matmul  # only a GPU needs it loaded
 
         return gpu_matmul.route(out, left, right) or _launched(
             matmul_loops.dot_products, out, left, right, work=work, teamed=gpu_matmul.streams(left, right)
         )
+    if panels.suits(left, right):
+        return panels.route(out, left, right)
     if _suits_blocks(left, right):
         if rows > 1 and left.dtype is not dtypes.float32:
             return _composed(lambda out, left, right: multiply(left.float(), right, out.dtype), out, left, right)
@@ -105,6 +110,15 @@ def for_blas(operand: Tensor) -> Tensor:
 
 def _repacked(out: Layout, left: Tensor, right: Tensor) -> Tensor:
     return multiply(for_blas(left), for_blas(right), out.dtype)
+
+
+def _in_real_parts(out: Layout, left: Tensor, right: Tensor) -> Tensor:
+    """Each row of `right` is followed by its product with i, which the imaginary parts of `left` then meet."""
+    real, (*batch, depth, columns) = out.dtype.to_real(), right.shape
+    doubled = uninitialised(packed((*batch, depth, 2, columns), out.dtype, out.device))
+    doubled[..., 0, :], doubled[..., 1, :] = right, right * 1j
+    result = multiply(left.contiguous().view(real), doubled.flatten(-3, -2).view(real), real)
+    return wrap(result._storage, out)
 
 
 def _tile(out: Layout, work: int) -> tuple[int, int]:

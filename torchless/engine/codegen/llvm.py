@@ -185,6 +185,10 @@ def vector_lanes() -> int:
     return 16 if "avx512f" in cpu_features() else 8 if "avx" in cpu_features() else 4
 
 
+def multiplies_bfloat16() -> bool:
+    return not cpu_features().isdisjoint(("avx512_bf16", "avx512bf16"))  # as Linux and LLVM spell it
+
+
 def converts_half() -> bool:
     return not IS_X86 or "f16c" in cpu_features()
 

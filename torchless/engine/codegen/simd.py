@@ -64,6 +64,12 @@ class VectorInstructions(Instructions):
         text = f"call reassoc float @llvm.vector.reduce.fadd.v{width}f32(float -0.0, <{width} x float> {{0}})"
         return self._result(text, [vector], 0)
 
+    def add_pairs(self, total: UOp, left: UOp, right: UOp) -> UOp:
+        pairs = [self._result("bitcast <16 x float> {0} to <32 x bfloat>", [words], 0) for words in (left, right)]
+        operands = "<16 x float> {0}, <32 x bfloat> {1}, <32 x bfloat> {2}"
+        text = f"call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512({operands})"
+        return self._result(text, [total, *pairs], 16)
+
     def _result(self, text: str, sources: Sequence[UOp], width: int) -> UOp:
         result = super().emit(Ops.CUSTOM, *sources, arg="  {result} = " + text, dtype=dtypes.float32)
         if width:

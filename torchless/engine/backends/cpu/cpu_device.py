@@ -12,7 +12,7 @@ from tinygrad.dtype import DType
 from tinygrad.renderer.llvmir import ldt
 from tinygrad.uop.ops import Ops
 
-from torchless.engine.backends.cpu import blas, native_call
+from torchless.engine.backends.cpu import blas, heap_arrays, native_call
 from torchless.engine.backends.cpu.native_loop import Loop
 from torchless.engine.backends.cpu.threads import Pool
 from torchless.engine.codegen import llvm
@@ -75,6 +75,16 @@ class CpuBuilder(Builder):
 
     def total(self, vector: UOp) -> UOp:
         return self._code.total(self.settle(vector))
+
+    def add_pairs(self, total: UOp, left: UOp, right: UOp) -> UOp:
+        return self._code.add_pairs(*map(self.settle, (total, left, right)))
+
+    def finish(self, name: str) -> Blueprint:
+        if any(each.max_numel() * each.dtype.itemsize > heap_arrays.LARGEST_ON_STACK for each in self._scratch):
+            self._code.emit(Ops.CUSTOM, self.size(-4), self.size(-3), arg=heap_arrays.MARK, dtype=dtypes.void)
+        blueprint = super().finish(name)
+        blueprint.source = heap_arrays.moved(blueprint.source)
+        return blueprint
 
     def gemm(self, out: Matrix, left: Matrix, right: Matrix, sizes: Sequence[Index], keep: UOp | float = 0.0) -> None:
         library, dtype = blas.find(), out[0].dtype
@@ -149,9 +159,9 @@ class CpuDevice(Device):
 
     def bind(self, blueprint: Blueprint, program: Any, sizes: Sequence[int], work: int) -> Launch:
         items = evaluate(blueprint.items, sizes)
-        # Negative positions name BLAS's routines, whose addresses differ from one process to the next.
-        library = blas.find() if blueprint.sizes and blueprint.sizes[0] < 0 else None
-        known = [*sizes, *library.routines] if library else sizes
+        # Negative positions name routines, whose addresses differ from one process to the next. BLAS's are the last.
+        library = blas.find() if -1 in blueprint.sizes or -2 in blueprint.sizes else None
+        known = [*sizes, *heap_arrays.ROUTINES, *(library.routines if library else (0, 0))]
         fixed = struct.pack(f"{len(blueprint.sizes)}q", *(known[position] for position in blueprint.sizes))
         if work < 2 * _WORK_PER_THREAD and len(blueprint.arguments) + len(blueprint.sizes) <= native_call.MOST_CELLS:
             launch, chunks = native_call.builtin(host.load_source, program, items, blueprint.arguments, fixed), 0

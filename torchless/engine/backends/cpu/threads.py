@@ -15,7 +15,7 @@ from tinygrad.helpers import NUM_CPU_THREADS
 from torchless.engine.codegen import llvm
 
 _SPINS = 150_000
-_STACK_BYTES = 16 << 20  # kernels keep their tiles on the stack
+_STACK_BYTES = 16 << 20  # whatever size the program has set for its own threads
 
 # The shared state, in cells of 8 bytes. Counters that different threads write have a cache line each.
 #   0 kernel   1 arguments   2 items   3 chunks   4 owned   16 unclaimed chunks   32 finished chunks
@@ -104,7 +104,9 @@ _Native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char
 
 def _default_count() -> int:
     requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return int(requested) if requested.isdecimal() and int(requested) > 0 else int(NUM_CPU_THREADS.value)
+    if not requested.isdecimal() or not int(requested):
+        return int(NUM_CPU_THREADS.value)
+    return min(int(requested), os.cpu_count() or 1)  # as PyTorch does: more would spin against each other
 
 
 class Pool:

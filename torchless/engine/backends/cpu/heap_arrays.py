@@ -1,0 +1,35 @@
+"""Moves a kernel's large arrays to the heap. It runs on the caller's stack, which may be as small as 128 KiB."""
+
+import ctypes
+import re
+import sys
+
+from torchless.engine.codegen import llvm
+
+LARGEST_ON_STACK = 32 << 10
+_C_LIBRARY = ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None)
+ROUTINES = [ctypes.cast(routine, ctypes.c_void_p).value for routine in (_C_LIBRARY.malloc, _C_LIBRARY.free)]
+MARK = "  ; the heap's routines are {0} and {1}"
+_MARKED = re.compile(MARK.format(r"(\S+)", r"(\S+)"))
+_ARRAY = re.compile(r"(?m)^  (%\w+) = alloca \[(\d+) x (\w+)\].*$")
+_BYTES = {"i1": 1, "i8": 1, "i16": 2, "half": 2, "bfloat": 2, "i32": 4, "float": 4, "i64": 8, "double": 8}
+
+
+def moved(source: str) -> str:
+    """Each array is an allocation of its own, so that LLVM still knows that none overlaps another."""
+    if (routines := _MARKED.search(source)) is None:
+        return source
+    releases = [f"  %free = inttoptr i64 {routines[2]} to ptr"]
+
+    def allocation(array: re.Match[str]) -> str:
+        name, nbytes = array[1], int(array[2]) * _BYTES[array[3]]
+        if nbytes <= LARGEST_ON_STACK:
+            return array[0]
+        releases.append(f"  call {llvm.ABI}void %free(ptr {name}.block)")
+        return f"""  {name}.malloc = inttoptr i64 {routines[1]} to ptr
+  {name}.block = call {llvm.ABI}noalias ptr {name}.malloc(i64 {nbytes + 63})
+  {name}.ahead = getelementptr inbounds i8, ptr {name}.block, i64 63
+  {name} = call ptr @llvm.ptrmask.p0.i64(ptr {name}.ahead, i64 -64)"""
+
+    body, end, rest = _ARRAY.sub(allocation, source).rpartition("  ret void")
+    return "\n".join([body, *releases, end + rest])
