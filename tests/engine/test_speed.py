@@ -7,6 +7,7 @@ import sys
 import pytest
 from environments import run_python
 
+CORES = os.cpu_count()
 WORKERS = """
 import sys, threading, torch
 if sys.argv[1:]:
@@ -22,7 +23,7 @@ def output(*arguments, **variables):
     return result.stdout.split()
 
 
-@pytest.mark.parametrize(("arguments", "variable", "threads"), [((), "1", 1), ((), "3", 3), ((1,), "3", 1)])
+@pytest.mark.parametrize(("arguments", "variable", "threads"), [((), "1", 1), ((), "999", CORES), ((3,), "1", 3)])
 def test_the_number_of_threads_is_obeyed(arguments, variable, threads):
     assert output(WORKERS, *arguments, OMP_NUM_THREADS=variable) == [str(threads), str(threads - 1)]
 
@@ -56,3 +57,27 @@ def test_a_long_first_compile_shows_progress_only_on_a_terminal(on_terminal, tmp
     os.write(writer, b"end")
     assert (b"compiling kernels" in os.read(reader, 4096)) == on_terminal
     os.close(reader), os.close(writer)
+
+
+def test_kernels_run_on_a_thread_with_a_small_stack():
+    program = """
+import threading, torch, torch.nn.functional as F
+x, weight = torch.ones(1, 32, 64, 64), torch.randn(32, 32, 3, 3)
+def run():
+    print(F.scaled_dot_product_attention(x, x, x).mean().item(), F.conv2d(x, weight).isfinite().all().item())
+run()
+threading.stack_size(192 << 10)
+threading.Thread(target=run).start()
+"""
+    assert output(program) == ["1.0", "True"] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on a process's data")
+def test_convolutions_of_large_frames_and_kernels_take_little_scratch():
+    program = """
+import resource, torch, torch.nn.functional as F
+resource.setrlimit(resource.RLIMIT_DATA, (700 << 20, 700 << 20))
+print(F.conv3d(torch.ones(1, 64, 3, 322, 402), torch.ones(1, 64, 3, 3, 3)).min().item())
+print(F.conv2d(torch.ones(1, 3, 512, 512), torch.ones(3, 1, 21, 21), groups=3).min().item())
+"""
+    assert output(program, OMP_NUM_THREADS="1") == ["1728.0", "441.0"]

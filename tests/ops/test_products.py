@@ -122,3 +122,37 @@ def test_long_attention_recomputes_its_weights(kind, device, expect):
         result = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True)
     assert max(tensor.untyped_storage().nbytes() for tensor in saved) <= 520 * 530 * 4
     check_with_gradients(expect, result, query, key, value)
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(64, "float32"), (75, "float32"), (33, "bfloat16"), (130, "bfloat16")])
+def test_many_rows_times_a_weight(rows, dtype, expect):
+    x, flat = ((torch.randn(size) / 6).to(getattr(torch, dtype)) for size in ((rows, 1062), 101 * 1064 + 1))
+    for start in (0, 1):
+        result = F.linear(x, flat[start : start + 101 * 1064].view(101, 1064)[:, :1062])
+        expect([result[::16, ::5].contiguous(), result[-1]])
+
+
+def test_a_complex_product_of_some_size(device, expect):
+    left, right = (torch.randn(shape, dtype=torch.complex64).to(device) for shape in ((2, 7, 5), (2, 6, 7)))
+    expect(left.mT @ right.mT)
+
+
+def test_hand_made_filters_give_exact_zeros_and_counts(expect):
+    mask = (torch.rand(1, 32, 64, 64) < 0.001).float()
+    expect(F.conv2d(mask, torch.ones(16, 32, 3, 3), padding=1)[0, 0], rtol=0, atol=0)
+    causal, x = torch.randn(32, 32, 3, 3), torch.randn(1, 32, 64, 64)
+    causal[:, :, 2] = 0
+    before = F.conv2d(x, causal, padding=1)
+    x[:, :, 30:] = 9
+    expect(F.conv2d(x, causal, padding=1)[:, :, :30].equal(before[:, :, :30]))
+
+
+def test_a_depthwise_kernel_of_many_taps(device, expect):
+    x, weight = torch.randn(2, 2, 13, 14).to(device), (torch.randn(4, 1, 9, 11) / 9).to(device)
+    expect([F.conv2d(x, weight, groups=2, stride=stride) for stride in (1, 2)])
+
+
+def test_softmax_over_channels(expect):
+    x = torch.randn(2, 3, 5, 4) * 30
+    x[0, :, 0, 0], x[0, 1, 0, 1], x[0, 1, 0, 2] = -torch.inf, torch.nan, -torch.inf
+    expect([x.softmax(1), x.log_softmax(1), x.bfloat16().softmax(0)])

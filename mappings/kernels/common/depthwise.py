@@ -24,3 +24,18 @@ def slide(k: Kernel, out: Array, windows: Array, weight: Array, *, taps: tuple[i
                 return functools.reduce(lambda so_far, term: term + so_far, terms)
 
             out[image, group, copy, *outer, start + step] = functools.reduce(UOp.add, map(total, rows))
+
+
+def slide_far(k: Kernel, out: Array, windows: Array, weight: Array) -> None:
+    """The same for more than `MOST_TAPS`, which are not compiled in."""
+    run = 1 if k.on_gpu else 1024
+    with k.tiles(out.shape, run) as ((image, group, copy, *outer), start, count):
+        totals = k.scratch(out.format.computed, run)
+        with k.loop(count) as step:
+            totals[step] = 0
+        with k.loops(weight.shape[2:]) as tap:
+            factor = weight[group, copy, *tap]
+            with k.loop(count) as step:
+                totals[step] = windows[group, *tap, image, *outer, start + step] * factor + totals[step]
+        with k.loop(count) as step:
+            out[image, group, copy, *outer, start + step] = totals[step]

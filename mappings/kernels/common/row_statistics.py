@@ -11,6 +11,7 @@ from torchless.mappings.language.fusable import fusable
 from torchless.mappings.language.kernel import Array, Kernel
 
 _RUN = 4096  # values that are summed before they join the total, which keeps a long sum accurate
+_ACROSS = 512
 
 
 @fusable(reads_once=(1,))
@@ -41,6 +42,25 @@ def softmax(k: Kernel, out: Array, source: Array, *, logarithm: bool, masked_row
         scale = k.settle(total.eq(0).where(0, 1 / total))
         with k.shared([width]) as (column,):
             out[*row, column] = (read(column) if keeps_precision else exp(read(column) - top)) * scale
+
+
+def softmax_across(k: Kernel, out: Array, source: Array, *, logarithm: bool) -> None:
+    """Over the last dimension but one, on the CPU: each pass runs along the last, where values are neighbours."""
+    *outer, depth, width = out.shape
+    dtype = out.format.computed
+    with k.tiles([*outer, width], _ACROSS) as (index, start, count):
+        tops, totals = k.scratch(dtype, _ACROSS), k.scratch(dtype, _ACROSS)
+        with k.loop(count) as at:
+            tops[at], totals[at] = -math.inf, 0
+        with k.loops([depth, count]) as (step, at):
+            tops[at] = tops[at].maximum(source[*index, step, start + at])
+        with k.loops([depth, count]) as (step, at):
+            totals[at] = totals[at] + exp(source[*index, step, start + at] - tops[at])
+        with k.loop(count) as at:
+            totals[at] = log(totals[at]) if logarithm else 1 / totals[at]
+        with k.loops([depth, count]) as (step, at):
+            shifted = source[*index, step, start + at] - tops[at]
+            out[*index, step, start + at] = shifted - totals[at] if logarithm else exp(shifted) * totals[at]
 
 
 @fusable(outputs=2, reads_again=(2,), by_teams=True)

@@ -1,6 +1,7 @@
 """Softmax and its logarithm."""
 
 import functools
+import math
 from typing import Any
 
 from torchless.core.autograd.forward import TangentOf
@@ -44,6 +45,12 @@ def row_softmax(input: Tensor, dim: int, logarithm: bool = False, masked_rows_ar
     dim = wrap_dim(dim, input.ndim)
     result = empty(input._layout.shape, input.dtype, input.device)
     out, source = result, input
+    width = math.prod(input._layout.shape[dim + 1 :])
+    if width >= 16 and input.is_cpu and input._layout.contiguous and input.numel() and not masked_rows_are_zero:
+        out, source = (tensor.view(-1, input.shape[dim], width) for tensor in (result, input))
+        fusion.readable(input._storage)
+        fusion.launch(row_statistics.softmax_across, [out], source, work=4 * out.numel(), logarithm=logarithm)
+        return result
     if dim != input.ndim - 1:
         out, source = (tensor.reshape(tensor.shape or (1,)).movedim(dim, -1) for tensor in (result, input))
     options: dict[str, Any] = {"logarithm": logarithm, "masked_rows_are_zero": masked_rows_are_zero}

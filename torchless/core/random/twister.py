@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from torchless.core.lazy import fusion
 from torchless.core.primitives.transfer import as_array, from_array, to_array
 from torchless.core.random.stream import Stream
 from torchless.core.tensor import Tensor, devices, dtypes, empty
 from torchless.core.tensor.dtypes import dtype as DType
+from torchless.mappings.kernels.cpu.shuffle import shuffle
 
 _CHUNK = 1 << 15  # values drawn at once: the temporaries stay in the cache
 _BLOCK = 16  # normal values that are made together
@@ -146,11 +148,10 @@ class Twister(Stream):
         return _in_chunks(count, dtype, draw)
 
     def permutation(self, count: int) -> Tensor:
-        order = list(range(count))
         steps = self._source.random_raw(max(count - 1, 0)).view(np.int64) % np.arange(count, 1, -1)
-        for at, step in enumerate(steps.tolist()):
-            order[at], order[at + step] = order[at + step], order[at]
-        return from_array(np.array(order, np.int64))
+        order = from_array(np.arange(count, dtype=np.int64))
+        fusion.launch(shuffle, [order], from_array(steps))
+        return order
 
     def categories(self, weights: Tensor, count: int) -> Tensor:
         rows = to_array(weights.to(dtypes.computed(weights.dtype))).cumsum(1)

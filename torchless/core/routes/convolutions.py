@@ -52,15 +52,22 @@ def _windows(input: Tensor, kernel: Shape, geometry: Geometry) -> Tensor:
     )
 
 
-def _unfolded(windows: Tensor, rank: int, filters: int) -> Iterator[tuple[slice, slice, Tensor]]:
-    """The windows as matrices (groups, taps, positions), for some images and rows of the output at a time."""
-    images, rows = windows.shape[rank + 2 : rank + 4]
+def _unfolded(windows: Tensor, rank: int, filters: int) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
+    """The windows as matrices (groups, taps, positions), each with its index in the output."""
     depth = math.prod(windows.shape[: rank + 2])
     # Each piece reads all the weights, so it is at least as large as they are.
     limit = max(_CPU_SCRATCH if windows._layout.backend.is_host else _GPU_SCRATCH, depth * filters // len(windows))  # type: ignore[union-attr]
-    for some, band in image_pieces(images, rows, depth * math.prod(windows.shape[rank + 4 :]), limit):
-        piece = windows[(*[slice(None)] * (rank + 2), some, band)]
-        yield some, band, piece.reshape(len(windows), depth // len(windows), -1)
+    for some, *bands in _pieces(windows.shape[rank + 2 :], depth, limit):
+        piece = windows[(*[slice(None)] * (rank + 2), some, *bands)]
+        yield (some, slice(None), *bands), piece.reshape(len(windows), depth // len(windows), -1)
+
+
+def _pieces(sizes: Shape, depth: int, limit: int) -> Iterator[tuple[slice, ...]]:
+    """Of (images, *output), at `depth` values a position. A frame of a video that is too large is cut like an image."""
+    per_row = depth * math.prod(sizes[2:])
+    if per_row <= limit or len(sizes) == 2:
+        return image_pieces(sizes[0], sizes[1], per_row, limit)
+    return ((slice(at, at + 1), *rest) for at in range(sizes[0]) for rest in _pieces(sizes[1:], depth, limit))
 
 
 def _by_group(tensor: Tensor, groups: int) -> Tensor:
@@ -85,7 +92,7 @@ def correlate(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     shape = (len(input), filters, *geometry.output_shape(input.shape[2:], kernel))
     if input._layout.backend is None or not math.prod(shape) * per_group:
         return input.new_zeros(shape, dtype=precise)
-    if _suits_winograd(input, weight.shape, geometry, shape):
+    if _suits_winograd(input, weight.shape, geometry, shape) and not winograd.is_structured(weight):
         return winograd.correlate(input, weight, geometry.before, shape)
     matrices = weight.reshape(groups, filters // groups, -1)
     if (
@@ -101,8 +108,8 @@ def correlate(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
         if (result := in_one_gpu_kernel(out, input, matrices.view(weight.shape), None, geometry)) is not None:
             return result
     result = empty(shape, precise, input.device)
-    for some, band, columns in _unfolded(_windows(input, kernel, geometry), rank, filters):
-        target = result[some, :, band]
+    for index, columns in _unfolded(_windows(input, kernel, geometry), rank, filters):
+        target = result[index]
         piece = multiply(matrices, columns, precise).view(filters, len(target), *target.shape[2:]).transpose(0, 1)
         if target.shape == shape:
             return piece
@@ -114,7 +121,7 @@ def _by_channel(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     """A depthwise convolution with weights (groups, copies, *kernel), as (images, groups, copies, *output)."""
     kernel, rank = weight._layout.shape[2:], weight.ndim - 2
     windows = _windows(input.contiguous(), kernel, geometry).squeeze(1)
-    if math.prod(kernel) > depthwise.MOST_TAPS or input.is_complex():
+    if input.is_complex():
         terms = windows.unsqueeze(1) * weight.view(*weight.shape, *[1] * (rank + 1))
         return reduced("sum", terms, tuple(range(2, rank + 2)), input.dtype, keepdim=False).movedim(2, 0)
     output, steps = windows.shape[-rank:], windows.stride()[-rank:]
@@ -125,7 +132,10 @@ def _by_channel(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
         windows = windows.as_strided((*windows.shape[:-rank], length), (*windows.stride()[:-rank], 1))
     result = empty((len(input), *weight.shape[:2], *windows.shape[rank + 2 :]), input.dtype, input.device)
     fusion.readable(weight._storage)
-    fusion.launch(depthwise.slide, [result], windows, weight, work=windows.numel() // 4, taps=kernel)
+    if math.prod(kernel) > depthwise.MOST_TAPS:
+        fusion.launch(depthwise.slide_far, [result], windows, weight, work=windows.numel() // 4)
+    else:
+        fusion.launch(depthwise.slide, [result], windows, weight, work=windows.numel() // 4, taps=kernel)
     return result.as_strided((*result.shape[:3], *output), (*result.stride()[:3], *steps)) if is_one_run else result
 
 
@@ -143,7 +153,8 @@ def input_gradient(gradient: Tensor, weight: Tensor, geometry: Geometry, sizes: 
             size - own + pad for size, own, pad in zip(sizes, gradient.shape[2:], geometry.before, strict=True)
         )
         reverse = geometry._replace(before=before, after=after)
-        if _suits_winograd(gradient, (per_group, filters, *kernel), reverse, shape):
+        suits = _suits_winograd(gradient, (per_group, filters, *kernel), reverse, shape)
+        if suits and not winograd.is_structured(weight):
             return winograd.correlate(gradient, weight.transpose(0, 1), before, shape, mirrored=True)
         mirrored = weight.flip(tuple(range(2, rank + 2))) if max(kernel) > 1 else weight
         return correlate(gradient, mirrored.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1), reverse)
@@ -173,8 +184,8 @@ def weight_gradient(input: Tensor, gradient: Tensor, geometry: Geometry, kernel:
     if _suits_winograd(input, shape, geometry, gradient.shape) and winograd.pays_for_weights(gradient.shape):
         return winograd.weight_gradient(input, gradient, geometry.before)
     total = None
-    for some, band, columns in _unfolded(_windows(input, kernel, geometry), len(kernel), shape[0]):
-        piece = multiply(_by_group(gradient[some, :, band], geometry.groups), columns.transpose(1, 2), precise)
+    for index, columns in _unfolded(_windows(input, kernel, geometry), len(kernel), shape[0]):
+        piece = multiply(_by_group(gradient[index], geometry.groups), columns.transpose(1, 2), precise)
         total = piece if total is None else total.add_(piece)
     assert total is not None
     return total.view(shape)
@@ -183,5 +194,5 @@ def weight_gradient(input: Tensor, gradient: Tensor, geometry: Geometry, kernel:
 def _suits_winograd(input: Tensor, weight: Shape, geometry: Geometry, result: Shape) -> bool:
     plain = weight[2:] == (3, 3) and geometry.stride == geometry.dilation == (1, 1) and geometry.groups == 1
     large = min(input.shape[2:]) >= 2 and weight[1] >= 16 and math.prod(result) * weight[1] >= 1 << 19
-    on_cpu = input._layout.backend is not None and input._layout.backend.is_host
+    on_cpu = winograd.IS_ALLOWED and input._layout.backend is not None and input._layout.backend.is_host
     return on_cpu and plain and large and min(geometry.before) >= 0 and dtypes.computed(input.dtype) is dtypes.float32

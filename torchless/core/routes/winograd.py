@@ -1,8 +1,12 @@
 """Runs the kernels of 3x3 convolution by Winograd's method, on some rows of tiles at a time. CPU only."""
 
+import os
 from collections.abc import Callable, Iterator
 
-from torchless.core.lazy import fusion
+import numpy as np
+
+from torchless.core.lazy import fusion, observing
+from torchless.core.primitives import transfer
 from torchless.core.routes.matmul import multiply
 from torchless.core.tensor import Tensor, dtypes, empty
 from torchless.core.tensor.layout import Shape, image_pieces
@@ -11,6 +15,19 @@ from torchless.engine.codegen import llvm
 from torchless.mappings.kernels.cpu import winograd_transforms
 
 _SCRATCH = 1 << 21  # values of turned patches at a time
+IS_ALLOWED = os.environ.get("TORCHLESS_WINOGRAD") != "0"
+
+
+def is_structured(weight: Tensor) -> bool:
+    """Whether the first filter looks made by hand: masked, of one sign, or of short binary fractions.
+
+    Programs rely on the exact zeros and counts that such weights give. This method would put its rounding there.
+    """
+    fusion.readable(weight._storage)
+    with observing.paused():
+        taps = transfer.to_array(weight.detach()[0]) * np.float32(256)
+    has_zeros = np.count_nonzero(taps) < 0.9 * taps.size
+    return bool(has_zeros or taps.min() >= 0 or taps.max() <= 0 or (taps == np.rint(taps)).all())
 
 
 def _covering(size: int, step: int) -> int:

@@ -7,7 +7,6 @@ import torch
 from torch._streams import StreamContext
 from torch._submodules import import_on_access
 from torchless.core.lazy import fusion
-from torchless.engine.codegen.llvm import cpu_features
 
 stream = StreamContext
 __getattr__ = import_on_access(__name__)
@@ -43,7 +42,12 @@ def synchronize(device: Any = None) -> None:
 
 
 def _asks_for(feature: str) -> Callable[[], bool]:
-    return lambda: feature in cpu_features()
+    def is_supported() -> bool:
+        from llvmlite.binding import get_host_cpu_features
+
+        return bool(get_host_cpu_features().get(feature))
+
+    return is_supported
 
 
 # Quantisers choose their ranges by these, so they describe the CPU and not torchless's kernels.
