@@ -58,7 +58,7 @@ def test_bitsandbytes_refuses_packed_data_of_the_wrong_size():
 @torch.no_grad()
 def test_bitsandbytes_in_eight_bits_with_outliers(device, expect):
     bnb = pytest.importorskip("bitsandbytes")
-    linear = bnb.nn.Linear8bitLt(256, 288, has_fp16_weights=False, threshold=6.0).to(device)
+    linear = bnb.nn.Linear8bitLt(256, 288, has_fp16_weights=False, threshold=6.0).to(device).eval()
     x = torch.randn(3, 256).half()
     x[1, 7] = 40
     expect(linear(x.to(device))[:, ::9], rtol=2e-3, atol=2e-3)

@@ -61,3 +61,9 @@ def _jit_switch(enabled: bool) -> None:
 
 _jit_set_profiling_executor = _jit_set_profiling_mode = _jit_set_texpr_fuser_enabled = _jit_switch
 _jit_override_can_fuse_on_cpu = _jit_override_can_fuse_on_gpu = _jit_set_nvfuser_enabled = _jit_switch
+
+
+def _cuda_getCurrentRawStream(index: int) -> int:
+    from torch.cuda import current_stream
+
+    return current_stream(index).cuda_stream  # type: ignore[attr-defined, no-any-return]
