@@ -163,3 +163,19 @@ for itemsize, khz in (2, 1_830_000), (4, 1_980_000):
     print(round(gpu.peak_flops(itemsize) / 1e12))
 """
     assert run("-c", program).stdout.split() == ["989", "67"]
+
+
+def test_amd_compiles_large_private_arrays_and_float64_logarithms():
+    program = """
+import mock_amd, torch, torch.nn.functional as F
+from torchless.core.routes import tuning
+from torchless.engine.backends import discovery
+device = mock_amd.device()
+discovery.gpus, tuning._is_sound, tuning.BUDGET_SECONDS = lambda: [device], lambda problem, candidate: True, 0
+F.conv2d(torch.ones(2, 320, 64, 64).cuda(), torch.ones(320, 320, 3, 3).cuda(), padding=1).cpu()
+torch.randn(100, dtype=torch.float64, device="cuda").cpu()
+F.scaled_dot_product_attention(*[torch.ones(1, 4, 512, 64, dtype=torch.float64).cuda()] * 3).cpu()
+print(*device._programs)
+"""
+    sources = run("-c", program, TORCHLESS_DEVICE="none").stdout
+    assert "tiled_convolution" in sources and "attend_in_groups" in sources

@@ -88,3 +88,12 @@ def test_legacy_types(expect):
 
 def test_version_compares_as_a_version(expect):
     expect([torch.__version__ > "2.9", torch.__version__ >= (2, 13), torch.__version__ < "2.14.0.dev1"])
+
+
+def test_the_default_tensor_type_also_places_the_legacy_constructor(device, expect):
+    torch.set_default_tensor_type(torch.cuda.FloatTensor if device == "cuda" else torch.FloatTensor)
+    try:
+        made = [torch.Tensor(2).fill_(3), torch.Tensor([1, 2]), torch.ones(2)]
+    finally:
+        torch.set_default_tensor_type(torch.FloatTensor)
+    expect(made)

@@ -54,4 +54,4 @@ def find(kind: Any) -> TensorType:
 def set_default_tensor_type(t: Any, /) -> None:
     if not (kind := find(t)).dtype.is_floating_point:
         raise TypeError("only floating-point types are supported as the default type")
-    dtypes.default, devices.selection.default = kind.dtype, devices.device("cuda") if kind.is_cuda else None
+    dtypes.default, devices.of_default_type = kind.dtype, devices.device(kind.place)

@@ -28,6 +28,7 @@ def settings_in_force() -> tuple[Any, ...]:
         *_SETTINGS(settings),
         dtypes.default,
         devices.default_device(),
+        devices.of_default_type,
         devices.selection.current_gpu,
         len(devices.selection.entered),
         torch_function.state.subclasses,

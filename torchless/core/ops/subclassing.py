@@ -51,7 +51,7 @@ def as_subclass(input: Tensor, cls: type[Tensor]) -> Tensor:
 def _new(cls: type[Tensor], *args: Any, device: Any = None) -> Tensor:
     # Alone among the constructors, this one takes a tensor of any dtype and device.
     like = args[0] if args and isinstance(args[0], Tensor) else None
-    dtype, place = (dtypes.default, devices.CPU) if like is None else (like.dtype, like.device)
+    dtype, place = (dtypes.default, devices.of_default_type) if like is None else (like.dtype, like.device)
     with torch_function.suspended():
         made = construct(dtype, place, *args, device=device)
     admit(cls)

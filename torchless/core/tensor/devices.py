@@ -82,8 +82,12 @@ def _split(name: Any, index: int | None) -> tuple[str, int | None]:
 CPU, META = device("cpu"), device("meta")
 
 
+of_default_type = CPU
+"""What `set_default_tensor_type` chose. It holds in every thread, and also for `Tensor(...)`."""
+
+
 def default_device() -> device:
-    return selection.entered[-1] if selection.entered else selection.default or CPU
+    return selection.entered[-1] if selection.entered else selection.default or of_default_type
 
 
 def resolve(requested: Any) -> device:
