@@ -132,3 +132,8 @@ def test_batch_norm_is_folded(expect):
     model = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3), nn.ReLU())
     model(x := torch.randn(2, 2, 3, 3))
     expect([names(folded := fuse(model.eval())), folded(x)])
+
+
+def test_a_graph_module_has_a_class_of_its_own_that_programs_can_recognise(expect):
+    kind = type(torch.fx.symbolic_trace(torch.nn.Sequential(torch.nn.ReLU())))
+    expect([kind.__name__, kind.__qualname__])

@@ -42,25 +42,27 @@ def _half_diagonal(square: Tensor) -> Tensor:
 @autocast(cpu="float32")
 def cholesky_ex(input: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
     require_factorable("linalg.cholesky", input, square=True)
-    L, info = _lower_factor(input.mH if upper else input)
+    L, info = _lower_factor(input.mH if upper else input, is_mirrored=upper)
     if check_errors:
         raise_on_failure("linalg.cholesky", info, _NOT_DEFINITE)
     return return_types.linalg_cholesky_ex((L.mH if upper else L, info))
 
 
-def _cholesky_tangent(call: Any, tangent_of: Any, results: tuple[Tensor, ...], A: Tensor) -> list[Tensor]:
-    L = results[0]
-    inner = solve_triangular(L.mH, solve_triangular(L, tangent_of(A), upper=False), upper=True, left=False)
+def _cholesky_tangent(
+    call: Any, tangent_of: Any, results: tuple[Tensor, ...], A: Tensor, is_mirrored: bool
+) -> list[Tensor]:
+    L, tangent = results[0], tangent_of(A).mH if is_mirrored else tangent_of(A)  # PyTorch takes it as it was given
+    inner = solve_triangular(L.mH, solve_triangular(L, tangent, upper=False), upper=True, left=False)
     return [L @ (inner.tril() - inner.diagonal(0, -2, -1).diag_embed() / 2)]
 
 
 @traits(leaves_gpu=True)
 @primitive(
-    backward=lambda results, A: record(results[0], "LinalgCholeskyEx", (A, _cholesky_gradient, results[0])),
+    backward=lambda results, A, **_: record(results[0], "LinalgCholeskyEx", (A, _cholesky_gradient, results[0])),
     forward=_cholesky_tangent,
     batching=of_matrices,
 )
-def _lower_factor(A: Tensor) -> tuple[Tensor, ...]:
+def _lower_factor(A: Tensor, *, is_mirrored: bool) -> tuple[Tensor, ...]:
     return by_lapack("linalg.cholesky", lapack.cholesky, [A], (A.shape, A.dtype), (A.shape[:-2], dtypes.int32))
 
 

@@ -61,6 +61,7 @@ class GraphModule(Module):
         """Each has a class of its own, which holds its `forward` and its name."""
         cls = vars(cls).get("_public_class", cls)
         own: Any = type(cls.__name__, (cls,), {"_public_class": cls, "__module__": cls.__module__})
+        own.__qualname__ = "GraphModule.__new__.<locals>.GraphModuleImpl"  # by which programs recognise such a class
         return object.__new__(own)
 
     def __init__(self, root: Module | dict[str, Any], graph: Graph, class_name: str = "GraphModule") -> None:
