@@ -1,6 +1,6 @@
 """Runs the tiles of a matrix instruction on tinygrad's interpreter, which has its own model of each.
 
-    python tests/executors/on_python_emulator.py METAL|sm_75|sm_80 [WORD ...]
+    python tests/executors/on_python_emulator.py METAL|gfx1100|gfx1201|gfx950|sm_75|sm_80 [WORD ...]
 
 It interprets our instructions before they become source, and has no asynchronous copies or loads of several values.
 """
@@ -13,6 +13,7 @@ from tinygrad import dtypes
 from tinygrad.uop.ops import Ops
 
 from torchless.engine.backends import discovery
+from torchless.engine.backends.amd import amd_device
 from torchless.engine.backends.common import gpu_device, portable_tiles
 from torchless.engine.backends.metal import metal_device
 from torchless.engine.backends.nvidia import nvidia_device
@@ -22,6 +23,9 @@ from torchless.engine.runtime.candidates import Candidates
 arch, *words = sys.argv[1:]
 CORES, KINDS = {
     "METAL": (metal_device.SIMDGROUP, (dtypes.float32, dtypes.float16, dtypes.bfloat16)),
+    "gfx1100": (amd_device._RDNA3, (dtypes.float16,)),
+    "gfx1201": (amd_device._RDNA4, (dtypes.float16,)),
+    "gfx950": (amd_device._CDNA, (dtypes.float16,)),
     "sm_75": (nvidia_device._TURING, (dtypes.float16,)),
     "sm_80": (nvidia_device._TF32._replace(copies_async=False), (dtypes.float32,)),
 }[arch]
@@ -54,10 +58,21 @@ class Interpreted(gpu_device.GpuDevice):
         raise NotImplementedError
 
 
+def does_something(step):
+    return step.op is not Ops.NOOP
+
+
+def constants_outside(steps):
+    """Such as a buffer's size, which no other renderer looks at."""
+    return {source for step in steps for source in step.src if source.op is Ops.CONST} - set(steps)
+
+
 with tinygrad.Context(DEV=f"PYTHON::{arch}"):
     runtime = tinygrad.Device["PYTHON"]
     gpu_device.CStyleLanguage = type(runtime.renderer)
     runtime.renderer.code_for_op.setdefault(Ops.FDIV, lambda a, b: a / b if b else a * float("inf"))
+    render = runtime.renderer.render
+    runtime.renderer.render = lambda steps: render([*constants_outside(steps), *filter(does_something, steps)])
     runtime.device_name = f"tinygrad's interpreter as {arch}"
     device = Interpreted(runtime)
 discovery.gpus = lambda: [device]

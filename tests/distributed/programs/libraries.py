@@ -70,8 +70,12 @@ def check_flux(config, backend="native"):
     (result := model(**inputs, return_dict=False)[0]).square().sum().backward()
     assert_close(result, expected, **CLOSE)
     found = gradients(model)
-    for grad in found.values() if isinstance(config, diffusers.ContextParallelConfig) else ():
-        dist.all_reduce(grad)
+    for name, grad in found.items():
+        # A rank's gradient covers only its own tokens, or for a norm that all heads share, its own heads.
+        if isinstance(config, diffusers.ContextParallelConfig) or (
+            name.startswith("transformer") and ".attn.norm" in name
+        ):
+            dist.all_reduce(grad)
     assert_close(found, gradients(alone), rtol=1e-3, atol=1e-3)
 
 

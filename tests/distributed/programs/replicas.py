@@ -82,7 +82,7 @@ def uneven_inputs():
 @case
 def uneven_inputs_that_throw():
     wrapped = DistributedDataParallel(network())
-    with pytest.raises(RuntimeError, match="exhausted inputs"), wrapped.join(throw_on_early_termination=True):
+    with pytest.raises(RuntimeError, match="exhausted"), wrapped.join(throw_on_early_termination=True):
         for _ in range(1 + dist.get_rank()):
             wrapped(noise(2, 8)).sum().backward()
 
