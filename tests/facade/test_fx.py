@@ -137,3 +137,12 @@ def test_batch_norm_is_folded(expect):
 def test_a_graph_module_has_a_class_of_its_own_that_programs_can_recognise(expect):
     kind = type(torch.fx.symbolic_trace(torch.nn.Sequential(torch.nn.ReLU())))
     expect([kind.__name__, kind.__qualname__])
+
+
+def test_the_shapes_of_parameters_may_count_as_constants(expect):
+    class Branching(torch.nn.Linear):
+        def forward(self, x):
+            return x @ self.weight if self.weight.shape[0] > self.bias.dim() else x
+
+    graph = torch.fx.Tracer(param_shapes_constant=True).trace(Branching(3, 3))
+    expect([node.op for node in graph.nodes])

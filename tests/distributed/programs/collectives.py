@@ -24,7 +24,7 @@ assert after(dist.all_reduce, own(), dist.ReduceOp.AVG) == [2, 10]
 assert after(dist.all_reduce, own(torch.int64), op=dist.ReduceOp.MAX) == [3, 20]
 assert after(dist.reduce, own(), 1, dist.ReduceOp.PRODUCT) == [6, 0] or rank != 1  # the others' may hold anything
 assert after(dist.broadcast, own(torch.float16), src=2) == [3, 20]
-assert after(dist.all_gather_into_tensor, torch.empty(3, 2), own()) == everyone
+assert after(dist.all_gather_into_tensor, torch.empty(6), own()) == [1, 0, 2, 10, 3, 20]
 assert after(dist.reduce_scatter_tensor, torch.empty(1), torch.arange(3.0) + rank) == [3 * rank + 3]
 assert after(dist.all_to_all_single, torch.empty(3), torch.arange(3.0) + 10 * rank) == [rank, rank + 10, rank + 20]
 assert (

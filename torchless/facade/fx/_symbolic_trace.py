@@ -18,7 +18,7 @@ from torch.fx._symbolic_wrapping import wrap as wrap
 from torch.fx.graph import Graph
 from torch.fx.graph_module import GraphModule
 from torch.fx.node import has_side_effect
-from torch.fx.proxy import Proxy, TracerBase, first_proxy
+from torch.fx.proxy import ParameterProxy, Proxy, TracerBase, first_proxy
 from torch.nn import Module, Parameter, Sequential
 from torch.overrides import TorchFunctionMode
 
@@ -60,8 +60,12 @@ class Tracer(TracerBase):
     proxy_buffer_attributes = False
 
     def __init__(
-        self, autowrap_modules: tuple[ModuleType, ...] = (math,), autowrap_functions: tuple[Any, ...] = ()
+        self,
+        autowrap_modules: tuple[ModuleType, ...] = (math,),
+        autowrap_functions: tuple[Any, ...] = (),
+        param_shapes_constant: bool = False,
     ) -> None:
+        self.param_shapes_constant = param_shapes_constant
         public = (value for module in autowrap_modules for name, value in vars(module).items() if name[0] != "_")
         self._autowrap_function_ids = {id(value) for value in (*public, *autowrap_functions) if callable(value)}
         self._autowrap_search = list(autowrap_modules)
@@ -87,7 +91,8 @@ class Tracer(TracerBase):
         if not isinstance(attr_val, kind) or (path := self._paths.get(id(attr_val))) is None:
             return attr_val
         if path not in parameter_proxy_cache:
-            parameter_proxy_cache[path] = self.create_proxy("get_attr", path, (), {})
+            proxy = self.create_proxy("get_attr", path, (), {})
+            parameter_proxy_cache[path] = ParameterProxy(proxy, attr_val) if self.param_shapes_constant else proxy
         return parameter_proxy_cache[path]
 
     def create_arg(self, a: Any) -> Any:

@@ -131,6 +131,18 @@ class Attribute(Proxy):
         return self.tracer.create_proxy("call_method", self.attr, (self.root, *args), kwargs)
 
 
+class ParameterProxy(Proxy):
+    """Answers questions about its shape with numbers, which the graph then holds."""
+
+    def __init__(self, proxy: Proxy, param: Any) -> None:
+        super().__init__(proxy.node, proxy.tracer)
+        self.param = param
+
+    def __getattr__(self, name: str) -> Any:
+        is_about_shape = name in ("shape", "size", "ndim", "dim", "numel", "nelement")
+        return getattr(self.param, name) if is_about_shape else super().__getattr__(name)
+
+
 def _operator(name: str, order: int = 1) -> Callable[..., Proxy]:
     function = getattr(operator, f"__{name}__")
     return lambda *operands: operands[0].tracer.create_proxy("call_function", function, operands[::order], {})

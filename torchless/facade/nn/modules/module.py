@@ -296,6 +296,13 @@ class Module(_Base):
     def cpu(self) -> Self:
         return self._apply(lambda tensor: tensor.cpu())
 
+    def _replicate_for_data_parallel(self) -> Self:
+        """A shallow copy without parameters. A layer that caches something for its device overrides this."""
+        replica = object.__new__(type(self))
+        own = {"_parameters": {}, "_buffers": self._buffers.copy(), "_modules": self._modules.copy()}
+        vars(replica).update(vars(self), **own, _is_replica=True)
+        return replica
+
     def share_memory(self) -> Self:
         return self._apply(lambda tensor: tensor.share_memory_())
 

@@ -12,11 +12,11 @@ from torch.nn.parallel.scatter_gather import Device, as_device, gather, moved, s
 
 def _replica(network: Module, device: torch.device, detach: bool) -> Module:
     """Its weights are plain attributes, with a history that leads back to the parameters."""
-    copies = {module: object.__new__(type(module)) for module in network.modules()}
+    copies = {module: module._replicate_for_data_parallel() for module in network.modules()}
     tensors = {id(each): (each.detach() if detach else each).to(device) for each in _tensors_of(network)}
     for module, copy in copies.items():
         weights = {name: tensors.get(id(param)) for name, param in module._parameters.items()}
-        vars(copy).update(vars(module), **weights, _is_replica=True, _former_parameters=weights, _parameters={})
+        vars(copy).update(weights, _former_parameters=weights)
         vars(copy)["_buffers"] = {name: tensors.get(id(buffer)) for name, buffer in module._buffers.items()}
         vars(copy)["_modules"] = {name: copies.get(child) for name, child in module._modules.items()}
     return copies[network]
