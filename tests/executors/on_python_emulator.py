@@ -71,8 +71,8 @@ with tinygrad.Context(DEV=f"PYTHON::{arch}"):
     runtime = tinygrad.Device["PYTHON"]
     gpu_device.CStyleLanguage = type(runtime.renderer)
     runtime.renderer.code_for_op.setdefault(Ops.FDIV, lambda a, b: a / b if b else a * float("inf"))
-    render = runtime.renderer.render
-    runtime.renderer.render = lambda steps: render([*constants_outside(steps), *filter(does_something, steps)])
+    render = (kind := type(runtime.renderer)).render
+    kind.render = lambda self, steps: render(self, [*constants_outside(steps), *filter(does_something, steps)])
     runtime.device_name = f"tinygrad's interpreter as {arch}"
     device = Interpreted(runtime)
 discovery.gpus = lambda: [device]

@@ -146,3 +146,13 @@ def test_the_shapes_of_parameters_may_count_as_constants(expect):
 
     graph = torch.fx.Tracer(param_shapes_constant=True).trace(Branching(3, 3))
     expect([node.op for node in graph.nodes])
+
+
+def test_an_assertion_about_a_traced_value_is_checked_when_the_graph_runs(expect):
+    def checked(x):
+        torch._assert(x.shape[0] == 2, "two rows")
+        return x + 1
+
+    traced = torch.fx.symbolic_trace(checked)
+    expect(traced(torch.ones(2)))
+    expect.raises(lambda: traced(torch.ones(3)))

@@ -68,6 +68,7 @@ _HOMES |= dict.fromkeys(
     ),
     "amp",
 )
+_HOMES |= dict.fromkeys(("qint8", "quint8", "qint32"), "ao.quantization")
 _submodule = import_on_access(__name__, otherwise=_missing_op(__name__))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch._refusal import refusing
 from torchless.core.ops import creation
-from torchless.core.tensor import dtypes
+from torchless.core.tensor import Tensor, dtypes
 
 __all__ = ["SymBool", "SymFloat", "SymInt", "_assert", "_check", "_check_is_size", "_check_tensor_all"]
 __all__ += ["_check_tensor_all_with", "_check_with", "sym_float", "sym_int", "sym_max", "sym_min"]
@@ -42,9 +42,14 @@ def _check_tensor_all(cond: Any, message: Message = None) -> None:
     _check_tensor_all_with(RuntimeError, cond, message)
 
 
-def _assert(condition: Any, message: str) -> None:
+def _assert(condition: Any, message: str) -> Any:
+    if type(condition) is not Tensor and hasattr(condition, "__torch_function__"):  # a traced value becomes a node
+        from torch.overrides import handle_torch_function
+
+        return handle_torch_function(_assert, (condition,), condition, message)
     if not condition:
         raise AssertionError(message)
+    return None
 
 
 def _assert_async(input: Any, assert_msg: str = "The tensor's one value is zero") -> None:

@@ -22,5 +22,5 @@ class QuantStub(_Stub): ...
 class DeQuantStub(_Stub): ...
 
 
-for _name in ("convert", "prepare", "prepare_qat", "quantize_dynamic"):
+for _name in ("convert", "prepare", "prepare_qat", "quantize_dynamic", "qint8", "quint8", "qint32"):
     globals()[_name] = refusing(__name__, _name, "there are no quantised tensors; keep the model in floating point")
