@@ -42,8 +42,8 @@ def by_panels(k: Kernel, out: Array, panels: Array, right: Array, *, vectors: in
         sums, running = k.scratch(dtypes.float32, span * height), k.scratch(dtypes.float32, width * height)
         left_edge = k.settle(across * span)
         count = k.settle((columns - left_edge).minimum(span))
-        with k.loop(span * vectors) as at:
-            sums[at * lanes] = k.join([0.0] * lanes)
+        with k.loop(span * vectors) as cleared:
+            sums[cleared * lanes] = k.join([0.0] * lanes)
         with k.loop((steps + _STEPS - 1) // _STEPS) as stage, k.loop((count + width - 1) // width) as group:
             start, column = k.settle(stage * _STEPS), k.settle(left_edge + group * width)
             lines = [k.settle(right.position(((column + at).minimum(columns - 1), start))) for at in range(width)]
@@ -64,8 +64,8 @@ def by_panels(k: Kernel, out: Array, panels: Array, right: Array, *, vectors: in
         with k.loop(vectors) as vector:
             with k.loop(span // lanes) as block:
                 square = [k.vector(sums, (block * lanes + at) * height + vector * lanes) for at in range(lanes)]
-                for at, values in enumerate(_transposed(k, square)):
-                    turned[at * span + block * lanes] = values
+                for at, across_columns in enumerate(_transposed(k, square)):
+                    turned[at * span + block * lanes] = across_columns
             top = k.settle(panel * height + vector * lanes)
             with k.loop((rows - top).minimum(lanes)) as row, k.loop(count) as column:
                 out[top + row, left_edge + column] = turned[row * span + column]

@@ -66,4 +66,4 @@ _jit_override_can_fuse_on_cpu = _jit_override_can_fuse_on_gpu = _jit_set_nvfuser
 def _cuda_getCurrentRawStream(index: int) -> int:
     from torch.cuda import current_stream
 
-    return current_stream(index).cuda_stream  # type: ignore[attr-defined, no-any-return]
+    return current_stream(index).cuda_stream  # type: ignore[attr-defined]
