@@ -438,3 +438,7 @@ def test_python_is_left_as_it_was_after_an_error_in_a_recording():
         with pytest.raises(RuntimeError) if failing.now else contextlib.nullcontext():
             compiled(torch.ones(2))
         assert getattr is builtin and gc.isenabled() and sys.gettrace() is tracer and not torch.compiler.is_compiling()
+
+
+def test_asking_for_a_devices_module_does_not_stop_a_replay():
+    settled(lambda x: x * torch.get_device_module("cpu").device_count(), torch.ones(2))

@@ -1,9 +1,9 @@
 """Choosing and waiting for a GPU, as `torch.cuda`, `torch.accelerator` and `torch.mps` all do."""
 
-from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torchless.core.lazy import fusion
 from torchless.core.primitives import transfer
 from torchless.core.tensor import devices
@@ -69,4 +69,4 @@ def get_device_module(device: Any = None) -> ModuleType:
     kind = ("cuda" if is_available() else "cpu") if device is None else devices.device(device).type
     if kind not in ("cpu", "cuda", "mps", "xpu", "mtia"):
         raise RuntimeError(f"Device '{kind}' does not have a corresponding module registered as 'torch.{kind}'.")
-    return import_module(f"torch.{kind}")
+    return cast(ModuleType, getattr(torch, kind))

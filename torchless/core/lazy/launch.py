@@ -25,6 +25,25 @@ def start(plan: Launch, *operands: Any) -> None:
         plan(*values)
 
 
+def start_unary(plan: Launch, new: Tensor, input: Tensor) -> None:
+    """`start` for a result fresh from `allocated`. Its loop would be a tenth of a small op's time."""
+    if observers or (block := input._storage.block) is None:
+        return start(plan, new, input)
+    plan(new._storage.block.handle, 0, block.handle, input._offset)  # type: ignore[union-attr]
+
+
+def start_binary(plan: Launch, new: Tensor, input: Tensor, other: Tensor) -> None:
+    if observers or (first := input._storage.block) is None or (second := other._storage.block) is None:
+        return start(plan, new, input, other)
+    plan(new._storage.block.handle, 0, first.handle, input._offset, second.handle, other._offset)  # type: ignore[union-attr]
+
+
+def start_with_number(plan: Launch, new: Tensor, input: Tensor, number: Any) -> None:
+    if observers or (block := input._storage.block) is None:
+        return start(plan, new, input, number)
+    plan(new._storage.block.handle, 0, block.handle, input._offset, number)  # type: ignore[union-attr]
+
+
 def preceded(plan: Launch, fill: Launch) -> Launch:
     """One plan that takes one more tensor, from which `fill` first writes the output."""
 

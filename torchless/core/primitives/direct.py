@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchless.core.lazy.launch import start
+from torchless.core.lazy.launch import start, start_binary, start_unary, start_with_number
 from torchless.core.tensor import Tensor, allocated
 from torchless.core.tensor.layout import Layout
 from torchless.engine.runtime.device import Launch
@@ -18,14 +18,20 @@ def function(
     """`numbers` has None for each operand that is a tensor. `record` is called when autograd may be concerned."""
 
     def one_tensor(input: Tensor) -> Tensor:
-        start(plan, result := allocated(layout), input)
+        start_unary(plan, result := allocated(layout), input)
         if input._storage.tracked:
             record(result, (input,))
         return result
 
     def two_tensors(input: Tensor, other: Tensor) -> Tensor:
-        start(plan, result := allocated(layout), input, other)
+        start_binary(plan, result := allocated(layout), input, other)
         if input._storage.tracked or other._storage.tracked:
+            record(result, (input, other))
+        return result
+
+    def tensor_and_number(input: Tensor, other: Any) -> Tensor:
+        start_with_number(plan, result := allocated(layout), input, numbers[1](other))  # type: ignore[misc]
+        if input._storage.tracked or isinstance(other, Tensor):
             record(result, (input, other))
         return result
 
@@ -42,4 +48,6 @@ def function(
             record(result, operands)
         return result
 
+    if len(numbers) == 2 and numbers[1] and not numbers[0]:
+        return tensor_and_number
     return any_operands if any(numbers) or len(numbers) > 2 else (one_tensor, two_tensors)[len(numbers) - 1]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from torchless.core.lazy import blocking, fusion
 from torchless.core.lazy.blocking import Blocked
 from torchless.core.primitives.pointwise import copied
-from torchless.core.routes import matmul
+from torchless.core.routes import matmul, panels
 from torchless.core.tensor import Tensor, devices, dtypes, uninitialised, wrap
 from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, packed
 from torchless.mappings.kernels.common.copy_loops import store
@@ -38,7 +38,17 @@ def multiply(left: Tensor, right: Tensor, dtype: dtypes.dtype) -> Tensor | None:
     fusion.readable(left._storage)
     if along_the_sum and len(left) <= _FEW_ROWS and (result := _by_dots(left, weight, dtype)) is not None:
         return result
+    if along_the_sum and left.is_cpu:
+        left, weight = _with_long_runs(left, weight)
     return _by_panels(left, weight, own.shape[1], along_the_sum, dtype)
+
+
+def _with_long_runs(left: Tensor, weight: Blocked) -> tuple[Tensor, Blocked]:
+    """Where neighbours share a byte, the sum takes all the first ones of a block first, so that a loop vectorises."""
+    view = weight.view
+    if view.ndim - weight.leading < 2 or view.shape[-1] > 4 or view.shape[-2] < 16:
+        return left, weight
+    return left.reshape(len(left), -1, *view.shape[-2:]).mT.reshape(left.shape), weight._replace(view=view.mT)
 
 
 @functools.lru_cache(CACHE_ENTRIES)
@@ -105,8 +115,13 @@ def _panels(weight: Blocked, by_rows: bool, dtype: dtypes.dtype) -> Iterator[tup
 def _by_panels(left: Tensor, weight: Blocked, columns: int, along_the_sum: bool, dtype: dtypes.dtype) -> Tensor:
     carrier = dtypes.float32 if left.is_cpu else left.dtype
     left = matmul.for_blas(left.to(carrier))
-    # Cut along the sum, no operand is packed twice by BLAS.
-    accumulates = matmul.accumulates(left._layout, columns)
+    # Cut along the sum, no operand is packed twice by BLAS. Our own kernel packs no weight.
+    in_place = (
+        along_the_sum
+        and left.is_cpu
+        and panels.suits(left._layout, packed((left.size(1), columns), carrier, left.device, (1, 0)))
+    )
+    accumulates = not in_place and matmul.accumulates(left._layout, columns)
     result = uninitialised(packed((len(left), columns), dtypes.float32 if accumulates else dtype, left.device))
     for start, panel in _panels(weight, along_the_sum != accumulates, carrier):
         panel = panel.t() if along_the_sum else panel
