@@ -11,7 +11,8 @@ from pathlib import Path
 
 import gguf
 import torch
-from diffusers import BitsAndBytesConfig, FluxTransformer2DModel, GGUFQuantizationConfig
+from bitsandbytes.nn import Linear4bit
+from diffusers import FluxTransformer2DModel, GGUFQuantizationConfig
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--blocks", type=int, default=1, help="of each kind. FLUX has 19 double and 38 single ones")
@@ -39,6 +40,16 @@ def report(name: str, model: torch.nn.Module, exact: torch.Tensor | None = None)
     return result
 
 
+def in_nf4(model: torch.nn.Module) -> torch.nn.Module:
+    """diffusers' BitsAndBytesConfig does the same, but only where there is a GPU."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            small = Linear4bit(layer.in_features, layer.out_features, compress_statistics=False, quant_type="nf4")
+            small.load_state_dict(layer.state_dict())
+            model.set_submodule(name, small.to(device))
+    return model
+
+
 def write_gguf(model: torch.nn.Module, path: Path, kind: gguf.GGMLQuantizationType) -> None:
     writer = gguf.GGUFWriter(path, "flux")
     for name, weight in model.state_dict().items():
@@ -57,8 +68,7 @@ with tempfile.TemporaryDirectory() as folder:
     original.save_pretrained(folder)
     exact = report("float32", original)
 
-    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    report("NF4", FluxTransformer2DModel.from_pretrained(folder, quantization_config=nf4, dtype=torch.float32), exact)
+    report("NF4", in_nf4(FluxTransformer2DModel.from_pretrained(folder)), exact)
 
     for kind in (gguf.GGMLQuantizationType.Q8_0, gguf.GGMLQuantizationType.Q4_0):
         write_gguf(original, path := Path(folder, f"{kind.name}.gguf"), kind)

@@ -48,6 +48,17 @@ def test_bitsandbytes_in_four_bits(kind, nested, device, expect):
         expect([y[:, ::9], x.grad[:, ::9]], rtol=1e-4, atol=1e-4)
 
 
+@torch.no_grad()
+def test_a_layer_in_four_bits_is_replayed(device):
+    from torchless.capture import reports
+
+    linear = pytest.importorskip("bitsandbytes").nn.Linear4bit(256, 288, quant_type="nf4").to(device)
+    compiled, before = torch.compile(linear), reports.replays.total()
+    for _ in range(6):
+        torch.testing.assert_close(compiled(x := torch.randn(1, 256).to(device)), linear(x))
+    assert reports.replays.total() > before, list(reports.declined)[-1:]
+
+
 def test_bitsandbytes_refuses_packed_data_of_the_wrong_size():
     bnb = pytest.importorskip("bitsandbytes")
     packed, state = bnb.functional.quantize_4bit(torch.ones(8, 64), quant_type="nf4")

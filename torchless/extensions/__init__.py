@@ -1,5 +1,6 @@
 """The operators of other packages' binaries, served under the names that the packages use."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from importlib import import_module
@@ -31,5 +32,11 @@ def kernel_for(operator: str, key: str, registered: Mapping[str, Callable[..., A
     A module's `KERNELS` are ours. Of the package's own for a device only those `IN_PYTHON` run. Others call its binary.
     """
     namespace, _, name = operator.partition("::")
+    kernels, in_python = _tables(namespace)
+    return kernels.get(name) or (registered.get(key) if (name, key) in in_python else None)
+
+
+@functools.cache  # a replay's guard cannot cover the import system
+def _tables(namespace: str) -> tuple[dict[str, Callable[..., Any]], set[tuple[str, str]]]:
     module = import_module(f"{__name__}.{DECLARED_IN_PYTHON[namespace]}")
-    return module.KERNELS.get(name) or (registered.get(key) if (name, key) in module.IN_PYTHON else None)
+    return module.KERNELS, module.IN_PYTHON
