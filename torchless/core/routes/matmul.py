@@ -117,7 +117,9 @@ def _in_real_parts(out: Layout, left: Tensor, right: Tensor) -> Tensor:
     real, (*batch, depth, columns) = out.dtype.to_real(), right.shape
     doubled = uninitialised(packed((*batch, depth, 2, columns), out.dtype, out.device))
     doubled[..., 0, :], doubled[..., 1, :] = right, right * 1j
-    result = multiply(left.contiguous().view(real), doubled.flatten(-3, -2).view(real), real)
+    first = copied(left, packed(left.shape, out.dtype, out.device))
+    second = wrap(doubled._storage, packed((*batch, 2 * depth, 2 * columns), real, out.device))
+    result = multiply(first.view(real), second, real)
     return wrap(result._storage, out)
 
 
