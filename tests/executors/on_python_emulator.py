@@ -75,5 +75,6 @@ with tinygrad.Context(DEV=f"PYTHON::{arch}"):
     kind.render = lambda self, steps: render(self, [*constants_outside(steps), *filter(does_something, steps)])
     runtime.device_name = f"tinygrad's interpreter as {arch}"
     device = Interpreted(runtime)
+    device.group_memory, device.most_threads = 64 << 10, 256
 discovery.gpus = lambda: [device]
 sys.exit(every_candidate.main(words or ["product T", "convolution", "attention"]))
