@@ -46,6 +46,9 @@ class Array(Protocol):
     def __getitem__(self, index: Index | tuple[Index, ...]) -> Any: ...
     def __setitem__(self, index: Index | tuple[Index, ...], value: Value) -> None: ...
     def position(self, index: Sequence[Index]) -> Index: ...
+    def fetch(self, index: tuple[Index, ...]) -> None:
+        """Ask the CPU's second cache for the memory behind a value. The index may lie outside."""
+
     def along(self, run: Any) -> Callable[[UOp], Any]:
         """Loads a `runs.Run` now. The function gives the value at each of its steps."""
 
@@ -89,23 +92,39 @@ class Kernel(Protocol):
         """Combine `term(*index)` over `shape`, in any order."""
 
     def loop(self, count: Index) -> AbstractContextManager[UOp]: ...
+    def short_loop(self, count: Index) -> AbstractContextManager[UOp]:
+        """A loop of a few vectors at most, whose end the CPU should not leave to single values."""
+
     def loops(self, shape: Sequence[Index]) -> AbstractContextManager[tuple[UOp, ...]]: ...
     def when(self, condition: UOp) -> AbstractContextManager[None]: ...
+    def unravel(self, item: UOp, shape: Sequence[Index]) -> tuple[UOp, ...]: ...
     def scratch(self, dtype: Any, count: int = 1) -> Memory:
         """Uninitialised memory of this thread's own."""
 
     def settle(self, value: UOp | float, dtype: Any = None) -> UOp:
         """Compute a value here, once."""
 
-    def prefetch(self, memory: Memory, position: Index) -> None:
-        """A hint for the CPU's cache. The position may lie outside the memory."""
+    def prefetch(self, memory: Memory, position: Index, far: bool = False) -> None:
+        """A hint for the CPU's first cache, or with `far` its second. The position may lie outside the memory."""
 
     def vector(self, memory: Memory, position: Index) -> UOp: ...
+    def some_lanes(self, memory: Memory, position: Index, stride: Index, first: UOp, end: UOp, rest: UOp) -> UOp:
+        """A vector of values `stride` apart. Lanes before `first` or from `end` on are not read, but are `rest`'s."""
+
     def join(self, values: Sequence[UOp | float]) -> UOp: ...
     def split(self, vector: UOp) -> list[UOp]: ...
     def total(self, vector: UOp) -> UOp: ...
     def add_pairs(self, total: UOp, left: UOp, right: UOp) -> UOp:
         """Of vectors: `total` plus the products of the two bfloat16 in each word. Only on a CPU that has this."""
+
+    def tile_registers(self, wanted: bool) -> AbstractContextManager[None]:
+        """Within it, a CPU with AMX has eight registers of 16 by 16 words, for the next four statements."""
+
+    def clear_tile(self, register: int) -> None: ...
+    def load_tile(self, register: int, memory: Memory, position: Index, stride: Index) -> None: ...
+    def store_tile(self, register: int, memory: Memory, position: Index, stride: Index) -> None: ...
+    def multiply_tiles(self, total: int, left: int, right: int) -> None:
+        """Add a matrix product to `total`, in which words multiply as in `add_pairs`."""
 
     def gemm(self, out: Matrix, left: Matrix, right: Matrix, sizes: Sequence[Index], keep: UOp | float = 0.0) -> None:
         """`out = left @ right + keep * out` by BLAS, for sizes (rows, columns, depth). Only on a CPU that has it.

@@ -30,14 +30,19 @@ def supplied(position: int) -> Callable[[Any, Any], Value]:
 class _Result:
     """Takes the place of an output, and hands each value to the deferred work that reads it."""
 
-    def __init__(self, k: Any, position: int, like: Array, shape: Any, strides: Any, then: Any = None) -> None:
+    def __init__(self, k: Any, position: int, like: Array, shape: Any, strides: Any, epilogue: tuple[Array, ...] = ()) -> None:
         self.format, self.shape, self.strides = like.format, shape, strides
-        self._k, self._position, self._then = k, position, then
+        self._k, self._position, self._epilogue = k, position, epilogue
 
     def __setitem__(self, index: Any, value: Value) -> None:
         self._k.supplied[self._position] = value
-        if self._then is not None:
-            self._then(index)
+        if self._epilogue:
+            out, finished = self._epilogue
+            out[index] = finished[index]
+
+    def fetch(self, index: Any) -> None:
+        for array in self._epilogue:
+            array.fetch(index)
 
 
 def _named(fused: Callable[..., None], kernel: Callable[..., None], suffix: str) -> Callable[..., None]:
@@ -53,8 +58,7 @@ def with_epilogue(kernel: Callable[..., None]) -> Callable[..., None]:
 
     def fused(k: Any, out: Array, value: Array, result: Array, *inputs: Any, **options: Any) -> None:
         k.supplied = {}
-        finish = _Result(k, 0, result, out.shape, out.strides, lambda index: out.__setitem__(index, value[index]))
-        kernel(k, finish, *inputs, **options)
+        kernel(k, _Result(k, 0, result, out.shape, out.strides, (out, value)), *inputs, **options)
 
     return _named(fused, kernel, "_finished")
 

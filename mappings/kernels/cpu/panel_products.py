@@ -1,71 +1,105 @@
-"""Many rows times a transposed matrix, such as a layer's weight, which is read where it lies and never copied.
+"""Many rows times a transposed matrix, such as a layer's weight.
 
 Vectors run down the rows of the result, so only the left operand is rearranged. Both operands are float32, or words
 that each hold two bfloat16.
 """
 
-from collections.abc import Sequence
+from typing import Literal
 
 from tinygrad import UOp, dtypes
 
+from torchless.mappings.kernels.cpu import register_tiles
+from torchless.mappings.kernels.cpu.register_tiles import CACHE_LINE, LINES, STRETCH, Panel, panel_width, transposed
 from torchless.mappings.language.fusable import fusable
-from torchless.mappings.language.kernel import Array, Kernel
+from torchless.mappings.language.kernel import Array, Kernel, Matrix, Memory
 
-WIDTHS = {4: 6, 5: 5, 3: 8}
-"""For the vectors in a panel, the columns whose sums fit in 32 registers beside them. The best come first."""
+Unit = Literal["floats", "pairs", "matrices"]
+"""What multiplies: float32 vectors, vectors of bfloat16 pairs, or AMX's tile registers."""
+SPAN = 96  # columns in a piece of work
+MATRIX = 16  # rows of a tile register, and words in each
 _STEPS = 512  # of the sum at a time, so that a panel stays in the second cache
+_RUN = 256  # words of each row that are transposed together
 
 
-def _transposed(k: Kernel, vectors: Sequence[UOp]) -> list[UOp]:
-    return [k.join(values) for values in zip(*map(k.split, vectors), strict=True)]
-
-
+@fusable(reads_once=(1,))
 def into_panels(k: Kernel, out: Array, left: Array) -> None:
-    """From (rows, steps) to (panels, steps, vectors, lanes). The last row fills the last panel."""
-    (rows, steps), (panels, _, vectors, _), lanes = left.shape, out.shape, k.lanes
-    with k.parallel([panels, vectors]) as (panel, vector):
-        first = (panel * vectors + vector) * lanes
-        starts = [k.settle(left.position(((first + at).minimum(rows - 1), 0)), k.index_dtype) for at in range(lanes)]
-        with k.loop((steps + lanes - 1) // lanes) as block:
-            step = k.settle((block * lanes).minimum(steps - lanes))
-            for at, values in enumerate(_transposed(k, [k.vector(left.memory, start + step) for start in starts])):
-                out.memory[out.position((panel, step + at, vector, 0))] = values
+    """From (rows, depth) to words (panels, steps, width). The last row fills its vector."""
+    rows, steps, lanes, width = left.shape[0], out.shape[1], k.lanes, panel_width(k.lanes)
+    together = 4 // left.format.stored.itemsize
+    with k.tiles([(rows + lanes - 1) // lanes, steps], _RUN) as ((band,), start, count):
+        lines, top = k.scratch(left.format.stored, lanes * _RUN * together), k.settle(band * lanes)
+        with k.loop(lanes) as lane:
+            row = k.settle((top + lane).minimum(rows - 1))
+            with k.loop(count * together) as at:
+                value = left[row, start * together + at]
+                lines[lane * (_RUN * together) + at] = left.format.encode(value, k.native_half)
+        panel = k.settle(top // width)
+        first = k.settle(out.position((panel, start, top - panel * width)))
+        with k.loop((count + lanes - 1) // lanes) as block:
+            square = [k.vector(lines, (lane * _RUN + block * lanes) * together) for lane in range(lanes)]
+            for at, values in enumerate(transposed(k, square)):
+                out.memory[first + (block * lanes + at) * width] = values
+
+
+def by_matrices(k: Kernel, sums: Memory, panel: Panel, other: Matrix, lines: UOp, resume: UOp, fetch: UOp) -> None:
+    """As `register_tiles.multiply`, for whole squares of two by two tiles. With `fetch`, `other` is not yet cached."""
+    (memory, corner, stride, _), width, side = other, panel_width(k.lanes), 2 * MATRIX
+    with k.loop(lines // side) as group, k.loop((panel.used + side - 1) // side) as half:
+        kept, first = k.settle(group * (side * width) + half * side), k.settle(corner + group * side * stride)
+        homes = [kept + (down * width + across) * MATRIX for down in range(2) for across in range(2)]
+        for register in range(4):
+            k.clear_tile(register)
+        with k.when(resume):
+            for register, home in enumerate(homes):
+                k.load_tile(register, sums, home, width)
+        with k.loop(panel.steps // MATRIX) as block:
+            step = k.settle(block * MATRIX)
+            for at in range(2):
+                k.load_tile(4 + at, memory, first + at * MATRIX * stride + step, stride)
+                k.load_tile(6 + at, panel.memory, panel.start + step * width + half * side + at * MATRIX, width)
+            for register in range(4):
+                k.multiply_tiles(register, 4 + register // 2, 6 + register % 2)
+            with k.when(fetch):
+                ahead = k.settle(first + (half * MATRIX + side) * stride + step)
+                for line in range(MATRIX):
+                    k.prefetch(memory, ahead + line * stride, far=True)
+        for register, home in enumerate(homes):
+            k.store_tile(register, sums, home, width)
 
 
 @fusable(finishes=True)
-def by_panels(k: Kernel, out: Array, panels: Array, right: Array, *, vectors: int, paired: bool) -> None:
+def by_panels(k: Kernel, out: Array, panels: Array, right: Array, *, unit: Unit) -> None:
     """`right` is (columns, steps). A piece of work is one panel and a span of columns."""
-    (rows, columns), steps, lanes, width = out.shape, right.shape[1], k.lanes, WIDTHS[vectors]
-    height, span = vectors * lanes, 80 if width == 5 else 96
-    places = range(0, width * height, lanes)
-    with k.parallel([(columns + span - 1) // span, panels.shape[0]]) as (across, panel):
-        sums, running = k.scratch(dtypes.float32, span * height), k.scratch(dtypes.float32, width * height)
-        left_edge = k.settle(across * span)
-        count = k.settle((columns - left_edge).minimum(span))
-        with k.loop(span * vectors) as cleared:
-            sums[cleared * lanes] = k.join([0.0] * lanes)
-        with k.loop((steps + _STEPS - 1) // _STEPS) as stage, k.loop((count + width - 1) // width) as group:
-            start, column = k.settle(stage * _STEPS), k.settle(left_edge + group * width)
-            lines = [k.settle(right.position(((column + at).minimum(columns - 1), start))) for at in range(width)]
-            first, kept = k.settle(panels.position((panel, start, 0, 0))), k.settle(group * (width * height))
-            for place in places:
-                running[place] = k.vector(sums, kept + place)
-            with k.loop((steps - start).minimum(_STEPS)) as step:
-                k.prefetch(right.memory, lines[0] + ((step & 7) + width) * right.strides[0] + step)
-                values = [k.vector(panels.memory, first + step * height + at * lanes) for at in range(vectors)]
-                for at, line in enumerate(lines):
-                    weight = k.join([k.settle(right.memory[line + step])] * lanes)
-                    for place, value in zip(places[at * vectors :], values):
-                        total = k.vector(running, place)
-                        running[place] = k.add_pairs(total, value, weight) if paired else value * weight + total
-            for place in places:
-                sums[kept + place] = k.vector(running, place)
-        turned = k.scratch(dtypes.float32, lanes * span)
-        with k.loop(vectors) as vector:
-            with k.loop(span // lanes) as block:
-                square = [k.vector(sums, (block * lanes + at) * height + vector * lanes) for at in range(lanes)]
-                for at, across_columns in enumerate(_transposed(k, square)):
-                    turned[at * span + block * lanes] = across_columns
-            top = k.settle(panel * height + vector * lanes)
-            with k.loop((rows - top).minimum(lanes)) as row, k.loop(count) as column:
-                out[top + row, left_edge + column] = turned[row * span + column]
+    (rows, columns), steps, lanes, width = out.shape, right.shape[1], k.lanes, panel_width(k.lanes)
+    with k.parallel([(columns + SPAN - 1) // SPAN, panels.shape[0]]) as (across, panel):
+        sums, left_edge, top = k.scratch(dtypes.float32, SPAN * width), k.settle(across * SPAN), k.settle(panel * width)
+        count, used = k.settle((columns - left_edge).minimum(SPAN)), k.settle((rows - top).minimum(width))
+        with k.tile_registers(unit == "matrices"), k.loop((steps + _STEPS - 1) // _STEPS) as stage:
+            start = k.settle(stage * _STEPS)
+            own = Panel(
+                panels.memory, k.settle(panels.position((panel, start, 0))), (steps - start).minimum(_STEPS), used
+            )
+            weight = right.memory, right.position((left_edge, start)), right.strides[0], right.strides[1]
+            if unit == "matrices":
+                by_matrices(k, sums, own, weight, count, stage > 0, panel.eq(0))
+            else:
+                following, groups = k.settle(own.start + own.steps * width), SPAN // LINES
+
+                def fetch(group: UOp, stretch: UOp) -> None:
+                    """The next panel, and this one's results."""
+                    share = k.settle(following + (stretch * groups + group) * (STRETCH * width // groups))
+                    for at in range(0, STRETCH * width // groups, CACHE_LINE):
+                        k.prefetch(panels.memory, share + at, far=True)
+                    with k.when(stretch * groups + start * width < width):
+                        for at in range(0, SPAN, CACHE_LINE):
+                            out.fetch((top + stretch * groups + group, left_edge + at))
+
+                register_tiles.multiply(k, sums, own, weight, count, stage > 0, unit == "pairs", fetch)
+        turned = k.scratch(dtypes.float32, lanes * SPAN)
+        with k.loop((used + lanes - 1) // lanes) as vector:
+            with k.loop((count + lanes - 1) // lanes) as block:
+                square = [k.vector(sums, (block * lanes + at) * width + vector * lanes) for at in range(lanes)]
+                for at, across_columns in enumerate(transposed(k, square)):
+                    turned[at * SPAN + block * lanes] = across_columns
+            with k.loop((used - vector * lanes).minimum(lanes)) as row, k.short_loop(count) as column:
+                out[top + vector * lanes + row, left_edge + column] = turned[row * SPAN + column]

@@ -91,6 +91,10 @@ class Stored:
         for place, part in zip(self._places(index), parts(self.format.widen(value)), strict=True):
             self.memory[place] = self.format.encode(self._k.settle(part), self._k.native_half)
 
+    def fetch(self, index: tuple[Index, ...]) -> None:
+        if self._start is None and _is(self.strides[-1], 1):
+            self._k.prefetch(self.memory, self._places(index)[0], far=True)  # type: ignore[attr-defined]
+
     def along(self, run: runs.Run) -> Callable[[Any], Value]:
         return run.load(self) if self._start is None and runs.suits(self) else lambda step: self[run.index(step)]
 
@@ -104,6 +108,10 @@ class Computed:
 
     def __getitem__(self, index: Any) -> Value:
         return self._evaluate(index, {})
+
+    def fetch(self, index: tuple[Index, ...]) -> None:
+        for leaf in self._leaves:
+            leaf.fetch(index)
 
     def along(self, run: runs.Run) -> Callable[[Any], Value]:
         loaded = {id(leaf): leaf.along(run) for leaf in self._leaves}

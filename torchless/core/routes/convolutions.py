@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from torchless.core.lazy import fusion
 from torchless.core.primitives.reducing import reduced
 from torchless.core.primitives.settings import as_convolution
-from torchless.core.routes import winograd
+from torchless.core.routes import panels, winograd
 from torchless.core.routes.geometry import Geometry
 from torchless.core.routes.matmul import multiply
 from torchless.core.tensor import Tensor, devices, dtypes, empty
@@ -94,6 +94,9 @@ def correlate(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
         return input.new_zeros(shape, dtype=precise)
     if _suits_winograd(input, weight.shape, geometry, shape) and not winograd.is_structured(weight):
         return winograd.correlate(input, weight, geometry.before, shape)
+    is_depthwise = per_group == 1 and groups > 1
+    if not is_depthwise and panels.suits_convolution(input._layout, weight._layout.shape, geometry, shape):
+        return panels.correlate(input, weight, geometry, shape)
     matrices = weight.reshape(groups, filters // groups, -1)
     if (
         math.prod(kernel) == 1
@@ -101,7 +104,7 @@ def correlate(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
         and math.prod(shape[2:]) >= 128
     ):
         return multiply(matrices.expand(len(input), -1, -1), input.flatten(2), precise).view(shape)
-    if per_group == 1 and groups > 1:
+    if is_depthwise:
         return _by_channel(input.to(precise), weight.to(precise).view(groups, -1, *kernel), geometry).flatten(1, 2)
     if not input._layout.backend.is_host:
         out = packed(shape, precise, input.device)

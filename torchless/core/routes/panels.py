@@ -1,53 +1,115 @@
-"""Fits a product to torchless's own kernel for CPUs with AVX-512, which unlike BLAS copies no weight."""
+"""Fits products and convolutions to torchless's own kernels for x86 CPUs, which unlike BLAS copy no weight."""
 
+import functools
 import math
 from collections.abc import Callable
 
 from torchless.core.lazy import fusion
 from torchless.core.primitives.pointwise import copied
-from torchless.core.tensor import Tensor, dtypes, uninitialised, wrap
-from torchless.core.tensor.layout import Layout, packed, strided
+from torchless.core.routes.geometry import Geometry
+from torchless.core.tensor import Tensor, dtypes, empty, uninitialised, wrap
+from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, packed, strided
+from torchless.engine.backends.cpu import amx
+from torchless.engine.backends.cpu.cpu_device import pool
 from torchless.engine.codegen import llvm
-from torchless.mappings.kernels.cpu import panel_products
+from torchless.mappings.kernels.cpu import panel_convolution, panel_products
+from torchless.mappings.kernels.cpu.register_tiles import LINES, panel_width
 
-_LANES = 16
-_FEWEST_ROWS, _FEWEST_COLUMNS = 33, 96
-_SHORTEST_SUMS = {dtypes.float32: 384, dtypes.bfloat16: 64}  # that make up for transposing the result
+_FEWEST_ROWS, _FEWEST_ROWS_FOR_MATRICES, _FEWEST_COLUMNS = 33, 5, 96
+_SHORTEST_SUMS = {dtypes.float32: 128, dtypes.bfloat16: 64}  # that make up for transposing the result
+_CACHED_WEIGHTS, _FEWEST_FILTERS = 1 << 17, 96  # values for the second cache; filters that make up for unfolding
+
+
+def are_used() -> bool:
+    """Not on Arm, where they have not been timed, and where Apple's BLAS has a matrix unit."""
+    return llvm.vector_lanes() >= 8
+
+
+def unit(dtype: dtypes.dtype, depth: int, lines: int) -> panel_products.Unit:
+    if dtype is dtypes.float32:
+        return "floats"
+    side = 2 * panel_products.MATRIX
+    return "matrices" if depth % side == lines % side == 0 and amx.is_usable() else "pairs"
 
 
 def suits(left: Layout, right: Layout) -> bool:
-    if len(left.shape) != 2 or llvm.vector_lanes() != _LANES or left.strides[1] != 1 or right.strides[0] != 1:
+    if len(left.shape) != 2 or not are_used() or left.strides[1] != 1 or right.strides[0] != 1:
         return False
     (rows, depth), columns = left.shape, right.shape[1]
-    fills_words = not (depth % 2 or left.strides[0] % 2 or right.strides[1] % 2)
-    if left.dtype is dtypes.bfloat16 and not (fills_words and llvm.multiplies_bfloat16()):
+    if columns < _FEWEST_COLUMNS or depth < _SHORTEST_SUMS.get(left.dtype, math.inf):
         return False
-    return rows >= _FEWEST_ROWS and columns >= _FEWEST_COLUMNS and depth >= _SHORTEST_SUMS.get(left.dtype, math.inf)
+    if left.dtype is dtypes.bfloat16 and (depth % 2 or right.strides[1] % 2 or not llvm.multiplies_bfloat16()):
+        return False
+    return rows >= (_FEWEST_ROWS_FOR_MATRICES if unit(left.dtype, depth, columns) == "matrices" else _FEWEST_ROWS)
 
 
-def _in_words(matrix: Tensor, layout: Layout) -> Tensor:
+def in_words(matrix: Tensor, layout: Layout) -> Tensor:
     """`layout` is the matrix's, with its sum along the rows."""
     (lines, depth), together = layout.shape, 4 // layout.dtype.itemsize
     if matrix._offset % together:
         whole = packed(layout.shape, layout.dtype, layout.device)
-        return _in_words(copied(wrap(matrix._storage, layout, matrix._offset), whole), whole)
+        return in_words(copied(wrap(matrix._storage, layout, matrix._offset), whole), whole)
     fusion.readable(matrix._storage)
     words = strided((lines, depth // together), (layout.strides[0] // together, 1), dtypes.float32, layout.device)
     return wrap(matrix._storage, words, matrix._offset // together)
 
 
 def route(out: Layout, left: Layout, right: Layout) -> Callable[[Tensor, Tensor], Tensor]:
-    (rows, depth), paired = left.shape, left.dtype is dtypes.bfloat16
-    vectors = min(panel_products.WIDTHS, key=lambda count: -rows % (count * _LANES))
-    shape = -(-rows // (vectors * _LANES)), depth // (1 + paired), vectors, _LANES
-    arranged = packed(shape, dtypes.float32, out.device)
+    (rows, depth), lanes = left.shape, llvm.vector_lanes()
+    steps, width, chosen = depth * left.dtype.itemsize // 4, panel_width(lanes), unit(left.dtype, depth, out.shape[1])
+    count, room = -(-rows // width), -(-steps // lanes) * lanes  # steps are written a whole square at a time
+    whole = packed((count, room, width), dtypes.float32, out.device)
+    arranged = strided((count, steps, width), whole.strides, dtypes.float32, out.device)
     by_column = strided(right.shape[::-1], right.strides[::-1], right.dtype, right.device)
 
     def run(first: Tensor, second: Tensor) -> Tensor:
-        panels, result = uninitialised(arranged), uninitialised(out)
-        fusion.launch(panel_products.into_panels, [panels], _in_words(first, left))
-        weight, work = _in_words(second, by_column), out.numel * depth // 16
-        fusion.launch(panel_products.by_panels, [result], panels, weight, work=work, vectors=vectors, paired=paired)
+        panels, result = wrap(uninitialised(whole)._storage, arranged), uninitialised(out)
+        fusion.launch(panel_products.into_panels, [panels], wrap(first._storage, left, first._offset))
+        weight, work = in_words(second, by_column), out.numel * depth // 16
+        fusion.launch(panel_products.by_panels, [result], panels, weight, work=work, unit=chosen)
         return result
 
     return run
+
+
+def suits_convolution(input: Layout, weight: Shape, geometry: Geometry, result: Shape) -> bool:
+    fits = math.prod(weight[2:]) <= panel_convolution.MOST_TAPS and min(geometry.before) >= 0 and len(weight) <= 5
+    fills_a_vector = math.prod(result) // result[1] >= llvm.vector_lanes()
+    on_cpu = input.backend is not None and input.backend.is_host and are_used()
+    return on_cpu and fits and fills_a_vector and dtypes.computed(input.dtype) is dtypes.float32
+
+
+@functools.lru_cache(CACHE_ENTRIES)
+def _convolution(
+    input: Layout, weight: Shape, geometry: Geometry, result: Shape, threads: int
+) -> tuple[Layout, tuple[int, ...], int | None]:
+    """The kernel's view of the input, its sizes, and the stride to compile in."""
+    settings = zip(result[2:], weight[2:], geometry.stride, geometry.dilation, geometry.before)
+    dims = [(size, step, panel_convolution.Axis(*own)) for size, step, own in zip(input.shape[2:], input.strides[2:], settings)]
+    while len(dims) > 1 and dims[-1][2] == (dims[-1][0], 1, 1, dims[-1][2].dilation, 0):
+        # Rows that no window crosses are one long run.
+        (rows, row_step, axis), (length, step, _) = dims[-2:]
+        if axis.stride != 1 or row_step != length * step:
+            break
+        axis = axis._replace(outputs=axis.outputs * length, dilation=axis.dilation * length, padding=axis.padding * length)
+        dims[-2:] = [(rows * length, step, axis)]
+    sizes, steps, axes = zip(*[(1, 0, panel_convolution.Axis(1, 1, 1, 1, 0))] * (3 - len(dims)), *dims)
+    view = strided((*input.shape[:2], *sizes), (*input.strides[:2], *steps), input.dtype, input.device)
+    filters, panels = weight[0] // geometry.groups, -(-math.prod(result) // result[1] // panel_width(llvm.vector_lanes()))
+    span = min(max(_CACHED_WEIGHTS // math.prod(weight[1:]), _FEWEST_FILTERS), panel_convolution.MOST_FILTERS - LINES)
+    parts = max(round(filters / span), -(-filters // (panel_convolution.MOST_FILTERS - LINES)))
+    if panels * geometry.groups < 8 * threads:
+        parts = -(-parts // threads) * threads
+    span = -(-filters // (parts * LINES)) * LINES
+    return view, (span, *(size for axis in axes for size in axis)), axes[2].stride if axes[2].stride <= 2 else None
+
+
+def correlate(input: Tensor, weight: Tensor, geometry: Geometry, shape: Shape) -> Tensor:
+    input, matrices = input.float(), weight.float().reshape(geometry.groups, len(weight) // geometry.groups, -1)
+    fusion.readable(input._storage)
+    fusion.readable(matrices._storage)
+    view, sizes, stride = _convolution(input._layout, weight._layout.shape, geometry, shape, pool.count)
+    result, source = empty(shape, dtypes.float32, input.device), wrap(input._storage, view, input._offset)
+    work = result.numel() * (matrices.shape[2] + 16) // 16
+    fusion.launch(panel_convolution.correlate_panels, [result.flatten(2)], source, matrices, *sizes, work=work, stride=stride)
+    return result

@@ -154,6 +154,9 @@ class Builder(ABC):
         self._code.close_scope()
         self._code.emit(Ops.END, counter, counter)
 
+    def short_loop(self, count: Index) -> contextlib.AbstractContextManager[UOp]:
+        return self.loop(count)
+
     @contextlib.contextmanager
     def loops(self, shape: Sequence[Index]) -> Iterator[tuple[UOp, ...]]:
         with contextlib.ExitStack() as nest:

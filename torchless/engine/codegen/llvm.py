@@ -20,8 +20,11 @@ from torchless.engine.tinygrad_compat import WrappingLlvmRenderer
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 ABI = "win64cc " if sys.platform == "win32" else ""
-ATTRIBUTES = 'nounwind "no-builtins" "no-trapping-math"="true" "probe-stack"="inline-asm"'
-"""Windows grows a stack only if its pages are touched in order, and elsewhere that keeps a frame off its neighbour."""
+ATTRIBUTES = 'nounwind "no-builtins" "no-trapping-math"="true" "probe-stack"="inline-asm" "prefer-vector-width"="512"'
+"""Windows grows a stack only if its pages are touched in order, and elsewhere that keeps a frame off its neighbour.
+
+For Intel's CPUs, LLVM would fill only half of an AVX-512 register.
+"""
 REORDERABLE = "reorderable"  # the `arg` of an addition or product that may be regrouped, so that a fold vectorises
 
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)

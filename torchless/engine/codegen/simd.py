@@ -9,6 +9,7 @@ from typing import Any
 from tinygrad import UOp, dtypes
 from tinygrad.dtype import DType
 from tinygrad.renderer import Renderer
+from tinygrad.renderer.llvmir import ldt
 from tinygrad.uop.ops import Ops
 
 from torchless.engine.codegen.lowering import Instructions
@@ -18,6 +19,10 @@ _TEXT = {
     Ops.MUL: "fmul {type} {{0}}, {{1}}",
     Ops.MULACC: "call {type} @llvm.fmuladd.v{width}f32({type} {{0}}, {type} {{1}}, {type} {{2}})",
 }
+
+
+def _constants(kind: str, numbers: Sequence[int]) -> str:
+    return f"<{len(numbers)} x {kind}> <{', '.join(f'{kind} {number}' for number in numbers)}>"
 
 
 class VectorInstructions(Instructions):
@@ -42,13 +47,47 @@ class VectorInstructions(Instructions):
     def load(self, address: UOp, width: int) -> UOp:
         return self._result(f"load <{width} x float>, ptr {{0}}, align 4", [address], width)
 
+    def load_some(self, address: UOp, stride: UOp | int, first: UOp, end: UOp, rest: UOp) -> UOp:
+        width = self._widths[rest]
+        floats, flags = f"<{width} x float>", f"<{width} x i1>"
+        if isinstance(stride, int) and stride <= 2:
+            return self._load_neighbours(address, stride, first, end, rest)
+        lanes = _constants("i64", range(width))
+        offsets = self._result(f"mul {lanes}, {{0}}", [self._splat(self.value(stride, dtypes.int64), width)], 0)
+        places = self._result(f"getelementptr float, ptr {{0}}, <{width} x i64> {{1}}", [address, offsets], 0)
+        operands = f"<{width} x ptr> align 4 {{0}}, {flags} {{1}}, {floats} {{2}}"
+        text = f"call {floats} @llvm.masked.gather.v{width}f32.v{width}p0({operands})"
+        return self._result(text, [places, self._mask(width, 1, first, end), rest], width)
+
+    def _load_neighbours(self, address: UOp, stride: int, first: UOp, end: UOp, rest: UOp) -> UOp:
+        width = self._widths[rest]
+        count, floats = width * stride, f"<{width * stride} x float>"
+        wanted = self._mask(width, stride, first, end)
+        spread = _constants("i32", [at // stride for at in range(count)])
+        rest = self._result(f"shufflevector <{width} x float> {{0}}, <{width} x float> poison, {spread}", [rest], 0)
+        operands = f"ptr align 4 {{0}}, <{count} x i1> {{1}}, {floats} {{2}}"
+        values = self._result(f"call {floats} @llvm.masked.load.v{count}f32.p0({operands})", [address, wanted, rest], 0)
+        picked = _constants("i32", range(0, count, stride))
+        return self._result(f"shufflevector {floats} {{0}}, {floats} poison, {picked}", [values], width)
+
+    def _mask(self, width: int, stride: int, first: UOp, end: UOp) -> UOp:
+        """Made from bits: LLVM would repeat a comparison of vectors in every loop that uses it."""
+        one, count = UOp.const(1, dtypes.int64), width * stride
+        low, high = (one << (bound.maximum(0).minimum(width) * stride) for bound in (first, end))
+        bits = self.value(-low & (high - 1) & sum(1 << at for at in range(0, count, stride)))
+        return self._result(f"bitcast i{count} {{0}} to <{count} x i1>", [self._result(f"trunc i64 {{0}} to i{count}", [bits], 0)], 0)
+
+    def _splat(self, value: UOp, width: int) -> UOp:
+        kind = f"<{width} x {ldt(value.dtype)}>"
+        one = self._result(f"insertelement {kind} poison, {ldt(value.dtype)} {{0}}, i32 0", [value], 0)
+        text = f"shufflevector {kind} {{0}}, {kind} poison, <{width} x i32> zeroinitializer"
+        return self._result(text, [one], width if value.dtype == dtypes.float32 else 0)
+
     def join(self, values: Sequence[UOp]) -> UOp:
         width, kind = len(values), f"<{len(values)} x float>"
-        vector = self._result(f"insertelement {kind} poison, float {{0}}, i32 0", values[:1], width)
         if len(set(values)) == 1:
-            return self._result(
-                f"shufflevector {kind} {{0}}, {kind} poison, <{width} x i32> zeroinitializer", [vector], width
-            )
+            return self._splat(values[0], width)
+        vector = self._result(f"insertelement {kind} poison, float {{0}}, i32 0", values[:1], width)
         for lane, value in enumerate(values[1:], 1):
             vector = self._result(f"insertelement {kind} {{0}}, float {{1}}, i32 {lane}", [vector, value], width)
         return vector

@@ -1,23 +1,18 @@
 """The CPU as a device: ordinary memory, kernels compiled by llvmlite, and a pool of threads."""
 
-import contextlib
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from tinygrad import UOp, dtypes
 from tinygrad.device import Buffer
-from tinygrad.dtype import DType
-from tinygrad.renderer.llvmir import ldt
-from tinygrad.uop.ops import Ops
 
 from torchless.engine.backends.cpu import blas, heap_arrays, native_call
+from torchless.engine.backends.cpu.cpu_builder import CpuBuilder
 from torchless.engine.backends.cpu.native_loop import Loop
 from torchless.engine.backends.cpu.threads import Pool
 from torchless.engine.codegen import llvm
-from torchless.engine.codegen.builder import Blueprint, Builder, Index, Memory, evaluate
-from torchless.engine.codegen.simd import VectorInstructions
+from torchless.engine.codegen.builder import Blueprint, Builder, evaluate
 from torchless.engine.environment import using_tinygrad
 from torchless.engine.runtime.device import Device, Launch
 from torchless.engine.runtime.hardware_report import Report, sharing_host_memory
@@ -27,86 +22,6 @@ from torchless.engine.runtime.records import PACKERS
 _ALIGNMENT = 64
 _IDLE_BYTES = 96 << 20
 _WORK_PER_THREAD = 1 << 14  # below this, handing over costs more than it saves
-_ROW_MAJOR, _AS_STORED, _TRANSPOSED = 101, 111, 112  # CBLAS's constants
-
-Matrix = tuple[Memory, Index, Index, Index]  # memory, position of the first value, row stride, column stride
-
-
-class CpuBuilder(Builder):
-    """A launch covers a range of items, which the pool divides among its threads."""
-
-    on_gpu = False
-    _instructions = VectorInstructions
-    _code: VectorInstructions
-
-    def __init__(self, renderer: llvm.CpuRenderer) -> None:
-        super().__init__(renderer, dtypes.int64)
-        self.native_half, self.lanes = llvm.converts_half(), llvm.vector_lanes()
-        self._first, self._end = self._scalar(998, dtypes.int64, "first"), self._scalar(999, dtypes.int64, "end")
-
-    def _carrier(self, letter: str) -> DType:
-        return dtypes.int64 if letter == "q" else dtypes.float64
-
-    def _parameters(self, sizes: list[UOp]) -> list[UOp]:
-        return [*self._arguments, *sizes, self._first, self._end]
-
-    def _accumulate(self, op: Ops, total: UOp, value: UOp) -> UOp:
-        if op is Ops.MAX or not dtypes.is_float(total.dtype):
-            return total.alu(op, value)
-        return self._code.emit(op, total, value, arg=llvm.REORDERABLE)
-
-    @contextlib.contextmanager
-    def _each_item(self, count: UOp) -> Iterator[UOp]:
-        with self.loop(self._end - self._first) as step:
-            yield self.settle(self._first + step)
-
-    def prefetch(self, memory: Memory, position: Index) -> None:
-        text = "  call void @llvm.prefetch.p0(ptr {0}, i32 0, i32 3, i32 1)"
-        self._code.emit(Ops.CUSTOM, memory.address(position), arg=text, dtype=dtypes.void)
-
-    def vector(self, memory: Memory, position: Index) -> UOp:
-        return self._code.load(memory.address(position), self.lanes)
-
-    def join(self, values: Sequence[UOp | float]) -> UOp:
-        return self._code.join([self.settle(value, dtypes.float32) for value in values])
-
-    def split(self, vector: UOp) -> list[UOp]:
-        return self._code.split(self.settle(vector))
-
-    def total(self, vector: UOp) -> UOp:
-        return self._code.total(self.settle(vector))
-
-    def add_pairs(self, total: UOp, left: UOp, right: UOp) -> UOp:
-        return self._code.add_pairs(*map(self.settle, (total, left, right)))
-
-    def finish(self, name: str) -> Blueprint:
-        if any(each.max_numel() * each.dtype.itemsize > heap_arrays.LARGEST_ON_STACK for each in self._scratch):
-            self._code.emit(Ops.CUSTOM, self.size(-4), self.size(-3), arg=heap_arrays.MARK, dtype=dtypes.void)
-        blueprint = super().finish(name)
-        blueprint.source = heap_arrays.moved(blueprint.source)
-        return blueprint
-
-    def gemm(self, out: Matrix, left: Matrix, right: Matrix, sizes: Sequence[Index], keep: UOp | float = 0.0) -> None:
-        library, dtype = blas.find(), out[0].dtype
-        assert library is not None
-        integer = dtypes.int64 if library.integer_bits == 64 else dtypes.int32
-
-        def number(value: UOp | float, kind: DType = integer) -> tuple[str, UOp]:
-            return ldt(kind), self.settle(value, kind)
-
-        def by_rows(matrix: Matrix) -> bool:
-            return isinstance(matrix[3], int) and matrix[3] == 1
-
-        def place(matrix: Matrix) -> list[tuple[str, UOp]]:
-            return [("ptr", matrix[0].address(matrix[1])), number(matrix[2] if by_rows(matrix) else matrix[3])]
-
-        orders = [_ROW_MAJOR, *(_AS_STORED if by_rows(matrix) else _TRANSPOSED for matrix in (left, right))]
-        operands = [*(number(order, dtypes.int32) for order in orders), *map(number, sizes), number(1.0, dtype)]
-        operands += [*place(left), *place(right), number(keep, dtype), *place(out)]
-        listed = ", ".join(f"{kind} {{{position + 1}}}" for position, (kind, _) in enumerate(operands))
-        text = f"  {{result}} = inttoptr i64 {{0}} to ptr\n  call {llvm.ABI}void {{result}}({listed})"
-        routine = self.size(-2 if dtype == dtypes.float32 else -1)
-        self._code.emit(Ops.CUSTOM, routine, *(value for _, value in operands), arg=text, dtype=dtypes.void)
 
 
 def host_block(array: np.ndarray) -> Block:

@@ -1,0 +1,93 @@
+"""The inner loops of torchless's own products on the CPU.
+
+One operand is a panel: for each step of the sum, a few vectors. The other is read where it lies, a value at a time,
+so a weight is never copied. Each of its lines gives one line of sums, which has the panel's width.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tinygrad import UOp, dtypes
+
+from torchless.mappings.language.kernel import Index, Kernel, Matrix, Memory
+
+LINES = 6  # whose sums stay in registers together
+STRETCH = 16  # steps between hints
+CACHE_LINE = 16  # words
+
+
+def panel_width(lanes: int) -> int:
+    """With the vectors of a step and one broadcast value, the sums fill 32 registers or 16."""
+    return lanes * (2 if lanes == 8 else 4)
+
+
+class Panel(NamedTuple):
+    memory: Memory
+    start: Index
+    steps: Index
+    used: Index  # of its width. Sums beyond that are undefined
+
+
+def transposed(k: Kernel, vectors: Sequence[UOp]) -> list[UOp]:
+    return [k.join(values) for values in zip(*map(k.split, vectors), strict=True)]
+
+
+def multiply(
+    k: Kernel,
+    sums: Memory,
+    panel: Panel,
+    other: Matrix,
+    lines: Index,
+    resume: UOp | None = None,
+    paired: bool = False,
+    hint: Callable[[UOp, UOp], None] | None = None,
+) -> None:
+    """`other` is (lines, steps). `sums` has room for a multiple of `LINES`, and with `resume` is added to.
+
+    With `paired`, each value is a word of two bfloat16. `hint` is for operands that are not cached: it gets the
+    numbers of each group of lines and each stretch of steps, and fetches a little of what comes after this product.
+    """
+    (memory, corner, line_stride, step_stride), lanes, width = other, k.lanes, panel_width(k.lanes)
+    lines, used, steps = (k.settle(size, k.index_dtype) for size in (lines, panel.used, panel.steps))
+
+    def tile(group: UOp, starts: list[UOp], offset: Index, vectors: int) -> None:
+        running = k.scratch(dtypes.float32, LINES * vectors * lanes)
+        kept, first = k.settle(group * (LINES * width) + offset), k.settle(panel.start + offset, k.index_dtype)
+        places = [[(line * vectors + at) * lanes for at in range(vectors)] for line in range(LINES)]
+        homes = {
+            place: line * width + at * lanes for line, own in enumerate(places) for at, place in enumerate(own)
+        }
+        for place in homes:
+            running[place] = k.join([0.0] * lanes)
+        with k.loop((steps + STRETCH - 1) // STRETCH) as stretch:
+            done = k.settle(stretch * STRETCH)
+            if hint is not None and vectors * lanes == width:
+                for start in starts:
+                    k.prefetch(memory, start + LINES * line_stride + done * step_stride)
+                hint(group, stretch)
+            with k.loop((steps - done).minimum(STRETCH)) as more:
+                step = k.settle(done + more)
+                values = [k.vector(panel.memory, first + step * width + at * lanes) for at in range(vectors)]
+                for start, own in zip(starts, places):
+                    factor = k.join([k.settle(memory[start + step * step_stride])] * lanes)
+                    for place, value in zip(own, values):
+                        total = k.vector(running, place)
+                        running[place] = k.add_pairs(total, value, factor) if paired else value * factor + total
+        if resume is not None:
+            with k.when(resume):
+                for place, home in homes.items():
+                    running[place] = k.vector(running, place) + k.vector(sums, kept + home)
+        for place, home in homes.items():
+            sums[kept + home] = k.vector(running, place)
+
+    is_full = k.settle(used > width - lanes)
+    with k.loop((lines + LINES - 1) // LINES) as group:
+        starts = [k.settle((group * LINES + at).minimum(lines - 1) * line_stride + corner) for at in range(LINES)]
+        with k.when(is_full):
+            tile(group, starts, 0, width // lanes)
+        left = k.settle(is_full.where(0, (used + lanes - 1) // lanes), k.index_dtype)
+        if width > 2 * lanes:
+            with k.when(left > 1):
+                tile(group, starts, 0, 2)
+        with k.when((left & 1) > 0):
+            tile(group, starts, (left - 1) * lanes, 1)

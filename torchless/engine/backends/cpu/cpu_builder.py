@@ -1,0 +1,147 @@
+"""Builds kernels for the CPU, with its vectors, its matrix unit and BLAS."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+
+from tinygrad import UOp, dtypes
+from tinygrad.dtype import DType
+from tinygrad.renderer.llvmir import ldt
+from tinygrad.uop.ops import Ops
+
+from torchless.engine.backends.cpu import amx, blas, heap_arrays
+from torchless.engine.codegen import llvm
+from torchless.engine.codegen.builder import Blueprint, Builder, Index, Memory
+from torchless.engine.codegen.simd import VectorInstructions
+
+_ROW_MAJOR, _AS_STORED, _TRANSPOSED = 101, 111, 112  # CBLAS's constants
+_SHORT = "  ; a short loop ends"
+_SHORT_BACK_EDGE = re.compile(rf"{_SHORT}\n.*\n.*\n  br label %loop_latch_\w+")
+
+Matrix = tuple[Memory, Index, Index, Index]  # memory, position of the first value, row stride, column stride
+
+
+def _with_loop_hints(source: str) -> str:
+    """A short loop takes one vector at a time, and where there are mask registers its last one is partial."""
+    hints = ['!{!"llvm.loop.interleave.count", i32 1}']
+    hints += ['!{!"llvm.loop.vectorize.predicate.enable", i1 true}'] * (llvm.vector_lanes() == 16)
+    nodes: list[str] = []
+
+    def hinted(edge: re.Match[str]) -> str:
+        nodes.append(f"!{len(nodes)} = distinct !{{!{len(nodes)}, {', '.join(hints)}}}")
+        return f"{edge[0]}, !llvm.loop !{len(nodes) - 1}"
+
+    return "\n".join([_SHORT_BACK_EDGE.sub(hinted, source), *nodes])
+
+
+class CpuBuilder(Builder):
+    """A launch covers a range of items, which the pool divides among its threads."""
+
+    on_gpu = False
+    _instructions = VectorInstructions
+    _code: VectorInstructions
+
+    def __init__(self, renderer: llvm.CpuRenderer) -> None:
+        super().__init__(renderer, dtypes.int64)
+        self.native_half, self.lanes = llvm.converts_half(), llvm.vector_lanes()
+        self._first, self._end = self._scalar(998, dtypes.int64, "first"), self._scalar(999, dtypes.int64, "end")
+
+    def _carrier(self, letter: str) -> DType:
+        return dtypes.int64 if letter == "q" else dtypes.float64
+
+    def _parameters(self, sizes: list[UOp]) -> list[UOp]:
+        return [*self._arguments, *sizes, self._first, self._end]
+
+    def _accumulate(self, op: Ops, total: UOp, value: UOp) -> UOp:
+        if op is Ops.MAX or not dtypes.is_float(total.dtype):
+            return total.alu(op, value)
+        return self._code.emit(op, total, value, arg=llvm.REORDERABLE)
+
+    @contextlib.contextmanager
+    def _each_item(self, count: UOp) -> Iterator[UOp]:
+        with self.loop(self._end - self._first) as step:
+            yield self.settle(self._first + step)
+
+    def _statement(self, text: str, *operands: UOp) -> None:
+        self._code.emit(Ops.CUSTOM, *operands, arg=text, dtype=dtypes.void)
+
+    @contextlib.contextmanager
+    def short_loop(self, count: Index) -> Iterator[UOp]:
+        with self.loop(count) as step:
+            yield step
+            self._statement(_SHORT)
+
+    def prefetch(self, memory: Memory, position: Index, far: bool = False) -> None:
+        text = f"  call void @llvm.prefetch.p0(ptr {{0}}, i32 0, i32 {2 if far else 3}, i32 1)"
+        self._statement(text, memory.address(position))
+
+    def vector(self, memory: Memory, position: Index) -> UOp:
+        return self._code.load(memory.address(position), self.lanes)
+
+    def some_lanes(self, memory: Memory, position: Index, stride: Index, first: UOp, end: UOp, rest: UOp) -> UOp:
+        bounds = (self.settle(bound, dtypes.int64) for bound in (first, end))
+        return self._code.load_some(memory.address(position), stride, *bounds, self.settle(rest))
+
+    def join(self, values: Sequence[UOp | float]) -> UOp:
+        return self._code.join([self.settle(value, dtypes.float32) for value in values])
+
+    def split(self, vector: UOp) -> list[UOp]:
+        return self._code.split(self.settle(vector))
+
+    def total(self, vector: UOp) -> UOp:
+        return self._code.total(self.settle(vector))
+
+    def add_pairs(self, total: UOp, left: UOp, right: UOp) -> UOp:
+        return self._code.add_pairs(*map(self.settle, (total, left, right)))
+
+    @contextlib.contextmanager
+    def tile_registers(self, wanted: bool) -> Iterator[None]:
+        if wanted:
+            words = self.scratch(dtypes.int32, len(amx.CONFIGURATION))
+            for at, word in enumerate(amx.CONFIGURATION):
+                words[at] = word
+            self._statement(amx.CONFIGURE, words.address(0))
+        yield
+        if wanted:
+            self._statement(amx.RELEASE)
+
+    def clear_tile(self, register: int) -> None:
+        self._statement(amx.CLEAR % register)
+
+    def load_tile(self, register: int, memory: Memory, position: Index, stride: Index) -> None:
+        self._statement(amx.LOAD % register, memory.address(position), self.settle(stride * 4, dtypes.int64))
+
+    def store_tile(self, register: int, memory: Memory, position: Index, stride: Index) -> None:
+        self._statement(amx.STORE % register, memory.address(position), self.settle(stride * 4, dtypes.int64))
+
+    def multiply_tiles(self, total: int, left: int, right: int) -> None:
+        self._statement(amx.MULTIPLY % (total, left, right))
+
+    def finish(self, name: str) -> Blueprint:
+        if any(each.max_numel() * each.dtype.itemsize > heap_arrays.LARGEST_ON_STACK for each in self._scratch):
+            self._statement(heap_arrays.MARK, self.size(-4), self.size(-3))
+        blueprint = super().finish(name)
+        blueprint.source = _with_loop_hints(heap_arrays.moved(blueprint.source))
+        return blueprint
+
+    def gemm(self, out: Matrix, left: Matrix, right: Matrix, sizes: Sequence[Index], keep: UOp | float = 0.0) -> None:
+        library, dtype = blas.find(), out[0].dtype
+        assert library is not None
+        integer = dtypes.int64 if library.integer_bits == 64 else dtypes.int32
+
+        def number(value: UOp | float, kind: DType = integer) -> tuple[str, UOp]:
+            return ldt(kind), self.settle(value, kind)
+
+        def by_rows(matrix: Matrix) -> bool:
+            return isinstance(matrix[3], int) and matrix[3] == 1
+
+        def place(matrix: Matrix) -> list[tuple[str, UOp]]:
+            return [("ptr", matrix[0].address(matrix[1])), number(matrix[2] if by_rows(matrix) else matrix[3])]
+
+        orders = [_ROW_MAJOR, *(_AS_STORED if by_rows(matrix) else _TRANSPOSED for matrix in (left, right))]
+        operands = [*(number(order, dtypes.int32) for order in orders), *map(number, sizes), number(1.0, dtype)]
+        operands += [*place(left), *place(right), number(keep, dtype), *place(out)]
+        listed = ", ".join(f"{kind} {{{position + 1}}}" for position, (kind, _) in enumerate(operands))
+        text = f"  {{result}} = inttoptr i64 {{0}} to ptr\n  call {llvm.ABI}void {{result}}({listed})"
+        routine = self.size(-2 if dtype == dtypes.float32 else -1)
+        self._statement(text, routine, *(value for _, value in operands))
