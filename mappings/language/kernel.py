@@ -107,7 +107,7 @@ class Kernel(Protocol):
     def prefetch(self, memory: Memory, position: Index, far: bool = False) -> None:
         """A hint for the CPU's first cache, or with `far` its second. The position may lie outside the memory."""
 
-    def vector(self, memory: Memory, position: Index) -> UOp: ...
+    def vector(self, memory: Memory, position: Index, lanes: int = 0) -> UOp: ...
     def some_lanes(self, memory: Memory, position: Index, stride: Index, first: UOp, end: UOp, rest: UOp) -> UOp:
         """A vector of values `stride` apart. Lanes before `first` or from `end` on are not read, but are `rest`'s."""
 

@@ -30,7 +30,9 @@ def supplied(position: int) -> Callable[[Any, Any], Value]:
 class _Result:
     """Takes the place of an output, and hands each value to the deferred work that reads it."""
 
-    def __init__(self, k: Any, position: int, like: Array, shape: Any, strides: Any, epilogue: tuple[Array, ...] = ()) -> None:
+    def __init__(
+        self, k: Any, position: int, like: Array, shape: Any, strides: Any, epilogue: tuple[Array, ...] = ()
+    ) -> None:
         self.format, self.shape, self.strides = like.format, shape, strides
         self._k, self._position, self._epilogue = k, position, epilogue
 

@@ -1,25 +1,41 @@
 """Attention on the CPU, a tile of scores at a time, so that the whole score matrix never exists."""
 
+import math
+from collections.abc import Callable, Sequence
+
 from tinygrad import UOp, dtypes
+from tinygrad.dtype import DType
 
 from torchless.mappings.elementwise.elementary import exp
 from torchless.mappings.kernels.common.matmul_loops import matrix
 from torchless.mappings.language.fusable import fusable
-from torchless.mappings.language.kernel import Array, Kernel
+from torchless.mappings.language.kernel import Array, Kernel, Matrix
 
 QUERIES, KEYS = 128, 512  # the largest tile
+
+
+def additive(entry: UOp, dtype: DType) -> UOp:
+    """A mask is added to the scores, or says which to keep."""
+    return entry.where(0, -math.inf).cast(dtype) if entry.dtype == dtypes.bool else entry
+
+
+def _masked(score: UOp, mask: Sequence[Array], index: tuple[UOp, ...], causal: bool) -> UOp:
+    for array in mask:
+        score = score + additive(array[index], score.dtype)
+    return (index[-1] > index[-2]).where(-math.inf, score) if causal else score
+
+
+def flipped(own: Matrix) -> Matrix:
+    return own[0], own[1], own[3], own[2]
 
 
 @fusable(any_batch=(1, 2, 3))
 def attend(
     k: Kernel, out: Array, query: Array, key: Array, value: Array, scale: UOp, *mask: Array, causal: bool, by_blas: bool
 ) -> None:
-    """A mask is added to the scores, or says which to keep.
-
-    For BLAS, all matrices are stored by rows in one dtype, and no size is 1.
-    """
+    """For BLAS, all matrices are stored by rows in one dtype, and no size is 1."""
     *batch_shape, queries, width = out.shape
-    dtype, lowest = out.format.computed, -float("inf")
+    dtype, lowest = out.format.computed, -math.inf
     with k.tiles([*batch_shape, queries], QUERIES) as (batch, first, rows):
         scores, tops, totals = k.scratch(dtype, QUERIES * KEYS), k.scratch(dtype, QUERIES), k.scratch(dtype, QUERIES)
 
@@ -32,9 +48,7 @@ def attend(
 
             def score(column: UOp) -> UOp:
                 found = k.settle(scores[row * count + column] * scale)
-                for entry in (array[*batch, first + row, start + column] for array in mask):
-                    found = found + (entry.where(0, lowest).cast(dtype) if entry.dtype == dtypes.bool else entry)
-                found = (start + column > first + row).where(lowest, found) if causal else found
+                found = _masked(found, mask, (*batch, first + row, start + column), causal)
                 scores[row * count + column] = found
                 return found
 
@@ -52,8 +66,7 @@ def attend(
 
         def find_scores(start: UOp, count: UOp) -> None:
             if by_blas:
-                memory, corner, row_stride, _ = matrix(key, (*batch, start, 0))
-                operands = matrix(query, (*batch, first, 0)), (memory, corner, 1, row_stride)
+                operands = matrix(query, (*batch, first, 0)), flipped(matrix(key, (*batch, start, 0)))
                 return k.gemm((scores, 0, count, 1), *operands, [rows, count, key.shape[-1]])
             with k.loops([rows, count]) as (row, column):
                 scores[row * count + column] = k.fold(
@@ -87,3 +100,80 @@ def attend(
         with k.loop(rows) as row:
             total = totals[row]
             rescale(row, k.settle(total.eq(0).where(0, 1 / total)))
+
+
+def attention_gradients(k: Kernel, *arrays: Array, causal: bool) -> None:
+    """The gradients of the query, key and value; the result's gradient, and those three; a scale; any mask.
+
+    Each head is a piece of work. Its scores are computed twice: for each query's sums, and then for its weights.
+    """
+    of_query, of_key, of_value, gradient, query, key, value, scale, *mask = arrays
+    (*batch_shape, queries, depth), (keys, width), dtype = query.shape, value.shape[-2:], query.format.computed
+    with k.parallel(batch_shape) as batch:
+        weights, slopes = (k.scratch(dtype, QUERIES * KEYS) for _ in range(2))
+        tops, totals, means = (k.scratch(dtype, QUERIES) for _ in range(3))
+        for array in (of_key, of_value):
+            with k.loops(array.shape[-2:]) as index:
+                array[*batch, *index] = UOp.const(0, dtype)
+
+        def rows_of(array: Array, start: UOp) -> Matrix:
+            return matrix(array, (*batch, start, 0))
+
+        with k.loop((queries + QUERIES - 1) // QUERIES) as band:
+            first = k.settle(band * QUERIES)
+            rows = k.settle((queries - first).minimum(QUERIES))
+            seen = k.settle((first + rows).minimum(keys) if causal else keys)
+            incoming, of_scores = rows_of(gradient, first), (slopes, 0, KEYS, 1)
+
+            def with_scores(then: Callable[[UOp, UOp], None]) -> None:
+                with k.loop((seen + KEYS - 1) // KEYS) as block:
+                    start = k.settle(block * KEYS)
+                    count = k.settle((seen - start).minimum(KEYS))
+                    k.gemm(
+                        (weights, 0, KEYS, 1), rows_of(query, first), flipped(rows_of(key, start)), [rows, count, depth]
+                    )
+                    with k.loops([rows, count]) as (row, column):
+                        score = k.settle(weights[row * KEYS + column] * scale)
+                        weights[row * KEYS + column] = _masked(
+                            score, mask, (*batch, first + row, start + column), causal
+                        )
+                    k.gemm(of_scores, incoming, flipped(rows_of(value, start)), [rows, count, width])
+                    then(start, count)
+
+            def reference(row: UOp) -> UOp:
+                return k.settle(tops[row].eq(-math.inf).where(0, tops[row]))
+
+            def add_up(start: UOp, count: UOp) -> None:
+                with k.loop(rows) as row:
+                    earlier = tops[row]
+                    tops[row] = k.fold("max", dtype, [count], lambda at: weights[row * KEYS + at]).maximum(earlier)
+                    top = reference(row)
+                    fading, line = k.settle(exp(earlier - top)), k.settle(row * KEYS)
+                    with k.loop(count) as at:
+                        weights[line + at] = exp(weights[line + at] - top)
+                    totals[row] = totals[row] * fading + k.fold("sum", dtype, [count], lambda at: weights[line + at])
+                    more = k.fold("sum", dtype, [count], lambda at: weights[line + at] * slopes[line + at])
+                    means[row] = means[row] * fading + more
+
+            def pull_back(start: UOp, count: UOp) -> None:
+                with k.loop(rows) as row:
+                    top, factor = reference(row), k.settle(totals[row].eq(0).where(0, 1 / totals[row]))
+                    mean = k.settle(means[row] * factor)
+                    with k.loop(count) as column:
+                        at = row * KEYS + column
+                        weights[at] = weight = k.settle(exp(weights[at] - top) * factor)
+                        slopes[at] = weight * (slopes[at] - mean) * scale
+                k.gemm(rows_of(of_value, start), (weights, 0, 1, KEYS), incoming, [count, width, rows], 1.0)
+                k.gemm(rows_of(of_key, start), flipped(of_scores), rows_of(query, first), [count, depth, rows], 1.0)
+                k.gemm(
+                    rows_of(of_query, first),
+                    of_scores,
+                    rows_of(key, start),
+                    [rows, depth, count],
+                    (start > 0).cast(dtype),
+                )
+
+            with k.loop(rows) as row:
+                tops[row], totals[row], means[row] = -math.inf, 0, 0
+            with_scores(add_up)
+            with_scores(pull_back)

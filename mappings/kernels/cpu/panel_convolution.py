@@ -114,6 +114,9 @@ def correlate_panels(
         with k.loop((top + used - 1) // area - first_image + 1) as piece:
             image = k.settle(first_image + piece)
             skipped = k.settle((image * area - top).maximum(0))
-            position, length = k.settle(top + skipped - image * area), ((image + 1) * area - top).minimum(used) - skipped
+            position, length = (
+                k.settle(top + skipped - image * area),
+                ((image + 1) * area - top).minimum(used) - skipped,
+            )
             with k.loop(count) as line, k.short_loop(length) as at:
                 out[image, group * filters + first_filter + line, position + at] = sums[line * width + skipped + at]

@@ -9,7 +9,7 @@ from typing import Literal
 from tinygrad import UOp, dtypes
 
 from torchless.mappings.kernels.cpu import register_tiles
-from torchless.mappings.kernels.cpu.register_tiles import CACHE_LINE, LINES, STRETCH, Panel, panel_width, transposed
+from torchless.mappings.kernels.cpu.register_tiles import CACHE_LINE, LINES, STRETCH, Panel, panel_width
 from torchless.mappings.language.fusable import fusable
 from torchless.mappings.language.kernel import Array, Kernel, Matrix, Memory
 
@@ -18,27 +18,21 @@ Unit = Literal["floats", "pairs", "matrices"]
 SPAN = 96  # columns in a piece of work
 MATRIX = 16  # rows of a tile register, and words in each
 _STEPS = 512  # of the sum at a time, so that a panel stays in the second cache
-_RUN = 256  # words of each row that are transposed together
 
 
 @fusable(reads_once=(1,))
 def into_panels(k: Kernel, out: Array, left: Array) -> None:
     """From (rows, depth) to words (panels, steps, width). The last row fills its vector."""
     rows, steps, lanes, width = left.shape[0], out.shape[1], k.lanes, panel_width(k.lanes)
-    together = 4 // left.format.stored.itemsize
-    with k.tiles([(rows + lanes - 1) // lanes, steps], _RUN) as ((band,), start, count):
-        lines, top = k.scratch(left.format.stored, lanes * _RUN * together), k.settle(band * lanes)
-        with k.loop(lanes) as lane:
-            row = k.settle((top + lane).minimum(rows - 1))
-            with k.loop(count * together) as at:
-                value = left[row, start * together + at]
-                lines[lane * (_RUN * together) + at] = left.format.encode(value, k.native_half)
+    with k.tiles([(rows + lanes - 1) // lanes, steps], register_tiles.RUN) as ((band,), start, count):
+        top, stored = k.settle(band * lanes), left.format.stored
         panel = k.settle(top // width)
-        first = k.settle(out.position((panel, start, top - panel * width)))
-        with k.loop((count + lanes - 1) // lanes) as block:
-            square = [k.vector(lines, (lane * _RUN + block * lanes) * together) for lane in range(lanes)]
-            for at, values in enumerate(transposed(k, square)):
-                out.memory[first + (block * lanes + at) * width] = values
+
+        def read(lane: UOp, at: UOp) -> UOp:
+            value = left[(top + lane).minimum(rows - 1), start * (4 // stored.itemsize) + at]
+            return left.format.encode(value, k.native_half)
+
+        register_tiles.fill(k, out.memory, out.position((panel, start, top - panel * width)), count, stored, read)
 
 
 def by_matrices(k: Kernel, sums: Memory, panel: Panel, other: Matrix, lines: UOp, resume: UOp, fetch: UOp) -> None:
@@ -70,7 +64,7 @@ def by_matrices(k: Kernel, sums: Memory, panel: Panel, other: Matrix, lines: UOp
 @fusable(finishes=True)
 def by_panels(k: Kernel, out: Array, panels: Array, right: Array, *, unit: Unit) -> None:
     """`right` is (columns, steps). A piece of work is one panel and a span of columns."""
-    (rows, columns), steps, lanes, width = out.shape, right.shape[1], k.lanes, panel_width(k.lanes)
+    (rows, columns), steps, width = out.shape, right.shape[1], panel_width(k.lanes)
     with k.parallel([(columns + SPAN - 1) // SPAN, panels.shape[0]]) as (across, panel):
         sums, left_edge, top = k.scratch(dtypes.float32, SPAN * width), k.settle(across * SPAN), k.settle(panel * width)
         count, used = k.settle((columns - left_edge).minimum(SPAN)), k.settle((rows - top).minimum(width))
@@ -95,11 +89,8 @@ def by_panels(k: Kernel, out: Array, panels: Array, right: Array, *, unit: Unit)
                             out.fetch((top + stretch * groups + group, left_edge + at))
 
                 register_tiles.multiply(k, sums, own, weight, count, stage > 0, unit == "pairs", fetch)
-        turned = k.scratch(dtypes.float32, lanes * SPAN)
-        with k.loop((used + lanes - 1) // lanes) as vector:
-            with k.loop((count + lanes - 1) // lanes) as block:
-                square = [k.vector(sums, (block * lanes + at) * width + vector * lanes) for at in range(lanes)]
-                for at, across_columns in enumerate(transposed(k, square)):
-                    turned[at * SPAN + block * lanes] = across_columns
-            with k.loop((used - vector * lanes).minimum(lanes)) as row, k.short_loop(count) as column:
-                out[top + vector * lanes + row, left_edge + column] = turned[row * SPAN + column]
+
+        def write(row: UOp, column: UOp, value: UOp) -> None:
+            out[top + row, left_edge + column] = value
+
+        register_tiles.drain(k, sums, used, count, SPAN, write)

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tinygrad import UOp, dtypes
+from tinygrad.dtype import DType
 
 from torchless.mappings.language.kernel import Index, Kernel, Matrix, Memory
 
 LINES = 6  # whose sums stay in registers together
 STRETCH = 16  # steps between hints
 CACHE_LINE = 16  # words
+RUN = 256  # steps that `fill` transposes together
 
 
 def panel_width(lanes: int) -> int:
@@ -54,9 +56,7 @@ def multiply(
         running = k.scratch(dtypes.float32, LINES * vectors * lanes)
         kept, first = k.settle(group * (LINES * width) + offset), k.settle(panel.start + offset, k.index_dtype)
         places = [[(line * vectors + at) * lanes for at in range(vectors)] for line in range(LINES)]
-        homes = {
-            place: line * width + at * lanes for line, own in enumerate(places) for at, place in enumerate(own)
-        }
+        homes = {place: line * width + at * lanes for line, own in enumerate(places) for at, place in enumerate(own)}
         for place in homes:
             running[place] = k.join([0.0] * lanes)
         with k.loop((steps + STRETCH - 1) // STRETCH) as stretch:
@@ -91,3 +91,31 @@ def multiply(
                 tile(group, starts, 0, 2)
         with k.when((left & 1) > 0):
             tile(group, starts, (left - 1) * lanes, 1)
+
+
+def fill(k: Kernel, panel: Memory, first: Index, count: Index, dtype: DType, read: Callable[[UOp, UOp], UOp]) -> None:
+    """One vector in each of `count` steps, at most `RUN`, from `read(lane, at)`. Narrow values share a word.
+
+    The steps up to the next multiple of the lanes are overwritten too.
+    """
+    lanes, together = k.lanes, 4 // dtype.itemsize
+    rows = k.scratch(dtype, lanes * RUN * together)
+    with k.loop(lanes) as lane, k.short_loop(count * together) as at:
+        rows[lane * (RUN * together) + at] = read(lane, at)
+    with k.loop((count + lanes - 1) // lanes) as block:
+        square = [k.vector(rows, (lane * RUN + block * lanes) * together) for lane in range(lanes)]
+        for step, values in enumerate(transposed(k, square)):
+            panel[first + (block * lanes + step) * panel_width(lanes)] = values
+
+
+def drain(k: Kernel, sums: Memory, used: UOp, lines: Index, most: int, write: Callable[[UOp, UOp, UOp], None]) -> None:
+    """Calls `write(place in the panel, line, sum)`, along the lines. `sums` has room for `most`, in whole vectors."""
+    lanes, turned = k.lanes, k.scratch(dtypes.float32, k.lanes * most)
+    with k.loop((used + lanes - 1) // lanes) as vector:
+        first = k.settle(vector * lanes)
+        with k.loop((lines + lanes - 1) // lanes) as block:
+            square = [k.vector(sums, (block * lanes + at) * panel_width(lanes) + first) for at in range(lanes)]
+            for at, values in enumerate(transposed(k, square)):
+                turned[at * most + block * lanes] = values
+        with k.loop((used - first).minimum(lanes)) as lane, k.short_loop(lines) as line:
+            write(first + lane, line, turned[lane * most + line])

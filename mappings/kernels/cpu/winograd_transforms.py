@@ -5,16 +5,18 @@ a 4x4 tile of the result. Filters are turned as they are used, so that no enlarg
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tinygrad import UOp, dtypes
 
+from torchless.mappings.kernels.cpu.register_tiles import CACHE_LINE, transposed
 from torchless.mappings.language.kernel import Array, Index, Kernel, Memory
 
 # The points of evaluation are 0, +-_A, +-_B and infinity. These lose less precision than the usual 1 and 2.
 _A, _B = 0.625, 1.5
-_SEGMENT = 128  # pixels of a row that are transposed together
-_CHANNELS = 128  # input channels whose turned filters are kept together
+_RUN = 256  # pixels that are transposed together
+MOST_PIXELS = 4096
+_CHANNELS = 64  # input channels whose turned filters are kept together
 MOST_TILES = 192  # that share one turning of the filters
 _Transform = Callable[[Sequence[UOp]], list[UOp]]
 
@@ -63,29 +65,85 @@ def _both_ways(transform: _Transform, grid: Sequence[Sequence[UOp]]) -> list[lis
     return [transform(row) for row in zip(*map(transform, zip(*grid, strict=True)), strict=True)]
 
 
-def interleave(k: Kernel, out: Array, source: Array, top: UOp, left: UOp, first_row: UOp) -> None:
-    """Pad `source` (images, channels, rows, columns) into `out` (images, blocks, rows, columns, lanes), from a
-    row on.
-    """
-    lanes, (_, channels, height, width) = k.lanes, source.shape
-    with k.tiles(out.shape[:4], _SEGMENT) as ((image, block, row), start, count):
-        lines = k.scratch(dtypes.float32, lanes * _SEGMENT)
-        steps = k.settle((count + lanes - 1) // lanes)
-        source_row, skipped = k.settle(row + first_row - top), k.settle((left - start).maximum(0))
-        length = k.settle((left + width - start).minimum(count) - skipped)
+class Grid(NamedTuple):
+    """The tiles of one launch, and how they lie on the source's images."""
+
+    height: Any
+    width: Any
+    top: Any  # padding
+    left: Any
+    skipped: Any  # rows of tiles above this launch's
+    down: Any
+    across: Any
+    band: Any  # tiles down and across in a piece of work, which reads at most `MOST_PIXELS`
+    segment: Any
+
+
+def _interleave(k: Kernel, pixels: Memory, target: UOp, source: Array, origin: Sequence[UOp], length: UOp) -> None:
+    """A run of pixels, from an image, a channel and a position on, each as one vector of channels."""
+    (image, first_channel, position), (_, channels, frames, _), lanes = origin, source.shape, k.lanes
+    lines = k.scratch(dtypes.float32, lanes * _RUN)
+    with k.loop((length + _RUN - 1) // _RUN) as run:
+        start = k.settle(run * _RUN)
+        count = k.settle((length - start).minimum(_RUN))
         with k.loop(lanes) as lane:
-            with k.loop(steps) as step:
-                lines[lane * _SEGMENT + step * lanes] = k.join([0.0] * lanes)
-            channel = block * lanes + lane
-            with k.when((source_row > -1) & (source_row < height) & (channel < channels)), k.loop(length) as column:
-                lines[lane * _SEGMENT + skipped + column] = source[
-                    image, channel, source_row, start + skipped - left + column
+            channel, frame = k.unravel(k.settle(first_channel + lane), [1, frames])
+            with k.when(channel < channels), k.short_loop(count) as at:
+                lines[lane * _RUN + at] = source[image, channel, frame, position + start + at]
+            with k.when(channel >= channels), k.loop(_RUN // lanes) as step:
+                lines[lane * _RUN + step * lanes] = k.join([0.0] * lanes)
+        with k.loop((count + lanes - 1) // lanes) as step:
+            square = [k.vector(lines, lane * _RUN + step * lanes) for lane in range(lanes)]
+            for at, values in enumerate(transposed(k, square)):
+                pixels[(target + start + step * lanes + at) * lanes] = values
+
+
+def _turn_squares(k: Kernel, out: Array, source: Array, grid: Grid, transform: _Transform, side: int) -> None:
+    """From (images, channels, frames, pixels) to (36, blocks, tiles, lanes). Each frame counts as more channels."""
+    lanes, images, zero = k.lanes, source.shape[0], MOST_PIXELS + k.lanes
+    bands, segments = (grid.down + grid.band - 1) // grid.band, (grid.across + grid.segment - 1) // grid.segment
+    with k.parallel([images, bands, segments, out.shape[1]]) as (image, band, segment, block):
+        pixels = k.scratch(dtypes.float32, (zero + 1) * lanes)
+        pixels[zero * lanes] = k.join([0.0] * lanes)
+        first_y, first_x = k.settle(band * grid.band), k.settle(segment * grid.segment)
+        down, across = (grid.down - first_y).minimum(grid.band), (grid.across - first_x).minimum(grid.segment)
+        top, left = k.settle((grid.skipped + first_y) * 4 - grid.top), k.settle(first_x * 4 - grid.left)
+        first_row, first_column = k.settle(top.maximum(0)), k.settle(left.maximum(0))
+        rows = k.settle(((top + down * 4 + side - 4).minimum(grid.height) - first_row).maximum(0))
+        columns = k.settle(((left + across * 4 + side - 4).minimum(grid.width) - first_column).maximum(0))
+        is_one_run = columns.eq(grid.width)
+        with k.loop(is_one_run.where(1, rows)) as row:
+            origin = image, block * lanes, k.settle((first_row + row) * grid.width + first_column)
+            _interleave(k, pixels, k.settle(row * columns), source, origin, is_one_run.where(rows * columns, columns))
+
+        def offsets(start: UOp, count: UOp, pitch: Index) -> list[UOp]:
+            return [
+                k.settle(((start + at > -1) & (start + at < count)).where((start + at) * pitch, zero))
+                for at in range(side)
+            ]
+
+        with k.loop(down) as y:
+            first_tile = k.settle((image * grid.down + first_y + y) * grid.across + first_x)
+            # Tiles that only fill the last group get numbers too: what memory held before may be slow to multiply.
+            is_last = (first_tile + across).eq(grid.down * grid.across * images)
+            starts = offsets(top + y * 4 - first_row, rows, columns)
+            with k.loop(is_last.where(-first_tile + out.shape[2], across)) as x:
+                steps = offsets(left + x * 4 - first_column, columns, 1)
+                square = [
+                    [k.vector(pixels, (start + step).minimum(zero) * lanes) for step in steps] for start in starts
                 ]
-        with k.loop(steps) as step:
-            square = [k.split(k.vector(lines, lane * _SEGMENT + step * lanes)) for lane in range(lanes)]
-            corner = k.settle(out.position((image, block, row, start + step * lanes, 0)))
-            for at, values in enumerate(zip(*square, strict=True)):
-                out.memory[corner + at * lanes] = k.join(values)
+                place = k.settle(out.position((0, block, first_tile + x, 0)))
+                for point, value in enumerate(value for row in _both_ways(transform, square) for value in row):
+                    out.memory[place + out.strides[0] * point] = value
+
+
+def turn_patches(k: Kernel, out: Array, source: Array, *grid: UOp) -> None:
+    _turn_squares(k, out, source, Grid(*grid), _turn_patch, 6)
+
+
+def turn_gradients(k: Kernel, out: Array, source: Array, *grid: UOp) -> None:
+    """The same for the gradient of each tile of the result."""
+    _turn_squares(k, out, source, Grid(*grid), _adjoint(_turn_back, 6), 4)
 
 
 def _locate(k: Kernel, tile: UOp, down: UOp, across: UOp) -> tuple[UOp, UOp, UOp]:
@@ -93,30 +151,6 @@ def _locate(k: Kernel, tile: UOp, down: UOp, across: UOp) -> tuple[UOp, UOp, UOp
     line = k.settle(tile // across)
     image = k.settle(line // down)
     return image, k.settle((line - image * down) * 4), k.settle((tile - line * across) * 4)
-
-
-def _turn_squares(
-    k: Kernel, out: Array, source: Array, grid: Sequence[UOp], group: int, transform: _Transform, side: int
-) -> None:
-    """From `interleave`'s result to (36, groups of tiles, blocks, tiles in a group, lanes)."""
-    tiles, down, across = grid
-    with k.parallel(out.shape[1:3]) as (which, block), k.loop(group) as member:
-        image, top, left = _locate(k, (which * group + member).minimum(tiles - 1), down, across)
-        rows = [k.settle(source.position((image, block, top + row, left, 0))) for row in range(side)]
-        square = [[k.vector(source.memory, row + column * k.lanes) for column in range(side)] for row in rows]
-        place = k.settle(out.position((0, which, block, member, 0)))
-        for point, value in enumerate(value for row in _both_ways(transform, square) for value in row):
-            out.memory[place + out.strides[0] * point] = value
-
-
-def turn_patches(k: Kernel, out: Array, source: Array, *grid: UOp, group: int) -> None:
-    """`grid` is the number of tiles, and how many an image has down and across."""
-    _turn_squares(k, out, source, grid, group, _turn_patch, 6)
-
-
-def turn_gradients(k: Kernel, out: Array, source: Array, *grid: UOp, group: int) -> None:
-    """The same for the gradient of each tile of the result."""
-    _turn_squares(k, out, source, grid, group, _adjoint(_turn_back, 6), 4)
 
 
 def turn_to_taps(k: Kernel, out: Array, sums: Array) -> None:
@@ -130,6 +164,17 @@ def turn_to_taps(k: Kernel, out: Array, sums: Array) -> None:
                     out[number, first + lane, y, x] = value
 
 
+def _taps(k: Kernel, weight: Array, numbers: Sequence[UOp], channel: UOp) -> list[UOp]:
+    """Nine vectors of filters."""
+    is_packed = weight.format.stored == dtypes.float32 and isinstance(weight.strides[2], int) and weight.strides[2] == 1
+    whole = min(k.lanes, 8) * is_packed
+    rows = [k.vector(weight.memory, weight.position((number, channel, 0)), whole) for number in numbers if whole]
+    return [
+        *transposed(k, rows),
+        *(k.join([weight[each, channel, tap] for each in numbers]) for tap in range(whole, 9)),
+    ]
+
+
 def _turn_filters(
     k: Kernel, turned: Memory, weight: Array, first: UOp, start: UOp, count: UOp, pitch: int, mirrored: bool
 ) -> None:
@@ -139,7 +184,8 @@ def _turn_filters(
         numbers = [k.settle((first + half * k.lanes + lane).minimum(filters - 1)) for lane in range(k.lanes)]
         with k.loop(count) as step:
             channel = k.settle((start + step).minimum(channels - 1))  # any filter serves the channels of zeros
-            taps = [[k.join([weight[number, channel, y, x] for number in numbers]) for x in order] for y in order]
+            nine = _taps(k, weight, numbers, channel)
+            taps = [[nine[3 * y + x] for x in order] for y in order]
             place = k.settle((step * 2 + half) * k.lanes)
             for point, value in enumerate(value for row in _both_ways(_turn_filter, taps) for value in row):
                 turned[place + point * pitch] = value
@@ -151,11 +197,13 @@ def _multiply(
     at: UOp,
     patches: Memory,
     left: Index,
+    pitch: Index,
     turned: Memory,
     right: UOp,
     blocks: UOp,
     group: int,
     resume: UOp,
+    hint: Callable[[UOp], None],
 ) -> None:
     """The inner loop: a group of tiles times two vectors of filters, with every running sum in a register."""
     lanes = k.lanes
@@ -164,7 +212,8 @@ def _multiply(
         running[place] = k.join([0.0] * lanes)
     with k.loop(blocks) as block:
         totals = [k.vector(running, place) for place in places]
-        values, filters = k.settle(block * (group * lanes) + left), k.settle(right + block * (2 * lanes * lanes))
+        values, filters = k.settle(block * pitch + left), k.settle(right + block * (2 * lanes * lanes))
+        hint(block)
         for lane in range(lanes):
             pair = [k.vector(turned, filters + (2 * lane + half) * lanes) for half in range(2)]
             for member in range(group):
@@ -194,7 +243,7 @@ def combine(
     mirrored: bool,
 ) -> None:
     """Each piece of work is two vectors of filters for `share` groups of tiles. `out` has room for whole pieces."""
-    lanes, (_, groups, blocks, _, _) = k.lanes, patches.shape
+    lanes, blocks, groups = k.lanes, patches.shape[1], patches.shape[2] // group
     width, most_blocks = 2 * lanes, _CHANNELS // lanes
     # Off powers of two, for the cache's sake.
     filter_pitch, sum_pitch = (_CHANNELS + 1) * width, (MOST_TILES + 1) * width
@@ -207,11 +256,29 @@ def combine(
             depth = k.settle((blocks - start).minimum(most_blocks))
             _turn_filters(k, turned, weight, panel * width, start * lanes, depth * lanes, filter_pitch, mirrored)
             with k.loop(36) as point, k.loop(count) as which:
-                at, left = (
-                    point * sum_pitch + which * (group * width),
-                    patches.position((point, first + which, start, 0, 0)),
-                )
-                _multiply(k, sums, at, patches.memory, left, turned, point * filter_pitch, depth, group, stage > 0)
+                at = point * sum_pitch + which * (group * width)
+                left = patches.position((point, start, (first + which) * group, 0))
+
+                def fetch(block: UOp) -> None:
+                    """The next patches, and a share of the filters that will be turned next."""
+                    is_more, is_last = which + 1 < count, start + depth >= blocks
+                    tile = (first + is_more.where(which + 1, 0)) * group
+                    following = k.settle(patches.position((is_more.where(point, point + 1), start + block, tile, 0)))
+                    for line in range(0, group * lanes, CACHE_LINE):
+                        k.prefetch(patches.memory, following + line)
+                    number, channel = (
+                        is_last.where(panel + 1, panel) * width,
+                        (is_last.where(0, start + depth) + block) * lanes,
+                    )
+                    down, along = ((point & 1) * lanes, point // 2) if mirrored else (point, 0)
+                    with k.when(which.eq(0) & (point < width)):
+                        for line in range(0, 9 * lanes, CACHE_LINE):
+                            k.prefetch(
+                                weight.memory, weight.position((number + down, channel + along, 0)) + line, far=True
+                            )
+
+                operands = patches.memory, left, patches.strides[1], turned, point * filter_pitch
+                _multiply(k, sums, at, *operands, depth, group, stage > 0, fetch)
         with k.loop((tiles - first * group).minimum(share * group)) as tile, k.loop(2) as half:
             image, top, left = _locate(k, first * group + tile, down, across)
             at = k.settle(tile * width + half * lanes)

@@ -8,7 +8,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torchless.core.autograd.graph import record_jointly, tracking
+from torchless.core.autograd.graph import differentiating, record_jointly, tracking
+from torchless.core.dispatch.state import active
 from torchless.core.forms.registry import OPS
 from torchless.core.ops.products import product
 from torchless.core.ops.softmax import row_softmax
@@ -170,6 +171,9 @@ def _gradients(
 
     `totals` has each query's logsumexp, and the product of its result and gradient, if these may cover other keys too.
     """
+    is_plain = totals is None and not (active or differentiating())
+    if is_plain and (found := attention_route.gradients(gradient, operands, causal, scale)) is not None:
+        return found
     query, key, value = map(_for_products, operands[:3])
     gradient = gradient.to(value.dtype).reshape(*query.shape[:-1], -1)
     of_query, of_key, of_value = (

@@ -2,15 +2,19 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from torchless.core.lazy import fusion
 from torchless.core.primitives.pointwise import copied
+from torchless.core.routes import panels
 from torchless.core.routes.matmul import stored_by_rows
-from torchless.core.tensor import Tensor, allocated, dtypes, strides, wrap
+from torchless.core.tensor import Tensor, allocated, dtypes, empty, strides, wrap
 from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, packed, strided
 from torchless.engine.backends.cpu.cpu_device import host
-from torchless.mappings.kernels.cpu import cpu_attention
+from torchless.mappings.kernels.cpu import cpu_attention, panel_attention
+
+_FEWEST_FOR_PANELS = 12  # queries
 
 
 def fused(layout: Layout, operands: list[Tensor], causal: bool, scale: float) -> Tensor | None:
@@ -35,8 +39,8 @@ def additive(mask: Tensor, dtype: dtypes.dtype) -> Tensor:
 
 
 @functools.lru_cache(CACHE_ENTRIES)
-def _tiling(layout: Layout, *operands: Layout) -> tuple[Layout, Layout, list[Layout | None], dict[str, Any]]:
-    """The result in its computed dtype, the kernel's view of it, the copies that BLAS needs, and how to launch."""
+def _tiling(layout: Layout, *operands: Layout) -> tuple[Layout, Layout, list[Layout | None], Any, dict[str, Any]]:
+    """The result in its computed dtype, the kernel's view of it, the copies that it needs, and how to launch it."""
     dtype, (*batch, queries, depth), keys = dtypes.computed(layout.dtype), operands[0].shape, operands[1].shape[-2]
     result = strided(layout.shape, layout.strides, dtype, layout.device)
     out = strides.reshaped(result, (*batch, queries, -1))
@@ -48,15 +52,40 @@ def _tiling(layout: Layout, *operands: Layout) -> tuple[Layout, Layout, list[Lay
         else None
         for own in operands
     ]
-    return result, out, copies, {"batch": len(batch), "work": out.numel * keys // 4, "by_blas": by_blas}
+    settings = {"batch": len(batch), "work": out.numel * keys // 4}
+    fits = queries >= _FEWEST_FOR_PANELS and max(depth, layout.shape[-1]) <= panel_attention.DEEPEST
+    if by_blas and fits and dtype is dtypes.float32 and panels.are_used():
+        return result, out, [None, *copies[1:]], panel_attention.attend_panels, settings
+    return result, out, copies, cpu_attention.attend, settings | {"by_blas": by_blas}
 
 
 def _in_tiles(layout: Layout, operands: list[Tensor], causal: bool, scale: float) -> Tensor:
-    layout, out, copies, settings = _tiling(layout, operands[0]._layout, operands[1]._layout, operands[2]._layout)
+    layout, out, copies, kernel, settings = _tiling(layout, *[operand._layout for operand in operands[:3]])
     for at, copy in enumerate(copies):
         operands[at] = operands[at] if copy is None else copied(operands[at], copy)
         fusion.readable(operands[at]._storage)
     result, number = allocated(layout), fusion.Number(scale, out.dtype)
     target = wrap(result._storage, out)
-    fusion.launch(cpu_attention.attend, [target], *operands[:3], number, *operands[3:], causal=causal, **settings)
+    fusion.launch(kernel, [target], *operands[:3], number, *operands[3:], causal=causal, **settings)
     return result
+
+
+def gradients(gradient: Tensor, operands: Sequence[Tensor], causal: bool, scale: float) -> list[Tensor] | None:
+    """Of the query, key and value, in their computed dtype. None where there is no kernel for them."""
+    query, key, value = operands[:3]
+    if not (query.is_cpu and host.has_blas) or min(*query.shape[-2:], *value.shape[-2:]) < 2:
+        return None
+    dtype, shape = dtypes.computed(query.dtype), (*query.shape[:-1], -1)
+
+    def for_blas(tensor: Tensor) -> Tensor:
+        if tensor.dtype is not dtype or not stored_by_rows(tensor._layout):
+            tensor = copied(tensor, packed(tensor._layout.shape, dtype, tensor.device))
+        fusion.readable(tensor._storage)
+        return tensor
+
+    inputs = [for_blas(each) for each in (gradient.reshape(shape), query, key, value)]
+    found = [empty(each._layout.shape, dtype, each.device) for each in inputs[1:]]
+    settings: dict[str, Any] = {"batch": query.ndim - 2, "work": query.numel() * key.shape[-2], "causal": causal}
+    rest = fusion.Number(scale, dtype), *operands[3:]
+    fusion.launch(cpu_attention.attention_gradients, found, *inputs, *rest, **settings)
+    return found

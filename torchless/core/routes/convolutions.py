@@ -93,7 +93,7 @@ def correlate(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     if input._layout.backend is None or not math.prod(shape) * per_group:
         return input.new_zeros(shape, dtype=precise)
     if _suits_winograd(input, weight.shape, geometry, shape) and not winograd.is_structured(weight):
-        return winograd.correlate(input, weight, geometry.before, shape)
+        return _by_winograd(input, weight, geometry, shape)
     is_depthwise = per_group == 1 and groups > 1
     if not is_depthwise and panels.suits_convolution(input._layout, weight._layout.shape, geometry, shape):
         return panels.correlate(input, weight, geometry, shape)
@@ -118,6 +118,16 @@ def correlate(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
             return piece
         target.copy_(piece)
     return result
+
+
+def _by_winograd(input: Tensor, weight: Tensor, geometry: Geometry, shape: Shape) -> Tensor:
+    if input.ndim == 4:
+        return winograd.correlate(input, weight, geometry.before, shape)
+    if geometry.before[0] or geometry.after[0]:
+        input = padded(input, (geometry.before[0], 0, 0), (geometry.after[0], 0, 0))
+    return winograd.correlate_frames(
+        input.unfold(2, weight.shape[2], geometry.stride[0]), weight, geometry.before[1:], shape
+    )
 
 
 def _by_channel(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
@@ -156,7 +166,7 @@ def input_gradient(gradient: Tensor, weight: Tensor, geometry: Geometry, sizes: 
             size - own + pad for size, own, pad in zip(sizes, gradient.shape[2:], geometry.before, strict=True)
         )
         reverse = geometry._replace(before=before, after=after)
-        suits = _suits_winograd(gradient, (per_group, filters, *kernel), reverse, shape)
+        suits = rank == 2 and _suits_winograd(gradient, (per_group, filters, *kernel), reverse, shape)
         if suits and not winograd.is_structured(weight):
             return winograd.correlate(gradient, weight.transpose(0, 1), before, shape, mirrored=True)
         mirrored = weight.flip(tuple(range(2, rank + 2))) if max(kernel) > 1 else weight
@@ -184,7 +194,8 @@ def weight_gradient(input: Tensor, gradient: Tensor, geometry: Geometry, kernel:
     shape, precise = (gradient.shape[1], input.shape[1] // geometry.groups, *kernel), dtypes.computed(input.dtype)
     if input._layout.backend is None or not gradient.numel() * input.numel():
         return input.new_zeros(shape, dtype=precise)
-    if _suits_winograd(input, shape, geometry, gradient.shape) and winograd.pays_for_weights(gradient.shape):
+    suits = len(kernel) == 2 and _suits_winograd(input, shape, geometry, gradient.shape)
+    if suits and winograd.pays_for_weights(gradient.shape):
         return winograd.weight_gradient(input, gradient, geometry.before)
     total = None
     for index, columns in _unfolded(_windows(input, kernel, geometry), len(kernel), shape[0]):
@@ -195,7 +206,8 @@ def weight_gradient(input: Tensor, gradient: Tensor, geometry: Geometry, kernel:
 
 
 def _suits_winograd(input: Tensor, weight: Shape, geometry: Geometry, result: Shape) -> bool:
-    plain = weight[2:] == (3, 3) and geometry.stride == geometry.dilation == (1, 1) and geometry.groups == 1
-    large = min(input.shape[2:]) >= 2 and weight[1] >= 16 and math.prod(result) * weight[1] >= 1 << 19
+    steps = {*geometry.stride[-2:], *geometry.dilation, geometry.groups}
+    plain = len(weight) in (4, 5) and weight[-2:] == (3, 3) and steps == {1}
+    large = min(input.shape[-2:]) >= 2 and weight[1] >= 16 and math.prod(result) * weight[1] >= 1 << 19
     on_cpu = winograd.IS_ALLOWED and input._layout.backend is not None and input._layout.backend.is_host
     return on_cpu and plain and large and min(geometry.before) >= 0 and dtypes.computed(input.dtype) is dtypes.float32

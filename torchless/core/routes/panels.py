@@ -85,17 +85,25 @@ def _convolution(
 ) -> tuple[Layout, tuple[int, ...], int | None]:
     """The kernel's view of the input, its sizes, and the stride to compile in."""
     settings = zip(result[2:], weight[2:], geometry.stride, geometry.dilation, geometry.before)
-    dims = [(size, step, panel_convolution.Axis(*own)) for size, step, own in zip(input.shape[2:], input.strides[2:], settings)]
+    dims = [
+        (size, step, panel_convolution.Axis(*own))
+        for size, step, own in zip(input.shape[2:], input.strides[2:], settings)
+    ]
     while len(dims) > 1 and dims[-1][2] == (dims[-1][0], 1, 1, dims[-1][2].dilation, 0):
         # Rows that no window crosses are one long run.
         (rows, row_step, axis), (length, step, _) = dims[-2:]
         if axis.stride != 1 or row_step != length * step:
             break
-        axis = axis._replace(outputs=axis.outputs * length, dilation=axis.dilation * length, padding=axis.padding * length)
+        axis = axis._replace(
+            outputs=axis.outputs * length, dilation=axis.dilation * length, padding=axis.padding * length
+        )
         dims[-2:] = [(rows * length, step, axis)]
     sizes, steps, axes = zip(*[(1, 0, panel_convolution.Axis(1, 1, 1, 1, 0))] * (3 - len(dims)), *dims)
     view = strided((*input.shape[:2], *sizes), (*input.strides[:2], *steps), input.dtype, input.device)
-    filters, panels = weight[0] // geometry.groups, -(-math.prod(result) // result[1] // panel_width(llvm.vector_lanes()))
+    filters, panels = (
+        weight[0] // geometry.groups,
+        -(-math.prod(result) // result[1] // panel_width(llvm.vector_lanes())),
+    )
     span = min(max(_CACHED_WEIGHTS // math.prod(weight[1:]), _FEWEST_FILTERS), panel_convolution.MOST_FILTERS - LINES)
     parts = max(round(filters / span), -(-filters // (panel_convolution.MOST_FILTERS - LINES)))
     if panels * geometry.groups < 8 * threads:
@@ -111,5 +119,7 @@ def correlate(input: Tensor, weight: Tensor, geometry: Geometry, shape: Shape) -
     view, sizes, stride = _convolution(input._layout, weight._layout.shape, geometry, shape, pool.count)
     result, source = empty(shape, dtypes.float32, input.device), wrap(input._storage, view, input._offset)
     work = result.numel() * (matrices.shape[2] + 16) // 16
-    fusion.launch(panel_convolution.correlate_panels, [result.flatten(2)], source, matrices, *sizes, work=work, stride=stride)
+    fusion.launch(
+        panel_convolution.correlate_panels, [result.flatten(2)], source, matrices, *sizes, work=work, stride=stride
+    )
     return result

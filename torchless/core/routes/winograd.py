@@ -1,20 +1,24 @@
 """Runs the kernels of 3x3 convolution by Winograd's method, on some rows of tiles at a time. CPU only."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchless.core.lazy import fusion, observing
 from torchless.core.primitives import transfer
 from torchless.core.routes.matmul import multiply
-from torchless.core.tensor import Tensor, dtypes, empty
-from torchless.core.tensor.layout import Shape, image_pieces
+from torchless.core.tensor import Tensor, dtypes, empty, strides, uninitialised, wrap
+from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, image_pieces, packed, strided
 from torchless.engine.backends.cpu.cpu_device import pool
 from torchless.engine.codegen import llvm
 from torchless.mappings.kernels.cpu import winograd_transforms
+from torchless.mappings.kernels.cpu.winograd_transforms import Grid
 
 _SCRATCH = 1 << 21  # values of turned patches at a time
+_WIDEST_SEGMENT = 31  # tiles, whose patches are 126 pixels wide
 IS_ALLOWED = os.environ.get("TORCHLESS_WINOGRAD") != "0"
 
 
@@ -41,43 +45,99 @@ def _pieces(result: Shape, channels: int) -> Iterator[tuple[slice, slice]]:
     return image_pieces(result[0], _covering(result[2], 4), per_tile * _covering(result[3], 4), limit)
 
 
-def _turned(kernel: Callable[..., None], source: Tensor, before: Shape, band: slice, across: int, group: int) -> Tensor:
-    """A band of tiles of each image, as (36, groups of tiles, blocks of channels, tiles in a group, lanes)."""
-    lanes, rows, device = llvm.vector_lanes(), band.stop - band.start, source.device
-    tiles, blocks = len(source) * rows * across, _covering(source.shape[1], lanes)
-    shape = (len(source), blocks, rows * 4 + 2, _covering(across * 4 + 2, lanes) * lanes, lanes)
-    lines, groups = empty(shape, dtypes.float32, device), _covering(tiles, group)
-    fusion.launch(winograd_transforms.interleave, [lines], source, *before, band.start * 4)
-    # The odd gap between the 36 planes keeps them from sharing lines of the cache.
-    planes = empty((36, groups * blocks * group * lanes + 48), dtypes.float32, device)
-    turned = planes[:, :-48].unflatten(1, (groups, blocks, group, lanes))
-    fusion.launch(kernel, [turned], lines, tiles, rows, across, group=group)
-    return turned
+class _Turning(NamedTuple):
+    """One launch of a kernel that turns tiles."""
+
+    source: Layout
+    offset: int
+    memory: Layout
+    turned: Layout  # (36, blocks of channels, tiles, lanes)
+    grid: Grid
+
+    def run(self, kernel: Callable[..., None], input: Tensor) -> Tensor:
+        turned = wrap(uninitialised(self.memory)._storage, self.turned)
+        fusion.launch(kernel, [turned], wrap(input._storage, self.source, input._offset + self.offset), *self.grid)
+        return turned
+
+
+def _turning(input: Layout, before: Shape, piece: tuple[slice, slice], across: int, group: int | None) -> _Turning:
+    """`input` is (images, channels, frames, rows, columns). Without a `group`, each tile's channels are together."""
+    (some, band), (images, channels, frames, height, width), lanes = piece, input.shape, llvm.vector_lanes()
+    images, down, blocks = len(range(images)[some]), band.stop - band.start, _covering(channels * frames, lanes)
+    steps = *input.strides[:3], input.strides[4 if width > 1 else 3]
+    source = strided((images, channels, frames, height * width), steps, input.dtype, input.device)
+    tiles = _covering(images * down * across, group or 1) * (group or 1)
+    plane = blocks * tiles * lanes + 48  # the odd gap keeps the 36 planes from sharing lines of the cache
+    steps = (plane, tiles * lanes, lanes, 1) if group else (plane, lanes, blocks * lanes, 1)
+    turned = strided((36, blocks, tiles, lanes), steps, dtypes.float32, input.device)
+    segment = _covering(across, _covering(across, _WIDEST_SEGMENT))
+    rows = _covering(down, _covering(down, (winograd_transforms.MOST_PIXELS // (segment * 4 + 2) - 2) // 4))
+    grid = Grid(height, width, *before, band.start, down, across, rows, segment)
+    return _Turning(
+        source, some.start * input.strides[0], packed((36 * plane,), dtypes.float32, input.device), turned, grid
+    )
+
+
+def _with_whole_images(input: Tensor) -> Tensor:
+    """Each row follows the last."""
+    (*_, height, width), (*_, row, column) = input._layout.shape, input._layout.strides
+    return input if row == width * column or 1 in (height, width) else input.contiguous()
+
+
+@functools.lru_cache(CACHE_ENTRIES)
+def _plan(input: Layout, before: Shape, shape: Shape, threads: int) -> tuple[Layout, Layout, list[tuple[Any, ...]]]:
+    """The result with room for whole tiles, the part of it that is wanted, and the launches for each piece."""
+    images, filters, height, width = shape
+    input = input if len(input.shape) == 5 else strides.unsqueezed(input, 2)
+    panel, down, across = 2 * llvm.vector_lanes(), _covering(height, 4), _covering(width, 4)
+    panels, launches = _covering(filters, panel), []
+    whole = packed((images, panels * panel, down * 4, across * 4), dtypes.float32, input.device)
+    for some, band in _pieces(shape, input.shape[1] * input.shape[2]):
+        count, rows = len(range(images)[some]), band.stop - band.start
+        tiles = count * rows * across
+        group = 4 if -tiles % 4 < -tiles % 6 and tiles < 48 else 6
+        turning, groups = _turning(input, before, (some, band), across, group), _covering(tiles, group)
+        parts = _covering(groups * group, winograd_transforms.MOST_TILES)
+        while parts * panels % threads and parts * panels < 4 * threads and parts < groups:
+            parts += 1
+        target = strided((count, panels * panel, rows * 4, across * 4), whole.strides, dtypes.float32, input.device)
+        offset = some.start * whole.strides[0] + band.start * 4 * whole.strides[2]
+        launches.append((turning, target, offset, (tiles, rows, across, _covering(groups, parts)), group))
+    return whole, strided(shape, whole.strides, dtypes.float32, input.device), launches
+
+
+def _correlate(input: Tensor, weight: Tensor, before: Shape, shape: Shape, mirrored: bool) -> Tensor:
+    """`weight` is (filters, channels, 9)."""
+    whole, wanted, launches = _plan(input._layout, before, shape, pool.count)
+    result = uninitialised(whole)._storage
+    fusion.readable(weight._storage)
+    for turning, target, offset, sizes, group in launches:
+        if offset:
+            fusion.may_fold_again(input._storage)
+        patches = turning.run(winograd_transforms.turn_patches, input)
+        settings = {"work": turning.turned.numel * shape[1], "group": group, "mirrored": mirrored}
+        fusion.launch(winograd_transforms.combine, [wrap(result, target, offset)], patches, weight, *sizes, **settings)
+    return wrap(result, wanted)
 
 
 def correlate(input: Tensor, weight: Tensor, before: Shape, shape: Shape, mirrored: bool = False) -> Tensor:
-    images, filters, height, width = shape
-    panel, down, across = 2 * llvm.vector_lanes(), _covering(height, 4), _covering(width, 4)
-    panels = _covering(filters, panel)
-    result = empty((images, panels * panel, down * 4, across * 4), dtypes.float32, input.device)
-    fusion.readable(weight._storage)
-    for some, band in _pieces(shape, input.shape[1]):
-        source, rows = input[some], band.stop - band.start
-        if some.start or band.start:
-            fusion.may_fold_again(source._storage)
-        tiles = len(source) * rows * across
-        group = 4 if -tiles % 4 < -tiles % 6 and tiles < 48 else 6
-        patches = _turned(winograd_transforms.turn_patches, source, before, band, across, group)
-        groups = patches.shape[1]
-        parts = max(
-            _covering(groups * group, winograd_transforms.MOST_TILES), min(_covering(pool.count, panels), groups)
-        )
-        sizes = tiles, rows, across, _covering(groups, parts)
-        target, work = result[some, :, band.start * 4 : band.stop * 4], patches.numel() * filters
-        fusion.launch(
-            winograd_transforms.combine, [target], patches, weight, *sizes, work=work, group=group, mirrored=mirrored
-        )
-    return result[:, :filters, :height, :width]
+    return _correlate(_with_whole_images(input), weight.flatten(2), before, shape, mirrored)
+
+
+def correlate_frames(windows: Tensor, weight: Tensor, before: Shape, shape: Shape) -> Tensor:
+    """A video's frames are images, in which the frames that a window covers are more channels.
+
+    `windows` is (videos, channels, frames of the result, rows, columns, frames in a window).
+    """
+    fusion.readable(windows._storage)
+    taps, each = weight.reshape(len(weight), -1, 9), (shape[2], shape[1], *shape[3:])
+    videos = [_correlate(_with_whole_images(one.permute(1, 0, 4, 2, 3)), taps, before, each, False) for one in windows]
+    if len(videos) == 1:
+        return videos[0].transpose(0, 1)[None]
+    result = empty(shape, dtypes.float32, windows.device)
+    for target, video in zip(result, videos):
+        target.copy_(video.transpose(0, 1))
+    return result
 
 
 def pays_for_weights(result: Shape) -> bool:
@@ -88,12 +148,18 @@ def pays_for_weights(result: Shape) -> bool:
 def weight_gradient(input: Tensor, gradient: Tensor, before: Shape) -> Tensor:
     """The adjoint of `correlate` in the weight."""
     filters, channels, across, total = gradient.shape[1], input.shape[1], _covering(gradient.shape[3], 4), None
-    for some, band in _pieces(gradient.shape, channels):
-        patches = _turned(winograd_transforms.turn_patches, input[some], before, band, across, 1).flatten(2)
-        tiles = _turned(winograd_transforms.turn_gradients, gradient[some], (0, 0), band, across, 1).flatten(2)
+    input, gradient = _with_whole_images(input), _with_whole_images(gradient)
+
+    def turned(kernel: Callable[..., None], source: Tensor, padding: Shape, piece: tuple[slice, slice]) -> Tensor:
+        turning = _turning(strides.unsqueezed(source._layout, 2), padding, piece, across, None)
+        return turning.run(kernel, source).transpose(1, 2).flatten(2)
+
+    for piece in _pieces(gradient.shape, channels):
+        patches = turned(winograd_transforms.turn_patches, input, before, piece)
+        tiles = turned(winograd_transforms.turn_gradients, gradient, (0, 0), piece)
         sums = multiply(tiles[..., :filters].transpose(1, 2), patches, dtypes.float32)
-        piece = empty((filters, patches.shape[2], 3, 3), dtypes.float32, input.device)
-        fusion.launch(winograd_transforms.turn_to_taps, [piece], sums)
-        total = piece if total is None else total.add_(piece)
+        taps = empty((filters, patches.shape[2], 3, 3), dtypes.float32, input.device)
+        fusion.launch(winograd_transforms.turn_to_taps, [taps], sums)
+        total = taps if total is None else total.add_(taps)
     assert total is not None
     return total[:, :channels]

@@ -50,7 +50,7 @@ class VectorInstructions(Instructions):
     def load_some(self, address: UOp, stride: UOp | int, first: UOp, end: UOp, rest: UOp) -> UOp:
         width = self._widths[rest]
         floats, flags = f"<{width} x float>", f"<{width} x i1>"
-        if isinstance(stride, int) and stride <= 2:
+        if isinstance(stride, int) and stride in (1, 2):
             return self._load_neighbours(address, stride, first, end, rest)
         lanes = _constants("i64", range(width))
         offsets = self._result(f"mul {lanes}, {{0}}", [self._splat(self.value(stride, dtypes.int64), width)], 0)
@@ -75,7 +75,9 @@ class VectorInstructions(Instructions):
         one, count = UOp.const(1, dtypes.int64), width * stride
         low, high = (one << (bound.maximum(0).minimum(width) * stride) for bound in (first, end))
         bits = self.value(-low & (high - 1) & sum(1 << at for at in range(0, count, stride)))
-        return self._result(f"bitcast i{count} {{0}} to <{count} x i1>", [self._result(f"trunc i64 {{0}} to i{count}", [bits], 0)], 0)
+        return self._result(
+            f"bitcast i{count} {{0}} to <{count} x i1>", [self._result(f"trunc i64 {{0}} to i{count}", [bits], 0)], 0
+        )
 
     def _splat(self, value: UOp, width: int) -> UOp:
         kind = f"<{width} x {ldt(value.dtype)}>"

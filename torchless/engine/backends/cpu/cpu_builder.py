@@ -75,8 +75,8 @@ class CpuBuilder(Builder):
         text = f"  call void @llvm.prefetch.p0(ptr {{0}}, i32 0, i32 {2 if far else 3}, i32 1)"
         self._statement(text, memory.address(position))
 
-    def vector(self, memory: Memory, position: Index) -> UOp:
-        return self._code.load(memory.address(position), self.lanes)
+    def vector(self, memory: Memory, position: Index, lanes: int = 0) -> UOp:
+        return self._code.load(memory.address(position), lanes or self.lanes)
 
     def some_lanes(self, memory: Memory, position: Index, stride: Index, first: UOp, end: UOp, rest: UOp) -> UOp:
         bounds = (self.settle(bound, dtypes.int64) for bound in (first, end))
