@@ -60,6 +60,14 @@ def sd15_vae_compiled(device: str) -> Step:
     return torch.no_grad()(lambda i: host(decode(noise(i, 1, 4, 24, 24).to(device)).sample))
 
 
+def wan_vae(device: str) -> Step:
+    """Wan's video decoder (random parameters) to five frames of 96 px."""
+    from diffusers import AutoencoderKLWan
+
+    vae = AutoencoderKLWan().eval().to(device)
+    return torch.no_grad()(lambda i: host(vae.decode(noise(i, 1, 16, 2, 12, 12).to(device)).sample))
+
+
 def flux_bf16(device: str) -> Step:
     """One double and one single Flux block at half width in bfloat16, 320 tokens."""
     from diffusers import FluxTransformer2DModel

@@ -63,6 +63,11 @@ CONVOLUTIONS = {
     "winograd": ((3, 21, 19, 22), (35, 21, 3, 3), {"padding": 1}),
     "winograd_many_channels": ((1, 150, 10, 11), (70, 150, 3, 3), {"padding": (0, 2)}),
     "winograd_in_bands": ((1, 32, 200, 170), (3, 32, 3, 3), {"padding": 1}),
+    "winograd_video": ((2, 17, 4, 18, 21), (20, 17, 3, 3, 3), {"padding": 1, "stride": (2, 1, 1)}),
+    "panels_strided": ((2, 5, 37, 41), (103, 5, 7, 7), {"stride": 2, "padding": 3}),
+    "panels_deep": ((1, 700, 7, 9), (13, 700, 1, 1), {}),
+    "panels_patches": ((2, 4, 30, 35), (14, 2, 5, 5), {"stride": 5, "groups": 2}),
+    "panels_sound": ((1, 9, 333), (7, 9, 5), {"padding": 8, "dilation": 3}),
 }
 
 
@@ -130,6 +135,20 @@ def test_many_rows_times_a_weight(rows, dtype, expect):
     for start in (0, 1):
         result = F.linear(x, flat[start : start + 101 * 1064].view(101, 1064)[:, :1062])
         expect([result[::16, ::5].contiguous(), result[-1]])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("rows", "depth"), [(5, 1120), (47, 1120), (47, 1121), (100, 1120)])
+def test_half_precision_in_tiles(rows, depth, dtype, expect):
+    x, weight = (torch.randint(-8, 9, shape).to(dtype) / 8 for shape in ((rows, depth), (160, depth)))
+    expect(digest(F.linear(x, weight)))
+
+
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(13, 5, 40), (77, 300, 24), (197, 197, 64)])
+def test_attention_with_ragged_tiles(queries, keys, depth, expect):
+    query, key, value = (torch.randn(2, length, 3, depth).transpose(1, 2) for length in (queries, keys, keys))
+    for options in ({}, {"is_causal": True}, {"attn_mask": torch.randn(2, 1, 1, keys)}):
+        expect(digest(F.scaled_dot_product_attention(query, key, value[..., :17], **options)), **CLOSE)
 
 
 def test_a_complex_product_of_some_size(device, expect):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tinygrad import UOp, dtypes
 from tinygrad.dtype import DType
@@ -102,7 +103,7 @@ def attend(
             rescale(row, k.settle(total.eq(0).where(0, 1 / total)))
 
 
-def attention_gradients(k: Kernel, *arrays: Array, causal: bool) -> None:
+def attention_gradients(k: Kernel, *arrays: Any, causal: bool) -> None:
     """The gradients of the query, key and value; the result's gradient, and those three; a scale; any mask.
 
     Each head is a piece of work. Its scores are computed twice: for each query's sums, and then for its weights.

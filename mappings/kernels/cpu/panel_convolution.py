@@ -68,7 +68,7 @@ def _unfold_vector(
 def correlate_panels(
     k: Kernel, out: Array, source: Array, weight: Array, span: UOp, *geometry: Index, stride: int | None
 ) -> None:
-    """`out` is (images, filters, positions), `source` has three spatial dimensions, `weight` is (groups, filters, steps).
+    """`out` is (images, filters, positions), `weight` is (groups, filters, steps), and `source` is a video.
 
     `geometry` is the fields of each `Axis`. A `stride` is the last one's, compiled in. A piece of work is one panel of
     positions, which may cover several images, and `span` filters.

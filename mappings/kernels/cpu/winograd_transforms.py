@@ -94,8 +94,8 @@ def _interleave(k: Kernel, pixels: Memory, target: UOp, source: Array, origin: S
                 lines[lane * _RUN + step * lanes] = k.join([0.0] * lanes)
         with k.loop((count + lanes - 1) // lanes) as step:
             square = [k.vector(lines, lane * _RUN + step * lanes) for lane in range(lanes)]
-            for at, values in enumerate(transposed(k, square)):
-                pixels[(target + start + step * lanes + at) * lanes] = values
+            for pixel, values in enumerate(transposed(k, square)):
+                pixels[(target + start + step * lanes + pixel) * lanes] = values
 
 
 def _turn_squares(k: Kernel, out: Array, source: Array, grid: Grid, transform: _Transform, side: int) -> None:

@@ -86,6 +86,6 @@ def gradients(gradient: Tensor, operands: Sequence[Tensor], causal: bool, scale:
     inputs = [for_blas(each) for each in (gradient.reshape(shape), query, key, value)]
     found = [empty(each._layout.shape, dtype, each.device) for each in inputs[1:]]
     settings: dict[str, Any] = {"batch": query.ndim - 2, "work": query.numel() * key.shape[-2], "causal": causal}
-    rest = fusion.Number(scale, dtype), *operands[3:]
-    fusion.launch(cpu_attention.attention_gradients, found, *inputs, *rest, **settings)
+    number = fusion.Number(scale, dtype)
+    fusion.launch(cpu_attention.attention_gradients, found, *inputs, number, *operands[3:], **settings)
     return found

@@ -36,7 +36,7 @@ def suits(left: Layout, right: Layout) -> bool:
     if len(left.shape) != 2 or not are_used() or left.strides[1] != 1 or right.strides[0] != 1:
         return False
     (rows, depth), columns = left.shape, right.shape[1]
-    if columns < _FEWEST_COLUMNS or depth < _SHORTEST_SUMS.get(left.dtype, math.inf):
+    if left.dtype is not right.dtype or columns < _FEWEST_COLUMNS or depth < _SHORTEST_SUMS.get(left.dtype, math.inf):
         return False
     if left.dtype is dtypes.bfloat16 and (depth % 2 or right.strides[1] % 2 or not llvm.multiplies_bfloat16()):
         return False

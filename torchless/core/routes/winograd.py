@@ -72,7 +72,7 @@ def _turning(input: Layout, before: Shape, piece: tuple[slice, slice], across: i
     turned = strided((36, blocks, tiles, lanes), steps, dtypes.float32, input.device)
     segment = _covering(across, _covering(across, _WIDEST_SEGMENT))
     rows = _covering(down, _covering(down, (winograd_transforms.MOST_PIXELS // (segment * 4 + 2) - 2) // 4))
-    grid = Grid(height, width, *before, band.start, down, across, rows, segment)
+    grid = Grid(height, width, before[0], before[1], band.start, down, across, rows, segment)
     return _Turning(
         source, some.start * input.strides[0], packed((36 * plane,), dtypes.float32, input.device), turned, grid
     )

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import os
 import platform
 import re
 import sys
@@ -25,6 +26,10 @@ ATTRIBUTES = 'nounwind "no-builtins" "no-trapping-math"="true" "probe-stack"="in
 
 For Intel's CPUs, LLVM would fill only half of an AVX-512 register.
 """
+_WITHHELD = {"avx2": ("avx512", "avx10", "amx"), "default": ("avx", "amx", "fma", "f16c")}.get(
+    os.environ.get("ATEN_CPU_CAPABILITY", ""), ()
+)
+"""How the names begin of the instruction sets that PyTorch's switch rules out."""
 REORDERABLE = "reorderable"  # the `arg` of an addition or product that may be regrouped, so that a fold vectorises
 
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
@@ -164,15 +169,21 @@ def _target_machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
-    # Apple and Windows reserve x18 on Arm.
-    features = llvm.get_host_cpu_features().flatten() + ("" if IS_X86 else ",+reserve-x18")
+    found = llvm.get_host_cpu_features()
+    # Turning a set off turns off those that build on it. Apple and Windows reserve x18 on Arm.
+    changes = [f"-{name}" for name in found if name.startswith(_WITHHELD)] if IS_X86 else ["+reserve-x18"]
+    features = ",".join([found.flatten(), *changes])
     target = llvm.Target.from_triple(f"{'x86_64' if IS_X86 else 'aarch64'}-none-unknown-elf")
     return target.create_target_machine(llvm.get_host_cpu_name(), features, opt=2, reloc="pic", codemodel="small")
 
 
 @functools.cache
 def cpu_features() -> frozenset[str]:
-    """The instruction sets of this CPU, and on Linux its model."""
+    """The instruction sets that kernels may use, and on Linux the CPU's model."""
+    return frozenset(name for name in _host_features() if not name.startswith(_WITHHELD))
+
+
+def _host_features() -> frozenset[str]:
     try:
         first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     except OSError:

@@ -1,10 +1,9 @@
 """What the processor can do."""
 
+from torchless.engine.codegen.llvm import cpu_features
+
 
 def get_cpu_capability() -> str:
-    from llvmlite.binding import get_host_cpu_features
-
-    has = get_host_cpu_features().get
-    if all(has(f"avx512{part}") for part in ("vl", "bw", "dq")):
+    if cpu_features() >= {"avx512vl", "avx512bw", "avx512dq"}:
         return "AVX512"
-    return "AVX2" if has("avx2") and has("fma") else "DEFAULT"
+    return "AVX2" if cpu_features() >= {"avx2", "fma"} else "DEFAULT"

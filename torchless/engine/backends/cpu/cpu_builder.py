@@ -79,8 +79,8 @@ class CpuBuilder(Builder):
         return self._code.load(memory.address(position), lanes or self.lanes)
 
     def some_lanes(self, memory: Memory, position: Index, stride: Index, first: UOp, end: UOp, rest: UOp) -> UOp:
-        bounds = (self.settle(bound, dtypes.int64) for bound in (first, end))
-        return self._code.load_some(memory.address(position), stride, *bounds, self.settle(rest))
+        first, end = (self.settle(bound, dtypes.int64) for bound in (first, end))
+        return self._code.load_some(memory.address(position), stride, first, end, self.settle(rest))
 
     def join(self, values: Sequence[UOp | float]) -> UOp:
         return self._code.join([self.settle(value, dtypes.float32) for value in values])
