@@ -44,7 +44,7 @@ for tokens in (2048, 8192):
     print(pool.peak_allocated)
 """
     short, long = map(int, output(program))
-    assert long < 4 * short and long < 8192**2 * 4 / 4  # a quarter of one score matrix
+    assert long <= 4 * short and long <= 8 * 8192 * 16 * 4  # eight tensors of the size of x
 
 
 @pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a pseudo-terminal")
