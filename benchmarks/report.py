@@ -1,6 +1,6 @@
 """Runs speed.py's workloads several times, and prints the table of docs/performance.md and draws its chart.
 
-python benchmarks/report.py --reference TORCH_PYTHON [--chart docs/performance.svg] [NAME ...]
+python benchmarks/report.py --reference TORCH_PYTHON [--openvino] [--chart docs/performance.svg] [NAME ...]
 """
 
 import argparse
@@ -11,13 +11,13 @@ from pathlib import Path
 
 import speed
 
-WORKLOADS = Path(__file__).with_name("workloads.py")
+WORKLOADS, PEERS = Path(__file__).with_name("workloads.py"), Path(__file__).with_name("peers.py")
 ROW, LEFT, UNIT = 22, 150, 440  # pixels: a bar's row, the names' column, and a ratio of 1
 
 
-def descriptions() -> dict[str, str]:
+def descriptions(file: Path) -> dict[str, str]:
     """Read without running the file, which imports torch."""
-    functions = (node for node in ast.parse(WORKLOADS.read_text()).body if isinstance(node, ast.FunctionDef))
+    functions = (node for node in ast.parse(file.read_text()).body if isinstance(node, ast.FunctionDef))
     return {
         function.name: ast.get_docstring(function) or ""
         for function in functions
@@ -45,10 +45,11 @@ def chart(ratios: dict[str, float]) -> str:
 
 
 def main() -> None:
-    known = descriptions()
+    known = descriptions(WORKLOADS)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", default=list(known), help="by default, every workload")
     parser.add_argument("--reference", required=True, help="a Python with PyTorch")
+    parser.add_argument("--openvino", action="store_true", help="also time peers.py. The reference needs OpenVINO")
     parser.add_argument("--runs", type=int, default=3, help="each figure is the median of this many")
     parser.add_argument("--steps", type=int, default=7, help="timed steps in a run")
     parser.add_argument("--chart", type=Path, help="the SVG file to write")
@@ -58,13 +59,21 @@ def main() -> None:
     if unknown := set(args.names) - set(known):
         parser.error(f"no workload is named {', '.join(sorted(unknown))}")
 
-    print("| Workload | What it is | PyTorch, s | Steady | Start | Memory |\n|---|---|--:|--:|--:|--:|")
+    peers = descriptions(PEERS) if args.openvino else {}
+    beside_openvino = argparse.Namespace(**vars(args) | {"workloads": str(PEERS)})
+    columns = ["PyTorch, s", "Steady", "Start", "Memory", *["Over OpenVINO"] * args.openvino]
+    print(f"| Workload | What it is | {' | '.join(columns)} |\n|---|---|{'--:|' * len(columns)}")
     steady = {}
     for name in args.names:
         runs = [speed.measure(name, args) for _ in range(args.runs)]
         ratios = {metric: statistics.median(run[0][metric] for run in runs) for metric in runs[0][0]}
         seconds, steady[name] = statistics.median(run[1]["steady"] for run in runs), ratios["steady"]
         cells = " | ".join(f"{ratio:.2f}" for ratio in ratios.values())
+        if name in peers:
+            times = [speed.measure(name, beside_openvino)[0]["steady"] for _ in range(args.runs)]
+            cells += f" | {statistics.median(times):.2f}"
+        elif peers:
+            cells += " |"
         print(f"| `{name}` | {known[name].removesuffix('.')} | {seconds:.2f} | {cells} |", flush=True)
     if args.chart:
         args.chart.write_text(chart(steady))

@@ -13,6 +13,7 @@ import torch
 Step = Callable[[int], np.ndarray]
 DDPM = "google/ddpm-cifar10-32"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VIT, RESNET = "google/vit-base-patch16-224", "microsoft/resnet-50"
 
 
 def noise(seed: int, *shape: int) -> torch.Tensor:
@@ -176,12 +177,12 @@ def _classify(name: str, device: str, images: int) -> Step:
 
 def vit(device: str) -> Step:
     """ViT-base on two images."""
-    return _classify("google/vit-base-patch16-224", device, 2)
+    return _classify(VIT, device, 2)
 
 
 def resnet(device: str) -> Step:
     """ResNet-50 on four images."""
-    return _classify("microsoft/resnet-50", device, 4)
+    return _classify(RESNET, device, 4)
 
 
 def mobilenet(device: str) -> Step:
