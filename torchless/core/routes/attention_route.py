@@ -54,7 +54,7 @@ def _tiling(layout: Layout, *operands: Layout) -> tuple[Layout, Layout, list[Lay
     ]
     settings = {"batch": len(batch), "work": out.numel * keys // 4}
     fits = queries >= _FEWEST_FOR_PANELS and max(depth, layout.shape[-1]) <= panel_attention.DEEPEST
-    if by_blas and fits and dtype is dtypes.float32 and panels.are_used():
+    if by_blas and fits and dtype is dtypes.float32 and panels.beat_blas(queries):
         return result, out, [None, *copies[1:]], panel_attention.attend_panels, settings
     return result, out, copies, cpu_attention.attend, settings | {"by_blas": by_blas}
 

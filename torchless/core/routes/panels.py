@@ -16,13 +16,14 @@ from torchless.mappings.kernels.cpu import panel_convolution, panel_products
 from torchless.mappings.kernels.cpu.register_tiles import LINES, panel_width
 
 _FEWEST_ROWS, _FEWEST_ROWS_FOR_MATRICES, _FEWEST_COLUMNS = 33, 5, 96
+_MOST_ROWS_WITH_AVX2 = 256  # whose panels are narrow. With more rows, BLAS earns back its copy of the weight
 _SHORTEST_SUMS = {dtypes.float32: 128, dtypes.bfloat16: 64}  # that make up for transposing the result
 _CACHED_WEIGHTS, _FEWEST_FILTERS = 1 << 17, 96  # values for the second cache; filters that make up for unfolding
 
 
-def are_used() -> bool:
+def beat_blas(rows: int) -> bool:
     """Not on Arm, where they have not been timed, and where Apple's BLAS has a matrix unit."""
-    return llvm.vector_lanes() >= 8
+    return llvm.vector_lanes() == 16 or (llvm.vector_lanes() == 8 and rows <= _MOST_ROWS_WITH_AVX2)
 
 
 def unit(dtype: dtypes.dtype, depth: int, lines: int) -> panel_products.Unit:
@@ -33,7 +34,7 @@ def unit(dtype: dtypes.dtype, depth: int, lines: int) -> panel_products.Unit:
 
 
 def suits(left: Layout, right: Layout) -> bool:
-    if len(left.shape) != 2 or not are_used() or left.strides[1] != 1 or right.strides[0] != 1:
+    if len(left.shape) != 2 or not beat_blas(left.shape[0]) or left.strides[1] != 1 or right.strides[0] != 1:
         return False
     (rows, depth), columns = left.shape, right.shape[1]
     if left.dtype is not right.dtype or columns < _FEWEST_COLUMNS or depth < _SHORTEST_SUMS.get(left.dtype, math.inf):
@@ -75,8 +76,9 @@ def route(out: Layout, left: Layout, right: Layout) -> Callable[[Tensor, Tensor]
 def suits_convolution(input: Layout, weight: Shape, geometry: Geometry, result: Shape) -> bool:
     fits = math.prod(weight[2:]) <= panel_convolution.MOST_TAPS and min(geometry.before) >= 0 and len(weight) <= 5
     fills_a_vector = math.prod(result) // result[1] >= llvm.vector_lanes()
-    on_cpu = input.backend is not None and input.backend.is_host and are_used()
-    return on_cpu and fits and fills_a_vector and dtypes.computed(input.dtype) is dtypes.float32
+    on_cpu = input.backend is not None and input.backend.is_host
+    is_wide = llvm.vector_lanes() == 16  # with AVX2, im2col and BLAS are faster
+    return on_cpu and is_wide and fits and fills_a_vector and dtypes.computed(input.dtype) is dtypes.float32
 
 
 @functools.lru_cache(CACHE_ENTRIES)
