@@ -64,3 +64,11 @@ def test_bad_arguments(expect):
     expect.raises(lambda: x.stft(4, window=x[:4]))
     expect.raises(lambda: (x + 1j).view(4, 2).istft(4, 4, window=torch.hann_window(4), center=False))
     expect.raises(lambda: torch.hann_window(4, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("length", [400, 512])
+def test_large_transforms_in_single_precision(length, device, expect):
+    signal = torch.randn(48, length).to(device)
+    half, whole = torch.fft.rfft(signal), torch.fft.fft(signal)
+    results = [half, whole, torch.fft.irfft(half, norm="ortho"), torch.fft.ifft(whole, norm="ortho")]
+    expect([result[::23, ::37] for result in results], rtol=1e-5, atol=2e-5)

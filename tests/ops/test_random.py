@@ -55,6 +55,27 @@ def test_other_samplers_follow_the_stream(name, expect):
     expect([OTHERS[name](), torch.randint(1000, (3,))])
 
 
+@pytest.mark.parametrize("count", [1, 7, 30_000])
+def test_long_runs_of_rejection_follow_the_stream(count, expect):
+    torch.randn(1)  # leaves a spare normal value
+    sizes, chances = torch.rand(count, dtype=torch.float64) ** 4 * 300, torch.rand(count, dtype=torch.float64)
+    for values in (torch.poisson(sizes), torch.binomial(sizes.round(), chances), torch._standard_gamma(sizes)):
+        expect([values.sum(), values[-5:]], rtol=1e-13, atol=0)
+    expect([torch.randn(1), torch.randint(1000, (3,))])
+
+
+def test_rejection_draws_nothing_for_certain_outcomes(expect):
+    counts, chances = torch.tensor([0.0, 5, 5, -1, 40, 40]), torch.tensor([0.3, 0, 1, 0.9, 1.5, 0.5])
+    expect([torch.binomial(counts, chances), torch.poisson(torch.zeros(3)), torch.poisson(torch.ones(0))])
+    expect(torch.randint(1000, (3,)))
+    expect.raises(lambda: torch.poisson(torch.tensor([1.0, -1.0])))
+
+
+def test_compiled_rejection_follows_the_stream(expect):
+    sample = torch.compile(lambda x: torch.poisson(x * 2) + torch._standard_gamma(x), backend="eager")
+    expect([sample(torch.full((4,), 6.0)) for _ in range(6)])
+
+
 def test_gamma_samples_have_gradients(expect):
     shape = torch.tensor([0.3, 1.0, 2.5, 7.0, 300.0], requires_grad=True)
     torch._standard_gamma(shape).sum().backward()

@@ -124,6 +124,15 @@ def flip(k: Kernel, out: Array, source: Array, *, dims: tuple[int, ...]) -> None
         out[index] = source[tuple(out.shape[dim] - 1 - at if dim in dims else at for dim, at in enumerate(index))]
 
 
+def fill_runs(k: Kernel, out: Array, lengths: Array, ends: Array) -> None:
+    """Each run's number, in all of its places. Ends that have overflowed lead nowhere outside."""
+    with k.tiles(ends.shape, _READ_TILE) as (_, first, count), k.loop(count) as step:
+        run = k.settle(first + step)
+        end = k.settle(ends[run].maximum(0).minimum(k.settle(out.shape[0], dtypes.int64)))
+        with k.loop(k.settle(end.minimum(lengths[run].cast(dtypes.int64)), k.index_dtype)) as back:
+            out[k.settle(end, k.index_dtype) - 1 - back] = run.cast(out.format.computed)
+
+
 @contextlib.contextmanager
 def _true_positions(k: Kernel, mask: Array, block: UOp, length: Index) -> Iterator[UOp]:
     start = block * length

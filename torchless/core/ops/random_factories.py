@@ -175,7 +175,7 @@ def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, g
 
 @traits(leaves_gpu=True)
 def _by_rejection(
-    name: str, sampler: Callable[..., float], input: Tensor, generator: Any, dtype: dtypes.dtype, *others: Tensor
+    name: str, sampler: Callable[..., np.ndarray], input: Tensor, generator: Any, dtype: dtypes.dtype, *others: Tensor
 ) -> Tensor:
     require_floats(name, input.dtype)
 
@@ -183,8 +183,7 @@ def _by_rejection(
         stream = stream_for(input.device, generator)
         if not isinstance(stream, Twister):
             stream = Twister(stream.integers(1, dtypes.int64, 0, 1 << 32, False).item())
-        each = zip(*(parameter.ravel().tolist() for parameter in parameters))
-        return np.array([sampler(stream, *values) for values in each], np.float64)
+        return sampler(stream, *(parameter.astype(np.float64).ravel() for parameter in parameters))
 
     return host.on_host(name, draw, [tensor.detach() for tensor in (input, *others)], [(input.shape, dtype)])[0]
 
@@ -211,8 +210,8 @@ def _standard_gamma(input: Tensor, generator: Any = None) -> Tensor:
 @_standard_gamma.backward
 def _record_gamma(result: Tensor, input: Tensor, generator: Any = None) -> None:
     def backward(gradient: Tensor, shape: Tensor, sample: Tensor) -> Tensor:
-        slope, operands = np.vectorize(rejection.gamma_slope, "d"), [shape, shape.double().digamma(), sample]
-        return gradient * host.on_host("standard_gamma", slope, operands, [(shape.shape, shape.dtype)])[0]
+        operands, results = [shape, shape.double().digamma(), sample], [(shape.shape, shape.dtype)]
+        return gradient * host.on_host("standard_gamma", rejection.gamma_slope, operands, results)[0]
 
     graph.record(result, "StandardGamma", (input, backward, input, result))
 

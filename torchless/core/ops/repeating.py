@@ -51,6 +51,10 @@ def _repeated_positions(repeats: Tensor, output_size: int | None) -> Tensor:
     least, total = cat([repeats.min()[None], repeats.sum()[None]]).tolist() if len(repeats) else (0, 0)
     if least < 0 or output_size not in (None, total):
         raise RuntimeError("repeats can not be negative, and output_size must be their sum")
+    if repeats.is_cpu:
+        result = repeats.new_empty(total)
+        fusion.launch(gather_scatter.fill_runs, [result], repeats, repeats.cumsum(0), work=4 * total)
+        return result
     return insertion_points(repeats.cumsum(0), positions(total, repeats.device), right=True, dtype=repeats.dtype)
 
 

@@ -13,6 +13,7 @@ from torchless.core.primitives.transfer import as_array, from_array, to_array
 from torchless.core.random.stream import Stream
 from torchless.core.tensor import Tensor, devices, dtypes, empty
 from torchless.core.tensor.dtypes import dtype as DType
+from torchless.engine.environment import fork_safe_lock
 from torchless.mappings.kernels.cpu.shuffle import shuffle
 
 _CHUNK = 1 << 15  # values drawn at once: the temporaries stay in the cache
@@ -20,6 +21,7 @@ _BLOCK = 16  # normal values that are made together
 _WORDS = 624
 # Seed, words left, seeded, position, the words, and the cached normal value with its flag.
 _STATE = struct.Struct(f"=QiiQ{_WORDS * 8}s8xd8xi12x")
+_drawing = fork_safe_lock()  # or values that one thread has drawn could be drawn again when another steps back
 
 
 def _stored(values: Any, dtype: DType) -> np.ndarray:
@@ -45,7 +47,7 @@ def _in_chunks(count: int, dtype: DType, draw: Callable[[int], np.ndarray], draw
 class Twister(Stream):
     def __init__(self, seed: int) -> None:
         self.seed = seed
-        self._spare_normal: float | None = None
+        self.spare_normal: float | None = None
 
     @functools.cached_property
     def _source(self) -> "np.random.MT19937":
@@ -54,7 +56,7 @@ class Twister(Stream):
         return source
 
     def state(self) -> bytes:
-        own, spare = self._source.state["state"], self._spare_normal
+        own, spare = self._source.state["state"], self.spare_normal
         key = own["key"].astype(np.uint64)
         position = 0 if own["pos"] == _WORDS and key[0] == self.seed & 0xFFFFFFFF else own["pos"]
         return _STATE.pack(
@@ -69,39 +71,52 @@ class Twister(Stream):
             raise RuntimeError("Invalid mt19937 state")
         words = np.frombuffer(key, np.uint64).astype(np.uint32)
         self._source.state = {"bit_generator": "MT19937", "state": {"key": words, "pos": _WORDS + 1 - left}}
-        self.seed, self._spare_normal = seed, spare if has_spare else None
+        self.seed, self.spare_normal = seed, spare if has_spare else None
+
+    def _words(self, count: int) -> np.ndarray:
+        with _drawing:
+            return self._source.random_raw(count)
 
     def _pairs(self, count: int) -> np.ndarray:
-        words = self._source.random_raw(2 * count)
+        words = self._words(2 * count)
         return words[::2] << 32 | words[1::2]
 
     def singles(self, count: int) -> np.ndarray:
         """Uniform in [0, 1), as are `doubles`."""
-        return (self._source.random_raw(count).astype(np.int32) & 0xFFFFFF).astype(np.float32) * np.float32(2**-24)
+        return (self._words(count).astype(np.int32) & 0xFFFFFF).astype(np.float32) * np.float32(2**-24)
 
     def doubles(self, count: int) -> np.ndarray:
         return (self._pairs(count).view(np.int64) & (1 << 53) - 1) * 2.0**-53
 
+    def lend_doubles(self, count: int, consume: Callable[[np.ndarray], int]) -> None:
+        """`consume` says how many it took. The others are drawn again later."""
+        with _drawing:
+            before = self._source.state
+            if (used := consume(self.doubles(count))) < count:
+                self._source.state = before
+                self._words(2 * used)
+
     def double(self) -> float:
-        return float((self._source.random_raw() << 32 | self._source.random_raw()) % 2**53 * 2.0**-53)
+        high, low = self._words(2).tolist()
+        return float((high << 32 | low) % 2**53 * 2.0**-53)
 
     def one_normal(self) -> float:
         """Each pair of uniform values gives two, and the second is kept for the next call."""
-        value, self._spare_normal = self._spare_normal, None
+        value, self.spare_normal = self.spare_normal, None
         if value is None:
             turn, radius = self.double() * math.tau, math.sqrt(-2 * math.log1p(-self.double()))
-            value, self._spare_normal = radius * math.cos(turn), radius * math.sin(turn)
+            value, self.spare_normal = radius * math.cos(turn), radius * math.sin(turn)
         return value
 
     def normals(self, count: int) -> np.ndarray:
         """The same values as that many calls of `one_normal`."""
         if count < _BLOCK:
             return np.array([self.one_normal() for _ in range(count)])
-        kept = [] if self._spare_normal is None else [self._spare_normal]
+        kept = [] if self.spare_normal is None else [self.spare_normal]
         turns, radii = self.doubles((count - len(kept) + 1) // 2 * 2).reshape(-1, 2).T
         turns, radii = turns * math.tau, np.sqrt(-2 * np.log1p(-radii))
         values = np.concatenate([kept, np.stack([radii * np.cos(turns), radii * np.sin(turns)], 1).ravel()])
-        self._spare_normal = float(values[count]) if len(values) > count else None
+        self.spare_normal = float(values[count]) if len(values) > count else None
         return values[:count]
 
     def _normal_blocks(self, count: int, units: Callable[[int], np.ndarray]) -> np.ndarray:
@@ -142,13 +157,13 @@ class Twister(Stream):
 
     def integers(self, count: int, dtype: DType, low: int, span: int, wide: bool) -> Tensor:
         def draw(count: int) -> np.ndarray:
-            bits = self._pairs(count) if wide else self._source.random_raw(count)
+            bits = self._pairs(count) if wide else self._words(count)
             return _stored((bits % np.uint64(span) if span < 1 << 64 else bits).view(np.int64) + low, dtype)
 
         return _in_chunks(count, dtype, draw)
 
     def permutation(self, count: int) -> Tensor:
-        steps = self._source.random_raw(max(count - 1, 0)).view(np.int64) % np.arange(count, 1, -1)
+        steps = self._words(max(count - 1, 0)).view(np.int64) % np.arange(count, 1, -1)
         order = from_array(np.arange(count, dtype=np.int64))
         fusion.launch(shuffle, [order], from_array(steps))
         return order

@@ -16,6 +16,7 @@ from torchless.core.primitives.transfer import from_array
 from torchless.core.tensor import Tensor, devices, dtypes, empty
 from torchless.mappings.kernels.common import stockham
 
+_FEWEST_IN_SINGLES = 1 << 13  # values
 _LARGEST_RADIX = 256  # a pass costs its radix for each value; beyond this, three transforms of another length cost less
 
 
@@ -28,8 +29,16 @@ def resized(input: Tensor, length: int) -> Tensor:
     return padded
 
 
-def _by_numpy(routine: Callable[..., np.ndarray], input: Tensor, length: int, dtype: dtypes.dtype) -> Tensor:
-    return by_numpy(routine, [input], [((*input.shape[:-1], length), dtype)])[0]
+def _by_numpy(
+    routine: Callable[..., np.ndarray], inverse: bool, input: Tensor, size: int, dtype: dtypes.dtype
+) -> Tensor:
+    """`size` is the result's last."""
+    unscaled, scaled = ("forward", "backward") if inverse else ("backward", "forward")
+    result, length = [((*input.shape[:-1], size), dtype)], size if inverse else input.shape[-1]
+    if dtype.to_real() is not dtypes.float32 or input.numel() < _FEWEST_IN_SINGLES:
+        return by_numpy(functools.partial(routine, n=length, norm=unscaled), [input], result)[0]
+    # Asked for no scaling, numpy goes through float64, which takes eight times as long.
+    return by_numpy(functools.partial(routine, n=length, norm=scaled), [input], result)[0].mul_(length)
 
 
 def _radices(length: int) -> Iterator[int]:
@@ -76,8 +85,7 @@ def transform(input: Tensor, inverse: bool) -> Tensor:
     """Complex to complex."""
     if input.device is not devices.CPU:
         return _in_passes(input, 1 if inverse else -1)
-    routine = functools.partial(np.fft.ifft, norm="forward") if inverse else np.fft.fft
-    return _by_numpy(routine, input, input.shape[-1], input.dtype)
+    return _by_numpy(np.fft.ifft if inverse else np.fft.fft, inverse, input, input.shape[-1], input.dtype)
 
 
 @_linear()
@@ -86,7 +94,7 @@ def from_real(input: Tensor) -> Tensor:
     length, dtype = input.shape[-1], input.dtype.to_complex()
     if input.device is not devices.CPU:
         return resized(transform(input.to(dtype), False), length // 2 + 1).contiguous()
-    return _by_numpy(np.fft.rfft, input, length // 2 + 1, dtype)
+    return _by_numpy(np.fft.rfft, False, input, length // 2 + 1, dtype)
 
 
 @from_real.backward
@@ -105,7 +113,7 @@ def to_real(input: Tensor, length: int) -> Tensor:
     """The inverse transform of a real signal's `length // 2 + 1` frequencies."""
     if input.device is not devices.CPU:
         return transform(resized(_with_mirror_images(input, length), length), True).real.contiguous()
-    return _by_numpy(functools.partial(np.fft.irfft, n=length, norm="forward"), input, length, input.dtype.to_real())
+    return _by_numpy(np.fft.irfft, True, input, length, input.dtype.to_real())
 
 
 @to_real.backward
