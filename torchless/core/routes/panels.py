@@ -55,17 +55,30 @@ def in_words(matrix: Tensor, layout: Layout) -> Tensor:
     return wrap(matrix._storage, words, matrix._offset // together)
 
 
-def route(out: Layout, left: Layout, right: Layout) -> Callable[[Tensor, Tensor], Tensor]:
-    (rows, depth), lanes = left.shape, llvm.vector_lanes()
-    steps, width, chosen = depth * left.dtype.itemsize // 4, panel_width(lanes), unit(left.dtype, depth, out.shape[1])
+@functools.lru_cache(CACHE_ENTRIES)
+def _arrangement(matrix: Layout) -> tuple[Layout, Layout]:
+    """The panels' memory, and their part of it."""
+    (rows, depth), lanes = matrix.shape, llvm.vector_lanes()
+    steps, width = depth * matrix.dtype.itemsize // 4, panel_width(lanes)
     count, room = -(-rows // width), -(-steps // lanes) * lanes  # steps are written a whole square at a time
-    whole = packed((count, room, width), dtypes.float32, out.device)
-    arranged = strided((count, steps, width), whole.strides, dtypes.float32, out.device)
+    whole = packed((count, room, width), dtypes.float32, matrix.device)
+    return whole, strided((count, steps, width), whole.strides, dtypes.float32, matrix.device)
+
+
+def in_panels(matrix: Tensor) -> Tensor:
+    whole, arranged = _arrangement(matrix._layout)
+    panels = wrap(uninitialised(whole)._storage, arranged)
+    fusion.launch(panel_products.into_panels, [panels], matrix)
+    return panels
+
+
+def route(out: Layout, left: Layout, right: Layout) -> Callable[[Tensor, Tensor], Tensor]:
+    depth = left.shape[1]
+    chosen = unit(left.dtype, depth, out.shape[1])
     by_column = strided(right.shape[::-1], right.strides[::-1], right.dtype, right.device)
 
     def run(first: Tensor, second: Tensor) -> Tensor:
-        panels, result = wrap(uninitialised(whole)._storage, arranged), uninitialised(out)
-        fusion.launch(panel_products.into_panels, [panels], wrap(first._storage, left, first._offset))
+        panels, result = in_panels(wrap(first._storage, left, first._offset)), uninitialised(out)
         weight, work = in_words(second, by_column), out.numel * depth // 16
         fusion.launch(panel_products.by_panels, [result], panels, weight, work=work, unit=chosen)
         return result

@@ -11,26 +11,11 @@ from torch.nn import functional as F
 from torch.nn import init
 from torch.nn.modules._layer import new_parameter, settings
 from torch.nn.modules.module import Module
+from torchless.core.ops.nn import recurrent
+from torchless.core.ops.nn.recurrent import State
+from torchless.mappings.kernels.cpu.recurrent_sweeps import WEIGHTS_GATES
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
-
-State = tuple[Tensor, ...]  # the hidden values, then an LSTM's cell values
-_GATES = {"RNN_TANH": 1, "RNN_RELU": 1, "GRU": 3, "LSTM": 4}
-
-
-def _step(mode: str, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    """The next state, given the input's and the hidden values' contributions to the gates."""
-    if mode == "GRU":
-        width = 2 * state[0].shape[-1]
-        reset, keep = (from_input[..., :width] + from_hidden[..., :width]).sigmoid().chunk(2, -1)
-        candidate = (from_input[..., width:] + reset * from_hidden[..., width:]).tanh()
-        return (candidate + keep * (state[0] - candidate),)
-    gates = from_input + from_hidden
-    if mode == "LSTM":
-        admit, keep, candidate, emit = gates.chunk(4, -1)
-        cell = keep.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
-        return emit.sigmoid() * cell.tanh(), cell
-    return (gates.tanh() if mode == "RNN_TANH" else gates.relu(),)
 
 
 def _plain_mode(nonlinearity: str) -> str:
@@ -92,7 +77,7 @@ class RNNBase(_Recurrent):
         self.bidirectional, self.proj_size = bidirectional, proj_size
         self._check_settings()
         self.dropout = float(dropout)
-        gates, width = _GATES[mode] * hidden_size, proj_size or hidden_size
+        gates, width = WEIGHTS_GATES[mode] * hidden_size, proj_size or hidden_size
         self._all_weights: list[list[str]] = []
         for layer in range(num_layers):
             shapes: dict[str, Any] = {"weight_ih": (gates, width * len(self._directions) if layer else input_size)}
@@ -108,7 +93,7 @@ class RNNBase(_Recurrent):
         self.reset_parameters()
 
     def _check_settings(self) -> None:
-        if self.mode not in _GATES:
+        if self.mode not in WEIGHTS_GATES:
             raise ValueError(f"Unrecognized RNN mode: {self.mode}")
         if isinstance(self.dropout, bool) or not isinstance(self.dropout, Real) or not 0 <= self.dropout <= 1:
             raise ValueError("dropout should be a number in range [0, 1]")
@@ -208,20 +193,8 @@ class RNNBase(_Recurrent):
         self, suffix: str, rows: Tensor, sizes: list[int], state: State, backwards: bool
     ) -> tuple[Tensor, State]:
         roles = "weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr"
-        weight_ih, bias_ih, weight_hh, bias_hh, projection = (getattr(self, role + suffix, None) for role in roles)
-        order = slice(None, None, -1 if backwards else 1)
-        outputs = []
-        for from_input in F.linear(rows, weight_ih, bias_ih).split(sizes)[order]:
-            count = len(from_input)
-            active = tuple(part[:count] for part in state)
-            active = _step(self.mode, from_input, F.linear(active[0], weight_hh, bias_hh), active)
-            if projection is not None:
-                active = F.linear(active[0], projection), active[1]
-            outputs.append(active[0])
-            state = (
-                active if count == sizes[0] else tuple(torch.cat([new, old[count:]]) for new, old in zip(active, state))
-            )
-        return torch.cat(outputs[order]), state
+        weight_ih, bias_ih, *inner = (getattr(self, role + suffix, None) for role in roles)
+        return recurrent.sweep(self.mode, backwards, sizes, F.linear(rows, weight_ih, bias_ih), state, *inner)
 
     def extra_repr(self) -> str:
         return self._describe(proj_size=0, num_layers=1, bias=True, batch_first=False, dropout=0, bidirectional=False)
@@ -270,7 +243,7 @@ class RNNCellBase(_Recurrent):
             if part.dim() not in (1, 2):
                 raise ValueError(f"{type(self).__name__}: Expected hidden to be 1D or 2D, got {part.dim()}D instead")
         state = self._first_state(hx, input, [(*input.shape[:-1], self.hidden_size)] * (2 if mode == "LSTM" else 1))
-        return _step(
+        return recurrent.step(
             mode, F.linear(input, self.weight_ih, self.bias_ih), F.linear(state[0], self.weight_hh, self.bias_hh), state
         )
 
@@ -302,7 +275,7 @@ class LSTMCell(RNNCellBase):
     def __init__(
         self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None, dtype: Any = None
     ) -> None:
-        super().__init__(input_size, hidden_size, bias, _GATES["LSTM"], device, dtype)
+        super().__init__(input_size, hidden_size, bias, WEIGHTS_GATES["LSTM"], device, dtype)
 
     def forward(self, input: Tensor, hx: State | None = None) -> State:
         return self._advance("LSTM", input, hx)
@@ -312,7 +285,7 @@ class GRUCell(RNNCellBase):
     def __init__(
         self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None, dtype: Any = None
     ) -> None:
-        super().__init__(input_size, hidden_size, bias, _GATES["GRU"], device, dtype)
+        super().__init__(input_size, hidden_size, bias, WEIGHTS_GATES["GRU"], device, dtype)
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         return self._advance("GRU", input, hx)[0]
