@@ -87,6 +87,22 @@ def test_transposed_convolution(device, expect):
     check_with_gradients(expect, F.conv_transpose2d(x, weight, None, 2, 1, 1, 2), x, weight)
 
 
+@pytest.mark.parametrize(
+    ("input", "weight", "settings"),
+    [
+        ((2, 4, 9), (4, 3, 2), (5, 3, 4, 2, 1)),
+        ((1, 2, 1, 1), (2, 1, 3, 3), (2, 1, 0, 1, 1)),
+        ((2, 2, 3, 1, 4), (2, 3, 2, 3, 3), ((1, 2, 3), (0, 1, 4), 0, 1, (2, 1, 2))),
+        ((5, 3, 64, 64), (3, 12, 4, 4), (2, 1, 0, 1, 1)),  # a few images at a time
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_transposed_convolution_with_strides(input, weight, settings, dtype, expect):
+    function = getattr(F, f"conv_transpose{len(input) - 2}d")
+    result = function(torch.randn(input, dtype=dtype), torch.randn(weight, dtype=dtype), None, *settings)
+    expect([result.shape, result.flatten()[:: result.numel() // 90 + 1]])
+
+
 def test_convolution_keeps_channels_last(expect):
     x = torch.randn(2, 3, 5, 5).to(memory_format=torch.channels_last)
     result = F.conv2d(x, torch.randn(4, 3, 3, 3))

@@ -53,3 +53,16 @@ def test_order_statistic(name, expect):
 def test_searchsorted(right, device, expect):
     rows = torch.tensor([[-2.0, 0, 0, 3], [3, 3, 3, math.inf]], device=device)
     expect(torch.searchsorted(rows, torch.tensor([SPECIAL, SPECIAL], device=device), right=right))
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 16])
+def test_a_few_of_a_long_row(count, expect):
+    rows = torch.stack([torch.randn(2500), torch.arange(2500.0), -torch.arange(2500.0)])
+    rows[0, 77] = torch.nan
+    expect([*rows.topk(count), *rows.topk(count, largest=False), rows.t().kthvalue(count, 0).indices])
+
+
+@pytest.mark.parametrize("largest", [2**31 - 1, 2**31, 2**63 - 1])
+def test_wide_integers_on_both_sides_of_32_bits(largest, expect):
+    values = torch.tensor([3, largest, -largest - 1, 3, 0, largest])
+    expect([*values.sort(stable=True), *values.sort(stable=True, descending=True), values.unique()])

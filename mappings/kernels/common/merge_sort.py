@@ -5,7 +5,10 @@ from collections.abc import Callable
 from tinygrad import UOp, dtypes
 
 from torchless.mappings.language.declare import pointwise
+from torchless.mappings.language.fusable import fusable
 from torchless.mappings.language.kernel import Array, Index, Kernel
+
+_RUN = 256  # keys that are computed together
 
 
 @pointwise(result="int64")
@@ -77,3 +80,27 @@ def search(k: Kernel, out: Array, values: Array, rows: Array, steps: Index, *, r
             return ((bound > value) if right else (bound > value) | bound.eq(value)).logical_not()
 
         out[index] = _bisect(k, 0, rows.shape[-1], steps, is_before)
+
+
+@fusable(reads_once=(1,))
+def smallest_keys(k: Kernel, heap: Array, keys: Array, depth: Index) -> None:
+    """Each row's smallest, in any order. `heap` has the largest of them first, and at most `depth` levels."""
+    count = heap.shape[1]
+    with k.parallel(heap.shape[:1]) as (row,):
+        hole, run = k.scratch(k.index_dtype), k.scratch(dtypes.int64, _RUN)
+        with k.loop(count) as at:
+            heap[row, at] = UOp.const(dtypes.int64.max, dtypes.int64)
+        with k.loop((keys.shape[1] + _RUN - 1) // _RUN) as block:
+            length = k.settle((-block * _RUN + keys.shape[1]).minimum(_RUN))
+            with k.loop(length) as at:
+                run[at] = keys[row, block * _RUN + at]
+            with k.loop(length) as at, k.when(run[at] < heap[row, 0]):
+                hole[0] = 0
+                with k.loop(depth), k.when(hole[0] * 2 + 1 < count):
+                    left = k.settle(hole[0] * 2 + 1)
+                    right = k.settle((left + 1).minimum(count - 1))
+                    child = k.settle((heap[row, left] < heap[row, right]).where(right, left))
+                    with k.when(run[at] < heap[row, child]):
+                        heap[row, hole[0]] = heap[row, child]
+                        hole[0] = child
+                heap[row, hole[0]] = run[at]

@@ -15,6 +15,7 @@ from torchless.core.tensor import Tensor, devices, dtypes, empty, strides
 from torchless.core.tensor.layout import expanded
 from torchless.mappings.kernels.common import merge_sort
 
+_FEW = 128  # of so many values one is wanted, or fewer: a heap then seldom changes
 _SHARE = 16  # values that a GPU thread merges after one bisection, about the logarithm of a long row
 
 
@@ -30,12 +31,17 @@ def sorted_order(input: Tensor, descending: bool = False, count: int | None = No
     keys = elementwise(merge_sort.sort_key, descending=descending)(input.detach()).reshape(math.prod(outer), length)
     if input.device is not devices.CPU:
         return _merge_sorted(keys.contiguous())[:, :count].contiguous().view(*outer, count)
-    if input.dtype.itemsize > 4 or length >> 32:
+    if length >> 32 or (
+        input.dtype.itemsize > 4 and not -(1 << 31) <= as_array(keys).min() <= as_array(keys).max() < 1 << 31
+    ):
         return from_array(as_array(keys).argsort(kind="stable")[:, :count].reshape(*outer, count))
     # With its position in the low bits each key is unique, so numpy's much faster unstable sort will do.
     keys = keys << 32 | positions(length, keys.device)
+    if count * _FEW <= length:
+        candidates, keys = keys, empty((len(keys), count), dtypes.int64, keys.device)
+        fusion.launch(merge_sort.smallest_keys, [keys], candidates, count.bit_length() - 1)
     tagged = as_array(keys)
-    if count < length:
+    if count < keys.shape[1]:
         tagged.partition(count - 1)
     return from_array((np.sort(tagged[:, :count]) & 0xFFFFFFFF).reshape(*outer, count))
 

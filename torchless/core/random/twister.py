@@ -14,10 +14,10 @@ from torchless.core.random.stream import Stream
 from torchless.core.tensor import Tensor, devices, dtypes, empty
 from torchless.core.tensor.dtypes import dtype as DType
 from torchless.engine.environment import fork_safe_lock
+from torchless.mappings.kernels.cpu.box_muller import BLOCK, normal_blocks
 from torchless.mappings.kernels.cpu.shuffle import shuffle
 
 _CHUNK = 1 << 15  # values drawn at once: the temporaries stay in the cache
-_BLOCK = 16  # normal values that are made together
 _WORDS = 624
 # Seed, words left, seeded, position, the words, and the cached normal value with its flag.
 _STATE = struct.Struct(f"=QiiQ{_WORDS * 8}s8xd8xi12x")
@@ -35,10 +35,10 @@ def _stored(values: Any, dtype: DType) -> np.ndarray:
         return np.asarray(values, dtype._numpy)
 
 
-def _in_chunks(count: int, dtype: DType, draw: Callable[[int], np.ndarray], drawn: int | None = None) -> Tensor:
-    """A tensor whose first `drawn` values (by default all) come from `draw`, which returns them as they are stored."""
+def _in_chunks(count: int, dtype: DType, draw: Callable[[int], np.ndarray]) -> Tensor:
+    """`draw` returns values as they are stored."""
     result = empty((count,), dtype, devices.CPU)
-    target = as_array(result)[:drawn]
+    target = as_array(result)
     for start in range(0, len(target), _CHUNK):
         target[start : start + _CHUNK] = draw(min(_CHUNK, len(target) - start))
     return result
@@ -110,7 +110,7 @@ class Twister(Stream):
 
     def normals(self, count: int) -> np.ndarray:
         """The same values as that many calls of `one_normal`."""
-        if count < _BLOCK:
+        if count < BLOCK:
             return np.array([self.one_normal() for _ in range(count)])
         kept = [] if self.spare_normal is None else [self.spare_normal]
         turns, radii = self.doubles((count - len(kept) + 1) // 2 * 2).reshape(-1, 2).T
@@ -118,12 +118,6 @@ class Twister(Stream):
         values = np.concatenate([kept, np.stack([radii * np.cos(turns), radii * np.sin(turns)], 1).ravel()])
         self.spare_normal = float(values[count]) if len(values) > count else None
         return values[:count]
-
-    def _normal_blocks(self, count: int, units: Callable[[int], np.ndarray]) -> np.ndarray:
-        values = units(count).reshape(-1, 2, _BLOCK // 2)
-        radii, turns = np.sqrt(-2 * np.log(1 - values[:, 0])), values[:, 1] * math.tau
-        values[:, 0], values[:, 1] = radii * np.cos(turns), radii * np.sin(turns)
-        return values.ravel()
 
     def uniform(self, count: int, dtype: DType, low: float = 0.0, high: float = 1.0) -> Tensor:
         units, real = (self.doubles, np.float64) if dtype is dtypes.float64 else (self.singles, np.float32)
@@ -141,18 +135,21 @@ class Twister(Stream):
         return _in_chunks(count, dtypes.float64, self.doubles)
 
     def normal(self, count: int, dtype: DType, mean: float, std: float, in_blocks: bool) -> Tensor:
-        if count < _BLOCK or not in_blocks:
+        if count < BLOCK or not in_blocks:
             return _in_chunks(count, dtype, lambda count: _stored(self.normals(count) * std + mean, dtype))
         units = self.doubles if dtype is dtypes.float64 else self.singles
+        result, rest = empty((count,), dtype, devices.CPU), count % BLOCK
+        numbers = [fusion.Number(number, dtypes.computed(dtype)) for number in (mean, std)]
 
-        def draw(count: int) -> np.ndarray:
-            return _stored(self._normal_blocks(count, units) * std + mean, dtype)
+        def draw(start: int, end: int) -> None:
+            drawn = from_array(units(end - start))
+            fusion.launch(normal_blocks, [result[start:end]], drawn, *numbers, work=8 * (end - start))
 
-        rest = count % _BLOCK
-        result = _in_chunks(count, dtype, draw, count - rest)
+        for start in range(0, count - rest, _CHUNK):
+            draw(start, min(start + _CHUNK, count - rest))
         if rest:
             units(rest if dtype.itemsize >= 4 else 0)  # PyTorch draws these and then overwrites them
-            as_array(result)[-_BLOCK:] = draw(_BLOCK)
+            draw(count - BLOCK, count)
         return result
 
     def integers(self, count: int, dtype: DType, low: int, span: int, wide: bool) -> Tensor:

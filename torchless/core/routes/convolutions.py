@@ -16,6 +16,7 @@ from torchless.core.routes.matmul import multiply
 from torchless.core.tensor import Tensor, devices, dtypes, empty
 from torchless.core.tensor.layout import Layout, Shape, image_pieces, packed
 from torchless.mappings.kernels.common import depthwise
+from torchless.mappings.kernels.cpu import col2im
 
 _CPU_SCRATCH, _GPU_SCRATCH = 1 << 21, 1 << 26  # values of unfolded input at a time
 
@@ -172,9 +173,19 @@ def input_gradient(gradient: Tensor, weight: Tensor, geometry: Geometry, sizes: 
         mirrored = weight.flip(tuple(range(2, rank + 2))) if max(kernel) > 1 else weight
         return correlate(gradient, mirrored.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1), reverse)
     matrices = weight.reshape(groups, filters // groups, -1).transpose(1, 2)
-    columns = multiply(matrices, _by_group(gradient, groups), precise).view(
-        shape[1], *kernel, len(gradient), *gradient.shape[2:]
-    )
+
+    def windows(images: Tensor) -> Tensor:
+        found = multiply(matrices, _by_group(images, groups), precise)
+        return found.view(shape[1], *kernel, len(images), *images.shape[2:])
+
+    if gradient.is_cpu and min(geometry.before) >= 0:
+        result, per_image = empty(shape, precise, gradient.device), math.prod((shape[1], *kernel, *gradient.shape[2:]))
+        count = max(max(_CPU_SCRATCH, weight.numel()) // per_image, 1)
+        for target, images in zip(result.split(count), gradient.split(count), strict=True):
+            columns = windows(images)
+            fusion.launch(col2im.add_windows, [target], columns, *geometry.stride, *geometry.dilation, *geometry.before)
+        return result
+    columns = windows(gradient)
     reached = [
         (own - 1) * step + gap * (taps - 1) + 1
         for own, step, gap, taps in zip(gradient.shape[2:], geometry.stride, geometry.dilation, kernel, strict=True)
