@@ -191,3 +191,25 @@ def test_softmax_over_channels(expect):
     x = torch.randn(2, 3, 5, 4) * 30
     x[0, :, 0, 0], x[0, 1, 0, 1], x[0, 1, 0, 2] = -torch.inf, torch.nan, -torch.inf
     expect([x.softmax(1), x.log_softmax(1), x.bfloat16().softmax(0)])
+
+
+@pytest.mark.parametrize("sizes", [(3, 75, 300, 83), (1, 541, 70, 281), (1, 17, 1100, 270)], ids=str)
+def test_packed_tiles_in_every_layout(sizes, expect):
+    batch, rows, depth, columns = sizes
+    left, right = torch.randn(batch, rows, depth + 3)[..., 2:-1], torch.randn(batch, depth, columns) / 8
+    for first in (left, left.mT.contiguous().mT):
+        expect([digest(first @ second) for second in (right, right.mT.contiguous().mT, right[0])], **CLOSE)
+
+
+def test_winograd_with_channels_last(expect):
+    x = torch.randn(3, 32, 19, 22).to(memory_format=torch.channels_last).requires_grad_()
+    weight = noise("cpu", 48, 32, 3, 3, scale=0.1)
+    check_with_gradients(expect, F.conv2d(F.silu(x), weight, padding=1), x, weight)
+
+
+@pytest.mark.parametrize(("shape", "groups"), [((1, 15, 19, 23), 5), ((3, 1080, 2, 3), 9)], ids=str)
+def test_group_norm_with_channels_last(shape, groups, expect):
+    x = (torch.randn(shape) + 2).to(memory_format=torch.channels_last).requires_grad_()
+    check_with_gradients(expect, F.group_norm(x, groups), x)
+    expect(F.group_norm(x.detach().bfloat16(), groups)[:, ::50, -1].contiguous())
+    expect(digest(F.rms_norm(x.unflatten(1, (groups, -1)), (shape[1] // groups, *shape[2:]))), **CLOSE)

@@ -11,7 +11,7 @@ from torchless.mappings.language.fusable import fusable
 from torchless.mappings.language.kernel import Array, Kernel
 
 _RUN = 4096  # values that are summed before they join the total, which keeps a long sum accurate
-_ACROSS = 512
+ACROSS, _PIXELS = 512, 256  # neighbours that are reduced together, and their `_RUN`
 
 
 @fusable(reads_once=(1,))
@@ -48,8 +48,8 @@ def softmax_across(k: Kernel, out: Array, source: Array, *, logarithm: bool) -> 
     """Over the last dimension but one, on the CPU: each pass runs along the last, where values are neighbours."""
     *outer, depth, width = out.shape
     dtype = out.format.computed
-    with k.tiles([*outer, width], _ACROSS) as (index, start, count):
-        tops, totals = k.scratch(dtype, _ACROSS), k.scratch(dtype, _ACROSS)
+    with k.tiles([*outer, width], ACROSS) as (index, start, count):
+        tops, totals = k.scratch(dtype, ACROSS), k.scratch(dtype, ACROSS)
         with k.loop(count) as at:
             tops[at], totals[at] = -math.inf, 0
         with k.loops([depth, count]) as (step, at):
@@ -85,6 +85,49 @@ def statistics(k: Kernel, scale: Array, mean: Array, source: Array, eps: UOp, *,
         variance = average(lambda *at: (source[*row, *at] - centre).square())
         with k.leader():
             mean[row], scale[row] = centre, 1 / (variance + eps).sqrt()
+
+
+def statistics_across(
+    k: Kernel, scale: Array, mean: Array, source: Array, eps: UOp, share: UOp, *, centred: bool
+) -> None:
+    """The same on the CPU for (images, groups, channels, pixels), where all channels of a pixel are neighbours.
+
+    A piece of work is a `share` of the groups, with at most `ACROSS` channels.
+    """
+    (images, groups, channels, pixels), dtype = source.shape, mean.format.computed
+    with k.parallel([images, (share + groups - 1) // share]) as (image, part):
+        centres, sums, totals = (k.scratch(dtype, ACROSS) for _ in range(3))
+        first = k.settle(part * share)
+        count = k.settle((groups - first).minimum(share))
+        width = k.settle(count * channels)
+
+        def add_up(term: Callable[[UOp], UOp]) -> None:
+            with k.loop(width) as at:
+                totals[at] = 0
+            with k.loop((pixels + _PIXELS - 1) // _PIXELS) as run:
+                with k.loop(width) as at:
+                    sums[at] = 0
+                with k.loops([(pixels - run * _PIXELS).minimum(_PIXELS), width]) as (step, at):
+                    sums[at] = sums[at] + term(source[image, first, at, run * _PIXELS + step] - centres[at])
+                with k.loop(width) as at:
+                    totals[at] = totals[at] + sums[at]
+
+        def average(group: UOp) -> UOp:
+            total = k.fold("sum", dtype, [channels], lambda at: totals[group * channels + at])
+            return k.settle(total / k.settle(channels * pixels, dtype))
+
+        with k.loop(width) as at:
+            centres[at] = 0
+        if centred:
+            add_up(lambda value: value)
+            with k.loop(count) as group:
+                centre = average(group)
+                with k.loop(channels) as at:
+                    centres[group * channels + at] = centre
+        add_up(UOp.square)
+        with k.loop(count) as group:
+            mean[image, first + group] = centres[group * channels]
+            scale[image, first + group] = 1 / (average(group) + eps).sqrt()
 
 
 @pointwise(kinds="f")

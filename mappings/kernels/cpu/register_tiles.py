@@ -43,18 +43,20 @@ def multiply(
     resume: UOp | None = None,
     paired: bool = False,
     hint: Callable[[UOp, UOp], None] | None = None,
+    origin: Index = 0,
 ) -> None:
-    """`other` is (lines, steps). `sums` has room for a multiple of `LINES`, and with `resume` is added to.
+    """`other` is (lines, steps). `sums` has room from `origin` on for a multiple of `LINES`. `resume` adds to it.
 
     With `paired`, each value is a word of two bfloat16. `hint` is for operands that are not cached: it gets the
     numbers of each group of lines and each stretch of steps, and fetches a little of what comes after this product.
     """
     (memory, corner, line_stride, step_stride), lanes, width = other, k.lanes, panel_width(k.lanes)
     lines, used, steps = (k.settle(size, k.index_dtype) for size in (lines, panel.used, panel.steps))
+    base = k.settle(origin, k.index_dtype)
 
     def tile(group: UOp, starts: list[UOp], offset: Index, vectors: int) -> None:
         running = k.scratch(dtypes.float32, LINES * vectors * lanes)
-        kept, first = k.settle(group * (LINES * width) + offset), k.settle(panel.start + offset, k.index_dtype)
+        kept, first = k.settle(base + group * (LINES * width) + offset), k.settle(panel.start + offset, k.index_dtype)
         places = [[(line * vectors + at) * lanes for at in range(vectors)] for line in range(LINES)]
         homes = {place: line * width + at * lanes for line, own in enumerate(places) for at, place in enumerate(own)}
         for place in homes:

@@ -98,7 +98,16 @@ def _interleave(k: Kernel, pixels: Memory, target: UOp, source: Array, origin: S
                 pixels[(target + start + step * lanes + pixel) * lanes] = values
 
 
-def _turn_squares(k: Kernel, out: Array, source: Array, grid: Grid, transform: _Transform, side: int) -> None:
+def _copy(k: Kernel, pixels: Memory, target: UOp, source: Array, origin: Sequence[UOp], length: UOp) -> None:
+    """The same for whole vectors of channels that are neighbours already."""
+    image, first_channel, position = origin
+    with k.loop(length) as at, k.loop(k.lanes) as lane:
+        pixels[(target + at) * k.lanes + lane] = source[image, first_channel + lane, 0, position + at]
+
+
+def _turn_squares(
+    k: Kernel, out: Array, source: Array, grid: Grid, transform: _Transform, side: int, channels_last: bool
+) -> None:
     """From (images, channels, frames, pixels) to (36, blocks, tiles, lanes). Each frame counts as more channels."""
     lanes, images, zero = k.lanes, source.shape[0], MOST_PIXELS + k.lanes
     bands, segments = (grid.down + grid.band - 1) // grid.band, (grid.across + grid.segment - 1) // grid.segment
@@ -114,7 +123,8 @@ def _turn_squares(k: Kernel, out: Array, source: Array, grid: Grid, transform: _
         is_one_run = columns.eq(grid.width)
         with k.loop(is_one_run.where(1, rows)) as row:
             origin = image, block * lanes, k.settle((first_row + row) * grid.width + first_column)
-            _interleave(k, pixels, k.settle(row * columns), source, origin, is_one_run.where(rows * columns, columns))
+            read = _copy if channels_last else _interleave
+            read(k, pixels, k.settle(row * columns), source, origin, is_one_run.where(rows * columns, columns))
 
         def offsets(start: UOp, count: UOp, pitch: Index) -> list[UOp]:
             return [
@@ -137,13 +147,13 @@ def _turn_squares(k: Kernel, out: Array, source: Array, grid: Grid, transform: _
                     out.memory[place + out.strides[0] * point] = value
 
 
-def turn_patches(k: Kernel, out: Array, source: Array, *grid: UOp) -> None:
-    _turn_squares(k, out, source, Grid(*grid), _turn_patch, 6)
+def turn_patches(k: Kernel, out: Array, source: Array, *grid: UOp, channels_last: bool) -> None:
+    _turn_squares(k, out, source, Grid(*grid), _turn_patch, 6, channels_last)
 
 
-def turn_gradients(k: Kernel, out: Array, source: Array, *grid: UOp) -> None:
+def turn_gradients(k: Kernel, out: Array, source: Array, *grid: UOp, channels_last: bool) -> None:
     """The same for the gradient of each tile of the result."""
-    _turn_squares(k, out, source, Grid(*grid), _adjoint(_turn_back, 6), 4)
+    _turn_squares(k, out, source, Grid(*grid), _adjoint(_turn_back, 6), 4, channels_last)
 
 
 def _locate(k: Kernel, tile: UOp, down: UOp, across: UOp) -> tuple[UOp, UOp, UOp]:

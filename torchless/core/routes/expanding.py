@@ -115,13 +115,13 @@ def _panels(weight: Blocked, by_rows: bool, dtype: dtypes.dtype) -> Iterator[tup
 def _by_panels(left: Tensor, weight: Blocked, columns: int, along_the_sum: bool, dtype: dtypes.dtype) -> Tensor:
     carrier = dtypes.float32 if left.is_cpu else left.dtype
     left = matmul.for_blas(left.to(carrier))
-    # Cut along the sum, no operand is packed twice by BLAS. Our own kernel packs no weight.
-    in_place = (
-        along_the_sum
-        and left.is_cpu
-        and panels.suits(left._layout, packed((left.size(1), columns), carrier, left.device, (1, 0)))
-    )
-    accumulates = not in_place and matmul.accumulates(left._layout, columns)
+    by_column = packed((left.size(1), columns), carrier, left.device, (1, 0))
+    if along_the_sum and left.is_cpu and panels.suits(left._layout, by_column):
+        arranged, result = panels.in_panels(left), uninitialised(packed((len(left), columns), dtype, left.device))
+        for start, panel in _panels(weight, True, carrier):
+            panels.multiply_into(result.narrow(1, start, len(panel)), arranged, panel, panel._layout)
+        return result
+    accumulates = matmul.accumulates(left._layout, columns)  # cut along the sum, no operand is packed twice
     result = uninitialised(packed((len(left), columns), dtypes.float32 if accumulates else dtype, left.device))
     for start, panel in _panels(weight, along_the_sum != accumulates, carrier):
         panel = panel.t() if along_the_sum else panel

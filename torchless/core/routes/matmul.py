@@ -12,6 +12,7 @@ from torchless.core.tensor import Tensor, allocated, dtypes, uninitialised, wrap
 from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, packed
 from torchless.engine.backends.cpu.cpu_device import pool
 from torchless.mappings.kernels.common import matmul_loops
+from torchless.mappings.kernels.cpu import packed_products
 
 _FEW = 3  # up to this many rows, reading the other operand is the whole cost, and BLAS would copy it first
 _SOME = 32  # up to this many, sums in place still beat that copy; twice as many where it would also widen
@@ -54,7 +55,8 @@ def route(left: Layout, right: Layout, dtype: dtypes.dtype) -> Route:
             return _composed(_widened, out, left, right)
         if not _suits_blas(left) or not _suits_blas(right):
             return _composed(_repacked, out, left, right)
-        return _launched(matmul_loops.blas_tiles, out, left, right, *_tile(out, work), work=work // 16)
+        kernel, tile, options = _in_tiles(out, left, right)
+        return _launched(kernel, out, left, right, *tile, **options)
     if right.strides[-1] == 1 and columns > _FEW and not dtype.is_complex:
         tiles = -(-columns // (matmul_loops.WIDEST * pool.count)) * pool.count
         width = -(-columns // (tiles * 32)) * 32
@@ -123,6 +125,15 @@ def _in_real_parts(out: Layout, left: Tensor, right: Tensor) -> Tensor:
     return wrap(result._storage, out)
 
 
+def _in_tiles(out: Layout, left: Layout, right: Layout) -> tuple[Callable[..., None], tuple[int, int], dict[str, Any]]:
+    """The kernel for operands that suit BLAS, its piece of work and its options."""
+    work = out.numel * left.shape[-1]
+    if packing := panels.packing(left, right):
+        by_rows = stored_by_rows(left), stored_by_rows(right)
+        return packed_products.packed_tiles, packing, {"work": work // 16, "by_rows": by_rows}
+    return matmul_loops.blas_tiles, _tile(out, work), {"work": work // 16}
+
+
 def _tile(out: Layout, work: int) -> tuple[int, int]:
     """The fewest and squarest tiles that keep every thread equally busy, since each call copies its operands."""
     *_, rows, columns = out.shape
@@ -140,16 +151,8 @@ def _widened(out: Layout, left: Tensor, right: Tensor) -> Tensor:
     for piece in range(pieces):
         start, length = piece * columns // pieces, (piece + 1) * columns // pieces - piece * columns // pieces
         part, operand = wide.narrow(-1, start, length), for_blas(right.narrow(-1, start, length).float())
-        work = part.numel() * left.shape[-1]
-        fusion.launch(
-            matmul_loops.blas_tiles,
-            [part],
-            left,
-            operand,
-            *_tile(part._layout, work),
-            batch=part.ndim - 2,
-            work=work // 16,
-        )
+        kernel, tile, options = _in_tiles(part._layout, left._layout, operand._layout)
+        fusion.launch(kernel, [part], left, operand, *tile, batch=part.ndim - 2, **options)
     return wide.to(out.dtype)
 
 
@@ -160,9 +163,8 @@ def accumulates(left: Layout, columns: int) -> bool:
 
 def add_product(out: Tensor, left: Tensor, right: Tensor, keep: bool) -> None:
     """Add the product to `out`, or without `keep` store it there."""
-    work = out.numel() * len(right)
     if len(right) == 1:  # BLAS needs to tell rows from columns
         out.addcmul_(left, right) if keep else out.copy_(left * right)
         return
-    tile = _tile(out._layout, work)
-    fusion.launch(matmul_loops.blas_tiles, [out], left, right, *tile, batch=0, work=work // 16, keep=keep)
+    kernel, tile, options = _in_tiles(out._layout, left._layout, right._layout)
+    fusion.launch(kernel, [out], left, right, *tile, batch=0, keep=keep, **options)

@@ -1,4 +1,4 @@
-"""Fits products and convolutions to torchless's own kernels for x86 CPUs, which unlike BLAS copy no weight."""
+"""Fits products and convolutions to torchless's own kernels for x86 CPUs, where those are faster than BLAS."""
 
 import functools
 import math
@@ -12,12 +12,13 @@ from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, packed, s
 from torchless.engine.backends.cpu import amx
 from torchless.engine.backends.cpu.cpu_device import pool
 from torchless.engine.codegen import llvm
-from torchless.mappings.kernels.cpu import panel_convolution, panel_products
+from torchless.mappings.kernels.cpu import packed_products, panel_convolution, panel_products
 from torchless.mappings.kernels.cpu.register_tiles import LINES, panel_width
 
 _FEWEST_ROWS, _FEWEST_ROWS_FOR_MATRICES, _FEWEST_COLUMNS = 33, 5, 96
 _MOST_ROWS_WITH_AVX2 = 256  # whose panels are narrow. With more rows, BLAS earns back its copy of the weight
 _SHORTEST_SUMS = {dtypes.float32: 128, dtypes.bfloat16: 64}  # that make up for transposing the result
+_LEAST_PACKED_WORK = 1 << 22  # multiplications. Fewer would not earn back a kernel's compilation
 _CACHED_WEIGHTS, _FEWEST_FILTERS = 1 << 17, 96  # values for the second cache; filters that make up for unfolding
 
 
@@ -72,18 +73,39 @@ def in_panels(matrix: Tensor) -> Tensor:
     return panels
 
 
+def multiply_into(out: Tensor, panels: Tensor, weight: Tensor, layout: Layout) -> None:
+    """`layout` is the weight's, with a row for each column of the result."""
+    columns, depth = layout.shape
+    work, chosen = out._layout.numel * depth // 16, unit(layout.dtype, depth, columns)
+    fusion.launch(panel_products.by_panels, [out], panels, in_words(weight, layout), work=work, unit=chosen)
+
+
 def route(out: Layout, left: Layout, right: Layout) -> Callable[[Tensor, Tensor], Tensor]:
-    depth = left.shape[1]
-    chosen = unit(left.dtype, depth, out.shape[1])
     by_column = strided(right.shape[::-1], right.strides[::-1], right.dtype, right.device)
 
     def run(first: Tensor, second: Tensor) -> Tensor:
         panels, result = in_panels(wrap(first._storage, left, first._offset)), uninitialised(out)
-        weight, work = in_words(second, by_column), out.numel * depth // 16
-        fusion.launch(panel_products.by_panels, [result], panels, weight, work=work, unit=chosen)
+        multiply_into(result, panels, second, by_column)
         return result
 
     return run
+
+
+def packing(left: Layout, right: Layout) -> tuple[int, int] | None:
+    """The rows and panels in a piece of work of `packed_tiles`, or None where BLAS is faster."""
+    (*batch, rows, _), columns, lanes = left.shape, right.shape[-1], llvm.vector_lanes()
+    if lanes != 16 or left.dtype is not dtypes.float32 or min(rows, columns) < lanes:
+        return None
+    if math.prod(left.shape) * columns < _LEAST_PACKED_WORK:
+        return None
+    panels = -(-columns // panel_width(lanes))
+    down, across = -(-rows // packed_products.TALLEST), -(-panels // packed_products.MOST_PANELS)
+    while (pieces := math.prod(batch) * down * across) % pool.count and pieces < 4 * pool.count:
+        if across < panels and columns / across > rows / down:
+            across += 1
+        else:
+            down += 1
+    return -(-rows // (down * LINES)) * LINES, -(-panels // across)
 
 
 def suits_convolution(input: Layout, weight: Shape, geometry: Geometry, result: Shape) -> bool:

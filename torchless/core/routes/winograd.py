@@ -53,10 +53,12 @@ class _Turning(NamedTuple):
     memory: Layout
     turned: Layout  # (36, blocks of channels, tiles, lanes)
     grid: Grid
+    channels_last: bool
 
     def run(self, kernel: Callable[..., None], input: Tensor) -> Tensor:
         turned = wrap(uninitialised(self.memory)._storage, self.turned)
-        fusion.launch(kernel, [turned], wrap(input._storage, self.source, input._offset + self.offset), *self.grid)
+        source = wrap(input._storage, self.source, input._offset + self.offset)
+        fusion.launch(kernel, [turned], source, *self.grid, channels_last=self.channels_last)
         return turned
 
 
@@ -73,9 +75,9 @@ def _turning(input: Layout, before: Shape, piece: tuple[slice, slice], across: i
     segment = _covering(across, _covering(across, _WIDEST_SEGMENT))
     rows = _covering(down, _covering(down, (winograd_transforms.MOST_PIXELS // (segment * 4 + 2) - 2) // 4))
     grid = Grid(height, width, before[0], before[1], band.start, down, across, rows, segment)
-    return _Turning(
-        source, some.start * input.strides[0], packed((36 * plane,), dtypes.float32, input.device), turned, grid
-    )
+    memory = packed((36 * plane,), dtypes.float32, input.device)
+    channels_last = input.strides[1] == frames == 1 and channels % lanes == 0
+    return _Turning(source, some.start * input.strides[0], memory, turned, grid, channels_last)
 
 
 def _with_whole_images(input: Tensor) -> Tensor:

@@ -1,0 +1,72 @@
+"""Batches of float32 products in any layout, as in a backward pass. Each piece of work packs what it reads."""
+
+from tinygrad import UOp, dtypes
+
+from torchless.mappings.kernels.common.matmul_loops import matrix
+from torchless.mappings.kernels.cpu import register_tiles
+from torchless.mappings.kernels.cpu.register_tiles import CACHE_LINE, RUN, Panel, panel_width
+from torchless.mappings.language.fusable import fusable
+from torchless.mappings.language.kernel import Array, Kernel
+
+TALLEST, MOST_PANELS = 264, 4  # of a piece of work, whose sums and operands stay in the second cache
+
+
+@fusable(any_batch=(1, 2))
+def packed_tiles(
+    k: Kernel,
+    out: Array,
+    left: Array,
+    right: Array,
+    height: UOp,
+    panels: UOp,
+    *,
+    by_rows: tuple[bool, bool],
+    keep: bool = False,
+) -> None:
+    """A piece of work is `height` rows of some `panels` of columns. With `keep`, the result is added to.
+
+    `by_rows` says how each operand is stored.
+    """
+    (*batch_shape, rows, columns), depth, lanes, width = out.shape, left.shape[-1], k.lanes, panel_width(k.lanes)
+    span, pitch = k.settle(panels * width), TALLEST + CACHE_LINE // 2
+    tiles = (span + columns - 1) // span, (height + rows - 1) // height
+    with k.parallel([*batch_shape, *tiles]) as (*batch, across, down):
+        sums = k.scratch(dtypes.float32, MOST_PANELS * TALLEST * width)
+        panel, turned = k.scratch(dtypes.float32, MOST_PANELS * RUN * width), k.scratch(dtypes.float32, RUN * pitch)
+        top, edge = k.settle(down * height), k.settle(across * span)
+        lines, breadth = k.settle((rows - top).minimum(height)), k.settle((columns - edge).minimum(span))
+        count = k.settle((breadth + width - 1) // width)
+        with k.loop((depth + RUN - 1) // RUN) as stage:
+            start = k.settle(stage * RUN)
+            steps = k.settle((depth - start).minimum(RUN))
+            other = matrix(left, (*batch, top, start))
+            if not by_rows[0]:  # a step's values would be far from the last one's, and share its place in the cache
+                with k.loop(steps) as step, k.short_loop(lines) as line:
+                    turned[step * pitch + line] = left[*batch, top + line, start + step]
+                other = turned, 0, 1, pitch
+            if by_rows[1]:
+                with k.loop(steps) as step, k.loop(count) as which, k.loop(width) as at:
+                    column = which * width + at
+                    with k.when(column < breadth):
+                        panel[(which * RUN + step) * width + at] = right[*batch, start + step, edge + column]
+                    with k.when(column >= breadth):
+                        panel[(which * RUN + step) * width + at] = 0.0
+            else:
+                with k.loop((breadth + lanes - 1) // lanes) as vector:
+                    first = k.settle(vector * lanes)
+
+                    def read(lane: UOp, at: UOp) -> UOp:
+                        return right[*batch, start + at, (edge + first + lane).minimum(columns - 1)]
+
+                    place = k.settle(first // width * (RUN * width) + first % width)
+                    register_tiles.fill(k, panel, place, steps, dtypes.float32, read)
+            with k.loop(count) as which:
+                own = Panel(panel, k.settle(which * (RUN * width)), steps, (breadth - which * width).minimum(width))
+                register_tiles.multiply(k, sums, own, other, lines, stage > 0, origin=which * (TALLEST * width))
+        with (
+            k.loops([lines, count]) as (line, which),
+            k.short_loop((breadth - which * width).minimum(width)) as at,
+        ):
+            index = *batch, top + line, edge + which * width + at
+            total = sums[(which * TALLEST + line) * width + at]
+            out[index] = out[index] + total if keep else total
