@@ -21,7 +21,7 @@ import weakref
 
 import numpy as np
 import pytest
-from replays import SETTLED, assert_same, reasons, replay_count, settled
+from replays import SETTLED, assert_same, reasons, replay_count, reports, settled
 
 import torch
 from torch import nn
@@ -442,3 +442,48 @@ def test_python_is_left_as_it_was_after_an_error_in_a_recording():
 
 def test_asking_for_a_devices_module_does_not_stop_a_replay():
     settled(lambda x: x * torch.get_device_module("cpu").device_count(), torch.ones(2))
+
+
+def test_like_layers_put_off_their_attempts_once_two_are_declined():
+    class Layer(torch.nn.Module):
+        def __init__(self, counts):
+            super().__init__()
+            self.counts, self.calls = counts, 0
+
+        def forward(self, x):
+            if self.counts:
+                self.calls += 1
+            for _ in range(12):
+                x = x.cos()
+            return x
+
+    layers, x = [Layer(counts=at < 6) for at in range(7)], torch.ones(3)
+    compiled = torch.compile(torch.nn.Sequential(*layers))
+    with torch.no_grad():
+        for _ in range(20):
+            compiled(x)
+        assert sum(count for (name, _), count in reports().declined.items() if name.endswith(".Layer")) == 2
+        for _ in range(150):
+            compiled(x)
+        before = replay_count()
+        compiled(x)
+    assert replay_count() == before + 1
+    assert [layer.calls for layer in layers] == [171] * 6 + [0]
+
+
+def test_a_rare_declined_call_leaves_its_modules_alone_at_first():
+    inner, calls = torch.nn.Sequential(*[torch.nn.Tanh()] * 12), []
+
+    def function(x):
+        if len(x) > 1:
+            calls.append(1)
+        return inner(x)
+
+    compiled, rare = settled(function, torch.ones(1)), torch.ones(2)
+    before = replay_count()
+    for _ in range(16):
+        compiled(rare)
+    assert replay_count() == before
+    for _ in range(SETTLED):
+        assert_same(compiled(rare), inner(rare))
+    assert replay_count() > before

@@ -23,7 +23,9 @@ MOST_SIGNATURES, MOST_VARIANTS = 32, 4
 _CREDIT, _ATTEMPT, _REPLAY, _PYTHON = 160.0, -10.0, 0.8, 0.04
 _FIRST_WAIT = 128  # calls after a refusal, and four times as many after the next
 _STALE_AFTER = 8  # misses in a row
+_RARE_UNTIL = 16  # misses of one signature where others replay. Trying its modules costs more than that many calls
 _MOST_SURVEYS = 3
+_LIKE_REFUSALS = 2  # in a row among a class's modules, after which the others put off their first attempt
 _LONGEST_SLEEP = 256
 _MOST_SIGHTINGS = 256
 _LAUNCHES_FOR_A_MODULE = 12  # with fewer, a module's guard takes as long as its Python
@@ -32,6 +34,7 @@ _KEYED_BY_VALUE = (bool, int, float, str, type(None))
 _sites: weakref.WeakSet["Site"] = weakref.WeakSet()
 _module_sites: dict[int, "Site"] = {}
 _class_surveys: weakref.WeakKeyDictionary[type, Survey] = weakref.WeakKeyDictionary()
+_class_refusals: weakref.WeakKeyDictionary[type, dict[Hashable, int]] = weakref.WeakKeyDictionary()
 
 
 class _Signature:
@@ -92,7 +95,7 @@ class Site:
             roots = Call(function, args, kwargs).roots()
             for replay in signature.replays:
                 if replay.refusal is not None:
-                    self._decline(signature, Reason(replay.refusal))
+                    self._decline(key, signature, Reason(replay.refusal))
                     signature.replays = []
                     break
                 if (result := replay.run(roots)) is not MISSED:
@@ -111,6 +114,8 @@ class Site:
         if signature.misses > _STALE_AFTER and signature.replays:
             self._recorded.pop(key, signature)
             signature.replays = []
+        if not signature.wait and not signature.refusals and self._like_refusals().get(key, 0) >= _LIKE_REFUSALS:
+            self._put_off(signature)
         if not signature.wait and self._credit > 0 and records:
             return self._attempt(key, signature, call)
         signature.wait = max(signature.wait - 1, 0)
@@ -121,7 +126,8 @@ class Site:
         is_hopeless = signature.refusals or self._misses > 4 or self._credit <= 0
         if is_hopeless and not signature.refusals and self._misses == _STALE_AFTER:
             reports.note_declined(self.name, Reason("gets other sizes, numbers or state each time", *self._where))
-        return compiled.with_module_caller(_call_module if is_hopeless and records else None, *call)
+        is_rare = self._recorded and signature.misses <= _RARE_UNTIL
+        return compiled.with_module_caller(_call_module if is_hopeless and records and not is_rare else None, *call)
 
     def _first_sighting(self, key: Hashable) -> _Signature:
         """A call that comes once is not worth recording, and the first sets up what later ones only use."""
@@ -139,7 +145,7 @@ class Site:
             attempt = Attempt(call, signature.survey or inherited)
         except Declined as refusal:
             if signature.survey is not None:
-                self._decline(signature, refusal.reason)
+                self._decline(key, signature, refusal.reason)
                 return compiled.with_module_caller(_call_module, *call)
             attempt = Attempt(call, None)
         change = self._change(signature, call) if self._has_recorded and reports.logs_recordings() else None
@@ -148,13 +154,13 @@ class Site:
         if attempt.reason is not None and inherited and attempt.is_recording:
             signature.may_inherit = False  # the other call's survey may be to blame
         elif attempt.reason is not None:
-            self._decline(signature, attempt.reason)
+            self._decline(key, signature, attempt.reason)
         elif attempt.replay is not None:
             self._keep(key, signature, attempt.replay, signature.survey or inherited)
             if change is not None:
                 reports.note_recorded_again(self.name, ":".join(map(str, self._where)), change)
         elif signature.surveys == _MOST_SURVEYS:
-            self._decline(signature, Reason("takes another path through its Python each time"))
+            self._decline(key, signature, Reason("takes another path through its Python each time"))
         else:
             if signature.survey is not None:
                 attempt.survey.absorb(signature.survey)
@@ -171,8 +177,19 @@ class Site:
             f"its arguments are now ({', '.join(map(_brief, shown))}), with grad mode {'on' if mode.enabled else 'off'}"
         )
 
-    def _decline(self, signature: _Signature, reason: Reason) -> None:
+    def _decline(self, key: Hashable, signature: _Signature, reason: Reason) -> None:
         reports.note_declined(self.name, reason if reason.file else Reason(reason.text, *self._where))
+        counts = self._like_refusals()
+        if len(counts) > _MOST_SIGHTINGS:
+            counts.clear()
+        counts[key] = counts.get(key, 0) + 1
+        self._put_off(signature)
+
+    def _like_refusals(self) -> dict[Hashable, int]:
+        """By signature. A model's layers are alike, and a guard for each costs far more than the layer's call."""
+        return {} if self._class is None else _class_refusals.setdefault(self._class, {})
+
+    def _put_off(self, signature: _Signature) -> None:
         signature.wait = _FIRST_WAIT << 2 * signature.refusals
         signature.refusals += 1
         signature.survey, signature.surveys = None, 0
@@ -182,6 +199,7 @@ class Site:
             self.asleep = float("inf")
             return
         reports.recordings[self.name] += 1
+        self._like_refusals().pop(key, None)
         self._survey, self._has_recorded = survey, True
         signature.replays = [replay, *signature.replays[: MOST_VARIANTS - 1]]
         signature.survey, signature.wait = None, 1
@@ -210,6 +228,7 @@ def reset() -> None:
         site.reset()
     _module_sites.clear()
     _class_surveys.clear()
+    _class_refusals.clear()
 
 
 def _description(target: Any) -> tuple[str, tuple[Any, ...]]:
