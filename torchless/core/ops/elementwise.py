@@ -80,7 +80,9 @@ def add(input: Tensor, other: Any, addend: Tensor | None = None, *, alpha: Any =
 
 @op("sub", "sub_", "subtract", "subtract_", *operators("sub"))
 def sub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
-    if _dtype_of(input) is dtypes.bool or _dtype_of(other) is dtypes.bool:
+    first = input._layout.dtype if isinstance(input, Tensor) else _dtype_of(input)  # a call is a tenth of a small op
+    second = other._layout.dtype if isinstance(other, Tensor) else _dtype_of(other)
+    if first is dtypes.bool or second is dtypes.bool:
         raise RuntimeError(
             "Subtraction, the `-` operator, with a bool tensor is not supported. "
             "To invert a mask, use `~` or `logical_not()`; to compare two, use `^` or `logical_xor()`."
@@ -194,10 +196,12 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
 @autocast(gpu="float32")
 def pow(input: Any, exponent: Any) -> Tensor:
     if isinstance(input, Tensor) and not isinstance(exponent, Tensor):
-        own, given = input._layout.dtype, _dtype_of(exponent)
-        if own._kind in "bi" and given._kind == "i" and exponent < 0:
-            raise RuntimeError("Integers to negative integer powers are not allowed.")
-        base = input if own._rank >= given._rank else input.to(common_dtype(input, exponent))
+        base, own = input, input._layout.dtype
+        if own._kind != "f" or type(exponent) not in (int, float):
+            given = _dtype_of(exponent)
+            if own._kind in "bi" and given._kind == "i" and exponent < 0:
+                raise RuntimeError("Integers to negative integer powers are not allowed.")
+            base = input if own._rank >= given._rank else input.to(common_dtype(input, exponent))
         if exponent in (3, -2) and base.dtype is dtypes.bfloat16:  # PyTorch rounds the square
             return _mul(square(base), base) if exponent == 3 else _reciprocal(square(base))
         if exponent in _SIMPLE_POWERS:

@@ -88,12 +88,10 @@ def parse(value: Any) -> dtype:
 
 def of_number(number_type: type) -> dtype | None:
     """The dtype that a Python or numpy number stands for, or None for any other type."""
-    if issubclass(number_type, builtins.bool | np.bool_):
-        return bool
-    if issubclass(number_type, int | np.integer):
-        return int64
-    if issubclass(number_type, float | np.floating):
+    if issubclass(number_type, (float, np.floating)):  # tuples, since a union would be built on every call
         return default
+    if issubclass(number_type, (int, np.integer, np.bool_)):
+        return bool if issubclass(number_type, (builtins.bool, np.bool_)) else int64
     return default.to_complex() if issubclass(number_type, complex | np.complexfloating) else None
 
 
