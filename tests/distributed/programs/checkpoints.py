@@ -61,7 +61,8 @@ def table(dim, whole):
 def saves():
     dcp.save({"run": Training().step()}, checkpoint_id=FOLDER / "nested")
     flat = Training(options=StateDictOptions(flatten_optimizer_state_dict=True)).step()
-    saving = dcp.async_save({"run": flat}, checkpoint_id=FOLDER / "flat")
+    group = dist.new_group() if IS_PYTORCH else None  # whose saving thread would share a group with the next step
+    saving = dcp.async_save({"run": flat}, checkpoint_id=FOLDER / "flat", process_group=group)
     flat.step()
     saving.result()
     writer = dcp.HuggingFaceStorageWriter(str(FOLDER / "safetensors"), save_distributed=True, enable_consolidation=True)
