@@ -1,5 +1,7 @@
 """Runs a numpy routine on tensors. One that takes values off a GPU says so once, and is counted."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """What the compiled call that a thread is in asks of the layers below."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,5 +1,7 @@
 """Keeps tinygrad's unprefixed settings and global state from clashing with the program around it."""
 
+from __future__ import annotations
+
 import contextlib
 import importlib
 import os
@@ -15,7 +17,7 @@ _COMMON_NAMES = (
 _BACKENDS = {"AMD", "CL", "CPU", "CUDA", "DSP", "HIP", "METAL", "NULL", "NV", "PYTHON", "QCOM", "WEBGPU"}
 
 
-def fork_safe_lock() -> "threading.RLock":
+def fork_safe_lock() -> threading.RLock:
     """A fork waits for it, so that the child never inherits work that another thread has half done.
 
     A fork takes the latest lock first, so make a lock after those that its holders go on to take.

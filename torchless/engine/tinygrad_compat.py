@@ -3,6 +3,8 @@
 A runtime's module is imported where it is used, since loading one may load its driver.
 """
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator

@@ -1,5 +1,7 @@
 """The history of views, and of writes through them. After a write, a view's gradient follows from its strides."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

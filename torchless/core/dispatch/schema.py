@@ -1,5 +1,7 @@
 """An operator's signature, in PyTorch's notation: `mul.Tensor(Tensor self, Tensor other) -> Tensor`."""
 
+from __future__ import annotations
+
 import ast
 import math
 import numbers

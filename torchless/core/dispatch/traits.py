@@ -1,16 +1,16 @@
 """What the public forms must know of an op, primitive or composite. It is stated where the op is defined."""
 
-import dataclasses
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Cast = Literal["narrow", "float32", "widest", "unsafe"]
 """To the region's dtype, to float32, to the widest of the operands' dtypes, or an error."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Traits:
+class Traits(NamedTuple):
     cpu_cast: Cast | None = None
     gpu_cast: Cast | None = None
     casts_on_cpu_if: Callable[..., bool] | None = None
@@ -32,7 +32,7 @@ def traits_of(function: Any) -> Traits:
 
 def traits(**stated: Any) -> Callable[[Function], Function]:
     def attach(function: Function) -> Function:
-        vars(function)["traits"] = dataclasses.replace(traits_of(function), **stated)
+        vars(function)["traits"] = traits_of(function)._replace(**stated)
         return function
 
     return attach

@@ -3,6 +3,8 @@
 That takes a call of which no derivative is wanted. Otherwise they see the primitives, which have the rules.
 """
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 

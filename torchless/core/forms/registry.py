@@ -1,5 +1,7 @@
 """The registry of ops. From one function it derives the function, method, operator, in-place and `out=` forms."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import inspect
@@ -114,30 +116,34 @@ def namespace(module: str) -> dict[str, Callable[..., Any]]:
     return {form.__name__: form for form in OPS.values() if form.op_name.rpartition(".")[0] == module}  # type: ignore[attr-defined]
 
 
-def _publish(full_name: str, function: Callable[..., Any]) -> None:
-    if full_name in OPS:
-        raise ValueError(f"{full_name} is defined twice")
-    owner, _, name = full_name.rpartition(".")
-    derived = _derive(name, function)
-    takes_out = owner != "Tensor"
+class _Form:
+    """An op under one name, past the interceptors. Closures for every name would slow the import and the exit."""
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    __slots__ = ("derived", "full_name", "function", "name", "takes_out", "traits")
+
+    def __init__(self, full_name: str, function: Callable[..., Any]) -> None:
+        owner, _, self.name = full_name.rpartition(".")
+        self.full_name, self.function, self.derived = full_name, function, _derive(self.name, function)
+        self.takes_out, self.traits = owner != "Tensor", traits_of(function)
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Also takes `out=` and numpy's keywords."""
         if kwargs:
-            code = getattr(inspect.unwrap(function), "__code__", None)
+            code = getattr(inspect.unwrap(self.function), "__code__", None)
             own = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
             if not kwargs.keys().isdisjoint(_NUMPY_KEYWORDS):
                 kwargs = {key if key in own else _NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
-            if takes_out and "out" in kwargs and "out" not in own and (out := kwargs.pop("out")) is not None:
-                return writing.into_out(out, name, shown, args, kwargs)
-        return shown(*args, **kwargs)
+            if self.takes_out and "out" in kwargs and "out" not in own and (out := kwargs.pop("out")) is not None:
+                return writing.into_out(out, self.name, self, args, kwargs)
+        return self(*args, **kwargs)
 
-    def shown(*args: Any, **kwargs: Any) -> Any:
-        if active and (result := aten_forms.shown_whole(full_name, args, kwargs)) is not NotImplemented:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if active and (result := aten_forms.shown_whole(self.full_name, args, kwargs)) is not NotImplemented:
             return result
-        return derived(*args, **kwargs)
+        return self.derived(*args, **kwargs)
 
-    vars(shown)["traits"] = traits_of(function)
 
+def _as_function(derived: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
     def public(*args: Any, **kwargs: Any) -> Any:
         try:
             if diverted:
@@ -147,19 +153,32 @@ def _publish(full_name: str, function: Callable[..., Any]) -> None:
             return (derived if _SPECIAL_KEYWORDS.isdisjoint(kwargs) else run)(*args, **kwargs)
         except (TypeError, AttributeError) as error:
             if not _starts_overriding(given := (*args, *kwargs.values())):
-                _blame_argument(name, given, error)
+                _blame_argument(public.__name__, given, error)
                 raise
         except MemoryError as error:  # numpy's, where programs catch PyTorch's
-            raise RuntimeError(f"DefaultCPUAllocator: can't allocate memory for {name}: {error}") from None
+            raise RuntimeError(f"DefaultCPUAllocator: can't allocate memory for {public.__name__}: {error}") from None
         return public(*args, **kwargs)
 
+    return public
+
+
+def _as_operator(derived: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
     def operator(self: Tensor, other: Any) -> Any:
         try:
             return _intercept(operator, run, (self, other), {}) if diverted else derived(self, other)
         except NotAnOperand:
             return operator(self, other) if _starts_overriding((other,)) else NotImplemented
 
-    form: Any = operator if name in _BINARY else public
+    return operator
+
+
+def _publish(full_name: str, function: Callable[..., Any]) -> None:
+    if full_name in OPS:
+        raise ValueError(f"{full_name} is defined twice")
+    owner, _, name = full_name.rpartition(".")
+    inner = _Form(full_name, function)
+    run = inner.run
+    form: Any = (_as_operator if name in _BINARY else _as_function)(inner.derived, run)
     form.__name__, form.__doc__, form.op_name, form.implementation = name, function.__doc__, full_name, function
     form.__module__, form.__qualname__ = ("torch", full_name) if owner == "Tensor" else (owner, name)
     form.run = run

@@ -4,6 +4,8 @@ No op looks at its arguments' classes until a tensor of an overriding class has 
 object that overrides.
 """
 
+from __future__ import annotations
+
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator

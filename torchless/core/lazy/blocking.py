@@ -1,5 +1,7 @@
 """Finds the blocks in a deferred matrix: the view through which its steps fold, whatever reshapes lie between them."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Iterator

@@ -1,5 +1,7 @@
 """Work on GPU tensors that is done on the CPU. It says so once, and is counted."""
 
+from __future__ import annotations
+
 import collections
 import warnings
 

@@ -3,6 +3,8 @@
 Deferred work cannot be observed: before a storage is written or exposed, whatever still has to read it is computed.
 """
 
+from __future__ import annotations
+
 import collections
 import functools
 import weakref

@@ -1,5 +1,7 @@
 """The one function through which every kernel starts, and the only code that knows the order of its arguments."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

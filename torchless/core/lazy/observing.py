@@ -1,5 +1,7 @@
 """How the layers below tell a recording what happens to storages. With nothing recording, each place pays one test."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from threading import get_ident

@@ -1,5 +1,7 @@
 """Turns a recipe, which lists a launch's operands and the deferred work inside them, into a plan that launches it."""
 
+from __future__ import annotations
+
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence

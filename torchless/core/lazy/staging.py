@@ -1,5 +1,7 @@
 """Runs a kernel on the CPU for a GPU that lacks one of its dtypes, as Apple's lack float64."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -3,6 +3,8 @@
 Without dropout, memory grows linearly with the sequence.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Sequence

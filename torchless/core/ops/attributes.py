@@ -1,5 +1,7 @@
 """What a tensor says about itself, and the ways to change which memory it views."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,5 +1,7 @@
 """A tensor's autograd attributes."""
 
+from __future__ import annotations
+
 import warnings
 import weakref
 from typing import Any

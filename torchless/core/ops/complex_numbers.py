@@ -1,5 +1,7 @@
 """Making and conjugating complex tensors. A conjugate is computed at once, so no tensor is ever a lazy one."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

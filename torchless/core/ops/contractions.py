@@ -1,5 +1,7 @@
 """Products of vectors, matrices and tensors, composed of the matrix product."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import math

@@ -1,5 +1,7 @@
 """Copies, casts and moves between devices."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

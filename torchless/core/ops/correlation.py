@@ -1,5 +1,7 @@
 """A convolution without a bias, and its two adjoints. They are each other's gradients."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

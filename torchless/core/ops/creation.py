@@ -1,5 +1,7 @@
 """New tensors: uninitialised, filled with one number, or made from Python and numpy data."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Serves every elementwise mapping that declares public names, with the mapping's own signature."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import inspect

@@ -1,5 +1,7 @@
 """Finite differences, and the trapezoidal rule."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from torchless.core.forms.registry import OPS, op

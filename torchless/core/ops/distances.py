@@ -1,5 +1,7 @@
 """Norms of vectors and matrices, and the distances that they define."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

@@ -3,6 +3,8 @@
 numpy makes and takes the capsules. To it bfloat16 is uint16, and a GPU's memory is the CPU's.
 """
 
+from __future__ import annotations
+
 import ctypes
 from typing import Any
 

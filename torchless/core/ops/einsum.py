@@ -1,5 +1,7 @@
 """Einstein summation, as a sequence of batched matrix products."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import math

@@ -1,5 +1,7 @@
 """Elementwise arithmetic whose signatures or checks go beyond its mappings'."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Activation functions that check their arguments, or are made of other ops."""
 
+from __future__ import annotations
+
 from torchless.core.forms.registry import op
 from torchless.core.ops.declared_elementwise import serve_to_aten, with_inplace_flag
 from torchless.core.primitives.pointwise import elementwise

@@ -1,5 +1,7 @@
 """The signatures and checks of elementwise ops that compare and choose."""
 
+from __future__ import annotations
+
 import warnings
 from typing import Any
 

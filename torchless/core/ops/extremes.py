@@ -1,5 +1,7 @@
 """The largest and smallest values, and where they are. NaN wins, and the first of several equal values."""
 
+from __future__ import annotations
+
 import operator
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The Cholesky, LU, LDL and QR factorisations, and the solvers that take their factors."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 

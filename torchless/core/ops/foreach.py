@@ -1,5 +1,7 @@
 """`torch._foreach_*`: an op applied along lists of tensors."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

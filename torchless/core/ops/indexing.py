@@ -1,5 +1,7 @@
 """Gathers and scatters along one dimension, at flat positions, and by masks."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """Tensors to and from numpy, DLPack, buffers and Python numbers."""
 
+from __future__ import annotations
+
 import struct
 import warnings
 from collections.abc import Callable

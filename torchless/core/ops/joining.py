@@ -1,5 +1,7 @@
 """Ops that join tensors."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -1,5 +1,7 @@
 """The two steps of `GradScaler` that trainers also call themselves."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from torchless.core.forms.registry import op

@@ -1,5 +1,7 @@
 """Approximate singular value decompositions by random projection (Halko, Martinsson and Tropp, 2011)."""
 
+from __future__ import annotations
+
 from torchless.core.forms.registry import OPS, op
 from torchless.core.ops.factorizations import linalg_qr
 from torchless.core.ops.spectra import svd

@@ -1,5 +1,7 @@
 """Powers, exponentials and diagonals of matrices."""
 
+from __future__ import annotations
+
 import operator
 
 from torchless.core.dispatch.batching import all_samples

@@ -1,5 +1,7 @@
 """Products of float8, int8 and packed int4 matrices. Each unpacks with elementwise ops, which the product folds in."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from torchless.core.dispatch.primitive import primitive

@@ -1,5 +1,7 @@
 """Samplers that return a new tensor."""
 
+from __future__ import annotations
+
 import functools
 import math
 import operator

@@ -1,5 +1,7 @@
 """`arange`, `linspace` and `logspace`. On the CPU the first two equal PyTorch's AVX2 results bit for bit."""
 
+from __future__ import annotations
+
 import functools
 import math
 import operator

@@ -1,5 +1,7 @@
 """Sums, means, products and tests over dimensions."""
 
+from __future__ import annotations
+
 import builtins
 import math
 from typing import Any

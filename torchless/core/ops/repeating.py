@@ -1,5 +1,7 @@
 """Copies with their values repeated, reversed or rotated, and the triangles and diagonals of matrices."""
 
+from __future__ import annotations
+
 import itertools
 import operator
 from typing import Any

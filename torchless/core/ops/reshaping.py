@@ -1,5 +1,7 @@
 """Views made from the basic ones, with their in-place, copying and scattering forms."""
 
+from __future__ import annotations
+
 import itertools
 import operator
 import warnings

@@ -1,5 +1,7 @@
 """Samplers that fill an existing tensor."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 import operator

@@ -1,5 +1,7 @@
 """Running sums, products and extremes along a dimension."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

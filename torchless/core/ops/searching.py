@@ -1,5 +1,7 @@
 """Looking values up, finding the distinct ones, and counting them."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Any

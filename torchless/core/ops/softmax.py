@@ -1,5 +1,7 @@
 """Softmax and its logarithm."""
 
+from __future__ import annotations
+
 import functools
 import math
 from typing import Any

@@ -1,5 +1,7 @@
 """Sorting, and the statistics that follow from a sorted order."""
 
+from __future__ import annotations
+
 import math
 import operator
 from typing import Any

@@ -1,5 +1,7 @@
 """Special functions that take options, loop at run time or take floats apart."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any

@@ -1,5 +1,7 @@
 """Singular values and eigenvalues, and what follows from them: ranks, pseudo-inverses and least squares."""
 
+from __future__ import annotations
+
 import functools
 import math
 from typing import Any

@@ -1,5 +1,7 @@
 """Variances, covariances and correlations."""
 
+from __future__ import annotations
+
 import warnings
 from typing import Any
 

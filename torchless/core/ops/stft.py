@@ -1,5 +1,7 @@
 """The short-time Fourier transform and its inverse."""
 
+from __future__ import annotations
+
 import warnings
 
 from torchless.core.dispatch.traits import autocast

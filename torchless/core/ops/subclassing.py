@@ -1,5 +1,7 @@
 """Making tensors of a subclass, and keeping the subclass through ops."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

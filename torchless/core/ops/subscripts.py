@@ -1,5 +1,7 @@
 """`tensor[...]`, for reading and writing, and `index_put`."""
 
+from __future__ import annotations
+
 import operator
 import warnings
 from collections.abc import Sequence

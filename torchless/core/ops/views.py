@@ -1,5 +1,7 @@
 """The basic views. None of them moves a value."""
 
+from __future__ import annotations
+
 import functools
 import operator
 from typing import Any

@@ -1,5 +1,7 @@
 """Window functions. They take a factory function's keywords: `dtype`, `device` and so on."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any

@@ -1,5 +1,7 @@
 """Whether a GPU's atomic additions may be used. They have a trial, as its tiled kernels do."""
 
+from __future__ import annotations
+
 import functools
 import warnings
 

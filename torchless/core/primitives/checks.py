@@ -1,5 +1,7 @@
 """Checks of arguments that several families of ops share."""
 
+from __future__ import annotations
+
 import operator
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Runs a small elementwise op at once, from its plan. The usual operands get a function without loops."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

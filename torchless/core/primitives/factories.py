@@ -1,5 +1,7 @@
 """The keywords that every function which makes a tensor shares: dtype, device, layout, requires_grad and pin_memory."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,5 +1,7 @@
 """How kernels report an index out of range: at once on the CPU, and on a GPU when the CPU next waits for it."""
 
+from __future__ import annotations
+
 import dataclasses
 import threading
 

@@ -1,5 +1,7 @@
 """Reads a small table as an elementwise op, which can be deferred and folded like any other."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 

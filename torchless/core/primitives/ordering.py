@@ -1,5 +1,7 @@
 """Stable sorting and bisection along the last dimension."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

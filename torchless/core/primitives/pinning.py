@@ -1,5 +1,7 @@
 """Page-locked memory, from which uploads need not wait."""
 
+from __future__ import annotations
+
 from torchless.core.lazy import fusion, observing
 from torchless.core.tensor import devices
 from torchless.core.tensor.storage import Storage, pinned

@@ -1,5 +1,7 @@
 """Calls an elementwise mapping on tensors: promotion, broadcasting, the result's layout, deferral and the gradient."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 import os
@@ -104,7 +106,7 @@ class Formula:
         return (self.aten, operands, {}) if self.aten and is_uniform and not self.step.dtype.is_complex else None
 
 
-def _primitive(function: Any, prepared: Callable[..., tuple["Call", Sequence[Any]]], **rules: Any) -> Primitive:
+def _primitive(function: Any, prepared: Callable[..., tuple[Call, Sequence[Any]]], **rules: Any) -> Primitive:
     """`prepared(operands)` gives the call that they make, and those among them that it takes."""
 
     def backward(result: Tensor, *operands: Any) -> None:

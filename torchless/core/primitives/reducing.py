@@ -1,5 +1,7 @@
 """Runs the reduction kernel, in stages where one would be inaccurate or leave the device idle."""
 
+from __future__ import annotations
+
 import functools
 import math
 from typing import Any, NamedTuple

@@ -1,10 +1,12 @@
 """The named tuples that ops return, such as `torch.return_types.topk`. Make one from a sequence: `topk((v, i))`."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-BY_NAME: dict[str, type["Result"]] = {}
+BY_NAME: dict[str, type[Result]] = {}
 
 
 class Result(tuple[Any, ...]):
@@ -13,7 +15,7 @@ class Result(tuple[Any, ...]):
     __slots__ = ()
     __match_args__: ClassVar[tuple[str, ...]] = ()
 
-    def __new__(cls, sequence: Iterable[Any]) -> "Result":
+    def __new__(cls, sequence: Iterable[Any]) -> Result:
         result = super().__new__(cls, sequence)
         if len(result) != len(cls.__match_args__):
             raise TypeError(

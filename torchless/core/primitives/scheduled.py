@@ -1,5 +1,7 @@
 """Runs a mapping over whole tinygrad tensors. It is compiled for each shape, by tinygrad's own optimiser."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -63,7 +65,7 @@ class Graph:
             return result, None
         return result, scheduler.GraphPlan(result.backend, self._key, self._function, operands, searches)
 
-    def _gradient(self, wanted: int) -> "Graph":
+    def _gradient(self, wanted: int) -> Graph:
         def pull_back(seed: Any, *operands: Any) -> Any:
             return self._function(*operands).gradient(operands[wanted], gradient=seed)[0]
 

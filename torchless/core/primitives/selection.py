@@ -1,5 +1,7 @@
 """The elements of a tensor that index tensors select. Every gather and scatter reads or writes a `Selection`."""
 
+from __future__ import annotations
+
 import math
 import operator
 from collections.abc import Sequence
@@ -52,7 +54,7 @@ class Selection(NamedTuple):
 
     def for_batch(
         self, batch: Batch, indices: Sequence[Tensor], of_batch: bool = True
-    ) -> tuple["Selection", list[Tensor]]:
+    ) -> tuple[Selection, list[Tensor]]:
         """The same for each sample, from a tensor that has the batch first, or else is shared."""
         follows = (0 if of_batch else None, *[dim if dim is None else dim + of_batch for dim in self.follows])
         indexed = tuple(dim + of_batch for dim in self.indexed)

@@ -1,5 +1,7 @@
 """What the setters at the top of `torch` set. Read them as `settings.name`."""
 
+from __future__ import annotations
+
 import functools
 import threading
 from collections.abc import Callable

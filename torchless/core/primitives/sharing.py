@@ -1,5 +1,7 @@
 """GPU memory that other libraries share. It is described by numpy arrays, which are never read."""
 
+from __future__ import annotations
+
 import weakref
 from types import SimpleNamespace
 from typing import Any

@@ -1,5 +1,7 @@
 """Moves values between devices, and between tensors and numpy."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 

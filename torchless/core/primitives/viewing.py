@@ -1,5 +1,7 @@
 """What all views share. A view's kernel is stride arithmetic that ends in `view_of`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

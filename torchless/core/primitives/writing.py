@@ -1,5 +1,7 @@
 """Writes into existing tensors. Every in-place and `out=` form computes a new result and then comes here."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`torch.Generator`, and each device's default one."""
 
+from __future__ import annotations
+
 import functools
 import os
 from typing import Any
@@ -63,7 +65,7 @@ class Generator:
     def device(self) -> devices.device:
         return self._device
 
-    def manual_seed(self, seed: int) -> "Generator":
+    def manual_seed(self, seed: int) -> Generator:
         self._stream = (Twister if draws_on_cpu(self._device) else Philox)(_checked_seed(seed))
         return self
 
@@ -76,13 +78,13 @@ class Generator:
     def get_state(self) -> Tensor:
         return from_array(np.frombuffer(self._stream.state(), np.uint8))
 
-    def set_state(self, new_state: Tensor) -> "Generator":
+    def set_state(self, new_state: Tensor) -> Generator:
         if not isinstance(new_state, Tensor) or new_state.dtype is not dtypes.uint8 or new_state.device.type != "cpu":
             raise TypeError("RNG state must be a torch.ByteTensor")
         self._stream.restore(to_array(new_state).tobytes())
         return self
 
-    def clone_state(self) -> "Generator":
+    def clone_state(self) -> Generator:
         return Generator(self._device).set_state(self.get_state())
 
     def _philox(self) -> Philox:
@@ -93,7 +95,7 @@ class Generator:
     def get_offset(self) -> int:
         return self._philox().offset
 
-    def set_offset(self, offset: int) -> "Generator":
+    def set_offset(self, offset: int) -> Generator:
         if offset % WORDS_PER_DRAW:
             raise RuntimeError(f"offset must be a multiple of {WORDS_PER_DRAW}")
         self._philox().offset = offset

@@ -1,5 +1,7 @@
 """The stream of a GPU: a seed and an offset, from which kernels compute every value."""
 
+from __future__ import annotations
+
 import struct
 
 from torchless.core.forms.registry import OPS

@@ -1,5 +1,7 @@
 """Samplers that draw until a value is accepted. Each takes and gives flat arrays of float64."""
 
+from __future__ import annotations
+
 import math
 
 import numpy as np

@@ -1,5 +1,7 @@
 """What the samplers ask of a device's source of random numbers."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any

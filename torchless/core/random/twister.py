@@ -1,5 +1,7 @@
 """PyTorch's CPU stream: the Mersenne Twister's words, turned into values as its samplers do."""
 
+from __future__ import annotations
+
 import functools
 import math
 import struct
@@ -50,7 +52,7 @@ class Twister(Stream):
         self.spare_normal: float | None = None
 
     @functools.cached_property
-    def _source(self) -> "np.random.MT19937":
+    def _source(self) -> np.random.MT19937:
         source = np.random.MT19937(0)
         np.random.RandomState(source).seed(self.seed & 0xFFFFFFFF)
         return source

@@ -1,5 +1,7 @@
 """Attention in one kernel, on the CPU or a GPU. The operands have the same batch dimensions. Autograd is not told."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Sequence

@@ -3,6 +3,8 @@
 Results are in the computed dtype and in any memory order: adding the bias, which is deferred, puts that right.
 """
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Iterator

@@ -3,6 +3,8 @@
 A quantised weight is such a matrix: its program unpacks and scales it with elementwise ops, which are deferred.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Iterator

@@ -1,5 +1,7 @@
 """Unscaled, differentiable Fourier transforms along the last dimension: by numpy on the CPU, by kernels on a GPU."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterator
 

@@ -1,5 +1,7 @@
 """How a convolution's window moves over its input."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from torchless.core.tensor.layout import Shape

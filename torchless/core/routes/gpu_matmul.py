@@ -1,5 +1,7 @@
 """Chooses how to multiply matrices on a GPU: by tiles, or by a kernel that tinygrad schedules for the sizes."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

@@ -1,5 +1,7 @@
 """What numpy's LAPACK interface leaves out: LU and LDL factors, and which matrix of a batch failed and where."""
 
+from __future__ import annotations
+
 import numpy as np
 
 _PANEL = 32

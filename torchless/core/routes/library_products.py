@@ -1,5 +1,7 @@
 """Fits a product to the vendor's BLAS. Autograd is not told."""
 
+from __future__ import annotations
+
 import math
 
 from torchless.core.lazy import fusion

@@ -1,5 +1,7 @@
 """What the linear algebra ops share: checks of their operands, errors, and gradients of several results."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

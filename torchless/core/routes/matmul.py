@@ -1,5 +1,7 @@
 """Chooses how to multiply matrices on a device. Autograd is not told."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,5 +1,7 @@
 """Fits products and convolutions to torchless's own kernels for x86 CPUs, where those are faster than BLAS."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable

@@ -3,6 +3,8 @@
 `parts` cuts the depth of a product, or the keys of attention, among work groups, whose results a second kernel adds.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,5 +1,7 @@
 """Products, convolutions and attention on a GPU, by the tiles that its back end offers. Autograd is not told."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Sequence

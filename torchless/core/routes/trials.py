@@ -3,6 +3,8 @@
 The operands are miniatures of the real ones: a little over one tile, and stored alike, so that the same kernel serves.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Sequence

@@ -1,5 +1,7 @@
 """The card decides: its candidates for a heavy primitive are checked and timed on first use, and the winner is kept."""
 
+from __future__ import annotations
+
 import functools
 import math
 import time

@@ -1,5 +1,7 @@
 """Runs the kernels of 3x3 convolution by Winograd's method, on some rows of tiles at a time. CPU only."""
 
+from __future__ import annotations
+
 import functools
 import os
 from collections.abc import Callable, Iterator

@@ -1,5 +1,7 @@
 """`torch.device`, and the engine's device behind each."""
 
+from __future__ import annotations
+
 import operator
 import threading
 from typing import Any
@@ -11,12 +13,12 @@ from torchless.engine.runtime.device import Device
 _TYPES = (
     "cpu cuda ipu xpu mkldnn opengl opencl ideep hip ve fpga maia xla lazy vulkan mps meta hpu mtia privateuseone"
 ).split()
-_known: dict[Any, "device"] = {}
+_known: dict[Any, device] = {}
 
 
 class _Selection(threading.local):
     current_gpu = 0
-    default: "device | None" = None
+    default: device | None = None
 
     def __init__(self) -> None:
         self.entered: list[device] = []
@@ -33,7 +35,7 @@ class device:
     type: str
     index: int | None
 
-    def __new__(cls, type: Any = None, index: int | None = None, *, device: Any = None) -> "device":
+    def __new__(cls, type: Any = None, index: int | None = None, *, device: Any = None) -> device:
         if isinstance(name := type if device is None else device, cls) and index is None:
             return name
         if isinstance(name, str) and (found := _known.get((name, index))):
@@ -54,7 +56,7 @@ class device:
     def __reduce__(self) -> tuple[Any, ...]:
         return device, (self.type,) if self.index is None else (self.type, self.index)
 
-    def __enter__(self) -> "device":
+    def __enter__(self) -> device:
         selection.entered.append(self)
         return self
 

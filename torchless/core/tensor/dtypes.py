@@ -1,5 +1,7 @@
 """The dtypes, and how they promote."""
 
+from __future__ import annotations
+
 import builtins
 import functools
 from typing import Any
@@ -10,7 +12,7 @@ from torchless.errors import UnsupportedError
 from torchless.mappings.language.formats import FORMATS, Format
 
 KINDS = "bifc"  # boolean, integer, floating, complex: each outranks those before it
-BY_NAME: dict[str, "dtype"] = {}
+BY_NAME: dict[str, dtype] = {}
 
 
 class dtype:
@@ -31,10 +33,10 @@ class dtype:
             raise UnsupportedError(f"{self} can be stored, viewed and saved, but torchless cannot compute with it")
         return FORMATS[self._name]
 
-    def to_real(self) -> "dtype":
+    def to_real(self) -> dtype:
         return _REAL.get(self, self)
 
-    def to_complex(self) -> "dtype":
+    def to_complex(self) -> dtype:
         return self if self.is_complex else {float16: complex32, float64: complex128}.get(self, complex64)
 
     def __repr__(self) -> str:

@@ -1,5 +1,7 @@
 """Shapes and strides. All that is known of a tensor without its values is one interned `Layout`."""
 
+from __future__ import annotations
+
 import functools
 import math
 import operator
@@ -18,20 +20,20 @@ class Size(tuple[int, ...]):
     __module__ = "torch"
     __slots__ = ()
 
-    def __new__(cls, sizes: Iterable[Any] = ()) -> "Size":
+    def __new__(cls, sizes: Iterable[Any] = ()) -> Size:
         return super().__new__(cls, map(operator.index, sizes))
 
     def __getitem__(self, index: Any) -> Any:
         found = tuple.__getitem__(self, index)
         return tuple.__new__(Size, found) if type(index) is slice else found
 
-    def __add__(self, other: Any) -> "Size":
+    def __add__(self, other: Any) -> Size:
         return Size(tuple.__add__(self, other)) if isinstance(other, tuple) else NotImplemented
 
-    def __radd__(self, other: Any) -> "Size":
+    def __radd__(self, other: Any) -> Size:
         return Size((*other, *self)) if isinstance(other, tuple) else NotImplemented
 
-    def __mul__(self, count: SupportsIndex) -> "Size":
+    def __mul__(self, count: SupportsIndex) -> Size:
         return Size(tuple.__mul__(self, count))
 
     __rmul__ = __mul__

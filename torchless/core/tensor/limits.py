@@ -1,5 +1,7 @@
 """The range of each dtype: `torch.finfo`, `torch.iinfo`, and whether a number fits."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Memory formats, such as `torch.channels_last`, and `torch.strided`."""
 
+from __future__ import annotations
+
 from torchless.core.tensor.devices import device as Device
 from torchless.core.tensor.dtypes import dtype as DType
 from torchless.core.tensor.layout import Layout, Shape, packed, result_order, strided

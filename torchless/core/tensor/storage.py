@@ -1,5 +1,7 @@
 """The memory that tensors view."""
 
+from __future__ import annotations
+
 import operator
 import sys
 import weakref
@@ -48,7 +50,7 @@ class Storage:
         "version",
     )
 
-    materialise: ClassVar[Callable[["Storage"], Block]]  # `fusion.readable`, for the launch that `fusion` builds on
+    materialise: ClassVar[Callable[[Storage], Block]]  # `fusion.readable`, for the launch that `fusion` builds on
     _reach: int
 
     def __init__(self, backend: Device | None, nbytes: int) -> None:

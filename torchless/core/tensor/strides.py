@@ -1,5 +1,7 @@
 """The layout of each basic view. These are cached, since a model asks the same questions at every step."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable

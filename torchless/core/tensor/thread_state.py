@@ -1,5 +1,7 @@
 """Each thread's autograd settings."""
 
+from __future__ import annotations
+
 import contextlib
 import threading
 from collections.abc import Callable, Iterator

@@ -1,5 +1,7 @@
 """Finds the devices behind `cuda`, as `TORCHLESS_DEVICE` asks."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import itertools
@@ -58,7 +60,7 @@ def open_backend(backend: str) -> Sequence[Device]:
         return _OnDemand(backend, _visible(backend, described(backend).device_class.count(backend)))
 
 
-def described(backend: str) -> "Backend":
+def described(backend: str) -> Backend:
     return getattr(import_module(f"{__package__}.{FOLDERS[backend]}"), backend)
 
 

@@ -3,6 +3,8 @@
 `mappings.language.kernel` describes the part that mappings use. A subclass for each kind of device divides the work.
 """
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 from abc import ABC, abstractmethod

@@ -1,5 +1,7 @@
 """Divides a kernel's work among a GPU's threads. `mappings.language.gpu_kernel` describes what it adds."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar

@@ -1,5 +1,7 @@
 """Differentiates an expression over single values, by tinygrad's rules and the mappings' own."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 

@@ -1,5 +1,7 @@
 """The CPU compiler: tinygrad's LLVM renderer with IEEE semantics, llvmlite behind it, and a loader."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import hashlib

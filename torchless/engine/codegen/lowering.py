@@ -4,6 +4,8 @@ tinygrad's own lowering simplifies algebra (`x * 0`, `x / x`, reordered constant
 infinity, and takes most of a kernel's compile time. This one only spells out what a renderer lacks.
 """
 
+from __future__ import annotations
+
 import itertools
 from typing import Any
 

@@ -3,6 +3,8 @@
 To tinygrad a vector is one float32, so mappings add and multiply vectors as they do single values.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

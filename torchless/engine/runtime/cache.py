@@ -1,5 +1,7 @@
 """The kernel cache on disk. A missing, damaged or unwritable cache costs time and nothing else."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import hashlib

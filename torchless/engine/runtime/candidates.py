@@ -1,5 +1,7 @@
 """The kernels that a back end offers for the heavy primitives, as data. `core.routes` fits them to operands."""
 
+from __future__ import annotations
+
 import operator
 from typing import NamedTuple
 
@@ -73,5 +75,5 @@ class Candidates(NamedTuple):
     convolution: tuple[Tiles, ...] = ()
     attention: tuple[AttentionTiles, ...] = ()
 
-    def before(self, others: "Candidates") -> "Candidates":
+    def before(self, others: Candidates) -> Candidates:
         return Candidates._make(map(operator.add, self, others))

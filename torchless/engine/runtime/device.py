@@ -1,5 +1,7 @@
 """What every device offers: memory, and kernels that are compiled once and launched directly."""
 
+from __future__ import annotations
+
 import dataclasses
 import json
 import time
@@ -146,12 +148,12 @@ class Device(ABC):
         """Host memory that the device can read by itself, where its driver has such a thing."""
         return np.empty(nbytes, np.uint8)
 
-    def receive(self, block: Block, peer: "Device", source: Block, nbytes: int) -> None:
+    def receive(self, block: Block, peer: Device, source: Block, nbytes: int) -> None:
         """Copy the start of another GPU's block."""
         peer.download(staged := np.empty(nbytes, np.uint8), source)
         self.upload(block, staged)
 
-    def can_access(self, peer: "Device") -> bool:
+    def can_access(self, peer: Device) -> bool:
         return False
 
     def block_at(self, handle: Any, nbytes: int) -> Block:

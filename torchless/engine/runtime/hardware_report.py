@@ -1,5 +1,7 @@
 """What a driver says about its device."""
 
+from __future__ import annotations
+
 import os
 import sys
 from typing import NamedTuple

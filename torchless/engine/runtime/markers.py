@@ -3,6 +3,8 @@
 A device has a queue for kernels, and may have a second one, `aside`, for the uploads that side streams make.
 """
 
+from __future__ import annotations
+
 import threading
 import time
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """Blocks of device memory, and the pool that reuses them."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections import OrderedDict

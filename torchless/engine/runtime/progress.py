@@ -1,5 +1,7 @@
 """Tells someone at a terminal why a first run is slow."""
 
+from __future__ import annotations
+
 import contextlib
 import sys
 import time

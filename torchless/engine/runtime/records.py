@@ -1,5 +1,7 @@
 """Launches as records of bytes, so that a replay can hand a device many at once."""
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -1,5 +1,7 @@
 """Plans for functions over whole tinygrad tensors, which tinygrad schedules and optimises for fixed sizes."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import signal

@@ -1,5 +1,7 @@
 """The memory of tinygrad's own tensors, as blocks. A block is valid for as long as its tensor lives."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from tinygrad import Device as Devices

@@ -1,5 +1,7 @@
 """Running totals of the engine's work in this process."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 

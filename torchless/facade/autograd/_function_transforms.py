@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch.utils._pytree import tree_map
 from torchless.core.autograd import graph
 from torchless.core.autograd.forward import Dual
 from torchless.core.dispatch import state
@@ -51,6 +50,7 @@ def with_tangents(cls: Any, ctx: Any, level: Dual, args: Sequence[Any], result: 
 
 def by_rule(rule: Callable[..., Any], batch: Batch, args: Sequence[Any], **kwargs: Any) -> Any:
     """Follows a user's `rule(info, in_dims, *wholes)`, which returns the outputs and where their batches are."""
+    from torch.utils._pytree import tree_map  # kept out of `import torch`
 
     def sample(output: Any, dim: int | None) -> Any:
         return output if dim is None or not isinstance(output, Tensor) else batch.sample(output.movedim(dim, 0))

@@ -1,5 +1,7 @@
 """Normalisation over batches, instances, neighbouring channels and vectors; distances between vectors."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

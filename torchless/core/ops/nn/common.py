@@ -1,5 +1,7 @@
 """Argument checks and precision rules that the composed functions share."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

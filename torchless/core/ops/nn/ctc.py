@@ -1,5 +1,7 @@
 """Connectionist temporal classification: the likelihood of a label sequence, summed over its alignments in time."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 

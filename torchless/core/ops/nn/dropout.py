@@ -1,5 +1,7 @@
 """Dropout and other functions that draw random numbers, in PyTorch's order."""
 
+from __future__ import annotations
+
 from torchless.core.dispatch.batching import for_noise
 from torchless.core.forms.registry import op
 from torchless.core.ops.nn.common import functional, ops

@@ -1,5 +1,7 @@
 """Table look-ups."""
 
+from __future__ import annotations
+
 import warnings
 from typing import Any
 

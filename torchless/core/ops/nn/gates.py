@@ -1,5 +1,7 @@
 """Gates, bilinear forms and grouped products."""
 
+from __future__ import annotations
+
 import itertools
 
 from torchless.core.dispatch.traits import autocast

@@ -1,5 +1,7 @@
 """The `reduction` argument of losses, and the two older arguments that it replaced."""
 
+from __future__ import annotations
+
 import warnings
 
 NAMES = ("none", "mean", "sum")

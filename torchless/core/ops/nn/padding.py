@@ -1,5 +1,7 @@
 """Functions that only move values: padding, sliding blocks and shuffles."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 

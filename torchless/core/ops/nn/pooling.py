@@ -1,5 +1,7 @@
 """Maximum, average and power pooling: with a sliding window, to a chosen size, or over random windows."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Sequence

@@ -1,5 +1,7 @@
 """One direction of one recurrent layer: a step at a time, or for a small layer on the CPU in one kernel."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from torchless.core.autograd import backward, graph

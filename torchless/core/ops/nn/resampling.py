@@ -1,5 +1,7 @@
 """Resize images, and sample them at arbitrary places."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import math

@@ -1,5 +1,7 @@
 """The `torch.*` spellings of functions in `torch.nn.functional`, which order or encode their arguments differently."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any

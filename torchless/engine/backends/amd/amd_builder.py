@@ -1,5 +1,7 @@
 """Kernels for AMD's GPUs: as HIP, or as LLVM where ROCm's compiler is missing."""
 
+from __future__ import annotations
+
 import contextlib
 import re
 from collections.abc import Iterator

@@ -1,5 +1,7 @@
 """tinygrad's two kinds of device for AMD's GPUs. Both compile HIP with ROCm's compiler, or else LLVM."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import re

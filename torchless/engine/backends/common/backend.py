@@ -1,5 +1,7 @@
 """How a back end introduces itself, before any of its driver is loaded."""
 
+from __future__ import annotations
+
 import ctypes
 import dataclasses
 import pkgutil

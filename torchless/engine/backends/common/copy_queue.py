@@ -4,6 +4,8 @@ Kernels of all streams run in the order of their launches. An upload waits for t
 the uploads to its own blocks, so no program can see a value early and no block is reused too soon.
 """
 
+from __future__ import annotations
+
 import collections
 import ctypes
 import weakref

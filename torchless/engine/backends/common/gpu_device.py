@@ -1,5 +1,7 @@
 """A GPU that tinygrad drives, as a device. Subclasses launch faster where the driver can be called directly."""
 
+from __future__ import annotations
+
 import operator
 import os
 import struct

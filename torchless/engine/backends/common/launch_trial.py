@@ -1,5 +1,7 @@
 """Checks a way of launching on the device itself, before any result depends on it. A pass is kept on disk."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable
 from typing import Any

@@ -1,5 +1,7 @@
 """Tiles that any GPU runs: of ordinary multiplications, or of whichever matrix instruction it has."""
 
+from __future__ import annotations
+
 from tinygrad import dtypes
 from tinygrad.dtype import DType
 

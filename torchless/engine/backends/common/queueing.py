@@ -1,5 +1,7 @@
 """GPUs whose driver our own native code calls. A launch is a record of bytes, which can wait in a queue."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import struct

@@ -1,5 +1,7 @@
 """Intel's matrix unit: eight tile registers, each used here as 16 rows of 64 bytes."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import sys

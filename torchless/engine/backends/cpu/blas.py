@@ -1,5 +1,7 @@
 """Finds the BLAS that numpy links, so that kernels can call it on their own threads."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import importlib

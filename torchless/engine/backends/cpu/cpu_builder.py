@@ -1,5 +1,7 @@
 """Builds kernels for the CPU, with its vectors, its matrix unit and BLAS."""
 
+from __future__ import annotations
+
 import contextlib
 import re
 from collections.abc import Iterator, Sequence

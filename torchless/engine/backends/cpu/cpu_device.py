@@ -1,5 +1,7 @@
 """The CPU as a device: ordinary memory, kernels compiled by llvmlite, and a pool of threads."""
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any

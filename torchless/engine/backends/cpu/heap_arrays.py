@@ -1,5 +1,7 @@
 """Moves a kernel's large arrays to the heap. It runs on the caller's stack, which may be as small as 128 KiB."""
 
+from __future__ import annotations
+
 import ctypes
 import re
 import sys

@@ -1,5 +1,7 @@
 """Makes a Python built-in of a short kernel. It converts its own arguments, far sooner than ctypes would."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import struct

@@ -1,5 +1,7 @@
 """Runs many CPU kernels in one native call."""
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import functools

@@ -4,6 +4,8 @@ Work is handed over in native code, so a hand-over takes no lock and no GIL. A w
 its last chunk and then sleeps. The caller takes chunks too, and never waits for a worker to wake.
 """
 
+from __future__ import annotations
+
 import ctypes
 import os
 import threading

@@ -1,5 +1,7 @@
 """Compares words of this process's memory with what they were, in native code that keeps the GIL."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 from typing import Any

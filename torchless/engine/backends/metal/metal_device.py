@@ -1,5 +1,7 @@
 """tinygrad's Metal device. A Metal kernel has 31 parameters at most, so all its numbers travel as one."""
 
+from __future__ import annotations
+
 import ctypes
 import platform
 import re

@@ -1,5 +1,7 @@
 """cuBLAS, which is one more candidate for products where it is installed."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """tinygrad's CUDA devices. A sequence of kernels that comes again is launched as one CUDA graph."""
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import functools

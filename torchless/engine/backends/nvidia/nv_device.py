@@ -1,5 +1,7 @@
 """NVIDIA's GPUs through tinygrad's own driver, which talks to the kernel's module."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from tinygrad.runtime.ops_nv import nv_gpu

@@ -1,5 +1,7 @@
 """Kernels for NVIDIA's GPUs, with the instructions that tinygrad's renderer does not offer one by one."""
 
+from __future__ import annotations
+
 import itertools
 import re
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """What NVIDIA's GPUs have in common, whichever driver serves them: the compiler, the tiles and the peak rates."""
 
+from __future__ import annotations
+
 import os
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Finds NVRTC, NVIDIA's compiler, and sets its options."""
 
+from __future__ import annotations
+
 import ctypes
 import importlib.util
 import os

@@ -1,5 +1,7 @@
 """GPUs that run OpenCL C: any with an OpenCL driver, and Qualcomm's through tinygrad's own."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 import sys

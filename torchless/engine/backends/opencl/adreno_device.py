@@ -1,5 +1,7 @@
 """Qualcomm's GPUs, through tinygrad's own driver."""
 
+from __future__ import annotations
+
 from torchless.engine.backends.common.gpu_device import GpuDevice
 from torchless.engine.runtime.hardware_report import Report, sharing_host_memory
 

@@ -1,5 +1,7 @@
 """tinygrad's OpenCL devices."""
 
+from __future__ import annotations
+
 import ctypes
 import struct
 import weakref
