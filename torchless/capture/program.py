@@ -15,6 +15,7 @@ from torchless.core.lazy.launch import arguments_of
 from torchless.core.primitives import index_errors
 from torchless.core.tensor import devices
 from torchless.core.tensor.storage import Storage
+from torchless.engine.backends.cpu.cpu_device import host
 from torchless.engine.runtime.records import PACKERS, Packer
 
 _KEPT_BYTES = 1 << 16  # a larger temporary goes back to the pool between replays
@@ -126,6 +127,7 @@ class Program:
             collections.deque(itertools.starmap(operator.call, self._calls), 0)  # a loop that runs no bytecode
             return results
         finally:
+            host.synchronize()  # the calls may hold an address from before it was shared
             storages.clear()  # last first, so that the pool gives the next run the same blocks
 
     def _bind(self, handles: list[Any]) -> None:

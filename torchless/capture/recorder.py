@@ -14,6 +14,7 @@ from torchless.core.lazy.launch import Place
 from torchless.core.primitives import index_errors
 from torchless.core.tensor import Tensor, uninitialised, wrap
 from torchless.core.tensor.storage import Storage
+from torchless.engine.backends.cpu.host_memory import HostBlock
 from torchless.engine.environment import fork_safe_lock
 from torchless.engine.runtime.device import Launch
 from torchless.engine.runtime.memory_pool import Block
@@ -21,7 +22,7 @@ from torchless.mappings.kernels.common.copy_loops import store
 
 _lock = fork_safe_lock()
 _running: set["Recorder"] = set()
-_initialise_storage, _bytes_of_block = Storage.__init__, vars(Block)["array"]
+_initialise_storage, _bytes_of_block = Storage.__init__, vars(HostBlock)["array"]
 _recorders: dict[int, Any] = observing.observers
 _new_tuple: Any = tuple.__new__  # a named tuple's own constructor is Python, which a survey slows down
 
@@ -42,7 +43,7 @@ def _watched_bytes(block: Block) -> Any:
 def _watch_storages(on: bool) -> None:
     """No op can make a storage or touch its bytes unseen, and with nothing recording none pays for that."""
     Storage.__init__ = _initialise_watched if on else _initialise_storage  # type: ignore[method-assign, assignment]
-    Block.array = property(_watched_bytes, _bytes_of_block.__set__) if on else _bytes_of_block  # type: ignore[misc]
+    HostBlock.array = property(_watched_bytes) if on else _bytes_of_block  # type: ignore[method-assign, assignment]
 
 
 def _store_whole(source: Tensor, target: Storage) -> None:

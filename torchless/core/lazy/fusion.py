@@ -163,6 +163,7 @@ def expose(storage: Storage) -> Block:
     block = writable(storage)
     if observers and (observer := observing.current()):
         observer.exposed(storage)
+    block.share()
     if not storage.exposed and storage.backend is not None:
         if storage.backend.is_host:  # arrays may outlive the storage. Whoever shares a GPU's keeps it alive
             storage.backend.memory.disown(block)

@@ -11,6 +11,7 @@ from torchless.core.lazy.departures import note_departure
 from torchless.core.tensor import devices
 from torchless.core.tensor.layout import Layout
 from torchless.engine import compiled
+from torchless.engine.backends.cpu.host_memory import SharedAddress
 from torchless.engine.runtime.device import Launch
 
 
@@ -30,7 +31,7 @@ def staged(plan: Launch, tensors: Sequence[tuple[int, Layout]]) -> Launch:
             gpu.download(copy, gpu.block_at(handle, copy.nbytes))
         before, on_host = {handle: copy.copy() for handle, copy in copies.items()}, list(arguments)
         for at, _ in tensors:
-            on_host[at] = copies[arguments[at]].ctypes.data
+            on_host[at] = SharedAddress(copies[arguments[at]].ctypes.data)
         compiled.call(compiled.EAGER, plan, tuple(on_host), {})
         for handle, copy in copies.items():
             if not np.array_equal(copy, before[handle]):  # a plan does not say which tensors it writes

@@ -6,7 +6,7 @@ from torchless.core.lazy import fusion, observing
 from torchless.core.tensor import devices
 from torchless.core.tensor.storage import Storage, pinned
 from torchless.engine.backends import discovery
-from torchless.engine.backends.cpu.cpu_device import host_block
+from torchless.engine.backends.cpu.host_memory import host_block
 
 
 def pin(storage: Storage, device: devices.device) -> None:

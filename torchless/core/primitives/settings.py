@@ -22,7 +22,7 @@ divided_for_threads: list[Any] = []
 
 def set_threads(count: int) -> None:
     if count != pool.count:
-        pool.count = count
+        pool.set_count(count)
         for cache in divided_for_threads:
             cache.cache_clear()
 

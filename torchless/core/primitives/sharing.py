@@ -63,7 +63,7 @@ def imported(array: np.ndarray, place: tuple[int, int], pointer: int) -> Tensor:
     storage = Storage(gpu, skipped + layout.span * size)
     if array.size:
         storage.block, storage.exposed = gpu.adopt(pointer, storage.nbytes), True
-        storage.block.array = array  # which keeps the owner alive
+        storage.block.owner = array
         storage.fix()
         weakref.finalize(storage, gpu.flush).atexit = False  # the owner may reuse the memory at once
     return wrap(storage, layout, skipped // size)

@@ -17,8 +17,8 @@ from torchless.core.primitives.pinning import pin
 from torchless.core.primitives.transfer import from_array
 from torchless.core.tensor import Tensor, devices, dtypes, wrap
 from torchless.core.tensor.layout import packed
-from torchless.core.tensor.storage import Storage, borrow, pinned
-from torchless.engine.backends.cpu.cpu_device import host_block
+from torchless.core.tensor.storage import Storage, borrow, on_block, pinned
+from torchless.engine.backends.cpu.host_memory import PrivateMapping, host_block
 
 _ADDRESS_RANGE = 1 << 40
 _handles: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDictionary()
@@ -60,6 +60,11 @@ def map_file(descriptor: int, nbytes: int, shared: bool = False) -> mmap.mmap:
         return mmap.mmap(descriptor, nbytes, access=mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY)
     # Without MAP_NORESERVE, Linux refuses a private mapping of a file that is larger than memory.
     return mmap.mmap(descriptor, nbytes, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0))
+
+
+def _on_file(descriptor: int, nbytes: int, shared: bool) -> UntypedStorage:
+    memory = np.frombuffer(map_file(descriptor, nbytes, shared), np.uint8)
+    return handle(on_block(host_block(memory) if shared else PrivateMapping(memory)), devices.CPU)
 
 
 def _memory_file(nbytes: int) -> int:
@@ -105,7 +110,7 @@ class UntypedStorage:
                 if not shared:
                     raise RuntimeError(f"file <{filename}> size <{size}> is smaller than the mapping size <{nbytes}>")
                 os.ftruncate(descriptor, nbytes)
-            result = on_memory(map_file(descriptor, nbytes, shared)) if nbytes else cls()
+            result = _on_file(descriptor, nbytes, shared) if nbytes else cls()
             if shared:
                 result.filename = filename
                 keep_descriptor(result._storage, os.dup(descriptor))
@@ -147,6 +152,8 @@ class UntypedStorage:
         if index.step not in (None, 1) or self.device is not devices.CPU:
             raise RuntimeError("only a CPU storage can be sliced, and only with a step of 1")
         self._storage.fix()
+        if type(self._storage.block) is PrivateMapping:
+            return handle(on_block(self._storage.block.part(index)), devices.CPU)
         return on_memory(fusion.expose(self._storage).array[: self.nbytes()][index])
 
     def __setitem__(self, index: Any, value: int) -> None:

@@ -119,7 +119,7 @@ def _correlate(input: Tensor, weight: Tensor, before: Shape, shape: Shape, mirro
         if offset:
             fusion.may_fold_again(input._storage)
         patches = turning.run(winograd_transforms.turn_patches, input)
-        settings = {"work": turning.turned.numel * shape[1], "group": group, "mirrored": mirrored}
+        settings = {"work": turning.turned.numel * (shape[1] + 64) // 16, "group": group, "mirrored": mirrored}
         fusion.launch(winograd_transforms.combine, [wrap(result, target, offset)], patches, weight, *sizes, **settings)
     return wrap(result, wanted)
 

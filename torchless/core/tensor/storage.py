@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from torchless.core.tensor.thread_state import mode
-from torchless.engine.backends.cpu.cpu_device import host, host_block
+from torchless.engine.backends.cpu.cpu_device import host
+from torchless.engine.backends.cpu.host_memory import host_block
 from torchless.engine.runtime.device import Device
 from torchless.engine.runtime.memory_pool import Block
 from torchless.errors import OutOfMemoryError
@@ -86,7 +87,7 @@ class Storage:
 
     def is_left_to_us(self) -> bool:
         """Whether the memory was borrowed from a numpy array to which nothing else leads any more."""
-        return not hasattr(self, "_lent") and self.block is not None and _holders(self.block.array) == _ONLY_THE_VIEW
+        return not hasattr(self, "_lent") and self.block is not None and _holders(self.block.owner) == _ONLY_THE_VIEW
 
     @property
     def is_fixed(self) -> bool:
@@ -136,8 +137,12 @@ pinned: weakref.WeakSet[Storage] = weakref.WeakSet()
 
 def borrow(memory: np.ndarray) -> Storage:
     """A CPU storage on outside memory, given as a flat array of bytes."""
-    storage = Storage(host, memory.nbytes)
+    return on_block(host_block(memory))
+
+
+def on_block(block: Block) -> Storage:
+    storage = Storage(host, block.size)
     storage.exposed = True
     storage.fix()
-    storage.block = host_block(memory)
+    storage.block = block
     return storage

@@ -15,13 +15,20 @@ _ALWAYS_KEPT = 1 << 20
 
 
 class Block:
-    """`handle` is what a kernel takes: an address on the CPU, where `array` holds the same bytes."""
+    """`handle` is what a kernel takes: an address on the CPU. `owner` keeps the memory alive."""
 
-    __slots__ = ("array", "give_back", "handle", "size")
+    __slots__ = ("give_back", "handle", "owner", "size")
 
-    def __init__(self, handle: Any, size: int, array: Any = None) -> None:
-        self.handle, self.size, self.array = handle, size, array
+    def __init__(self, handle: Any, size: int, owner: Any = None) -> None:
+        self.handle, self.size, self.owner = handle, size, owner
         self.give_back: Callable[[], object] = _NOTHING_TO_DO
+
+    @property
+    def array(self) -> Any:
+        raise TypeError("only the CPU's memory can be read as an array")
+
+    def share(self) -> None:
+        """Outside code is about to get its address."""
 
 
 @functools.lru_cache(4096)

@@ -7,6 +7,7 @@ import torch
 from torch._streams import StreamContext
 from torch._submodules import import_on_access
 from torchless.core.lazy import fusion
+from torchless.engine.backends.cpu.cpu_device import host
 
 stream = StreamContext
 __getattr__ = import_on_access(__name__)
@@ -39,6 +40,7 @@ def current_stream(device: Any = None) -> Stream:
 
 def synchronize(device: Any = None) -> None:
     fusion.finish_deferred()
+    host.synchronize()
 
 
 def _asks_for(feature: str) -> Callable[[], bool]:

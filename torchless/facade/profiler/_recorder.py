@@ -13,6 +13,7 @@ from torch.profiler._events import Average, Event, Shapes
 from torchless.core.forms import registry
 from torchless.core.host import departures
 from torchless.engine.backends import discovery
+from torchless.engine.backends.cpu.cpu_device import host
 from torchless.engine.runtime.totals import totals
 from torchless.module_paths import ModulePaths
 
@@ -71,7 +72,7 @@ class Recorder:
             return
         while self._open[-1] is not span:
             self.leave(self._open[-1])
-        self._wait_for_gpus()
+        self._wait_for_kernels()
         self._open.pop()
         elapsed, average = _now() - span.start, span.average
         waiting, building, read_backs, left_gpu = (now - then for now, then in zip(self._counters(), span.counters))
@@ -92,8 +93,9 @@ class Recorder:
     def _counters(self) -> tuple[float, float, int, int]:
         return self._waited, totals.build_seconds, totals.read_backs, departures.total()
 
-    def _wait_for_gpus(self) -> None:
+    def _wait_for_kernels(self) -> None:
         """Otherwise a kernel's time would go to whichever op next reads a result back."""
+        host.synchronize()
         if totals.gpu_launches != self._launches:
             self._launches, began = totals.gpu_launches, _now()
             for gpu in discovery.in_use():

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from tinygrad.device import Buffer
 
-from torchless.engine.backends.cpu import blas, heap_arrays, native_call
+from torchless.engine.backends.cpu import blas, heap_arrays, kernel_queue, native_call
 from torchless.engine.backends.cpu.cpu_builder import CpuBuilder
+from torchless.engine.backends.cpu.host_memory import HostBlock, hold_memory_for, host_block, new_block
 from torchless.engine.backends.cpu.native_loop import Loop
 from torchless.engine.backends.cpu.threads import Pool
 from torchless.engine.codegen import llvm
@@ -21,24 +22,8 @@ from torchless.engine.runtime.hardware_report import Report, sharing_host_memory
 from torchless.engine.runtime.memory_pool import Block, MemoryPool
 from torchless.engine.runtime.records import PACKERS
 
-_ALIGNMENT = 64
 _IDLE_BYTES = 96 << 20
 _WORK_PER_THREAD = 1 << 14  # below this, handing over costs more than it saves
-
-
-def host_block(array: np.ndarray) -> Block:
-    """Wrap bytes that already exist."""
-    return Block(array.__array_interface__["data"][0], array.nbytes, array)
-
-
-def _create_block(size: int) -> Block:
-    try:
-        padded = np.empty(size + _ALIGNMENT, np.uint8)
-    except (ValueError, OverflowError) as error:
-        raise MemoryError(str(error)) from None
-    address = padded.__array_interface__["data"][0]
-    skipped = -address % _ALIGNMENT
-    return Block(address + skipped, size, padded[skipped : skipped + size])
 
 
 class CpuDevice(Device):
@@ -50,7 +35,7 @@ class CpuDevice(Device):
         self.tinygrad_name = tinygrad_name
         self.renderer = llvm.CpuRenderer()
         # A stand-in for a GPU reports its memory, and so counts every block.
-        self.memory = MemoryPool(_create_block, lambda block: None, _IDLE_BYTES, shelves=tinygrad_name == "CPU")
+        self.memory = MemoryPool(new_block, lambda block: None, _IDLE_BYTES, shelves=tinygrad_name == "CPU")
 
     @property
     def identity(self) -> str:  # type: ignore[override]
@@ -80,20 +65,28 @@ class CpuDevice(Device):
         library = blas.find() if -1 in blueprint.sizes or -2 in blueprint.sizes else None
         known = [*sizes, *heap_arrays.ROUTINES, *(library.routines if library else (0, 0))]
         fixed = struct.pack(f"{len(blueprint.sizes)}q", *(known[position] for position in blueprint.sizes))
-        if work < 2 * _WORK_PER_THREAD and len(blueprint.arguments) + len(blueprint.sizes) <= native_call.MOST_CELLS:
-            launch, chunks = native_call.builtin(host.load_source, program, items, blueprint.arguments, fixed), 0
-        else:
-            chunks = min(max(work // (_WORK_PER_THREAD * 16), 1), 16)
-            launch = _on_the_pool(program, items, blueprint.arguments, fixed, chunks)
+        is_short = work < 2 * _WORK_PER_THREAD
+        chunks = 0 if is_short else min(max(work // (_WORK_PER_THREAD * 16), 1), 16)
+        length = kernel_queue.HEAD.size + 8 * len(blueprint.arguments) + len(fixed)
+        record = kernel_queue.HEAD.pack(program, items, chunks, length), blueprint.arguments, fixed
+        # BLAS is held to one thread only during the launch.
+        launch = native_call.builtin(
+            host.load_source, pool, *record, native_call.ENDLESS if library else work, is_short
+        )
         launch = _holding(library, launch) if library else launch
-        PACKERS[launch] = _loop.packer(program, items, blueprint.arguments, fixed, chunks, work, bool(library))
+        PACKERS[launch] = _loop.packer(*record, work, is_short, bool(library))
         return launch
 
     def load_fixed(
         self, name: str, source: str, buffers: int, groups: Any, lanes: Any
     ) -> Callable[[Sequence[Any]], None]:
         entry, pack = llvm.Entry(self.load_source(source)), struct.Struct("P" * buffers).pack
-        return lambda handles: entry(pack(*handles), 0, 1)
+
+        def launch(handles: Sequence[Any]) -> None:
+            pool.finish()
+            entry(pack(*handles), 0, 1)
+
+        return launch
 
     def borrow(self, buffer: Buffer) -> Block:
         return host_block(np.frombuffer(buffer.as_memoryview(force_zero_copy=True), np.uint8))
@@ -105,19 +98,7 @@ class CpuDevice(Device):
         data[:] = block.array[: data.nbytes]
 
     def synchronize(self) -> None:
-        """Launches on the CPU return when they are done."""
-
-
-def _on_the_pool(program: int, items: int, letters: str, fixed: bytes, chunks_per_thread: int) -> Launch:
-    entry, pack = llvm.Entry(program), struct.Struct(letters.replace("f", "d")).pack
-
-    def launch(*arguments: Any) -> None:
-        if items < 2 or pool.count == 1:
-            entry(pack(*arguments) + fixed, 0, items)
-        else:
-            pool.run(program, pack(*arguments) + fixed, items, chunks_per_thread)
-
-    return launch
+        pool.finish()
 
 
 def _holding(library: blas.Blas, launch: Callable[..., None]) -> Launch:
@@ -129,5 +110,6 @@ def _holding(library: blas.Blas, launch: Callable[..., None]) -> Launch:
 
 
 host = CpuDevice()
-pool = Pool(host.load_source)
+pool = Pool(host.load_source, hold_memory_for)
+HostBlock.finish_with = pool.finish_with
 _loop = Loop(host.load_source, pool)

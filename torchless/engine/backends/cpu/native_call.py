@@ -1,4 +1,8 @@
-"""Makes a Python built-in of a short kernel. It converts its own arguments, far sooner than ctypes would."""
+"""Makes a Python built-in of a kernel. It converts its own arguments, far sooner than ctypes would.
+
+A short kernel runs at once if no other waits. Any other joins the queue, and the launch returns without it unless it
+uses shared memory, too much work waits, or several threads are launching.
+"""
 
 from __future__ import annotations
 
@@ -7,40 +11,50 @@ import functools
 import struct
 from collections.abc import Callable
 
+from torchless.engine.backends.cpu import kernel_queue
+from torchless.engine.backends.cpu.host_memory import SharedAddress
+from torchless.engine.backends.cpu.threads import Pool
 from torchless.engine.codegen import llvm
 
+ENDLESS = 1 << 40  # work that is never left waiting
 _METH_FASTCALL = 0x80
-_HELPERS = ("PyLong_AsLongLong", "PyFloat_AsDouble", "PyErr_Occurred", "PyErr_BadArgument", "PyBool_FromLong")
+_ROUTINES = {
+    "as_integer": "PyLong_AsLongLong",
+    "as_float": "PyFloat_AsDouble",
+    "occurred": "PyErr_Occurred",
+    "complain": "PyErr_BadArgument",
+    "to_bool": "PyBool_FromLong",
+    "invoke": "PyObject_CallNoArgs",
+    "this_thread": "PyThread_get_thread_ident",
+    "drop_gil": "PyEval_SaveThread",
+    "take_gil": "PyEval_RestoreThread",
+}
+_FIELDS = dict.fromkeys([*_ROUTINES, "state", "ready", "shared_type"], "ptr")
+_FIELDS |= dict.fromkeys(["is_short", "work", "expected", "total"], "i64")
 
-# The function's `self` is a bytes object with cells of 8 bytes: the helpers above, the kernel, its items, how many
-# arguments a call has and how many the kernel has. Then comes a cell for each of the latter, which for one that
-# the call gives says whether it is a float, and for the others is the value.
+# The function's `self` is a bytes object with cells of 8 bytes: the fields above, of which `expected` counts a call's
+# arguments and `total` the cells of a record. Then comes that record. For an argument that the call gives, it says
+# whether that is a float.
 _SOURCE = """
 define {abi}ptr @call(ptr %self, ptr %given, i64 %count) {attributes} {{
 start:
   %base = getelementptr i8, ptr %self, i64 {payload}
-  %head = load {head}, ptr %base
-  %as_integer = extractvalue {head} %head, 0
-  %as_float = extractvalue {head} %head, 1
-  %occurred = extractvalue {head} %head, 2
-  %complain = extractvalue {head} %head, 3
-  %to_bool = extractvalue {head} %head, 4
-  %kernel = extractvalue {head} %head, 5
-  %items = extractvalue {head} %head, 6
-  %expected = extractvalue {head} %head, 7
-  %total = extractvalue {head} %head, 8
-  %template = getelementptr {head}, ptr %base, i64 1
-  %cells = alloca i64, i64 {most}
+{fields}
+{addresses}
+  %template = getelementptr i64, ptr %base, i64 {field_count}
+  %record = alloca i64, i64 %total
   %fits = icmp eq i64 %count, %expected
   br i1 %fits, label %next, label %refuse
 next:
   %at = phi i64 [0, %start], [%after, %put]
+  %shares = phi i1 [false, %start], [%shares_now, %put]
   %known_place = getelementptr i64, ptr %template, i64 %at
   %known = load i64, ptr %known_place
-  %is_given = icmp ult i64 %at, %count
+  %argument = sub i64 %at, 4
+  %is_given = icmp ult i64 %argument, %count
   br i1 %is_given, label %convert, label %put
 convert:
-  %object_place = getelementptr ptr, ptr %given, i64 %at
+  %object_place = getelementptr ptr, ptr %given, i64 %argument
   %object = load ptr, ptr %object_place
   %is_float = icmp ne i64 %known, 0
   br i1 %is_float, label %float, label %integer
@@ -50,10 +64,15 @@ float:
   br label %put
 integer:
   %whole = call {abi}i64 %as_integer(ptr %object)
+  %type_place = getelementptr i8, ptr %object, i64 {type_offset}
+  %type = load ptr, ptr %type_place
+  %is_shared = icmp eq ptr %type, %shared_type
   br label %put
 put:
   %value = phi i64 [%known, %next], [%bits, %float], [%whole, %integer]
-  %cell = getelementptr i64, ptr %cells, i64 %at
+  %shares_this = phi i1 [false, %next], [false, %float], [%is_shared, %integer]
+  %shares_now = or i1 %shares, %shares_this
+  %cell = getelementptr i64, ptr %record, i64 %at
   store i64 %value, ptr %cell
   %after = add i64 %at, 1
   %more = icmp ult i64 %after, %total
@@ -61,9 +80,66 @@ put:
 check:
   %error = call {abi}ptr %occurred()
   %sound = icmp eq ptr %error, null
-  br i1 %sound, label %run, label %fail
+  br i1 %sound, label %choose, label %fail
+choose:
+  %reached = load atomic i64, ptr %done acquire, align 8
+  %due = load atomic i64, ptr %promised monotonic, align 8
+  %is_idle = icmp uge i64 %reached, %due
+  %short = icmp ne i64 %is_short, 0
+  %at_once = and i1 %is_idle, %short
+  br i1 %at_once, label %here, label %prepare
+here:
+  %head = load {{ptr, i64}}, ptr %record
+  %kernel = extractvalue {{ptr, i64}} %head, 0
+  %items = extractvalue {{ptr, i64}} %head, 1
+  %arguments = getelementptr i64, ptr %record, i64 4
+  call {abi}void %kernel(ptr %arguments, i64 0, i64 %items)
+  br label %return
+prepare:
+  %flag = load i64, ptr %unready
+  %is_ready = icmp eq i64 %flag, 0
+  br i1 %is_ready, label %weigh, label %wake
+wake:
+  %none = call {abi}ptr %invoke(ptr %ready)
+  %woke = icmp ne ptr %none, null
+  br i1 %woke, label %weigh, label %fail
+weigh:
+  %routine = load ptr, ptr %pool
+  %thread = call {abi}i32 %this_thread()
+  %before = load i32, ptr %launcher
+  store i32 %thread, ptr %launcher
+  %is_same = icmp eq i32 %thread, %before
+  %is_first = icmp eq i32 %before, 0
+  %is_only = or i1 %is_same, %is_first
+  %calm_before = load i64, ptr %calm
+  %calmer = call i64 @llvm.usub.sat.i64(i64 %calm_before, i64 1)
+  %calm_now = select i1 %is_only, i64 %calmer, i64 {calm}
+  store i64 %calm_now, ptr %calm
+  %is_calm = icmp eq i64 %calm_now, 0
+  %earlier = load i64, ptr %backlog
+  %waiting = select i1 %is_idle, i64 0, i64 %earlier
+  %with_this = add i64 %waiting, %work
+  %allowed = load i64, ptr %allowance
+  %is_light = icmp ult i64 %with_this, %allowed
+  %last = load atomic i64, ptr %added monotonic, align 8
+  %bytes = sub i64 %last, %reached
+  %has_room = icmp ult i64 %bytes, {longest}
+  %is_own = xor i1 %shares_now, true
+  %may = and i1 %is_own, %is_calm
+  %can = and i1 %is_light, %has_room
+  %defers = and i1 %may, %can
+  br i1 %defers, label %defer, label %run
+defer:
+  store i64 %with_this, ptr %backlog
+  %answer = call {abi}i64 %routine(ptr %state, ptr %record, i64 {defer})
+  %is_promised = icmp ne i64 %answer, 0
+  br i1 %is_promised, label %return, label %run
 run:
-  call {abi}void %kernel(ptr %cells, i64 0, i64 %items)
+  %saved = call {abi}ptr %drop_gil()
+  call {abi}i64 %routine(ptr %state, ptr %record, i64 {run})
+  call {abi}void %take_gil(ptr %saved)
+  br label %return
+return:
   %result = call {abi}ptr %to_bool(i64 0)
   ret ptr %result
 refuse:
@@ -73,7 +149,7 @@ fail:
   ret ptr null
 }}
 """
-MOST_CELLS = 256
+_FIELD = "  %{0}.cell = getelementptr i64, ptr %base, i64 {2}\n  %{0} = load {1}, ptr %{0}.cell"
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -91,24 +167,34 @@ _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_o
 
 
 @functools.cache
-def _shared(load: Callable[[str], int]) -> tuple[int, bytes]:
-    """The address of the method's definition, and those of the helpers."""
+def _shared(load: Callable[[str], int], pool: Pool) -> tuple[int, bytes]:
+    """The address of the method's definition, and the fields that all kernels have in common."""
     source = _SOURCE.format(
         abi=llvm.ABI,
         attributes=llvm.ATTRIBUTES,
         payload=bytes.__basicsize__ - 1,
-        head="{ptr, ptr, ptr, ptr, ptr, ptr, i64, i64, i64}",
-        most=MOST_CELLS,
+        type_offset=object.__basicsize__ - 8,
+        fields="\n".join(_FIELD.format(name, kind, at) for at, (name, kind) in enumerate(_FIELDS.items())),
+        field_count=len(_FIELDS),
+        addresses=kernel_queue.ADDRESSES,
+        longest=kernel_queue.LONGEST,
+        calm=256,
+        defer=kernel_queue.DEFER,
+        run=kernel_queue.RUN,
     )
-    definition = _MethodDefinition(b"kernel", load(source), _METH_FASTCALL, None)
-    llvm.keep_forever(definition)
-    helpers = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in _HELPERS]
-    return ctypes.addressof(definition), struct.pack(f"{len(helpers)}P", *helpers)
+    definition, ready = _MethodDefinition(b"kernel", load(source), _METH_FASTCALL, None), pool.ready
+    llvm.keep_forever((definition, ready))
+    routines = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in _ROUTINES.values()]
+    fields = *routines, pool.state, id(ready), id(SharedAddress)
+    return ctypes.addressof(definition), struct.pack(f"{len(fields)}P", *fields)
 
 
-def builtin(load: Callable[[str], int], kernel: int, items: int, letters: str, fixed: bytes) -> Callable[..., None]:
-    """Runs all of a kernel's items while it keeps the GIL. `fixed` follows the arguments that `letters` describes."""
-    definition, helpers = _shared(load)
-    counts = items, len(letters), len(letters) + len(fixed) // 8
-    cells = struct.pack(f"P{3 + len(letters)}q", kernel, *counts, *[letter in "fd" for letter in letters])
-    return _new_function(definition, helpers + cells + fixed, None)
+def builtin(
+    load: Callable[[str], int], pool: Pool, head: bytes, letters: str, fixed: bytes, work: int, is_short: bool
+) -> Callable[..., None]:
+    """Its record is `head`, the arguments that `letters` describes, and `fixed`."""
+    definition, common = _shared(load, pool)
+    record = head + struct.pack(f"{len(letters)}q", *[letter in "fd" for letter in letters]) + fixed
+    assert len(record) <= kernel_queue.LONGEST
+    own = struct.pack("4q", is_short, min(work, ENDLESS), len(letters), len(record) // 8)
+    return _new_function(definition, common + own + record, None)
