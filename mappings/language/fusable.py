@@ -1,4 +1,4 @@
-"""What a kernel promises about its arguments, so that a recording can fuse it with its neighbours."""
+"""What a kernel promises about its arguments, so that it can be fused with its neighbours, and compiled less often."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -26,3 +26,12 @@ def fusable(**promises: Any) -> Callable[[Function], Function]:
         return kernel
 
     return note
+
+
+FOR_ANY_SIZE: set[Callable[..., Any]] = set()
+
+
+def for_any_size(kernel: Function) -> Function:
+    """For a kernel that is slow to compile: a size of 1 gets no variant of its own."""
+    FOR_ANY_SIZE.add(kernel)
+    return kernel

@@ -49,8 +49,8 @@ class Array(Protocol):
     def fetch(self, index: tuple[Index, ...]) -> None:
         """Ask the CPU's second cache for the memory behind a value. The index may lie outside."""
 
-    def along(self, run: Any) -> Callable[[UOp], Any]:
-        """Loads a `runs.Run` now. The function gives the value at each of its steps."""
+    def along(self, run: Any) -> Callable[[Any], Any]:
+        """Loads a `runs.Run`, or the like, now. The function gives the value at each of its steps."""
 
 
 class Kernel(Protocol):
@@ -95,6 +95,9 @@ class Kernel(Protocol):
     def short_loop(self, count: Index) -> AbstractContextManager[UOp]:
         """A loop of a few vectors at most, whose end the CPU should not leave to single values."""
 
+    def plain_loop(self, count: Index) -> AbstractContextManager[UOp]:
+        """A loop that is not worth vectorising."""
+
     def loops(self, shape: Sequence[Index]) -> AbstractContextManager[tuple[UOp, ...]]: ...
     def when(self, condition: UOp) -> AbstractContextManager[None]: ...
     def unravel(self, item: UOp, shape: Sequence[Index]) -> tuple[UOp, ...]: ...
@@ -113,9 +116,18 @@ class Kernel(Protocol):
 
     def join(self, values: Sequence[UOp | float]) -> UOp: ...
     def split(self, vector: UOp) -> list[UOp]: ...
+    def shuffle(self, left: UOp, right: UOp, picks: Sequence[int]) -> UOp:
+        """The lanes at `picks`, where those of `right` follow those of `left`."""
+
     def total(self, vector: UOp) -> UOp: ...
     def add_pairs(self, total: UOp, left: UOp, right: UOp) -> UOp:
         """Of vectors: `total` plus the products of the two bfloat16 in each word. Only on a CPU that has this."""
+
+    def add_quads(self, total: UOp, left: UOp, right: UOp) -> UOp:
+        """The same for four bytes, and a `total` that holds the bits of int32. On x86, `left`'s bytes are unsigned."""
+
+    def add_integers(self, left: UOp, right: UOp) -> UOp:
+        """Of vectors that hold the bits of int32."""
 
     def tile_registers(self, wanted: bool) -> AbstractContextManager[None]:
         """Within it, a CPU with AMX has eight registers of 16 by 16 words, for the next four statements."""

@@ -41,6 +41,8 @@ class Run:
         """Past the end, the last value stands in."""
         return *self._outer, (self._start + step).minimum(self._end - 1)
 
+    suits = staticmethod(suits)
+
     def _whole(self, array: Array) -> tuple[Index, UOp]:
         position = array.position((*self._outer, self._start))
         is_aligned = (array.memory.absolute(position) & (LENGTH - 1)).eq(0)

@@ -129,3 +129,11 @@ def test_float8_casts_bit_for_bit(name, expect):
     encoded = values.where(values == values, NAN).to(dtype).view(torch.uint8)  # the sign of a NaN is not kept
     for bits in (decoded.nan_to_num(12345).view(torch.int32), encoded):
         expect(hashlib.sha256(bits.numpy().tobytes()).hexdigest())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.bfloat16, torch.float64], ids=str)
+def test_large_operands_in_crossed_layouts(dtype):
+    first, second = (torch.randint(100, shape).to(dtype) for shape in ((3, 203, 117), (3, 117, 203)))
+    expected = first.double().numpy() + second.double().numpy().transpose(0, 2, 1)
+    assert ((first + second.mT).double().numpy() == expected).all()
+    assert (first.add_(second.mT).permute(2, 0, 1).contiguous().double().numpy() == expected.transpose(2, 0, 1)).all()

@@ -7,7 +7,7 @@ from typing import Any
 
 from tinygrad import UOp
 
-from torchless.mappings.language.fusable import fusable
+from torchless.mappings.language.fusable import FOR_ANY_SIZE, for_any_size, fusable
 from torchless.mappings.language.kernel import Array, Index, Kernel
 from torchless.mappings.language.pairs import Value
 
@@ -51,7 +51,7 @@ def _named(fused: Callable[..., None], kernel: Callable[..., None], suffix: str)
     """The name is part of the key in the kernel cache."""
     fused.__module__, fused.__name__ = kernel.__module__, kernel.__name__ + suffix
     fused.__qualname__ = kernel.__qualname__ + suffix
-    return fusable()(fused)
+    return fusable()(for_any_size(fused) if kernel in FOR_ANY_SIZE else fused)
 
 
 @functools.cache

@@ -5,13 +5,14 @@ from tinygrad import UOp, dtypes
 from torchless.mappings.kernels.common.matmul_loops import matrix
 from torchless.mappings.kernels.cpu import register_tiles
 from torchless.mappings.kernels.cpu.register_tiles import CACHE_LINE, RUN, Panel, panel_width
-from torchless.mappings.language.fusable import fusable
+from torchless.mappings.language.fusable import for_any_size, fusable
 from torchless.mappings.language.kernel import Array, Kernel
 
 TALLEST, MOST_PANELS = 264, 4  # of a piece of work, whose sums and operands stay in the second cache
 
 
 @fusable(any_batch=(1, 2))
+@for_any_size
 def packed_tiles(
     k: Kernel,
     out: Array,

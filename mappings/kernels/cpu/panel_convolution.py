@@ -7,7 +7,7 @@ from tinygrad import UOp, dtypes
 
 from torchless.mappings.kernels.cpu import register_tiles
 from torchless.mappings.kernels.cpu.register_tiles import CACHE_LINE, LINES, STRETCH, Panel, panel_width
-from torchless.mappings.language.fusable import fusable
+from torchless.mappings.language.fusable import for_any_size, fusable
 from torchless.mappings.language.kernel import Array, Index, Kernel, Memory
 
 MOST_TAPS = 512  # and steps of the sum at a time
@@ -65,6 +65,7 @@ def _unfold_vector(
 
 
 @fusable(finishes=True)
+@for_any_size
 def correlate_panels(
     k: Kernel, out: Array, source: Array, weight: Array, span: UOp, *geometry: Index, stride: int | None
 ) -> None:

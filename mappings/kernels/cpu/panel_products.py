@@ -1,7 +1,7 @@
 """Many rows times a transposed matrix, such as a layer's weight.
 
 Vectors run down the rows of the result, so only the left operand is rearranged. Both operands are float32, or words
-that each hold two bfloat16.
+that each hold two bfloat16 or four bytes.
 """
 
 from typing import Literal
@@ -10,17 +10,19 @@ from tinygrad import UOp, dtypes
 
 from torchless.mappings.kernels.cpu import register_tiles
 from torchless.mappings.kernels.cpu.register_tiles import CACHE_LINE, LINES, STRETCH, Panel, panel_width
-from torchless.mappings.language.fusable import fusable
+from torchless.mappings.language.fusable import for_any_size, fusable
 from torchless.mappings.language.kernel import Array, Kernel, Matrix, Memory
 
-Unit = Literal["floats", "pairs", "matrices"]
-"""What multiplies: float32 vectors, vectors of bfloat16 pairs, or AMX's tile registers."""
+Unit = Literal["floats", "pairs", "quads", "matrices"]
+"""What multiplies: float32 vectors, vectors of bfloat16 pairs or of bytes in fours, or AMX's tile registers."""
+_TOGETHER = {"floats": 1, "pairs": 2, "quads": 4}
 SPAN = 96  # columns in a piece of work
 MATRIX = 16  # rows of a tile register, and words in each
 _STEPS = 512  # of the sum at a time, so that a panel stays in the second cache
 
 
 @fusable(reads_once=(1,))
+@for_any_size
 def into_panels(k: Kernel, out: Array, left: Array) -> None:
     """From (rows, depth) to words (panels, steps, width). The last row fills its vector."""
     rows, steps, lanes, width = left.shape[0], out.shape[1], k.lanes, panel_width(k.lanes)
@@ -62,6 +64,7 @@ def by_matrices(k: Kernel, sums: Memory, panel: Panel, other: Matrix, lines: UOp
 
 
 @fusable(finishes=True)
+@for_any_size
 def by_panels(k: Kernel, out: Array, panels: Array, right: Array, *, unit: Unit) -> None:
     """`right` is (columns, steps). A piece of work is one panel and a span of columns."""
     (rows, columns), steps, width = out.shape, right.shape[1], panel_width(k.lanes)
@@ -88,9 +91,9 @@ def by_panels(k: Kernel, out: Array, panels: Array, right: Array, *, unit: Unit)
                         for at in range(0, SPAN, CACHE_LINE):
                             out.fetch((top + stretch * groups + group, left_edge + at))
 
-                register_tiles.multiply(k, sums, own, weight, count, stage > 0, unit == "pairs", fetch)
+                register_tiles.multiply(k, sums, own, weight, count, stage > 0, _TOGETHER[unit], fetch)
 
         def write(row: UOp, column: UOp, value: UOp) -> None:
-            out[top + row, left_edge + column] = value
+            out[top + row, left_edge + column] = value.bitcast(dtypes.int32) if unit == "quads" else value
 
         register_tiles.drain(k, sums, used, count, SPAN, write)

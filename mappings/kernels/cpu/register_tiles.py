@@ -31,7 +31,26 @@ class Panel(NamedTuple):
 
 
 def transposed(k: Kernel, vectors: Sequence[UOp]) -> list[UOp]:
-    return [k.join(values) for values in zip(*map(k.split, vectors), strict=True)]
+    """Squares of values, side by side in at least four vectors. The steps are those that CPUs have instructions for."""
+    lanes, rows = k.lanes, list(vectors)
+
+    def in_fours(two: Sequence[UOp], *picks: int) -> UOp:
+        return k.shuffle(two[0], two[1], [first + pick for first in range(0, lanes, 4) for pick in picks])
+
+    for at in range(0, len(rows), 4):
+        pairs = [
+            [in_fours(rows[top : top + 2], low, lanes + low, low + 1, lanes + low + 1) for top in (at, at + 2)]
+            for low in (0, 2)
+        ]
+        rows[at : at + 4] = [
+            in_fours(two, low, low + 1, lanes + low, lanes + low + 1) for two in pairs for low in (0, 2)
+        ]
+    for gap in (gap for gap in (4, 8) if gap < len(rows)):
+        lower = [lane + (lanes - gap) * bool(lane & gap) for lane in range(lanes)]
+        for at in (at for at in range(len(rows)) if not at & gap):
+            pair = rows[at], rows[at + gap]
+            rows[at], rows[at + gap] = k.shuffle(*pair, lower), k.shuffle(*pair, [pick + gap for pick in lower])
+    return rows
 
 
 def multiply(
@@ -41,18 +60,20 @@ def multiply(
     other: Matrix,
     lines: Index,
     resume: UOp | None = None,
-    paired: bool = False,
+    together: int = 1,
     hint: Callable[[UOp, UOp], None] | None = None,
     origin: Index = 0,
 ) -> None:
     """`other` is (lines, steps). `sums` has room from `origin` on for a multiple of `LINES`. `resume` adds to it.
 
-    With `paired`, each value is a word of two bfloat16. `hint` is for operands that are not cached: it gets the
-    numbers of each group of lines and each stretch of steps, and fetches a little of what comes after this product.
+    A value may be a word of two bfloat16 `together`, or of four bytes, whose sums are the bits of int32. `hint` is for
+    operands that are not cached: it gets the numbers of each group of lines and each stretch of steps, and fetches a
+    little of what comes after this product.
     """
     (memory, corner, line_stride, step_stride), lanes, width = other, k.lanes, panel_width(k.lanes)
     lines, used, steps = (k.settle(size, k.index_dtype) for size in (lines, panel.used, panel.steps))
-    base = k.settle(origin, k.index_dtype)
+    base, dot = k.settle(origin, k.index_dtype), {2: k.add_pairs, 4: k.add_quads}.get(together)
+    add = k.add_integers if together == 4 else UOp.add
 
     def tile(group: UOp, starts: list[UOp], offset: Index, vectors: int) -> None:
         running = k.scratch(dtypes.float32, LINES * vectors * lanes)
@@ -74,11 +95,11 @@ def multiply(
                     factor = k.join([k.settle(memory[start + step * step_stride])] * lanes)
                     for place, value in zip(own, values):
                         total = k.vector(running, place)
-                        running[place] = k.add_pairs(total, value, factor) if paired else value * factor + total
+                        running[place] = dot(total, value, factor) if dot else value * factor + total
         if resume is not None:
             with k.when(resume):
                 for place, home in homes.items():
-                    running[place] = k.vector(running, place) + k.vector(sums, kept + home)
+                    running[place] = add(k.vector(running, place), k.vector(sums, kept + home))
         for place, home in homes.items():
             sums[kept + home] = k.vector(running, place)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tinygrad import UOp, dtypes
 
 from torchless.mappings.kernels.cpu.register_tiles import CACHE_LINE, transposed
+from torchless.mappings.language.fusable import for_any_size
 from torchless.mappings.language.kernel import Array, Index, Kernel, Memory
 
 # The points of evaluation are 0, +-_A, +-_B and infinity. These lose less precision than the usual 1 and 2.
@@ -179,6 +180,8 @@ def _taps(k: Kernel, weight: Array, numbers: Sequence[UOp], channel: UOp) -> lis
     is_packed = weight.format.stored == dtypes.float32 and isinstance(weight.strides[2], int) and weight.strides[2] == 1
     whole = min(k.lanes, 8) * is_packed
     rows = [k.vector(weight.memory, weight.position((number, channel, 0)), whole) for number in numbers if whole]
+    if whole < k.lanes:
+        rows = [k.shuffle(left, right, range(k.lanes)) for left, right in zip(rows, rows[whole:])]
     return [
         *transposed(k, rows),
         *(k.join([weight[each, channel, tap] for each in numbers]) for tap in range(whole, 9)),
@@ -239,6 +242,30 @@ def _multiply(
         sums[at + place] = k.vector(running, place)
 
 
+def _write_tiles(
+    k: Kernel, out: Array, sums: Memory, pitch: int, tiles: tuple[UOp, UOp], first_filter: UOp, down: UOp, across: UOp
+) -> None:
+    """Turns the sums back in place, and writes one filter at a time: their planes often share places in the cache."""
+    (first, count), lanes, corners = tiles, k.lanes, k.scratch(k.index_dtype, MOST_TILES)
+    with k.loop(count) as tile:
+        image, top, left = _locate(k, first + tile, down, across)
+        corners[tile] = out.position((image, first_filter, top, left))
+    with k.loop(count * 2) as half:
+        at = k.settle(half * lanes)
+        grid = [[k.vector(sums, at + (6 * y + x) * pitch) for x in range(6)] for y in range(6)]
+        pixels = [value for row in _both_ways(_turn_back, grid) for value in row]
+        for start in range(0, 16, lanes):
+            for lane, values in enumerate(transposed(k, pixels[start : start + lanes])):
+                sums[at + (start + lane) * pitch] = values
+    with k.loops([2, lanes, count]) as (half, number, tile):
+        source = k.settle(number * pitch + (tile * 2 + half) * lanes)
+        target = k.settle(corners[tile] + (half * lanes + number) * out.strides[1])
+        for y, pixel in enumerate(range(0, 16, 4)):
+            place = source + (pixel - pixel % lanes) * pitch + pixel % lanes
+            out.memory[target + out.strides[2] * y] = k.vector(sums, place, 4)
+
+
+@for_any_size
 def combine(
     k: Kernel,
     out: Array,
@@ -289,11 +316,5 @@ def combine(
 
                 operands = patches.memory, left, patches.strides[1], turned, point * filter_pitch
                 _multiply(k, sums, at, *operands, depth, group, stage > 0, fetch)
-        with k.loop((tiles - first * group).minimum(share * group)) as tile, k.loop(2) as half:
-            image, top, left = _locate(k, first * group + tile, down, across)
-            at = k.settle(tile * width + half * lanes)
-            grid = [[k.vector(sums, at + (6 * y + x) * sum_pitch) for x in range(6)] for y in range(6)]
-            for y, row in enumerate(_both_ways(_turn_back, grid)):
-                corner = k.settle(out.position((image, panel * width + half * lanes, top + y, left)))
-                for lane, values in enumerate(zip(*map(k.split, row), strict=True)):
-                    out.memory[corner + out.strides[1] * lane] = k.join(values)
+        top, left_over = k.settle(first * group), k.settle((tiles - first * group).minimum(share * group))
+        _write_tiles(k, out, sums, sum_pitch, (top, left_over), panel * width, down, across)

@@ -17,6 +17,7 @@ from torchless.core.tensor.layout import CACHE_ENTRIES, Layout
 from torchless.engine.runtime.device import Launch
 from torchless.mappings.kernels.common.copy_loops import store
 from torchless.mappings.kernels.common.fused_loops import MOST_PIECES, store_pieces
+from torchless.mappings.kernels.cpu.panel_products import into_panels
 from torchless.mappings.language.fusable import PROMISES
 
 _LARGEST_SHARED = 16 << 20  # bytes of a result that is kept for its next use, and not computed again
@@ -138,6 +139,10 @@ class _Tape:
     def _is_temporary(self, slot: Slot) -> bool:
         return slot.is_made and slot not in self._kept
 
+    def _is_only_writer(self, at: int) -> bool:
+        """Of a temporary."""
+        return self._is_temporary(slot := self._ops[at].written[0]) and self._writers[slot] == [at]
+
     def _may_wait(self, at: int, until: int) -> bool:
         """Whether the op would read the same values just before a later one."""
         for slot in self._ops[at].read:
@@ -151,11 +156,14 @@ class _Tape:
         for at in reversed(range(len(ops))):
             if ops[at].form and all(self._is_temporary(slot) and not self._readers[slot] for slot in ops[at].written):
                 self._put(at, None)
+        for at, op in enumerate(ops):  # several layers may rearrange one input
+            if op and op.form and op.form.call.kernel is into_panels and self._is_only_writer(at):
+                self._reuse(at, op.written[0])
         for at, op in enumerate(ops):
             if op and op.form and op.form.call.kernel in (store, store_pieces):
                 self._join_pieces(at)
-                if self._is_temporary(slot := ops[at].written[0]) and self._writers[slot] == [at]:
-                    self._inline(at, slot)
+                if self._is_only_writer(at):
+                    self._inline(at, slot := ops[at].written[0])
                     self._reuse(at, slot)
         for promise, rule in (("by_teams", rewrites.normalised), ("finishes", rewrites.finished)):
             for at, op in enumerate(ops):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,10 +15,15 @@ from torchless.core.tensor.layout import Layout, merge_dims
 from torchless.engine.backends.cpu.cpu_device import host
 from torchless.engine.codegen.builder import Builder
 from torchless.engine.runtime.device import Device, Launch
+from torchless.mappings.kernels.common.copy_loops import store
+from torchless.mappings.kernels.cpu.transposing import store_across
 from torchless.mappings.language import runs
 from torchless.mappings.language.formats import Format
+from torchless.mappings.language.fusable import FOR_ANY_SIZE
 from torchless.mappings.language.kernel import Index
 from torchless.mappings.language.pairs import Value, from_parts, parts
+
+_SHORTEST_CROSSED, _FEWEST_CROSSED = 8, 1 << 16  # from which transposing in registers earns back its compilation
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +104,7 @@ class Stored:
             self._k.prefetch(self.memory, self._places(index)[0], far=True)  # type: ignore[attr-defined]
 
     def along(self, run: runs.Run) -> Callable[[Any], Value]:
-        return run.load(self) if self._start is None and runs.suits(self) else lambda step: self[run.index(step)]
+        return run.load(self) if self._start is None and run.suits(self) else lambda step: self[run.index(step)]
 
 
 class Computed:
@@ -150,8 +156,9 @@ def _is(value: Index, constant: int) -> bool:
 class _Sizes:
     """Collects a plan's run-time sizes. What stands for one in a kernel's key is its position, as a string."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_ones: bool) -> None:
         self.values: list[int] = []
+        self.keeps_ones = keeps_ones
 
     def add(self, value: int, constants: tuple[int, ...] = ()) -> int | str:
         if value in constants:
@@ -160,7 +167,7 @@ class _Sizes:
         return str(len(self.values) - 1)
 
     def shape(self, shape: Sequence[int]) -> tuple[int | str, ...]:
-        return tuple(self.add(size, (1,)) for size in shape)
+        return tuple(self.add(size, (1,) * self.keeps_ones) for size in shape)
 
 
 def _batch_geometry(layouts: list[Layout], batch: int) -> tuple[list[int], list[list[int]]]:
@@ -195,10 +202,9 @@ def _describe(recipe: Recipe, shapes: Sequence[Any], batch: int | None, sizes: _
         if isinstance(entry, Layout | Positions):
             layout, strides = next(geometry)
             own = zip(layout.shape[batch:], layout.strides[batch:], strict=True)
-            steps = tuple(
-                sizes.add(stride, (0, 1))
-                for stride in [*strides, *(0 if size == 1 else stride for size, stride in own)]
-            )
+            *outer, last = [*strides, *(0 if size == 1 else stride for size, stride in own)] or [None]
+            steps = tuple(sizes.add(stride, (0, 1) if sizes.keeps_ones else (1,)) for stride in outer)
+            steps += () if last is None else (sizes.add(last, (0, 1)),)
             kind = "positions" if isinstance(entry, Positions) else "tensor"
             described.append((kind, layout.dtype, shared + sizes.shape(layout.shape[batch:]), steps))
         elif isinstance(entry, tuple):
@@ -208,6 +214,16 @@ def _describe(recipe: Recipe, shapes: Sequence[Any], batch: int | None, sizes: _
         else:
             described.append(("size", sizes.add(entry)) if isinstance(entry, int) else ("number", entry))
     return described
+
+
+def _crossed_dim(described: Sequence[tuple[Any, ...]], sizes: Sequence[int]) -> int | None:
+    """Where an operand of a large store has its neighbours, if the result has them in the last dimension."""
+    (*_, shape, strides), *operands = (entry for entry in described if entry[0] == "tensor")
+    lengths = [sizes[int(size)] if isinstance(size, str) else size for size in shape]
+    if strides[-1] != 1 or lengths[-1] < _SHORTEST_CROSSED or math.prod(lengths) < _FEWEST_CROSSED:
+        return None
+    found = (steps.index(1) for *_, steps in operands if 1 in steps and isinstance(steps[-1], str))
+    return next((dim for dim in found if lengths[dim] >= _SHORTEST_CROSSED), None)
 
 
 def computes(backend: Device, *kinds: dtypes.dtype) -> bool:
@@ -242,9 +258,14 @@ def make_plan(
     See `fusion.launch` for the rest.
     """
     backend = recipe[0].backend if computes(recipe[0].backend, *_dtypes_in(recipe)) else host
-    sizes, shape_at = _Sizes(), dict(arguments)
+    sizes, shape_at = _Sizes(kernel not in FOR_ANY_SIZE), dict(arguments)
     described = _describe(recipe, [shape_at.get(position) for position in range(len(recipe))], batch, sizes)
-    positions = [position for position, _ in arguments]
+    positions, request = (
+        [position for position, _ in arguments],
+        Request(kernel, recipe, arguments, batch, work, options),
+    )
+    if kernel is store and backend.is_host and (dim := _crossed_dim(described, sizes.values)) is not None:
+        kernel, options = store_across, (("dim", dim),)
 
     def write(k: Builder) -> None:
         def bound(terms: Sequence[int | str]) -> tuple[Index, ...]:
@@ -272,5 +293,5 @@ def make_plan(
     plan = backend.plan(kernel.__name__ + "_kernel", key, write, sizes.values, work or busiest, wide=largest >= 2**30)
     if backend is not recipe[0].backend:
         plan = staged(plan, list(_tensor_arguments(recipe)))
-    REQUESTS[plan] = Request(kernel, recipe, arguments, batch, work, options)
+    REQUESTS[plan] = request
     return plan

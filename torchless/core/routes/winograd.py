@@ -95,11 +95,12 @@ def _plan(input: Layout, before: Shape, shape: Shape, threads: int) -> tuple[Lay
     input = input if len(input.shape) == 5 else strides.unsqueezed(input, 2)
     panel, down, across = 2 * llvm.vector_lanes(), _covering(height, 4), _covering(width, 4)
     panels, launches = _covering(filters, panel), []
+    usual = 8 if llvm.vector_lanes() == 16 else 6  # tiles whose sums stay in registers together
     whole = packed((images, panels * panel, down * 4, across * 4), dtypes.float32, input.device)
     for some, band in _pieces(shape, input.shape[1] * input.shape[2]):
         count, rows = len(range(images)[some]), band.stop - band.start
         tiles = count * rows * across
-        group = 4 if -tiles % 4 < -tiles % 6 and tiles < 48 else 6
+        group = 4 if -tiles % 4 < -tiles % usual and tiles < 48 else usual
         turning, groups = _turning(input, before, (some, band), across, group), _covering(tiles, group)
         parts = _covering(groups * group, winograd_transforms.MOST_TILES)
         while parts * panels % threads and parts * panels < 4 * threads and parts < groups:

@@ -159,6 +159,8 @@ class Builder(ABC):
     def short_loop(self, count: Index) -> contextlib.AbstractContextManager[UOp]:
         return self.loop(count)
 
+    plain_loop = short_loop
+
     @contextlib.contextmanager
     def loops(self, shape: Sequence[Index]) -> Iterator[tuple[UOp, ...]]:
         with contextlib.ExitStack() as nest:

@@ -91,6 +91,16 @@ _WIDENED_AMONG_ZEROS = r"""%bits.\1 = bitcast half \2 to i16
   %floats.\1 = fpext <4 x half> %halves.\1 to <4 x float>
   %\1 = extractelement <4 x float> %floats.\1, i32 0"""
 
+_MASKED_ACCESS = re.compile(r"(?m)^.*call .*@llvm\.masked\.(?:load|store)\..*?\bptr [^%@,\n]*(%[\w.]+).*$")
+
+
+def _with_prefetch(access: re.Match[str]) -> str:
+    """AMD's CPUs do not fetch ahead of masked loads and stores, which then take three times as long."""
+    ahead = f"%ahead.{access.start()}"
+    return f"""{access[0]}
+  {ahead} = getelementptr i8, ptr {access[1]}, i64 512
+  call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)"""
+
 
 class LlvmliteCompiler(Compiler):
     def compile(self, src: str) -> bytes:
@@ -104,8 +114,9 @@ class LlvmliteCompiler(Compiler):
         options.loop_unrolling = False
         passes = llvm.create_pass_builder(machine, options)
         passes.getModulePassManager().run(module, passes)
-        if IS_X86 and "fpext half" in src:
-            module = llvm.parse_assembly(_WIDENED_HALF.sub(_WIDENED_AMONG_ZEROS, str(module)))
+        if IS_X86 and ("fpext half" in src or "predicate.enable" in src or "llvm.masked" in src):
+            text = _WIDENED_HALF.sub(_WIDENED_AMONG_ZEROS, str(module))
+            module = llvm.parse_assembly(_MASKED_ACCESS.sub(_with_prefetch, text))
         return bytes(machine.emit_object(module))
 
 
@@ -174,6 +185,8 @@ def _target_machine() -> Any:
     found = llvm.get_host_cpu_features()
     # Turning a set off turns off those that build on it. Apple and Windows reserve x18 on Arm.
     changes = [f"-{name}" for name in found if name.startswith(_WITHHELD)] if IS_X86 else ["+reserve-x18"]
+    if not IS_X86:  # LLVM infers these from the CPU's name, which it may not know
+        changes += ["+bf16"] * multiplies_bfloat16() + ["+dotprod"] * multiplies_bytes()
     features = ",".join([found.flatten(), *changes])
     target = llvm.Target.from_triple(f"{'x86_64' if IS_X86 else 'aarch64'}-none-unknown-elf")
     return target.create_target_machine(llvm.get_host_cpu_name(), features, opt=2, reloc="pic", codemodel="small")
@@ -202,7 +215,14 @@ def vector_lanes() -> int:
 
 
 def multiplies_bfloat16() -> bool:
-    return not cpu_features().isdisjoint(("avx512_bf16", "avx512bf16"))  # as Linux and LLVM spell it
+    """Apple's CPUs are left out, whose matrix unit is the faster."""
+    names = ("avx512_bf16", "avx512bf16") if IS_X86 else ("bf16",) * (sys.platform != "darwin")  # Linux's and LLVM's
+    return not cpu_features().isdisjoint(names)
+
+
+def multiplies_bytes() -> bool:
+    names = {16: ("avx512_vnni", "avx512vnni"), 8: ("avx_vnni", "avxvnni")} if IS_X86 else {4: ("asimddp", "dotprod")}
+    return not cpu_features().isdisjoint(names.get(vector_lanes(), ()))
 
 
 def converts_half() -> bool:

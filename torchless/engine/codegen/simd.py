@@ -21,6 +21,9 @@ _TEXT = {
     Ops.MUL: "fmul {type} {{0}}, {{1}}",
     Ops.MULACC: "call {type} @llvm.fmuladd.v{width}f32({type} {{0}}, {type} {{1}}, {type} {{2}})",
 }
+# By the lanes of a vector. Only Arm has such instructions and no more than four.
+_PAIR_DOTS = {16: "x86.avx512bf16.dpbf16ps.512", 4: "aarch64.neon.bfdot.v4f32.v8bf16"}
+_QUAD_DOTS = {16: "x86.avx512.vpdpbusd.512", 8: "x86.avx512.vpdpbusd.256", 4: "aarch64.neon.sdot.v4i32.v16i8"}
 
 
 def _constants(kind: str, numbers: Sequence[int]) -> str:
@@ -102,16 +105,39 @@ class VectorInstructions(Instructions):
             self._result(f"extractelement <{width} x float> {{0}}, i32 {lane}", [vector], 0) for lane in range(width)
         ]
 
+    def shuffle(self, left: UOp, right: UOp, picks: Sequence[int]) -> UOp:
+        kind = f"<{self._widths[left]} x float>"
+        text = f"shufflevector {kind} {{0}}, {kind} {{1}}, {_constants('i32', picks)}"
+        return self._result(text, [left, right], len(picks))
+
     def total(self, vector: UOp) -> UOp:
         width = self._widths[vector]
         text = f"call reassoc float @llvm.vector.reduce.fadd.v{width}f32(float -0.0, <{width} x float> {{0}})"
         return self._result(text, [vector], 0)
 
     def add_pairs(self, total: UOp, left: UOp, right: UOp) -> UOp:
-        pairs = [self._result("bitcast <16 x float> {0} to <32 x bfloat>", [words], 0) for words in (left, right)]
-        operands = "<16 x float> {0}, <32 x bfloat> {1}, <32 x bfloat> {2}"
-        text = f"call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512({operands})"
-        return self._result(text, [total, *pairs], 16)
+        return self._on_words(_PAIR_DOTS[self._widths[total]], "float", (total, left, right), 2, "bfloat")
+
+    def add_quads(self, total: UOp, left: UOp, right: UOp) -> UOp:
+        return self._on_words(_QUAD_DOTS[self._widths[total]], "i32", (total, left, right), 4, "i8")
+
+    def add_integers(self, left: UOp, right: UOp) -> UOp:
+        width = self._widths[left]
+        words = [
+            self._result(f"bitcast <{width} x float> {{0}} to <{width} x i32>", [each], 0) for each in (left, right)
+        ]
+        total = self._result(f"add <{width} x i32> {{0}}, {{1}}", words, 0)
+        return self._result(f"bitcast <{width} x i32> {{0}} to <{width} x float>", [total], width)
+
+    def _on_words(self, intrinsic: str, summed: str, vectors: Sequence[UOp], together: int, part: str) -> UOp:
+        width = self._widths[vectors[0]]
+        kinds = f"<{width} x {summed}>", *[f"<{width * together} x {part}>"] * 2
+        seen = [
+            self._result(f"bitcast <{width} x float> {{0}} to {kind}", [each], 0) for each, kind in zip(vectors, kinds)
+        ]
+        operands = ", ".join(f"{kind} {{{at}}}" for at, kind in enumerate(kinds))
+        total = self._result(f"call {kinds[0]} @llvm.{intrinsic}({operands})", seen, 0)
+        return self._result(f"bitcast {kinds[0]} {{0}} to <{width} x float>", [total], width)
 
     def _result(self, text: str, sources: Sequence[UOp], width: int) -> UOp:
         result = super().emit(Ops.CUSTOM, *sources, arg="  {result} = " + text, dtype=dtypes.float32)

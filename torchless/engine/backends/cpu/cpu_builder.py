@@ -17,23 +17,24 @@ from torchless.engine.codegen.builder import Blueprint, Builder, Index, Memory
 from torchless.engine.codegen.simd import VectorInstructions
 
 _ROW_MAJOR, _AS_STORED, _TRANSPOSED = 101, 111, 112  # CBLAS's constants
-_SHORT = "  ; a short loop ends"
-_SHORT_BACK_EDGE = re.compile(rf"{_SHORT}\n.*\n.*\n  br label %loop_latch_\w+")
+_MARK = "  ; a {} loop ends"
+_MARKED_BACK_EDGE = re.compile(_MARK.format(r"(\w+)") + r"\n.*\n.*\n  br label %loop_latch_\w+")
 
 Matrix = tuple[Memory, Index, Index, Index]  # memory, position of the first value, row stride, column stride
 
 
 def _with_loop_hints(source: str) -> str:
     """A short loop takes one vector at a time, and where there are mask registers its last one is partial."""
-    hints = ['!{!"llvm.loop.interleave.count", i32 1}']
-    hints += ['!{!"llvm.loop.vectorize.predicate.enable", i1 true}'] * (llvm.vector_lanes() == 16)
+    single = '!{!"llvm.loop.interleave.count", i32 1}'
+    masked = ', !{!"llvm.loop.vectorize.predicate.enable", i1 true}' * (llvm.vector_lanes() == 16)
+    hints = {"short": single + masked, "plain": single + ', !{!"llvm.loop.vectorize.width", i32 1}'}
     nodes: list[str] = []
 
     def hinted(edge: re.Match[str]) -> str:
-        nodes.append(f"!{len(nodes)} = distinct !{{!{len(nodes)}, {', '.join(hints)}}}")
+        nodes.append(f"!{len(nodes)} = distinct !{{!{len(nodes)}, {hints[edge[1]]}}}")
         return f"{edge[0]}, !llvm.loop !{len(nodes) - 1}"
 
-    return "\n".join([_SHORT_BACK_EDGE.sub(hinted, source), *nodes])
+    return "\n".join([_MARKED_BACK_EDGE.sub(hinted, source), *nodes])
 
 
 class CpuBuilder(Builder):
@@ -68,10 +69,13 @@ class CpuBuilder(Builder):
         self._code.emit(Ops.CUSTOM, *operands, arg=text, dtype=dtypes.void)
 
     @contextlib.contextmanager
-    def short_loop(self, count: Index) -> Iterator[UOp]:
+    def short_loop(self, count: Index, kind: str = "short") -> Iterator[UOp]:
         with self.loop(count) as step:
             yield step
-            self._statement(_SHORT)
+            self._statement(_MARK.format(kind))
+
+    def plain_loop(self, count: Index) -> contextlib.AbstractContextManager[UOp]:
+        return self.short_loop(count, "plain")
 
     def prefetch(self, memory: Memory, position: Index, far: bool = False) -> None:
         text = f"  call void @llvm.prefetch.p0(ptr {{0}}, i32 0, i32 {2 if far else 3}, i32 1)"
@@ -90,11 +94,20 @@ class CpuBuilder(Builder):
     def split(self, vector: UOp) -> list[UOp]:
         return self._code.split(self.settle(vector))
 
+    def shuffle(self, left: UOp, right: UOp, picks: Sequence[int]) -> UOp:
+        return self._code.shuffle(self.settle(left), self.settle(right), picks)
+
     def total(self, vector: UOp) -> UOp:
         return self._code.total(self.settle(vector))
 
     def add_pairs(self, total: UOp, left: UOp, right: UOp) -> UOp:
         return self._code.add_pairs(*map(self.settle, (total, left, right)))
+
+    def add_quads(self, total: UOp, left: UOp, right: UOp) -> UOp:
+        return self._code.add_quads(*map(self.settle, (total, left, right)))
+
+    def add_integers(self, left: UOp, right: UOp) -> UOp:
+        return self._code.add_integers(self.settle(left), self.settle(right))
 
     @contextlib.contextmanager
     def tile_registers(self, wanted: bool) -> Iterator[None]:
