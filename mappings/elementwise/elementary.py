@@ -27,6 +27,10 @@ _EXP_TAIL = series(lambda n: (1, math.factorial(n + 2)))  # (exp(x) - 1 - x) / x
 _ATANH_TAIL = series(lambda n: (2, 2 * n + 3))  # 2 * (atanh(s) - s) / s**3, of s**2
 
 
+def _exp2_excess(x: Decimal) -> Decimal:
+    return ((x * Decimal(2).ln()).exp() - 1) / x
+
+
 def split_ln2(like: UOp) -> tuple[float, float]:
     """A part so short that its product with any exponent is exact, and the rest."""
     scale = 2 ** by_precision(like, 12, 32)
@@ -73,6 +77,14 @@ def exp2(input: UOp) -> UOp:
     x = limited(input, -limit, limit)
     whole, octaves = nearest_whole(x)
     return scaled(_small_exp((x - whole) * LN2), octaves)
+
+
+def normal_exp2(x: UOp) -> UOp:
+    """For a float32 whose power is a normal number, in half the steps."""
+    whole, octaves = nearest_whole(x)
+    fraction = x - whole
+    portable = (polynomial(fraction, fit(_exp2_excess, -0.5, 0.5, 6)) * fraction + 1) * power_of_two(octaves, x)
+    return _HAS_EXP2.where(x.exp2(), portable)
 
 
 def _half_expm1(x: UOp) -> UOp:

@@ -5,13 +5,14 @@ from decimal import Decimal
 
 from tinygrad import UOp
 
-from torchless.mappings.elementwise.elementary import exp, exp_of_sum, log, log1p
+from torchless.mappings.elementwise.elementary import exp, exp_of_sum, log, log1p, normal_exp2
 from torchless.mappings.language.declare import everywhere, gradient, pointwise
 from torchless.mappings.math.fits import fit, pi, series
 from torchless.mappings.math.floats import by_precision, flip_sign, limited, magnitude, polynomial, split_product
 
 _SLOPE = 2 / math.sqrt(math.pi)  # of erf at 0
 _ERF_SERIES = series(lambda n: ((-1) ** n, math.factorial(n) * (2 * n + 1)))
+_LAST_TAIL = 5.55  # deviations, past which PyTorch's float32 has no probability left
 _PIVOT = 3  # maps [0, inf) to [-1, 1) as (x - pivot) / (x + pivot)
 
 
@@ -85,10 +86,20 @@ def normal_density(x: UOp) -> UOp:
     return exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
 
 
+def _tail_octaves(x: Decimal) -> Decimal:
+    """log2(erfc(x / sqrt(2))) / x."""
+    return (_exact_erfcx(x / Decimal(2).sqrt()).ln() - x * x / 2) / Decimal(2).ln() / x
+
+
 @pointwise("torch.special.ndtr", promote="float")
 @gradient(lambda grad, result, input: grad * normal_density(input))
 def ndtr(input: UOp) -> UOp:
-    return erf(input * math.sqrt(0.5)) * 0.5 + 0.5
+    if by_precision(input, False, True):
+        return erf(input * math.sqrt(0.5)) * 0.5 + 0.5
+    x = magnitude(input)
+    octaves = polynomial(x, fit(_tail_octaves, 0.0, _LAST_TAIL, 10)) * x - 1
+    tail = (x > _LAST_TAIL).where(0, normal_exp2(octaves))
+    return (input < 0).where(tail, 1 - tail)
 
 
 @pointwise("torch.special.log_ndtr", promote="float")

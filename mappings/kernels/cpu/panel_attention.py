@@ -6,19 +6,25 @@ from collections.abc import Iterator
 
 from tinygrad import UOp, dtypes
 
-from torchless.mappings.elementwise.elementary import exp
+from torchless.mappings.elementwise.elementary import LN2, normal_exp2
 from torchless.mappings.kernels.common.matmul_loops import matrix
 from torchless.mappings.kernels.cpu import register_tiles
 from torchless.mappings.kernels.cpu.cpu_attention import additive, flipped
 from torchless.mappings.kernels.cpu.register_tiles import RUN, Panel, panel_width
-from torchless.mappings.language.fusable import fusable
+from torchless.mappings.language.fusable import for_any_size, fusable
 from torchless.mappings.language.kernel import Array, Index, Kernel, Memory
 
 DEEPEST = 528  # values in a head. This and `_KEYS` are whole vectors, and whole groups of lines
 _KEYS = 96  # at a time, whose scores stay in the first cache
 
 
+def _weight(gap: UOp) -> UOp:
+    """Of a score so far from the highest. One that would be subnormal is 0, which is also far quicker to multiply."""
+    return (gap < -87).where(0, normal_exp2(gap * (1 / LN2)))
+
+
 @fusable(any_batch=(1, 2, 3))
+@for_any_size
 def attend_panels(
     k: Kernel, out: Array, query: Array, key: Array, value: Array, scale: UOp, *mask: Array, causal: bool
 ) -> None:
@@ -67,10 +73,10 @@ def attend_panels(
                 tops[row] = (score > top).where(score, top)
             with each_query() as row:
                 references[row] = reference = k.settle(tops[row].eq(-math.inf).where(0, tops[row]))
-                fadings[row] = fading = k.settle(exp(fadings[row] - reference))
+                fadings[row] = fading = k.settle(_weight(fadings[row] - reference))
                 totals[row] = totals[row] * fading
             with k.loop(count) as line, each_query() as row:
-                scores[line * width + row] = weight = k.settle(exp(scores[line * width + row] - references[row]))
+                scores[line * width + row] = weight = k.settle(_weight(scores[line * width + row] - references[row]))
                 totals[row] = totals[row] + weight
             with k.when(block > 0), k.loop(out.shape[-1]) as line, each_query() as row:
                 sums[line * width + row] = sums[line * width + row] * fadings[row]
