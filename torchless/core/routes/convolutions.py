@@ -5,39 +5,25 @@ Results are in the computed dtype and in any memory order: adding the bias, whic
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 
 from torchless.core.lazy import fusion
+from torchless.core.primitives.padding import padded
 from torchless.core.primitives.reducing import reduced
 from torchless.core.primitives.settings import as_convolution
 from torchless.core.routes import panels, winograd
 from torchless.core.routes.geometry import Geometry
 from torchless.core.routes.matmul import multiply
 from torchless.core.tensor import Tensor, devices, dtypes, empty
-from torchless.core.tensor.layout import Layout, Shape, image_pieces, packed
+from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, image_pieces, packed
 from torchless.mappings.kernels.common import depthwise
-from torchless.mappings.kernels.cpu import col2im
+from torchless.mappings.kernels.cpu import col2im, depthwise_planes
+from torchless.mappings.kernels.cpu.depthwise_planes import Bands
 
 _CPU_SCRATCH, _GPU_SCRATCH = 1 << 21, 1 << 26  # values of unfolded input at a time
-
-
-def padded(input: Tensor, before: Shape, after: Shape, value: float = 0) -> Tensor:
-    """The last dimensions padded with a number, or cut where the padding is negative."""
-    first = input.ndim - len(before)
-    shape = (*input.shape[:first], *map(sum, zip(input.shape[first:], before, after, strict=True)))
-    return _placed(input, input.new_full(shape, value), before)
-
-
-def _placed(input: Tensor, canvas: Tensor, before: Shape) -> Tensor:
-    inside = canvas
-    for dim, start in enumerate(before, input.ndim - len(before)):
-        length = max(min(input.shape[dim] + min(start, 0), canvas.shape[dim] - max(start, 0)), 0)
-        start = start if length else 0  # an empty copy still links the result to the input's history
-        input, inside = input.narrow(dim, max(-start, 0), length), inside.narrow(dim, max(start, 0), length)
-    inside.copy_(input)
-    return canvas
 
 
 def _windows(input: Tensor, kernel: Shape, geometry: Geometry) -> Tensor:
@@ -107,6 +93,8 @@ def correlate(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
         and math.prod(shape[2:]) >= 128
     ):
         return multiply(matrices.expand(len(input), -1, -1), input.flatten(2), precise).view(shape)
+    if is_depthwise and (bands := _plane_bands(input._layout, weight._layout.shape, geometry, shape)):
+        return _by_planes(input, weight, geometry, shape, bands)
     if is_depthwise:
         return _by_channel(input.to(precise), weight.to(precise).view(groups, -1, *kernel), geometry).flatten(1, 2)
     if not input._layout.backend.is_host:
@@ -131,6 +119,31 @@ def _by_winograd(input: Tensor, weight: Tensor, geometry: Geometry, shape: Shape
     return winograd.correlate_frames(
         input.unfold(2, weight.shape[2], geometry.stride[0]), weight, geometry.before[1:], shape
     )
+
+
+@functools.lru_cache(CACHE_ENTRIES)
+def _plane_bands(input: Layout, weight: Shape, geometry: Geometry, result: Shape) -> Bands | None:
+    """How to cut a depthwise convolution for `depthwise_planes`, if that suits it."""
+    is_plain = len(weight) == 4 and weight[:2] == (geometry.groups, 1) and geometry.stride in ((1, 1), (2, 2))
+    fits = math.prod(weight[2:]) <= depthwise.MOST_TAPS and min(*geometry.before, *geometry.after) >= 0
+    if not (is_plain and fits and input.device is devices.CPU and dtypes.computed(input.dtype) is dtypes.float32):
+        return None
+    bands = Bands(0, input.shape[3] + geometry.before[1] + geometry.after[1], *geometry.before, *geometry.dilation)
+    most = (depthwise_planes.ROOM - bands.offset(weight[2] - 1, weight[3] - 1)) // (bands.pitch * geometry.stride[0])
+    return bands._replace(height=-(-result[2] // -(-result[2] // most))) if most > 0 else None
+
+
+def _in_planes(input: Tensor) -> Tensor:
+    if input._layout.strides[-1] > 1:  # transposed first, which a tile at a time does faster
+        fusion.readable((input := input.contiguous())._storage)
+    return input
+
+
+def _by_planes(input: Tensor, weight: Tensor, geometry: Geometry, shape: Shape, bands: Bands) -> Tensor:
+    result, operands = empty(shape, dtypes.float32, input.device), (_in_planes(input), weight[:, 0].float(), *bands)
+    work, taps, stride = 4 * result.numel(), weight._layout.shape[2:], geometry.stride[0]
+    fusion.launch(depthwise_planes.slide_planes, [result], *operands, work=work, taps=taps, stride=stride)
+    return result
 
 
 def _by_channel(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
@@ -198,7 +211,8 @@ def input_gradient(gradient: Tensor, weight: Tensor, geometry: Geometry, sizes: 
         canvas[:, :, *(slice(at * gap, at * gap + (own - 1) * step + 1, step) for at, gap, step, own in terms)].add_(
             columns[:, *tap]
         )
-    return _placed(canvas.transpose(0, 1), canvas.new_zeros(shape), tuple(-pad for pad in geometry.before))
+    after = tuple(size + pad - own for size, pad, own in zip(sizes, geometry.before, reached, strict=True))
+    return padded(canvas.transpose(0, 1), tuple(-pad for pad in geometry.before), after)
 
 
 @as_convolution
@@ -210,6 +224,10 @@ def weight_gradient(input: Tensor, gradient: Tensor, geometry: Geometry, kernel:
     suits = len(kernel) == 2 and _suits_winograd(input, shape, geometry, gradient.shape)
     if suits and winograd.pays_for_weights(gradient.shape):
         return winograd.weight_gradient(input, gradient, geometry.before)
+    if geometry.groups > 1 and (bands := _plane_bands(input._layout, shape, geometry, gradient._layout.shape)):
+        taps, operands = empty(shape, precise, input.device), (_in_planes(input), _in_planes(gradient), *bands)
+        fusion.launch(depthwise_planes.weigh_planes, [taps[:, 0]], *operands, stride=geometry.stride[0])
+        return taps
     total = None
     for index, columns in _unfolded(_windows(input, kernel, geometry), len(kernel), shape[0]):
         piece = multiply(_by_group(gradient[index], geometry.groups), columns.transpose(1, 2), precise)

@@ -6,9 +6,10 @@ from torchless.core.ops.nn import (
     dropout,
     embedding,
     gates,
+    grid_sampling,
     losses,
     padding,
     pooling,
-    resampling,
+    resizing,
     torch_spellings,
 )

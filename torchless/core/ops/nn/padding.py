@@ -10,21 +10,8 @@ from torchless.core.forms.registry import op
 from torchless.core.ops.nn.common import Size, functional, in_format_of, ops, positions, spatial_shape
 from torchless.core.ops.nn.pooling import Window
 from torchless.core.primitives.checks import per_dim
+from torchless.core.primitives.padding import bordered
 from torchless.core.tensor import Tensor, memory_formats
-
-
-def _padded_coordinates(length: int, before: int, after: int, mode: str, like: Tensor) -> Tensor:
-    size = length + before + after
-    limit = {"reflect": length - 1, "circular": length}.get(mode, math.inf)
-    if max(before, after) > limit or size < (mode != "circular"):
-        raise RuntimeError(f"{mode} padding of ({before}, {after}) does not fit a dimension of size {length}")
-    coordinates = positions(size, like) - before
-    if mode == "replicate":
-        return coordinates.clamp(0, length - 1)
-    if mode == "reflect":
-        return length - 1 - (length - 1 - coordinates.abs()).abs()
-    first = max(-before, 0)  # negative padding crops before the rest wraps around
-    return (coordinates - first) % max(length - first + min(after, 0), 1) + first
 
 
 @functional
@@ -41,13 +28,30 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         raise NotImplementedError(f"Unrecognised padding mode {mode}")
     if not 1 <= rank <= 3 or input.dim() - rank not in (1, 2):
         raise NotImplementedError(f"Padding size {len(pad)} is not supported for {input.dim()}D input in {mode} mode.")
-    result = input
-    for axis, length in enumerate(reversed(spatial_shape(input, rank, "pad"))):
-        before, after = map(int, pad[2 * axis : 2 * axis + 2])
-        if before or after:
-            result = result.index_select(-1 - axis, _padded_coordinates(length, before, after, mode, input))
-    result = result.clone() if result is input else result
+    before, after = tuple(map(int, pad[-2::-2])), tuple(map(int, pad[::-2]))
+    axes = list(zip(spatial_shape(input, rank, "pad"), before, after))
+    for length, first, last in axes:
+        limit = {"reflect": length - 1, "circular": length}.get(mode, math.inf)
+        if max(first, last) > limit or length + first + last < (mode != "circular"):
+            raise RuntimeError(f"{mode} padding of ({first}, {last}) does not fit a dimension of size {length}")
+    if min(*before, *after) >= 0:
+        result = bordered(input, before, after, mode, 0)
+    else:
+        result = input
+        for dim, (length, first, last) in enumerate(axes, -rank):
+            result = result.index_select(dim, _cropped_coordinates(length, first, last, mode, input))
     return result.contiguous() if mode == "circular" else in_format_of(input, result)
+
+
+def _cropped_coordinates(length: int, before: int, after: int, mode: str, like: Tensor) -> Tensor:
+    """For padding of which some is negative."""
+    coordinates = positions(length + before + after, like) - before
+    if mode == "replicate":
+        return coordinates.clamp(0, length - 1)
+    if mode == "reflect":
+        return length - 1 - (length - 1 - coordinates.abs()).abs()
+    first = max(-before, 0)  # it crops before the rest wraps around
+    return (coordinates - first) % max(length - first + min(after, 0), 1) + first
 
 
 def _blocks(lengths: Sequence[int], kernel_size: Size, dilation: Size, padding: Size, stride: Size) -> list[Window]:

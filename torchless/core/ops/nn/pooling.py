@@ -14,10 +14,10 @@ from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.ops.nn.common import Size, along, in_format_of, ops, positions, spatial_shape, widened
 from torchless.core.primitives.checks import per_dim
+from torchless.core.primitives.transfer import from_array
+from torchless.core.routes import bands
+from torchless.core.routes.bands import Band
 from torchless.core.tensor import Tensor, dtypes
-
-# Up to this width a window is reduced by combining strided slices, which fuse into one elementwise kernel.
-_MAX_SLICED_WIDTH = 4
 
 
 class Window(NamedTuple):
@@ -42,8 +42,14 @@ class Window(NamedTuple):
         steps = -(-room // self.stride) + 1
         return steps - ((steps - 1) * self.stride >= self.length + self.padding)  # none starts in the end's padding
 
-    def starts(self, like: Tensor) -> Tensor:
-        return positions(self.steps, like) * self.stride - self.padding
+
+@functools.lru_cache(64)
+def _band(window: Window) -> Band:
+    """The taps that lie outside the padding."""
+    starts = np.arange(window.steps) * window.stride - window.padding
+    first = (-(starts // window.dilation)).clip(min=0)
+    end = ((window.length - 1 - starts) // window.dilation + 1).clip(max=window.width)
+    return Band(window.length, starts + first * window.dilation, (end - first).clip(min=0), gap=window.dilation)
 
 
 def _windows(
@@ -70,46 +76,38 @@ def _windows(
     return windows
 
 
-def _reduce_windows(
-    input: Tensor, windows: list[Window], fill: float, combine: Callable[..., Tensor], reduce: Callable[..., Tensor]
-) -> Tensor:
-    """Reduce one dimension after another, which needs far fewer operations than whole windows do."""
-    ends = [(w.padding, max((w.steps - 1) * w.stride + w.span - w.length - w.padding, 0)) for w in reversed(windows)]
-    if any(map(any, ends)):
-        input = ops.constant_pad_nd(input, [side for pair in ends for side in pair], fill)
-    for dim, window in enumerate(windows, input.dim() - len(windows)):
-        taps = input.unfold(dim, window.span, window.stride).narrow(dim, 0, window.steps)[..., :: window.dilation]
-        sliced = 1 < window.width <= _MAX_SLICED_WIDTH
-        input = functools.reduce(combine, taps.unbind(-1)) if sliced else reduce(taps, -1)
-    return input
-
-
-def _maxima(input: Tensor, tables: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _maxima(input: Tensor, bounds: Sequence[Sequence[Tensor]], gaps: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The first maximum of each window, and its index in the plane.
 
-    Each table holds the coordinates that the windows read along one dimension, as (..., window, tap).
+    For each dimension, `bounds` has where the windows start and their counts of taps, as (..., window).
     """
-    rank = len(tables)
-    leading, steps = input.shape[:-rank], [table.shape[-2] for table in tables]
-    flat: Any = 0
-    for dim, table in enumerate(tables):
-        shape = [1] * 2 * rank
-        shape[dim], shape[rank + dim] = table.shape[-2:]
-        flat = flat * input.shape[dim - rank] + table.reshape(*table.shape[:-2], *shape)
-    flat = flat.flatten(-rank)
-    flat = flat.expand(*leading, *steps, flat.shape[-1])
-    planes = input.flatten(-rank)
-    candidates = planes.detach().gather(-1, flat.flatten(-rank - 1)).reshape(flat.shape)
-    indices = flat.gather(-1, candidates.argmax(-1, keepdim=True)).squeeze(-1)
-    values = planes.gather(-1, indices.flatten(-rank)).reshape(indices.shape)
+    rank = len(bounds)
+    tables = (
+        each.view(*each.shape[:-1], *[1] * dim, each.shape[-1], *[1] * (rank - 1 - dim))
+        for dim, pair in enumerate(bounds)
+        for each in pair
+    )
+    indices = bands.first_maxima(input.detach(), tuple(gaps), *tables)
+    values = input.flatten(-rank).gather(-1, indices.flatten(-rank)).reshape(indices.shape)
     return in_format_of(input, values), in_format_of(input, indices)
 
 
-def _tap_table(window: Window, like: Tensor) -> Tensor:
-    """The coordinates that each window reads, with those in the padding replaced by the window's nearest real one."""
-    starts = window.starts(like)[:, None]
-    first, last = -(starts // window.dilation), (window.length - 1 - starts) // window.dilation
-    return (starts + positions(window.width, like).clamp(first, last) * window.dilation).clamp(0, window.length - 1)
+def _maxima_of_bands(input: Tensor, each: Sequence[Band], return_indices: bool) -> Any:
+    if not return_indices and not differentiated(input):  # the whole gradient goes to the first of equal maxima
+        return in_format_of(input, bands.maxima(input, each))
+    bounds = [from_array(band.bounds, None, input.device).unbind() for band in each]
+    values, indices = _maxima(input, bounds, [band.gap for band in each])
+    return (values, indices) if return_indices else values
+
+
+def _means(input: Tensor, each: Sequence[Band], counts: Sequence[np.ndarray]) -> Tensor:
+    """The divisor is the product of a count for each dimension."""
+    is_uniform = all(own.size and own.min() == own.max() for own in counts)
+    if is_uniform and input.is_floating_point():
+        return in_format_of(input, bands.summed(input, each, float(math.prod(int(own[0]) for own in counts))))
+    factors = (along(from_array(own, None, input.device), dim) for dim, own in enumerate(counts, -len(counts)))
+    total, rounding = bands.summed(widened(input), each), None if input.is_floating_point() else "trunc"
+    return in_format_of(input, total.div(math.prod(factors), rounding_mode=rounding).to(input.dtype))
 
 
 def max_pool(
@@ -123,11 +121,9 @@ def max_pool(
     return_indices: bool = False,
 ) -> Any:
     windows = _windows(f"max_pool{rank}d", input, rank, kernel_size, stride, padding, dilation, ceil_mode)
-    if return_indices or differentiated(input):  # the whole gradient goes to the first of equal maxima
-        values, indices = _maxima(input, [_tap_table(window, input) for window in windows])
-        return (values, indices) if return_indices else values
-    lowest = -math.inf if input.is_floating_point() else np.iinfo(input.dtype._numpy).min
-    return in_format_of(input, _reduce_windows(input, windows, lowest, ops.maximum, ops.amax))
+    if input.dtype is dtypes.bool or input.is_complex():
+        raise NotImplementedError(f"\"max_pool{rank}d\" not implemented for '{input.dtype._label}'")
+    return _maxima_of_bands(input, list(map(_band, windows)), return_indices)
 
 
 def avg_pool(
@@ -145,18 +141,16 @@ def avg_pool(
         raise RuntimeError("divisor must be not zero")
     if rank == 3 and any(window.length < window.width for window in windows):
         raise RuntimeError(f"input image {list(input.shape[-3:])} smaller than kernel size {kernel_size}")
-    divisor: Any = divisor_override or 1
-    for dim, window in enumerate(() if divisor_override else windows, -rank):
-        margin = window.padding if count_include_pad else 0
-        if ceil_mode or margin != window.padding:
-            starts = window.starts(input)
-            counts = (starts + window.width).clamp(max=window.length + margin) - starts.clamp(min=-margin)
-            divisor = divisor * along(counts, dim)
-        else:
-            divisor = divisor * window.width
-    total = _reduce_windows(widened(input), windows, 0, ops.add, ops.sum)
-    mean = total.div(divisor, rounding_mode=None if input.is_floating_point() else "trunc")
-    return in_format_of(input, mean.to(input.dtype))
+    counts = (
+        [np.array([divisor_override])] if divisor_override else [_counts(each, count_include_pad) for each in windows]
+    )
+    return _means(input, list(map(_band, windows)), counts)
+
+
+@functools.lru_cache(64)
+def _counts(window: Window, with_padding: bool) -> np.ndarray:
+    starts, margin = np.arange(window.steps) * window.stride - window.padding, window.padding * with_padding
+    return (starts + window.width).clip(max=window.length + margin) - starts.clip(min=-margin)
 
 
 def lp_pool(
@@ -186,32 +180,25 @@ def _adaptive_sizes(name: str, input: Tensor, rank: int, output_size: Any) -> li
     return [(length, length if size is None else size) for length, size in zip(lengths, sizes)]
 
 
-def _adaptive_table(length: int, steps: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Coordinates from each window's start, as many as the widest needs, and each window's end."""
-    bounds = [(step * length // steps, -(-(step + 1) * length // steps)) for step in range(steps)]
-    starts, ends = ops.tensor(bounds, dtype=dtypes.int64, device=like.device).reshape(steps, 2, 1).unbind(1)
-    return starts + positions(max((end - start for start, end in bounds), default=1), like), ends
+@functools.lru_cache(64)
+def _adaptive_band(length: int, steps: int) -> Band:
+    edges = np.arange(steps + 1) * length
+    starts = edges[:-1] // max(steps, 1)
+    return Band(length, starts, -(-edges[1:] // max(steps, 1)) - starts)
 
 
 def adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
     sizes = _adaptive_sizes(f"adaptive_avg_pool{rank}d", input, rank, output_size)
     if all(steps == 1 for _, steps in sizes):
         return input.mean(tuple(range(-rank, 0)), keepdim=True)
-    if all(steps and length % steps == 0 for length, steps in sizes):
-        return avg_pool(rank, input, [length // steps for length, steps in sizes])
-    result = widened(input)
-    for dim, (length, steps) in enumerate(sizes, -rank):
-        table, ends = _adaptive_table(length, steps, input)
-        taps = result.index_select(dim, table.minimum(ends - 1).flatten()).unflatten(dim, table.shape)
-        result = taps.masked_fill(along(table >= ends, dim), 0).sum(dim) / along(ends[:, 0] - table[:, 0], dim)
-    return in_format_of(input, result.to(input.dtype))
+    each = [_adaptive_band(*size) for size in sizes]
+    return _means(input.contiguous() if rank == 3 else input, each, [band.counts for band in each])
 
 
 def adaptive_max_pool(rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
     sizes = _adaptive_sizes(f"adaptive_max_pool{rank}d", input, rank, output_size)
-    tables = (_adaptive_table(length, steps, input) for length, steps in sizes)
-    values, indices = _maxima(input, [table.minimum(ends - 1) for table, ends in tables])
-    return (values, indices) if return_indices else values
+    input = input.contiguous() if rank == 3 else input  # there PyTorch does not keep channels last
+    return _maxima_of_bands(input, [_adaptive_band(*size) for size in sizes], return_indices)
 
 
 def fractional_max_pool(
@@ -235,7 +222,7 @@ def fractional_max_pool(
         samples = ops.rand(*planes, rank, dtype=input.dtype, device=input.device)
     samples = (samples[0] if samples.dim() > len(planes) + 1 else samples[: planes[0]]).detach()
     widths, counts = per_dim(kernel_size, rank, "kernel_size"), per_dim(output_size, rank, "output_size")
-    tables = []
+    bounds = []
     # In two dimensions PyTorch gives the first sample to the width; in three, to the depth.
     for length, width, steps, shift in zip(lengths, widths, counts, samples.unbind(-1)[:: -1 if rank == 2 else 1]):
         if width <= 0 or steps + width - 1 > length:
@@ -243,8 +230,9 @@ def fractional_max_pool(
         step, shift = positions(steps, input), shift[..., None]
         spacing = shift.new_full((), length - width) / max(steps - 1, 1)  # rounded to the samples' precision
         starts = ((step + shift) * spacing).long() - (shift * spacing).long()
-        tables.append(starts.masked_fill(step == steps - 1, length - width)[..., None] + positions(width, input))
-    values, indices = _maxima(input, tables)
+        starts = starts.masked_fill(step == steps - 1, length - width).clamp(0, length - width)
+        bounds.append((starts, step.new_full((1,), width)))
+    values, indices = _maxima(input, bounds, [1] * rank)
     return (values, indices) if return_indices else values
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
-from torchless.core.ops.nn import batch_norm, ctc, dropout, embedding, gates, losses, pooling, resampling
+from torchless.core.ops.nn import batch_norm, ctc, dropout, embedding, gates, grid_sampling, losses, pooling
 from torchless.core.ops.nn.loss_reduction import NAMES
 from torchless.core.tensor import Tensor
 
@@ -52,7 +52,7 @@ op("torch.max_pool1d_with_indices")(functools.partial(pooling.max_pool, 1, retur
 op("torch.adaptive_max_pool1d")(functools.partial(pooling.adaptive_max_pool, 1, return_indices=True))
 op("torch.avg_pool1d")(functools.partial(pooling.avg_pool, 1))
 op("torch.adaptive_avg_pool1d")(functools.partial(pooling.adaptive_avg_pool, 1))
-op("torch.affine_grid_generator")(resampling.affine_grid)
+op("torch.affine_grid_generator")(grid_sampling.affine_grid)
 
 
 @op("torch.embedding")
@@ -67,7 +67,7 @@ def look_up(
 def grid_sampler(
     input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
 ) -> Tensor:
-    return resampling.grid_sample(
+    return grid_sampling.grid_sample(
         input, grid, _GRID_MODES[interpolation_mode], _GRID_PADDING_MODES[padding_mode], align_corners
     )
 

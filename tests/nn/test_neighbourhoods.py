@@ -1,0 +1,61 @@
+"""Padding, pooling, resizing and sampling, at sizes that take several pieces of work and in both memory formats."""
+
+import pytest
+from digests import CLOSE, check_with_gradients, digest, noise
+
+import torch
+import torch.nn.functional as F
+
+CASES = {
+    "constant": lambda x: F.pad(x * 2, (3, 0, -2, 5, 1, 1), value=1.5),
+    "reflect": lambda x: F.pad(x, (3, 40, 2, 0), "reflect"),
+    "replicate": lambda x: F.pad(x, (200, 1, 2, 3), "replicate"),
+    "circular": lambda x: F.pad(x, (3, 4, 70, 2), "circular"),
+    "cropped reflection": lambda x: F.pad(x, (-3, 4, 2, -1), "reflect"),
+    "max": lambda x: F.max_pool2d(x.round(), (3, 7), 2, 1, (2, 1), True),
+    "average": lambda x: F.avg_pool2d(x, (6, 2), (2, 3)),
+    "average without the padding": lambda x: F.avg_pool2d(x, 5, 2, 2, True, False),
+    "adaptive average": lambda x: F.adaptive_avg_pool2d(x, (9, 100)),
+    "adaptive max": lambda x: F.adaptive_max_pool2d(x, (9, 40)),
+    "nearest": lambda x: F.interpolate(x, (31, 200)),
+    "bilinear": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+    "bicubic": lambda x: F.interpolate(x, (100, 20), mode="bicubic", align_corners=True),
+    "antialias": lambda x: F.interpolate(x, (13, 17), mode="bilinear", antialias=True),
+}
+
+
+@pytest.mark.parametrize("format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_images(name, format, device, expect):
+    x = torch.randn(2, 30, 70, 83).to(device, memory_format=format)
+    expect(digest(CASES[name](x)), **CLOSE)
+    check_with_gradients(expect, CASES[name](x.requires_grad_()), x)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_transforms(name, expect):
+    x, tangent = torch.randn(2, 2, 1, 2, 70, 83)
+    expect(digest(torch.func.jvp(CASES[name], (x[0],), (tangent[0],))[1]), **CLOSE)
+    expect(digest(torch.vmap(torch.func.grad(lambda x: CASES[name](x).sin().sum()))(x)), **CLOSE)
+    expect(CASES[name](x[0].to("meta")).shape)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_sampling_in_pieces(mode, device, expect):
+    x, grid = noise(device, 2, 30, 9, 11), noise(device, 2, 50, 60, 2, scale=0.7)
+    check_with_gradients(expect, F.grid_sample(x, grid, mode, align_corners=False), x, grid)
+
+
+def test_a_long_signal(device, expect):
+    x = noise(device, 1, 1, 20_000)
+    check_with_gradients(expect, F.avg_pool1d(F.pad(x, (5000, 4500), "reflect"), 1000, 3), x)
+
+
+def test_maxima_with_nan_and_infinities(device, expect):
+    x = torch.tensor([[[1, torch.nan, 2, torch.nan, -torch.inf, -torch.inf, -torch.inf, 3, 3]]], device=device)
+    expect([F.max_pool1d(x, 3, 2, 1), *F.max_pool1d(x, 3, 2, 1, return_indices=True)])
+
+
+def test_resizing_moves_values_unchanged(device, expect):
+    x = torch.tensor([[[-0.0, torch.inf, torch.nan, 1e-45]]], device=device)
+    expect([F.interpolate(x, scale_factor=2), F.interpolate(x, scale_factor=2).signbit()[..., 0]], rtol=0, atol=0)

@@ -1,0 +1,197 @@
+"""Resize images."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from torchless.core.dispatch.traits import autocast
+from torchless.core.ops.nn.common import functional, in_format_of
+from torchless.core.ops.nn.pooling import adaptive_avg_pool
+from torchless.core.primitives.checks import require_floats
+from torchless.core.routes import bands
+from torchless.core.routes.bands import Band
+from torchless.core.tensor import Tensor, dtypes
+
+_SMOOTH_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2, "lanczos": 2}
+_FILTER_RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
+Taps = tuple[np.ndarray, np.ndarray]  # source coordinates and their weights, each as (output, tap)
+
+
+def _cubic(distance: Any, a: float) -> tuple[Any, Any]:
+    """Keys' cubic kernel, for distances up to 1 and for those from 1 to 2."""
+    return ((a + 2) * distance - (a + 3)) * distance * distance + 1, (
+        (a * distance - 5 * a) * distance + 8 * a
+    ) * distance - 4 * a
+
+
+def neighbour_weights(fraction: Any, cubic: bool) -> dict[int, Any]:
+    """Weights by offset from the whole coordinate below."""
+    if not cubic:
+        return {0: 1 - fraction, 1: fraction}
+    return {
+        offset: _cubic(offset - fraction if offset > 0 else fraction - offset, -0.75)[offset in (-1, 2)]
+        for offset in (-1, 0, 1, 2)
+    }
+
+
+def _step(length: int, size: int, scale: float | None, align_corners: bool, real: Any) -> Any:
+    """The distance between two outputs, in inputs."""
+    if align_corners:
+        return real(length - 1) / real(size - 1) if size > 1 else real(0)
+    return real(1 / scale) if scale else real(length) / real(size)
+
+
+@functools.lru_cache(32)
+def _nearest_band(length: int, size: int, scale: float | None, exact: bool) -> Band:
+    step = _step(length, size, scale, False, np.float32)
+    if not exact and size in (length, 2 * length):
+        step = np.float32(length / size)
+    starts = np.minimum(((np.arange(size, dtype=np.float32) + 0.5 * exact) * step).astype(np.int64), length - 1)
+    return Band(length, starts, np.ones_like(starts))
+
+
+def _point_taps(length: int, size: int, step: Any, cubic: bool, align_corners: bool) -> Taps:
+    outputs = np.arange(size, dtype=np.float64)
+    source = (outputs * step if align_corners else (outputs + 0.5) * step - 0.5).astype(step.dtype)
+    source = source if cubic else source.clip(min=0)
+    below = np.minimum(np.floor(source), length - 1)
+    weights = neighbour_weights((source - below).clip(0, 1), cubic)
+    return (below.astype(np.int64)[:, None] + list(weights)).clip(0, length - 1), np.stack(list(weights.values()), 1)
+
+
+def _filter_taps(length: int, size: int, step: Any, mode: str) -> Taps:
+    """Pillow's resampling: when shrinking, the filter widens to cover every input."""
+    stretch = max(step, 1)
+    support = _FILTER_RADII[mode] * stretch
+    centres = (np.arange(size, dtype=step.dtype)[:, None] + 0.5) * step
+    ends = (centres + support + 0.5).astype(np.int64).clip(max=length)
+    coordinates = (centres - support + 0.5).astype(np.int64).clip(min=0) + np.arange(2 * math.ceil(support) + 1)
+    distance = np.abs((coordinates - centres + 0.5) / stretch)
+    if mode == "bicubic":
+        weights = np.where(distance < 1, *_cubic(distance, -0.5))
+    else:
+        weights = 1 - distance if mode == "bilinear" else np.sinc(distance) * np.sinc(distance / 3)
+    weights = weights * ((coordinates < ends) & (distance < _FILTER_RADII[mode]))
+    totals = weights.sum(1, keepdims=True)
+    return np.minimum(coordinates, ends - 1), (weights / np.where(totals == 0, 1, totals)).astype(step.dtype)
+
+
+@functools.lru_cache(32)
+def _smooth_band(
+    length: int, size: int, scale: float | None, real: Any, mode: str, align_corners: bool, antialias: bool
+) -> Band | None:
+    if length == size and (mode != "bicubic" or antialias or scale in (None, 1)):
+        return None
+    step = _step(length, size, scale, align_corners, real)
+    if antialias:
+        return bands.weighted(length, *_filter_taps(length, size, step, mode))
+    return bands.weighted(length, *_point_taps(length, size, step, mode == "bicubic", align_corners))
+
+
+def _resized_bytes(input: Tensor, band: Band, later_dims: int) -> Tensor:
+    """In the 16-bit fixed point that PyTorch uses for uint8 images."""
+    weights: Any = band.weights
+    bits = next((bits for bits in range(22) if int(weights.max() * 2 ** (bits + 1) + 0.5) >= 2**15), 22)
+    fixed = dataclasses.replace(band, weights=np.trunc(weights * 2**bits + np.copysign(0.5, weights)).astype(np.int32))
+    total = bands.summed(input.int(), [fixed, *[None] * later_dims])
+    return ((total + (1 << bits - 1)) >> bits).clamp(0, 255).to(dtypes.uint8)
+
+
+def _output_sizes(
+    lengths: Sequence[int], size: Any, scale_factor: Any, recompute: bool | None
+) -> tuple[list[int], Sequence[float | None]]:
+    if (size is None) == (scale_factor is None):
+        raise ValueError("exactly one of size or scale_factor should be defined")
+    given = scale_factor if size is None else size
+    values = given if isinstance(given, tuple | list) else [given] * len(lengths)
+    if len(values) != len(lengths):
+        raise ValueError(f"Input has spatial dimensions {list(lengths)}, which do not match the requested {given}.")
+    unscaled = [None] * len(lengths)
+    if size is None:
+        scales = [float(scale) for scale in values]
+        return [math.floor(length * scale) for length, scale in zip(lengths, scales)], unscaled if recompute else scales
+    if recompute:
+        raise ValueError("recompute_scale_factor is not meaningful with an explicit size.")
+    return [operator.index(value) for value in values], unscaled
+
+
+def _check_mode(rank: int, mode: str, align_corners: bool | None, antialias: bool) -> None:
+    smooth = mode in _SMOOTH_RANKS
+    if not smooth and align_corners is not None:
+        raise ValueError(
+            f"align_corners option can only be set with the interpolating modes: {' | '.join(_SMOOTH_RANKS)}"
+        )
+    if antialias and (mode not in _FILTER_RADII or rank != 2):
+        raise ValueError(
+            f"Anti-alias option is restricted to {', '.join(_FILTER_RADII)} modes and requires a 4-D tensor"
+        )
+    if mode == "lanczos" and (align_corners or not antialias):
+        raise ValueError("Lanczos mode requires antialias=True and align_corners=False")
+    if not (rank == _SMOOTH_RANKS[mode] if smooth else mode in ("nearest", "nearest-exact", "area") and 1 <= rank <= 3):
+        raise NotImplementedError(f"Input Error: got {rank + 2}D input, which mode {mode} does not support")
+
+
+@functional
+@autocast(gpu="float32")
+def interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    lengths = input.shape[2:]
+    sizes, scales = _output_sizes(lengths, size, scale_factor, recompute_scale_factor)
+    _check_mode(len(lengths), mode, align_corners, antialias)
+    if mode == "area":
+        return adaptive_avg_pool(len(sizes), input, sizes)
+    if min(*input.shape[1:], *sizes) <= 0:
+        raise RuntimeError(f"Input and output sizes should be greater than 0, but got {list(input.shape)} and {sizes}")
+    if input.dtype != dtypes.uint8:
+        require_floats(f"upsample_{mode}", input.dtype)
+    axes = list(zip(lengths, sizes, scales))
+    if mode not in _SMOOTH_RANKS:
+        return in_format_of(
+            input, bands.summed(input, [_nearest_band(*axis, mode == "nearest-exact") for axis in axes])
+        )
+    real = np.float32 if dtypes.computed(input.dtype) is dtypes.float32 else np.float64
+    each, result = [_smooth_band(*axis, real, mode, bool(align_corners), bool(antialias)) for axis in axes], input
+    if not any(each):
+        result = input.clone()
+    elif input.is_floating_point():
+        result = bands.summed(input, each)
+    else:
+        for later_dims, band in enumerate(reversed(each)):
+            result = result if band is None else _resized_bytes(result, band, later_dims)
+    return in_format_of(input, result)
+
+
+@functional
+@autocast(gpu="float32")
+def upsample(
+    input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", align_corners: bool | None = None
+) -> Tensor:
+    warnings.warn("`nn.functional.upsample` is deprecated. Use `nn.functional.interpolate` instead.", stacklevel=2)
+    return interpolate(input, size, scale_factor, mode, align_corners)
+
+
+@functional
+@autocast(gpu="float32")
+def upsample_nearest(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
+    return upsample(input, size, scale_factor, "nearest")
+
+
+@functional
+@autocast(gpu="float32")
+def upsample_bilinear(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
+    return upsample(input, size, scale_factor, "bilinear", align_corners=True)

@@ -1,0 +1,101 @@
+"""Borders around a tensor's last dimensions: constant, reflected, replicated or circular."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from torchless.core.autograd.forward import TangentOf
+from torchless.core.autograd.graph import record
+from torchless.core.dispatch.batching import over_leading_dims
+from torchless.core.dispatch.primitive import Function, primitive
+from torchless.core.lazy import fusion
+from torchless.core.primitives.pointwise import copied
+from torchless.core.tensor import Tensor, memory_formats, strides, uninitialised, wrap
+from torchless.core.tensor.layout import Layout, Shape, expanded, strided
+from torchless.mappings.kernels.common import borders
+
+
+def padded(input: Tensor, before: Shape, after: Shape, value: Any = 0) -> Tensor:
+    """The last dimensions padded with a number, or cut where the padding is negative."""
+    if min((0, *before, *after)) < 0:
+        sizes = list(map(sum, zip(input.shape[-len(before) :], before, after, strict=True)))
+        for dim, (first, last) in enumerate(zip(before, after, strict=True), -len(before)):
+            length = max(input.shape[dim] + min(first, 0) + min(last, 0), 0)
+            input = input.narrow(dim, max(-first, 0) if length else 0, length)
+        before = tuple(min(max(first, 0), size) for first, size in zip(before, sizes, strict=True))
+        after = tuple(size - first - own for size, first, own in zip(sizes, before, input.shape[-len(before) :]))
+    return bordered(input, before, after, "constant", value)
+
+
+@strides.cached
+def _layouts(input: Layout, before: Shape, after: Shape) -> tuple[Layout, Layout, Layout, Shape]:
+    """The result; it and the input in the order of its memory; and what comes before each dimension, from the first
+    that has a border.
+    """
+    first = len(input.shape) - len(before)
+    shape = (*input.shape[:first], *map(sum, zip(input.shape[first:], before, after, strict=True)))
+    result = memory_formats.in_format(shape, input.dtype, input.device, memory_formats.suggested(input))
+    order = result.order()
+    out, source = (
+        strided(
+            (1, *(own.shape[dim] for dim in order)), (0, *(own.strides[dim] for dim in order)), own.dtype, own.device
+        )
+        for own in (result, input)
+    )
+    plain = len(list(itertools.takewhile(lambda dim: shape[dim] == input.shape[dim], order[:-1])))
+    return result, out, source, tuple(before[dim - first] if dim >= first else 0 for dim in order[plain:])
+
+
+def _in_aten(input: Tensor, before: Shape, after: Shape, mode: str, value: Any) -> Any:
+    widths = [width for pair in zip(before[::-1], after[::-1], strict=True) for width in pair]
+    return ("constant_pad_nd", (input, widths, value), {}) if mode == "constant" else None
+
+
+def _tangent(call: Function, tangent_of: TangentOf, result: Tensor, input: Tensor, *border: Any) -> Any:
+    return None if (tangent := tangent_of(input)) is None else call(tangent, *border[:-1], 0)
+
+
+@primitive(spelling=_in_aten, forward=_tangent, batching=over_leading_dims)
+def bordered(input: Tensor, before: Shape, after: Shape, mode: str, value: Any) -> Tensor:
+    """No border is negative, or wider than what it repeats. The result keeps `channels_last`."""
+    layout, out, source, margins = _layouts(input._layout, before, after)
+    filling = input.new_full((), value)
+    if layout.shape == input._layout.shape or not input._layout.numel:
+        return copied(input if input._layout.numel else filling, layout)
+    result = uninitialised(layout)
+    operands = wrap(input._storage, source, input._offset), wrap(filling._storage, expanded(filling._layout, out.shape))
+    batch = len(out.shape) - len(margins)
+    fusion.launch(borders.pad, [wrap(result._storage, out)], *operands, *margins, batch=batch, mode=mode)
+    return result
+
+
+def _adjoint(gradient: Tensor, before: Shape, after: Shape, mode: str) -> Tensor:
+    """Each part of the border is added to what it repeats."""
+    choices = []
+    for size, first, last in zip(gradient.shape[gradient.ndim - len(before) :], before, after, strict=True):
+        length = size - first - last
+        sources = {
+            "reflect": (slice(1, first + 1), slice(length - 1 - last, length - 1)),
+            "replicate": (slice(0, 1), slice(length - 1, length)),
+            "circular": (slice(length - first, length), slice(0, last)),
+        }.get(mode, ())
+        sides = zip((slice(0, first), slice(size - last, size)), sources)
+        choices.append(
+            [(slice(first, size - last), slice(None)), *(side for side in sides if side[0].start < side[0].stop)]
+        )
+    middle, *others = itertools.product(*choices)
+    result = gradient[..., *(part for part, _ in middle)].clone(
+        memory_format=memory_formats.suggested(gradient._layout)
+    )
+    for region in others:
+        part, source = zip(*region, strict=True)
+        dims, values = [dim for dim, own in enumerate(source, -len(source)) if own != slice(None)], gradient[..., *part]
+        values = values.flip(dims) if mode == "reflect" else values.sum(dims, True) if mode == "replicate" else values
+        result[..., *source].add_(values)
+    return result
+
+
+@bordered.backward
+def _record_border(result: Tensor, input: Tensor, before: Shape, after: Shape, mode: str, value: Any) -> None:
+    record(result, "ConstantPadNd" if mode == "constant" else "Pad", (input, _adjoint, before, after, mode))
