@@ -1,29 +1,10 @@
 """Products, convolutions, normalisations and attention, at sizes that reach each way of computing them."""
 
 import pytest
+from digests import CLOSE, check_with_gradients, digest, noise
 
 import torch
 import torch.nn.functional as F
-
-CLOSE = {"rtol": 1e-4, "atol": 1e-4}
-
-
-def noise(device, *shape, scale=1.0):
-    return (torch.randn(shape) * scale).to(device).requires_grad_()
-
-
-def digest(tensor):
-    """A few sums that every value counts in, since recordings must stay small."""
-    flat = tensor.detach().cpu().double().flatten()
-    waves = (torch.arange(len(flat), dtype=torch.float64) * torch.tensor([[0.7], [1.9], [4.3]]).double()).cos()
-    sums = (waves * flat).sum(1) / len(flat) ** 0.5
-    return list(tensor.shape), sums.float().to(tensor.device), flat[-3:].float().to(tensor.device)
-
-
-def check_with_gradients(expect, result, *inputs):
-    expect([digest(result), result.stride()], **CLOSE)
-    result.backward(torch.randn(result.shape).to(result.device) / 8)
-    expect([digest(tensor.grad) for tensor in inputs], **CLOSE)
 
 
 @pytest.mark.parametrize(
@@ -213,3 +194,42 @@ def test_group_norm_with_channels_last(shape, groups, expect):
     check_with_gradients(expect, F.group_norm(x, groups), x)
     expect(F.group_norm(x.detach().bfloat16(), groups)[:, ::50, -1].contiguous())
     expect(digest(F.rms_norm(x.unflatten(1, (groups, -1)), (shape[1] // groups, *shape[2:]))), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "settings"),
+    [
+        ((2, 5, 7, 7), (7, 7), {"padding": 3}),
+        ((1, 3, 150, 131), (3, 3), {"padding": 1, "stride": 2}),
+        ((2, 3, 90, 200), (2, 5), {"padding": (0, 4), "dilation": (3, 2)}),
+    ],
+    ids=str,
+)
+def test_depthwise_planes(shape, taps, settings, expect):
+    x, weight = noise("cpu", *shape), noise("cpu", shape[1], 1, *taps, scale=0.2)
+    check_with_gradients(expect, F.conv2d(F.relu(x), weight, groups=shape[1], **settings), x, weight)
+
+
+def test_an_infinity_reaches_only_the_depthwise_taps_that_read_it(expect):
+    x, weight = torch.ones(1, 2, 4, 5), noise("cpu", 2, 1, 3, 3)
+    x[0, 0, 1, 0] = torch.inf
+    expect(torch.autograd.grad(F.conv2d(x, weight, groups=2).sum(), weight))
+
+
+NORMS = {
+    "layer": lambda x, weight, bias: F.layer_norm(x.mT, (6,), weight, bias),
+    "rms": lambda x, weight, bias: F.rms_norm(x.mT, (6,), weight) + bias,
+    "group": lambda x, weight, bias: F.group_norm(x, 3, weight, bias),
+    "group without pixels": lambda x, weight, bias: F.group_norm(x[..., 0], 1, weight, bias),
+    "batch": lambda x, weight, bias: F.batch_norm(x, None, None, weight, bias, True),
+    "batch in evaluation": lambda x, weight, bias: F.batch_norm(x, bias.detach(), x.new_ones(6), weight, bias),
+    "instance": lambda x, weight, bias: F.instance_norm(x, weight=weight, bias=bias),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_first_and_second_gradients_of_norms(name, device, expect):
+    inputs = noise(device, 2, 6, 5), noise(device, 6), noise(device, 6)
+    expect(torch.autograd.grad(NORMS[name](*inputs).sin().sum(), inputs), **CLOSE, strides=False)
+    first, *_ = torch.autograd.grad(NORMS[name](*inputs).sin().sum(), inputs, create_graph=True)
+    expect(torch.autograd.grad(first.square().sum(), inputs), **CLOSE, strides=False)

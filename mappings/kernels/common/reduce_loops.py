@@ -11,7 +11,7 @@ from torchless.mappings.language.fusable import fusable
 from torchless.mappings.language.kernel import Array, Fold, Index, Kernel
 from torchless.mappings.language.pairs import Value, from_parts, parts
 
-_TILE = 512
+_TILE, _FEW = 384, 16
 _COMBINE: dict[str, Callable[[UOp, UOp], UOp]] = {"sum": UOp.add, "product": UOp.mul, "max": UOp.maximum}
 
 
@@ -74,9 +74,22 @@ def reduce(k: Kernel, out: Array, source: Array, divisor: UOp | None = None, *, 
         with k.loop(count) as column:
             for running in for_each:
                 running.clear(column)
-        with k.loops(reduced_shape) as reduced, k.loop(count) as column:
-            for part, running in enumerate(for_each):
-                running.add(column, term((*outer, start + column), part)(*reduced))
+        with k.loops(reduced_shape[:-1]) as others:
+            if k.on_gpu or fold != "sum":
+                with k.loops([reduced_shape[-1], count]) as (row, column):
+                    for part, running in enumerate(for_each):
+                        running.add(column, term((*outer, start + column), part)(*others, row))
+            else:  # a few rows are summed plainly, which is most of the work
+                with k.loop((reduced_shape[-1] + _FEW - 1) // _FEW) as block:
+                    for part, running in enumerate(for_each):
+                        plain = k.scratch(dtype, _TILE)
+                        with k.short_loop(count) as column:
+                            plain[column] = 0
+                        with k.loops([(reduced_shape[-1] - block * _FEW).minimum(_FEW), count]) as (row, column):
+                            value = term((*outer, start + column), part)(*others, block * _FEW + row)
+                            plain[column] = plain[column] + value
+                        with k.short_loop(count) as column:
+                            running.add(column, plain[column])
         with k.loop(count) as column:
             out[joined((*outer, start + column), origin)] = finished([running.values[column] for running in for_each])
 

@@ -135,3 +135,13 @@ def normalize(input: UOp, mean: UOp | None, scale: UOp, weight: UOp | None, bias
     value = (input if mean is None else input - mean) * scale
     value = value if weight is None else value * weight
     return value if bias is None else value + bias
+
+
+@pointwise(kinds="f")
+def normalize_backward(
+    gradient: UOp, input: UOp, mean: UOp | None, scale: UOp, weight: UOp | None, centre: UOp | None, slope: UOp
+) -> UOp:
+    """`centre` and `slope` are the means of the weighted gradient, and of its product with the normalised input."""
+    value = gradient if weight is None else gradient * weight
+    value = value - normalize(input, mean, scale, None, None) * slope
+    return (value if centre is None else value - centre) * scale

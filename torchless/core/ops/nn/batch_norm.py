@@ -7,6 +7,7 @@ from typing import Any
 
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
+from torchless.core.ops import standardizing
 from torchless.core.ops.nn.common import along, functional, in_format_of, ops, widened
 from torchless.core.primitives.checks import require_floats
 from torchless.core.tensor import Tensor, dtypes
@@ -37,25 +38,33 @@ def _standardize(
             raise RuntimeError(f"{name} should contain {input.shape[1]} elements not {values.numel()}")
         if values is not None and values.dtype not in (input.dtype, dtypes.promote_types(input.dtype, dtypes.float32)):
             raise RuntimeError(f"expected {name} to have the input's dtype {input.dtype}, but found {values.dtype}")
-    wide, (running_mean, running_var) = widened(input), running
-    if dims is not None:
+    running_mean, running_var = running
+    observed: list[Tensor] = []
+
+    def statistics(input: Tensor) -> tuple[Tensor, Tensor]:
+        wide = widened(input)
         variance, mean = wide.var(dims, correction=0, keepdim=True), wide.mean(dims, keepdim=True)
+        observed[:] = mean.detach(), variance.detach()
+        return mean, (variance + eps).rsqrt()
+
+    weight, bias = (None if values is None else by_channel(values) for values in (weight, bias))
+    if dims is not None:
+        result, mean, inverse = standardizing.standardized(
+            input, weight, bias, standardizing.Method("NativeBatchNorm", statistics)
+        )
         count = math.prod(input.shape[dim] for dim in dims)
-        for average, observed, unbiasing in (
-            (running_mean, mean, 1),
-            (running_var, variance, count / max(count - 1, 1)),
-        ):
+        for average, latest, unbiasing in zip(running, observed, (1, count / max(count - 1, 1)), strict=True):
             if average is not None:
-                latest = observed.detach().flatten(1).mean(0) * unbiasing
+                latest = latest.flatten(1).mean(0) * unbiasing
                 average.data.copy_(widened(average.data) * (1 - momentum) + latest * momentum)
     elif running_mean is None or running_var is None:
         raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
     else:
-        mean, variance = by_channel(running_mean.detach()), by_channel(running_var.detach())
-    inverse = (variance + eps).rsqrt()
-    result = (wide - mean) * (inverse if weight is None else inverse * by_channel(weight))
-    result = result if bias is None else result + by_channel(bias)
-    return in_format_of(input, result.to(input.dtype)), mean, inverse
+        mean, inverse = by_channel(running_mean.detach()), (by_channel(running_var.detach()) + eps).rsqrt()
+        result = standardizing.normalize(input, mean, inverse if weight is None else inverse * weight, None, bias).to(
+            input.dtype
+        )
+    return in_format_of(input, result), mean, inverse  # type: ignore[return-value]
 
 
 def _all_but_channels(input: Tensor) -> list[int]:

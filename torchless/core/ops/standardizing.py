@@ -1,0 +1,95 @@
+"""The step that ends every normalisation, with a gradient that covers its statistics too."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torchless.core.autograd.graph import differentiating, record_jointly, tracking
+from torchless.core.dispatch.primitive import primitive
+from torchless.core.dispatch.state import active
+from torchless.core.primitives.pointwise import elementwise
+from torchless.core.tensor import Tensor
+from torchless.core.tensor.layout import Shape
+from torchless.mappings.kernels.common import row_statistics
+
+normalize, _to_input = elementwise(row_statistics.normalize), elementwise(row_statistics.normalize_backward)
+
+
+class Method(NamedTuple):
+    name: str
+    statistics: Callable[[Tensor], tuple[Tensor | None, Tensor]]
+    """The mean, if it is subtracted, and the reciprocal of the deviation. Both have the input's rank."""
+    groups: int = 0
+    """Of neighbouring channels, whose statistics are the same."""
+
+
+def standardized(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, method: Method
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The result and the statistics, which should not be differentiated. `weight` and `bias` broadcast."""
+    if active or not tracking(input):
+        mean, scale = method.statistics(input)
+        return normalize(input, mean, scale, weight, bias).to(input.dtype), mean, scale
+    mean, scale = method.statistics(input.detach())
+    return _with_statistics(input, weight, bias, mean, scale, method), mean, scale
+
+
+@primitive()
+def _with_statistics(input: Tensor, weight: Any, bias: Any, mean: Any, scale: Tensor, method: Method) -> Tensor:
+    return normalize(input, mean, scale, weight, bias).to(input.dtype)
+
+
+@_with_statistics.backward
+def _record(result: Tensor, input: Tensor, weight: Any, bias: Any, mean: Any, scale: Tensor, method: Method) -> None:
+    shapes = [None if each is None else each._layout.shape for each in (weight, bias)]
+
+    def pull_back(gradient: Tensor, wanted: list[bool], input: Tensor, weight: Any, *statistics: Any) -> Any:
+        statistics = method.statistics(input) if differentiating() else statistics  # the saved ones have no history
+        return gradients(gradient, input, *statistics, weight, shapes, wanted, method.groups)  # type: ignore[call-arg]
+
+    record_jointly(result, method.name, (input, weight, bias), pull_back, input, weight, mean, scale)
+
+
+def gradients(
+    gradient: Tensor,
+    input: Tensor,
+    mean: Tensor | None,
+    scale: Tensor,
+    weight: Tensor | None,
+    shapes: list[Shape | None],
+    wanted: Any,
+    groups: int = 0,
+) -> list[Tensor | None]:
+    """Of the input, and of the weight and bias, which have `shapes`. Nothing of the input's size is stored."""
+    over = tuple(dim for dim, size in enumerate(scale.shape) if size != input.shape[dim])
+    varying = next((shape for shape in shapes if shape is not None), ())
+    # Along these, neither the statistics nor the parameters change, so all four sums can share a first stage.
+    plain = [dim for dim in over if dim < input.ndim - len(varying) or varying[dim - input.ndim] == 1]
+    kept: dict[bool, Tensor] = {}
+
+    def terms(with_normal: bool) -> Tensor:
+        """Made anew for each sum, which then computes them in passing."""
+        if with_normal in kept:
+            return kept[with_normal]
+        values = normalize(input, mean, scale, gradient, None) if with_normal else gradient.to(scale.dtype)
+        return kept.setdefault(with_normal, values.sum(plain, True)) if plain else values
+
+    def average(with_normal: bool) -> Tensor:
+        values = terms(with_normal) if weight is None else terms(with_normal) * weight
+        values = values.sum(over, True) if len(over) > len(plain) else values
+        count = math.prod(input.shape[dim] for dim in over)
+        if not groups or groups == input.shape[1]:
+            return values / count
+        grouped = values.unflatten(1, (groups, input.shape[1] // groups))
+        return (grouped.mean(2, True).expand_as(grouped) / count).flatten(1, 2)
+
+    found: list[Tensor | None] = [None] * 3
+    if wanted[0]:
+        centre = None if mean is None else average(False)
+        found[0] = _to_input(gradient, input, mean, scale, weight, centre, average(True)).to(input.dtype)
+    for position, shape in enumerate(shapes, 1):
+        if wanted[position]:
+            found[position] = terms(position == 1).sum_to_size(shape)
+    return found
