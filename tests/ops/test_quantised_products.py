@@ -22,6 +22,16 @@ def test_a_long_product_of_int8_is_exact(device, expect):
     expect.raises(lambda: torch._int_mm(x.float(), weight))
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=str)
+@pytest.mark.parametrize(("rows", "depth"), [(1, 3), (64, 2052), (83, 131)])
+def test_bytes_in_panels(rows, depth, dtype, expect):
+    x = torch.randint(-128, 128, (rows, depth + 1), dtype=torch.int8).to(dtype)[:, 1:]
+    weight = torch.randint(-128, 128, (101 * depth + 1,), dtype=torch.int8)[1:]
+    for matrix in (weight.view(101, depth).t(), weight.view(depth, 101)):
+        result = torch._int_mm(x.contiguous(), matrix)
+        expect([result.sum(0), result.sum(1), result[-1]])
+
+
 def test_products_with_int8_weights(device, expect):
     x, weight = torch.randn(3, 64).to(device), torch.randint(-128, 128, (8, 64), dtype=torch.int8).to(device)
     expect(torch._weight_int8pack_mm(x, weight, torch.rand(8).to(device) / 100))

@@ -9,8 +9,9 @@ from torchless.core.forms.registry import op
 from torchless.core.ops.joining import cat
 from torchless.core.ops.products import product
 from torchless.core.primitives.pointwise import positions
+from torchless.core.routes import panels
 from torchless.core.tensor import Tensor, devices, dtypes
-from torchless.engine.codegen.llvm import vector_lanes
+from torchless.engine.codegen.llvm import multiplies_bytes, vector_lanes
 from torchless.errors import UnsupportedError
 
 _FLOATS = dtypes.float32, dtypes.float16, dtypes.bfloat16
@@ -64,9 +65,12 @@ def _scaled_mm(
 @op("torch._int_mm")
 @primitive("_int_mm.default")
 def _int_mm(input: Tensor, mat2: Tensor) -> Tensor:
-    """float32 sums integers exactly up to 2**24, so the sum is taken in pieces that stay below."""
     _require_product("_int_mm", input, mat2)
     _require(input.dtype in (dtypes.int8, dtypes.uint8) and mat2.dtype is dtypes.int8, "_int_mm", "int8", input, mat2)
+    suits = input.numel() and mat2.numel() and (mat2.stride(0) == 1 or len(input) > 8)  # or transposing costs more
+    if suits and input.is_cpu and mat2.is_cpu and multiplies_bytes():
+        return panels.of_bytes(input, mat2)
+    # float32 sums integers exactly up to 2**24, so the sum is taken in pieces that stay below.
     depth = 1024 if input.dtype is dtypes.int8 else 512
     exact = dtypes.float32 if input.is_cpu else dtypes.float16
     pieces = zip(input.split(depth, 1), mat2.split(depth))

@@ -1,4 +1,4 @@
-"""Fits products and convolutions to torchless's own kernels for x86 CPUs, where those are faster than BLAS."""
+"""Fits products and convolutions to torchless's own kernels for the CPU, where those are faster than BLAS."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 
 from torchless.core.lazy import fusion
+from torchless.core.primitives.padding import padded
 from torchless.core.primitives.pointwise import copied
 from torchless.core.routes.geometry import Geometry
 from torchless.core.tensor import Tensor, dtypes, empty, uninitialised, wrap
@@ -21,7 +22,7 @@ _FEWEST_ROWS, _FEWEST_ROWS_FOR_MATRICES, _FEWEST_COLUMNS = 33, 5, 96
 _MOST_ROWS_WITH_AVX2 = 256  # whose panels are narrow. With more rows, BLAS earns back its copy of the weight
 _SHORTEST_SUMS = {dtypes.float32: 128, dtypes.bfloat16: 64}  # that make up for transposing the result
 _LEAST_PACKED_WORK = 1 << 22  # multiplications. Fewer would not earn back a kernel's compilation
-_CACHED_WEIGHTS, _FEWEST_FILTERS = 1 << 17, 96  # values for the second cache; filters that make up for unfolding
+_CACHED_WEIGHTS, _FEWEST_FILTERS = 1 << 17, 256  # values for the second cache; filters that make up for unfolding
 
 
 def beat_blas(rows: int) -> bool:
@@ -30,14 +31,16 @@ def beat_blas(rows: int) -> bool:
 
 
 def unit(dtype: dtypes.dtype, depth: int, lines: int) -> panel_products.Unit:
-    if dtype is dtypes.float32:
-        return "floats"
+    if dtype.itemsize != 2:
+        return "floats" if dtype is dtypes.float32 else "quads"
     side = 2 * panel_products.MATRIX
     return "matrices" if depth % side == lines % side == 0 and amx.is_usable() else "pairs"
 
 
 def suits(left: Layout, right: Layout) -> bool:
-    if len(left.shape) != 2 or not beat_blas(left.shape[0]) or left.strides[1] != 1 or right.strides[0] != 1:
+    if len(left.shape) != 2 or left.strides[1] != 1 or right.strides[0] != 1:
+        return False
+    if left.dtype is not dtypes.bfloat16 and not beat_blas(left.shape[0]):  # BLAS would have to widen bfloat16
         return False
     (rows, depth), columns = left.shape, right.shape[1]
     if left.dtype is not right.dtype or columns < _FEWEST_COLUMNS or depth < _SHORTEST_SUMS.get(left.dtype, math.inf):
@@ -91,6 +94,21 @@ def route(out: Layout, left: Layout, right: Layout) -> Callable[[Tensor, Tensor]
         return result
 
     return run
+
+
+def of_bytes(left: Tensor, right: Tensor) -> Tensor:
+    """int8 or uint8 times int8, summed in int32, where the CPU `multiplies_bytes`."""
+    (rows, depth), native = left.shape, dtypes.uint8 if llvm.IS_X86 else dtypes.int8
+    weight, spare, is_shifted = right.t(), -depth % 4, left.dtype is not native
+    if spare or weight.stride(1) != 1 or weight.stride(0) % 4:
+        weight = padded(weight, (0,), (spare,))
+    if spare or is_shifted:
+        left = padded(left, (0, 0), (int(is_shifted), spare))
+    if is_shifted:  # by 128, to the other signedness. The added row of zeros shows what that adds to each column
+        left = (left.view(dtypes.uint8) ^ 128).to(native)
+    result = empty((len(left), len(weight)), dtypes.int32, left.device)
+    multiply_into(result, in_panels(left), weight, weight._layout)
+    return result[:rows] - result[rows:] if is_shifted else result
 
 
 def packing(left: Layout, right: Layout) -> tuple[int, int] | None:
@@ -152,6 +170,7 @@ def _convolution(
 
 
 def correlate(input: Tensor, weight: Tensor, geometry: Geometry, shape: Shape) -> Tensor:
+    input = input.contiguous() if input._layout.strides[-1] > 1 else input  # transposing beats gathering
     input, matrices = input.float(), weight.float().reshape(geometry.groups, len(weight) // geometry.groups, -1)
     fusion.readable(input._storage)
     fusion.readable(matrices._storage)
