@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import zlib
 
 import pytest
 from environments import run_python
@@ -142,3 +143,16 @@ print(draws("cuda") == draws("cpu"))
 """
     result = run_python("-c", program, TORCHLESS="1", TORCHLESS_RANDOM="cpu")
     assert result.stdout == "True\n", result.stderr
+
+
+def checksum(values):
+    return zlib.crc32(values.contiguous().view(torch.uint8).numpy())
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("count", [4096, 4368, 300_001])
+def test_long_draws_follow_the_stream_bit_for_bit(count, dtype, expect):
+    blank = torch.empty(count, dtype=getattr(torch, dtype))
+    for draw in (blank.uniform_, lambda: blank.bernoulli_(0.3), lambda: torch.randperm(count)):
+        expect([checksum(draw()), torch.rand(3)], rtol=0, atol=0)
+    expect([blank.uniform_(-0.3, 2.7)[::9973], checksum(torch.get_rng_state()[8:5016])], strides=False)

@@ -25,6 +25,8 @@ from torchless.core.tensor import Tensor, dtypes, empty, memory_formats, uniniti
 from torchless.core.tensor.layout import broadcast_shapes
 from torchless.core.tensor.limits import finfo
 
+_REJECTION_CHUNK = 1 << 15  # samples at a time, which bounds the temporaries
+
 
 def _sampled(blank: Tensor, sampler: Callable[..., Tensor], *args: Any, generator: Any) -> Tensor:
     """Fill what a factory made, which may already require a gradient."""
@@ -185,7 +187,11 @@ def _by_rejection(
         stream = stream_for(input.device, generator)
         if not isinstance(stream, Twister):
             stream = Twister(stream.integers(1, dtypes.int64, 0, 1 << 32, False).item())
-        return sampler(stream, *(parameter.astype(np.float64).ravel() for parameter in parameters))
+        flat, result = [each.ravel() for each in parameters], np.empty(input.numel(), dtype._numpy or np.float64)
+        for start in range(0, len(result), _REJECTION_CHUNK):
+            part = slice(start, start + _REJECTION_CHUNK)
+            result[part] = sampler(stream, *(each[part].astype(np.float64) for each in flat))
+        return result
 
     return host.on_host(name, draw, [tensor.detach() for tensor in (input, *others)], [(input.shape, dtype)])[0]
 

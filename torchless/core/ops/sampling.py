@@ -15,12 +15,14 @@ from torchless.core.primitives import writing
 from torchless.core.primitives.checks import require_floats
 from torchless.core.random.generator import Generator, draws_on_cpu, stream_for
 from torchless.core.random.stream import WIDE_SPAN, Stream
-from torchless.core.tensor import Tensor, dtypes, empty, memory_formats, uninitialised, wrap
+from torchless.core.random.twister import Twister
+from torchless.core.tensor import Tensor, devices, dtypes, empty, memory_formats, uninitialised, wrap
 from torchless.core.tensor.dtypes import dtype as DType
 from torchless.core.tensor.limits import finfo
 
 _UNCHANGED = contextlib.nullcontext()
 _MANTISSA_BITS = {dtypes.float16: 11, dtypes.bfloat16: 8, dtypes.float32: 24, dtypes.float64: 53}
+_UNITS = 1 << 16  # that the CPU draws at a time, since each takes eight bytes
 
 
 def fill(input: Tensor, generator: Generator | None, draw: Callable[[Stream, int, DType], Tensor]) -> Tensor:
@@ -46,7 +48,15 @@ def _require_reals(name: str, dtype: DType) -> None:
 
 
 def _transformed(input: Tensor, generator: Generator | None, transform: Callable[[Tensor], Tensor]) -> Tensor:
-    return fill(input, generator, lambda stream, count, dtype: transform(stream.fine_uniform(count, dtype)))
+    def draw(stream: Stream, count: int, dtype: DType) -> Tensor:
+        if not isinstance(stream, Twister) or count <= _UNITS:
+            return transform(stream.fine_uniform(count, dtype))
+        result = empty((count,), dtype, devices.CPU)
+        for part in result.split(_UNITS):
+            part.copy_(transform(stream.fine_uniform(len(part), dtype)))
+        return result
+
+    return fill(input, generator, draw)
 
 
 @op("Tensor.uniform_")

@@ -9,11 +9,11 @@ import numpy as np
 from torchless.core.lazy import fusion
 from torchless.core.primitives.transfer import as_array, from_array, to_array
 from torchless.core.random.twister import Twister
-from torchless.core.tensor import devices, dtypes, empty
+from torchless.core.tensor import Tensor, devices, dtypes, empty
 from torchless.mappings.kernels.cpu import rejection_steps
 from torchless.mappings.kernels.cpu.rejection_steps import DONE, SLOTS, SPARE, USED
 
-_LONGEST_TAPE = 1 << 13  # uniform values
+_LONGEST_TAPE = 1 << 16  # uniform values
 
 
 def _sampled(stream: Twister, law: str, *parameters: np.ndarray) -> np.ndarray:
@@ -21,8 +21,8 @@ def _sampled(stream: Twister, law: str, *parameters: np.ndarray) -> np.ndarray:
     result, state = empty(parameters[0].shape, dtypes.float64, devices.CPU), from_array(np.zeros(len(SLOTS)))
     as_array(state)[SPARE] = math.nan if stream.spare_normal is None else stream.spare_normal
 
-    def consume(tape: np.ndarray) -> int:
-        fusion.launch(rejection_steps.sample, [result, state], from_array(tape), *operands, law=law)
+    def consume(tape: Tensor) -> int:
+        fusion.launch(rejection_steps.sample, [result, state], tape, *operands, law=law)
         return int(as_array(state)[USED])
 
     while left := len(result) - int(as_array(state)[DONE]):

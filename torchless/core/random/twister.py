@@ -11,18 +11,20 @@ from typing import Any
 import numpy as np
 
 from torchless.core.lazy import fusion
+from torchless.core.primitives.pointwise import positions
 from torchless.core.primitives.transfer import as_array, from_array, to_array
 from torchless.core.random.stream import Stream
 from torchless.core.tensor import Tensor, devices, dtypes, empty
 from torchless.core.tensor.dtypes import dtype as DType
 from torchless.engine.environment import fork_safe_lock
 from torchless.mappings.kernels.cpu.box_muller import BLOCK, normal_blocks
+from torchless.mappings.kernels.cpu.mersenne import WORDS, spread, twist
 from torchless.mappings.kernels.cpu.shuffle import shuffle
 
 _CHUNK = 1 << 15  # values drawn at once: the temporaries stay in the cache
-_WORDS = 624
+_FEWEST_BY_KERNEL, _KERNEL_CHUNK = 1 << 12, 1 << 17  # values. Taking numpy's state and giving it back costs 20 us
 # Seed, words left, seeded, position, the words, and the cached normal value with its flag.
-_STATE = struct.Struct(f"=QiiQ{_WORDS * 8}s8xd8xi12x")
+_STATE = struct.Struct(f"=QiiQ{WORDS * 8}s8xd8xi12x")
 _drawing = fork_safe_lock()  # or values that one thread has drawn could be drawn again when another steps back
 
 
@@ -60,24 +62,38 @@ class Twister(Stream):
     def state(self) -> bytes:
         own, spare = self._source.state["state"], self.spare_normal
         key = own["key"].astype(np.uint64)
-        position = 0 if own["pos"] == _WORDS and key[0] == self.seed & 0xFFFFFFFF else own["pos"]
+        position = 0 if own["pos"] == WORDS and key[0] == self.seed & 0xFFFFFFFF else own["pos"]
         return _STATE.pack(
-            self.seed, _WORDS + 1 - own["pos"], 1, position, key.tobytes(), spare or 0.0, spare is not None
+            self.seed, WORDS + 1 - own["pos"], 1, position, key.tobytes(), spare or 0.0, spare is not None
         )
 
     def restore(self, state: bytes) -> None:
         if len(state) != _STATE.size:
             raise RuntimeError(f"Expected a CPU generator's state of size {_STATE.size}, but its size is {len(state)}")
         seed, left, seeded, position, key, spare, has_spare = _STATE.unpack(state)
-        if not seeded or not 0 < left <= _WORDS or position > _WORDS:
+        if not seeded or not 0 < left <= WORDS or position > WORDS:
             raise RuntimeError("Invalid mt19937 state")
         words = np.frombuffer(key, np.uint64).astype(np.uint32)
-        self._source.state = {"bit_generator": "MT19937", "state": {"key": words, "pos": _WORDS + 1 - left}}
+        self._source.state = {"bit_generator": "MT19937", "state": {"key": words, "pos": WORDS + 1 - left}}
         self.seed, self.spare_normal = seed, spare if has_spare else None
 
     def _words(self, count: int) -> np.ndarray:
         with _drawing:
             return self._source.random_raw(count)
+
+    def _twisted(self, count: int) -> Tensor:
+        """The same as `_words`, by a kernel that is ten times as fast."""
+        words = empty((count,), dtypes.uint32, devices.CPU)
+        with _drawing:
+            own = self._source.state["state"]
+            state = from_array(np.append(own["key"], np.uint32(own["pos"])))
+            fusion.launch(twist, [words, state], work=1)
+            after = as_array(state)
+            self._source.state = {
+                "bit_generator": "MT19937",
+                "state": {"key": after[:-1].tolist(), "pos": int(after[-1])},
+            }
+        return words
 
     def _pairs(self, count: int) -> np.ndarray:
         words = self._words(2 * count)
@@ -90,13 +106,13 @@ class Twister(Stream):
     def doubles(self, count: int) -> np.ndarray:
         return (self._pairs(count).view(np.int64) & (1 << 53) - 1) * 2.0**-53
 
-    def lend_doubles(self, count: int, consume: Callable[[np.ndarray], int]) -> None:
+    def lend_doubles(self, count: int, consume: Callable[[Tensor], int]) -> None:
         """`consume` says how many it took. The others are drawn again later."""
         with _drawing:
             before = self._source.state
-            if (used := consume(self.doubles(count))) < count:
+            if (used := consume(self.uniform(count, dtypes.float64))) < count:
                 self._source.state = before
-                self._words(2 * used)
+                (self._twisted if used >= _FEWEST_BY_KERNEL else self._words)(2 * used)
 
     def double(self) -> float:
         high, low = self._words(2).tolist()
@@ -124,6 +140,12 @@ class Twister(Stream):
     def uniform(self, count: int, dtype: DType, low: float = 0.0, high: float = 1.0) -> Tensor:
         units, real = (self.doubles, np.float64) if dtype is dtypes.float64 else (self.singles, np.float32)
         start, width = np.float64(real(low)), np.float64(real(high) - real(low))
+        if count >= _FEWEST_BY_KERNEL:
+            result = empty((count,), dtype, devices.CPU)
+            numbers = [fusion.Number(float(number), dtypes.float64) for number in (start, width, high)]
+            for part in result.split(_KERNEL_CHUNK):
+                fusion.launch(spread, [part], self._twisted(len(part) * (1 + (real is np.float64))), *numbers)
+            return result
         stored_low, stored_high = _stored(low, dtype), _stored(high, dtype)
 
         def draw(count: int) -> np.ndarray:
@@ -134,7 +156,7 @@ class Twister(Stream):
         return _in_chunks(count, dtype, draw)
 
     def fine_uniform(self, count: int, target: DType) -> Tensor:
-        return _in_chunks(count, dtypes.float64, self.doubles)
+        return self.uniform(count, dtypes.float64)
 
     def normal(self, count: int, dtype: DType, mean: float, std: float, in_blocks: bool) -> Tensor:
         if count < BLOCK or not in_blocks:
@@ -144,11 +166,11 @@ class Twister(Stream):
         numbers = [fusion.Number(number, dtypes.computed(dtype)) for number in (mean, std)]
 
         def draw(start: int, end: int) -> None:
-            drawn = from_array(units(end - start))
+            drawn = self.uniform(end - start, dtypes.computed(dtype))
             fusion.launch(normal_blocks, [result[start:end]], drawn, *numbers, work=8 * (end - start))
 
-        for start in range(0, count - rest, _CHUNK):
-            draw(start, min(start + _CHUNK, count - rest))
+        for start in range(0, count - rest, _KERNEL_CHUNK):
+            draw(start, min(start + _KERNEL_CHUNK, count - rest))
         if rest:
             units(rest if dtype.itemsize >= 4 else 0)  # PyTorch draws these and then overwrites them
             draw(count - BLOCK, count)
@@ -162,9 +184,13 @@ class Twister(Stream):
         return _in_chunks(count, dtype, draw)
 
     def permutation(self, count: int) -> Tensor:
-        steps = self._words(max(count - 1, 0)).view(np.int64) % np.arange(count, 1, -1)
-        order = from_array(np.arange(count, dtype=np.int64))
-        fusion.launch(shuffle, [order], from_array(steps))
+        order = positions(count, devices.CPU)
+        for start in range(0, count - 1, _KERNEL_CHUNK):
+            swaps = min(count - 1 - start, _KERNEL_CHUNK)
+            words = (
+                self._twisted(swaps) if swaps >= _FEWEST_BY_KERNEL else from_array(self._words(swaps).astype(np.uint32))
+            )
+            fusion.launch(shuffle, [order[start:]], words)
         return order
 
     def categories(self, weights: Tensor, count: int) -> Tensor:
