@@ -97,3 +97,8 @@ def test_shared_memory_reaches_a_spawned_process_as_an_argument_and_through_a_qu
     inbox.put(sent)
     torch.multiprocessing.spawn(fill_both, (layer, inbox))
     assert (layer.weight.item(), sent.tolist()) == (3, [0, 4])
+
+
+@pytest.mark.parametrize("dtype", [None, torch.uint8, torch.float32], ids=str)
+def test_asarray_reinterprets_the_bytes_of_a_storage(dtype, expect):
+    expect(torch.asarray(torch.tensor([1.0, 2.0]).untyped_storage(), dtype=dtype))

@@ -192,7 +192,7 @@ def _sharing(source: Any, dtype: Any) -> Tensor | None:
     if isinstance(source, np.ndarray):
         return from_numpy(source, warn=False)
     if isinstance(source, UntypedStorage):
-        return source._as_tensor()
+        return source._as_tensor(dtype or dtypes.int64)  # PyTorch infers that from its items
     if isinstance(source, bytes | bytearray | memoryview) or hasattr(source, "buffer_info"):
         return frombuffer(source, dtype=dtype or dtypes.default)
     return None
