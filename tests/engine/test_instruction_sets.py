@@ -8,7 +8,7 @@ from environments import run_python
 import torch
 
 LEVELS = ["DEFAULT", "AVX2", "AVX512"]
-PRODUCTS = Path(__file__).parents[1] / "ops/test_products.py"
+OPS = Path(__file__).parents[1] / "ops"
 
 
 @pytest.mark.parametrize("level", LEVELS[:2])
@@ -18,6 +18,6 @@ def test_products_with_narrower_vectors(level):
     variables = {"ATEN_CPU_CAPABILITY": level.lower(), "TORCHLESS": "1"}
     asked = run_python("-c", "import torch; print(torch.backends.cpu.get_cpu_capability())", **variables)
     assert asked.stdout.strip() == level
-    chosen = "not on_cuda and (winograd or panels or tiles or many_rows)"
-    result = run_python("-m", "pytest", "-q", PRODUCTS, "-k", chosen, **variables)
+    chosen = "not on_cuda and (winograd or panels or tiles or many_rows or planes or crossed or small_systems)"
+    result = run_python("-m", "pytest", "-q", OPS, "-k", chosen, **variables)
     assert result.returncode == 0, result.stdout

@@ -1,6 +1,7 @@
 """Fourier transforms and windows."""
 
 import pytest
+from digests import CLOSE, check_with_gradients, digest, noise
 
 import torch
 from torch import fft
@@ -72,3 +73,13 @@ def test_large_transforms_in_single_precision(length, device, expect):
     half, whole = torch.fft.rfft(signal), torch.fft.fft(signal)
     results = [half, whole, torch.fft.irfft(half, norm="ortho"), torch.fft.ifft(whole, norm="ortho")]
     expect([result[::23, ::37] for result in results], rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("length", [2, 210, 400, 1024])
+def test_many_rows_at_once(length, expect):
+    x = noise("cpu", 3, 4200 // length + 7, length, scale=0.3)
+    spectrum = torch.fft.rfft(x, norm="ortho")
+    check_with_gradients(expect, torch.view_as_real(spectrum), x)
+    expect(digest(torch.fft.irfft(spectrum * 1j, length - 1 or 2, norm="ortho")), **CLOSE)
+    for transform in (torch.fft.fft2, torch.fft.ifft2):
+        expect(digest(torch.view_as_real(transform(torch.complex(x, x.flip(0)), norm="ortho"))), **CLOSE)

@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+from digests import check_with_gradients, noise
 
 import torch
 from torch import linalg
@@ -165,3 +166,13 @@ def test_leaving_the_gpu_warns_once_and_is_counted(device, monkeypatch):
         results = [linalg.det(2 * torch.eye(2).to(device)) for _ in range(2)]
     assert (results[1].item(), results[1].device.type) == (4, device)
     assert (len(caught), host.departures["linalg.det"]) == ((0, 0) if device == "cpu" else (1, 2))
+
+
+@pytest.mark.parametrize(("count", "size", "sides"), [(400, 7, 1), (3, 70, 19)])
+def test_batches_of_small_systems(count, size, sides, expect):
+    swapped = torch.randn(count, size, size) / size + torch.eye(size).roll(1, 0)
+    matrices, right = swapped.requires_grad_(), noise("cpu", count, size, sides)
+    check_with_gradients(expect, torch.linalg.solve(matrices, right), matrices, right)
+    singular = matrices.detach().index_fill(2, torch.tensor([2]), 0)
+    expect(torch.linalg.solve_ex(singular, right).info[:3])
+    expect.raises(lambda: torch.linalg.solve(singular, right))

@@ -92,8 +92,8 @@ def _distinct(input: Tensor, dim: int | None, sorts: bool, wants_inverse: bool, 
     rows = items.reshape(len(items), math.prod(items.shape[1:]))
     order = positions(len(rows), input.device)
     for column in reversed(rows.unbind(1)) if sorts else ():
-        order = order[sorted_order(column[order])]
-    rows = rows[order]
+        order = sorted_order(column) if rows.shape[1] == 1 else order[sorted_order(column[order])]
+    rows = rows[order] if sorts else rows
     starts_run = cat([rows.new_ones(min(len(rows), 1), dtype=dtypes.bool), (rows[1:] != rows[:-1]).any(1)])
     starts = starts_run.nonzero().view(-1)
     values = rows[starts].view(len(starts), *items.shape[1:])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from torchless.core.autograd import graph
-from torchless.core.autograd.graph import record
+from torchless.core.autograd.graph import record, record_jointly
 from torchless.core.dispatch.batching import all_samples, over_leading_dims
 from torchless.core.dispatch.primitive import primitive
 from torchless.core.dispatch.traits import autocast, traits
@@ -20,8 +20,9 @@ from torchless.core.primitives.checks import require_same_dtype
 from torchless.core.routes import lapack
 from torchless.core.routes.linear_algebra import by_lapack, identity, of_matrices, raise_on_failure, require_factorable
 from torchless.core.tensor import Tensor, dtypes, empty
-from torchless.core.tensor.layout import broadcast_shapes
+from torchless.core.tensor.layout import Shape, broadcast_shapes
 from torchless.mappings.kernels.common import triangular
+from torchless.mappings.kernels.cpu import elimination
 
 _LARGEST_SUBSTITUTION = 64  # larger systems are halved, so that matrix products do most of the work
 _SINGULAR = "The diagonal element {} is zero, the solution could not be completed because the input matrix is singular."
@@ -89,11 +90,27 @@ def triangular_solve(
     return return_types.triangular_solve((solution, A.expand(*solution.shape[:-2], -1, -1).clone()))
 
 
+def _eliminated(A: Tensor, B: Tensor, shape: Shape) -> Tensor | None:
+    """For a batch of small systems, which LAPACK would take in turn. It still judges those that may be singular."""
+    is_batch = A.shape[:-2] == shape[:-2] and math.prod(shape[:-2]) > 1 and math.prod(shape) * shape[-2] >= 1 << 14
+    if not (is_batch and A.is_cpu and B.is_cpu and A.is_floating_point() and max(shape[-2:]) <= elimination.LARGEST):
+        return None
+    result, doubts = (
+        empty((*shape[:-2], *shape[:-3:-1]), A.dtype, A.device).mT,
+        empty(shape[:-2], dtypes.bool, A.device),
+    )
+    batch, work = len(shape) - 2, A.numel() * shape[-2]
+    fusion.launch(elimination.eliminate, [result, doubts], A, B.expand(shape), batch=batch, work=work)
+    return None if doubts.any() else result
+
+
 @traits(leaves_gpu=True)
 @primitive(batching=over_leading_dims)
 def _solved(name: str, A: Tensor, B: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     require_system(name, A, B)
     shape = (*broadcast_shapes(A.shape[:-2], B.shape[:-2]), *B.shape[-2:])
+    if (result := _eliminated(A, B, shape)) is not None:
+        return result, A.new_zeros(A.shape[:-2], dtype=dtypes.int32)
     result, info = by_lapack(name, lapack.solve, [A, B], (shape, A.dtype), (A.shape[:-2], dtypes.int32))
     if check_errors:
         raise_on_failure(name, info, _SINGULAR)
@@ -102,11 +119,11 @@ def _solved(name: str, A: Tensor, B: Tensor, check_errors: bool = False) -> tupl
 
 @_solved.backward
 def _record_solution(results: Any, name: str, A: Tensor, B: Tensor, check_errors: bool = False) -> None:
-    def to_sides(gradient: Tensor, A: Tensor) -> Tensor:
-        return _solved(name, A.mH, gradient)[0]
+    def pull_back(gradient: Tensor, wanted: list[bool], A: Tensor, solution: Tensor) -> Any:
+        to_sides = _solved(name, A.mH, gradient)[0]
+        return -to_sides @ solution.mH if wanted[0] else None, to_sides
 
-    to_matrix = (A, lambda gradient, A, solution: -to_sides(gradient, A) @ solution.mH, A, results[0])
-    record(results[0], "LinalgSolveEx", to_matrix, (B, to_sides, A))
+    record_jointly(results[0], "LinalgSolveEx", (A, B), pull_back, A, results[0])
 
 
 def are_vectors(A: Tensor, B: Tensor) -> bool:

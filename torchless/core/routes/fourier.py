@@ -1,4 +1,4 @@
-"""Unscaled, differentiable Fourier transforms along the last dimension: by numpy on the CPU, by kernels on a GPU."""
+"""Unscaled Fourier transforms along the last dimension: by kernels, or on the CPU often by numpy."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ from torchless.core.lazy import fusion
 from torchless.core.primitives.pointwise import positions
 from torchless.core.primitives.transfer import from_array
 from torchless.core.tensor import Tensor, devices, dtypes, empty
+from torchless.engine.codegen import llvm
 from torchless.mappings.kernels.common import stockham
+from torchless.mappings.kernels.cpu import row_transforms
 
 _FEWEST_IN_SINGLES = 1 << 13  # values
 _LARGEST_RADIX = 256  # a pass costs its radix for each value; beyond this, three transforms of another length cost less
@@ -31,21 +33,27 @@ def resized(input: Tensor, length: int) -> Tensor:
     return padded
 
 
-def _by_numpy(
-    routine: Callable[..., np.ndarray], inverse: bool, input: Tensor, size: int, dtype: dtypes.dtype
-) -> Tensor:
+def _on_cpu(routine: Callable[..., np.ndarray], inverse: bool, input: Tensor, size: int, dtype: dtypes.dtype) -> Tensor:
     """`size` is the result's last."""
     unscaled, scaled = ("forward", "backward") if inverse else ("backward", "forward")
     result, length = [((*input.shape[:-1], size), dtype)], size if inverse else input.shape[-1]
     if dtype.to_real() is not dtypes.float32 or input.numel() < _FEWEST_IN_SINGLES:
         return by_numpy(functools.partial(routine, n=length, norm=unscaled), [input], result)[0]
+    if _suits_rows(input.numel() // input.shape[-1], length):
+        out, batch = empty(*result[0], input.device), input.ndim - 1
+        tables = _roots(length, -1, dtypes.complex64, input.device), _row_radices(length)
+        shared = (table.expand(*input.shape[:-1], -1) for table in tables)
+        fusion.launch(
+            row_transforms.transform_rows, [out], input, *shared, batch=batch, work=out.numel() * 4, inverse=inverse
+        )
+        return out
     # Asked for no scaling, numpy goes through float64, which takes eight times as long.
     return by_numpy(functools.partial(routine, n=length, norm=scaled), [input], result)[0].mul_(length)
 
 
-def _radices(length: int) -> Iterator[int]:
+def _radices(length: int, preferred: tuple[int, ...] = (8, 4)) -> Iterator[int]:
     while length > 1:
-        radix = next((radix for radix in (8, 4, *range(2, _LARGEST_RADIX)) if length % radix == 0), length)
+        radix = next((radix for radix in (*preferred, *range(2, _LARGEST_RADIX)) if length % radix == 0), length)
         length //= radix
         yield radix
 
@@ -53,6 +61,16 @@ def _radices(length: int) -> Iterator[int]:
 @functools.lru_cache(64)
 def _roots(length: int, sign: int, dtype: dtypes.dtype, device: devices.device) -> Tensor:
     return from_array(np.exp(sign * 2j * np.pi / length * np.arange(length)), dtype, device)
+
+
+@functools.lru_cache(64)
+def _suits_rows(rows: int, length: int) -> bool:
+    return 2 * rows > llvm.vector_lanes() and 1 < length <= row_transforms.LONGEST and max(_radices(length)) < 32
+
+
+@functools.lru_cache(64)
+def _row_radices(length: int) -> Tensor:
+    return from_array(np.array([*_radices(length, (4,))]))
 
 
 def _in_passes(input: Tensor, sign: int) -> Tensor:
@@ -87,7 +105,7 @@ def transform(input: Tensor, inverse: bool) -> Tensor:
     """Complex to complex."""
     if input.device is not devices.CPU:
         return _in_passes(input, 1 if inverse else -1)
-    return _by_numpy(np.fft.ifft if inverse else np.fft.fft, inverse, input, input.shape[-1], input.dtype)
+    return _on_cpu(np.fft.ifft if inverse else np.fft.fft, inverse, input, input.shape[-1], input.dtype)
 
 
 @_linear()
@@ -96,18 +114,19 @@ def from_real(input: Tensor) -> Tensor:
     length, dtype = input.shape[-1], input.dtype.to_complex()
     if input.device is not devices.CPU:
         return resized(transform(input.to(dtype), False), length // 2 + 1).contiguous()
-    return _by_numpy(np.fft.rfft, False, input, length // 2 + 1, dtype)
+    return _on_cpu(np.fft.rfft, False, input, length // 2 + 1, dtype)
 
 
 @from_real.backward
 def _record_from_real(result: Tensor, input: Tensor) -> None:
     length = input.shape[-1]
-    record(result, "FftR2C", (input, lambda gradient: transform(resized(gradient, length), True).real))
+    record(result, "FftR2C", (input, lambda gradient: to_real(_with_mirror_images(gradient, length, 0.5), length)))
 
 
-def _with_mirror_images(spectrum: Tensor, length: int) -> Tensor:
+def _with_mirror_images(spectrum: Tensor, length: int, factor: float = 2) -> Tensor:
+    """Scales the frequencies that also stand for a negative one."""
     frequencies = positions(length // 2 + 1, spectrum.device)
-    return spectrum * (1 + ((frequencies > 0) & (frequencies * 2 < length)))
+    return spectrum * (((frequencies > 0) & (frequencies * 2 < length)).to(spectrum.dtype.to_real()) * (factor - 1) + 1)
 
 
 @_linear()
@@ -115,7 +134,7 @@ def to_real(input: Tensor, length: int) -> Tensor:
     """The inverse transform of a real signal's `length // 2 + 1` frequencies."""
     if input.device is not devices.CPU:
         return transform(resized(_with_mirror_images(input, length), length), True).real.contiguous()
-    return _by_numpy(np.fft.irfft, True, input, length, input.dtype.to_real())
+    return _on_cpu(np.fft.irfft, True, input, length, input.dtype.to_real())
 
 
 @to_real.backward
