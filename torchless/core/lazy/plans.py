@@ -202,9 +202,11 @@ def _describe(recipe: Recipe, shapes: Sequence[Any], batch: int | None, sizes: _
         if isinstance(entry, Layout | Positions):
             layout, strides = next(geometry)
             own = zip(layout.shape[batch:], layout.strides[batch:], strict=True)
-            *outer, last = [*strides, *(0 if size == 1 else stride for size, stride in own)] or [None]
-            steps = tuple(sizes.add(stride, (0, 1) if sizes.keeps_ones else (1,)) for stride in outer)
-            steps += () if last is None else (sizes.add(last, (0, 1)),)
+            given = [*strides, *(0 if size == 1 else stride for size, stride in own)]
+            steps = tuple(
+                sizes.add(stride, (0, 1) if sizes.keeps_ones or at == len(given) else (1,))
+                for at, stride in enumerate(given, 1)
+            )
             kind = "positions" if isinstance(entry, Positions) else "tensor"
             described.append((kind, layout.dtype, shared + sizes.shape(layout.shape[batch:]), steps))
         elif isinstance(entry, tuple):
