@@ -7,10 +7,10 @@ progress in a state that outlasts the kernel.
 import math
 from collections.abc import Callable
 
-from tinygrad import UOp
+from tinygrad import UOp, dtypes
 
 from torchless.mappings.elementwise.elementary import exp, log, log1p
-from torchless.mappings.elementwise.gamma import lgamma
+from torchless.mappings.elementwise.gamma import digamma, lgamma
 from torchless.mappings.elementwise.powers import power
 from torchless.mappings.elementwise.rounding import ceil, floor
 from torchless.mappings.elementwise.trigonometry import cos, sin
@@ -138,20 +138,21 @@ def sample(k: Kernel, out: Array, progress: Array, tape: Array, *parameters: Arr
 
         with k.when(done < out.shape[0]):
             state[USED] = (at + 1).cast(progress.format.computed)
-            _STEPS[law](k, state, k.settle(tape[at]), accept, *[k.settle(each[done]) for each in parameters])
+            own = [k.settle(each[done], dtypes.float64) for each in parameters]
+            _STEPS[law](k, state, k.settle(tape[at]), accept, *own)
 
 
-def gamma_slope(k: Kernel, out: Array, shapes: Array, digammas: Array, samples: Array) -> None:
+def gamma_slope(k: Kernel, out: Array, shapes: Array, samples: Array) -> None:
     """How a sample moves with the shape at a fixed quantile, from the series of the incomplete gamma function."""
     with k.elements(out.shape) as index:
-        shape, x = shapes[index], samples[index]
+        shape, x = (k.settle(each[index], dtypes.float64) for each in (shapes, samples))
         logarithm = k.settle(log(x))
         terms = at_least(x - shape, 0) + 9 * x.sqrt() + 16  # they rise until `x`, and then fall like a bell
 
-        def step(done: UOp, total: UOp, term: UOp, digamma: UOp) -> list[UOp]:
+        def step(done: UOp, total: UOp, term: UOp, psi: UOp) -> list[UOp]:
             inverse = 1 / (shape + done)
-            term, digamma = term * x * inverse, digamma + inverse
-            return [total + term * (digamma - logarithm), term, digamma]
+            term, psi = term * x * inverse, psi + inverse
+            return [total + term * (psi - logarithm), term, psi]
 
-        start = [x.const_like(0), x.const_like(1), digammas[index]]
+        start = [x.const_like(0), x.const_like(1), k.settle(digamma(shape))]
         out[index] = iterate(k, (is_finite(terms) & (terms < 2.0**31)).where(terms, 1), start, step)[0]

@@ -190,7 +190,7 @@ def _by_rejection(
         flat, result = [each.ravel() for each in parameters], np.empty(input.numel(), dtype._numpy or np.float64)
         for start in range(0, len(result), _REJECTION_CHUNK):
             part = slice(start, start + _REJECTION_CHUNK)
-            result[part] = sampler(stream, *(each[part].astype(np.float64) for each in flat))
+            result[part] = sampler(stream, *(each[part] for each in flat))
         return result
 
     return host.on_host(name, draw, [tensor.detach() for tensor in (input, *others)], [(input.shape, dtype)])[0]
@@ -218,7 +218,7 @@ def _standard_gamma(input: Tensor, generator: Any = None) -> Tensor:
 @_standard_gamma.backward
 def _record_gamma(result: Tensor, input: Tensor, generator: Any = None) -> None:
     def backward(gradient: Tensor, shape: Tensor, sample: Tensor) -> Tensor:
-        operands, results = [shape, shape.double().digamma(), sample], [(shape.shape, shape.dtype)]
+        operands, results = [shape, sample], [(shape.shape, shape.dtype)]
         return gradient * host.on_host("standard_gamma", rejection.gamma_slope, operands, results)[0]
 
     graph.record(result, "StandardGamma", (input, backward, input, result))

@@ -23,7 +23,7 @@ from torchless.mappings.kernels.common import depthwise
 from torchless.mappings.kernels.cpu import col2im, depthwise_planes
 from torchless.mappings.kernels.cpu.depthwise_planes import Bands
 
-_CPU_SCRATCH, _GPU_SCRATCH = 1 << 21, 1 << 26  # values of unfolded input at a time
+_CPU_SCRATCH, _GPU_SCRATCH = 1 << 20, 1 << 26  # values of unfolded input at a time
 
 
 def _windows(input: Tensor, kernel: Shape, geometry: Geometry) -> Tensor:

@@ -19,7 +19,7 @@ from torchless.engine.codegen import llvm
 from torchless.mappings.kernels.cpu import winograd_transforms
 from torchless.mappings.kernels.cpu.winograd_transforms import Grid
 
-_SCRATCH = 1 << 21  # values of turned patches at a time
+_SCRATCH, _WEIGHT_SCRATCH = 1 << 19, 1 << 21  # values of turned patches at a time. A weight's pieces must be summed
 _WIDEST_SEGMENT = 31  # tiles, whose patches are 126 pixels wide
 IS_ALLOWED = os.environ.get("TORCHLESS_WINOGRAD") != "0"
 
@@ -40,10 +40,10 @@ def _covering(size: int, step: int) -> int:
     return -(-size // step)
 
 
-def _pieces(result: Shape, channels: int) -> Iterator[tuple[slice, slice]]:
+def _pieces(result: Shape, channels: int, scratch: int = _SCRATCH) -> Iterator[tuple[slice, slice]]:
     """Images, and rows of tiles."""
     per_tile = 36 * _covering(channels, llvm.vector_lanes()) * llvm.vector_lanes()
-    limit = max(_SCRATCH, per_tile * winograd_transforms.MOST_TILES)
+    limit = max(scratch, per_tile * winograd_transforms.MOST_TILES)
     return image_pieces(result[0], _covering(result[2], 4), per_tile * _covering(result[3], 4), limit)
 
 
@@ -159,7 +159,7 @@ def weight_gradient(input: Tensor, gradient: Tensor, before: Shape) -> Tensor:
         turning = _turning(strides.unsqueezed(source._layout, 2), padding, piece, across, None)
         return turning.run(kernel, source).transpose(1, 2).flatten(2)
 
-    for piece in _pieces(gradient.shape, channels):
+    for piece in _pieces(gradient.shape, channels, _WEIGHT_SCRATCH):
         patches = turned(winograd_transforms.turn_patches, input, before, piece)
         tiles = turned(winograd_transforms.turn_gradients, gradient, (0, 0), piece)
         sums = multiply(tiles[..., :filters].transpose(1, 2), patches, dtypes.float32)
