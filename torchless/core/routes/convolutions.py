@@ -29,6 +29,8 @@ _CPU_SCRATCH, _GPU_SCRATCH = 1 << 20, 1 << 26  # values of unfolded input at a t
 def _windows(input: Tensor, kernel: Shape, geometry: Geometry) -> Tensor:
     """A view of the padded input as (groups, channels of a group, *kernel, images, *output)."""
     output = geometry.output_shape(input.shape[2:], kernel)
+    if input.device is devices.CPU and math.prod(kernel) > 1:
+        input = _in_planes(input)
     if any(geometry.before) or any(geometry.after):
         input = padded(input, geometry.before, geometry.after)
     if input._layout.backend is not None:

@@ -57,7 +57,9 @@ def count_step(state: State) -> Any:
         with observing.paused():
             state["step"] = state["step"].to(next(each.device for each in state.values() if each.is_cuda))
         return state["step"].add_(1)
-    return float(state["step"].add_(1).item())
+    count = float(state["step"].item()) + 1  # read first, or it would wait for the kernels before it
+    state["step"].add_(1)
+    return count
 
 
 def average_square_(average: torch.Tensor, value: torch.Tensor, decay: float) -> torch.Tensor:
