@@ -48,6 +48,16 @@ def test_steps_and_state_dict(name, expect):
     expect([matrix, vector, optimizer.state_dict()], rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["sgd_nesterov", "adamw", "rmsprop_centered", "adamax", "nadam", "asgd"])
+def test_fused_steps_leave_earlier_results_alone(name, expect):
+    param = torch.randn(10_000, requires_grad=True)
+    optimizer, earlier = OPTIMIZERS[name]([param]), []
+    for _ in range(3):
+        earlier.append(param.detach() * 2)
+        take_steps(optimizer, 1)
+    expect([each[::1000] for each in (param, param.grad, *earlier)], rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("options", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}], ids=["plain", "rms"])
 def test_muon(options, expect):
     matrix = torch.randn(4, 3, requires_grad=True)

@@ -39,13 +39,14 @@ View = tuple[Storage | None, Layout, int]
 class Pending:
     """What a storage will hold: a step on operands that have the shape of `layout`, which covers the storage."""
 
-    __slots__ = ("folded", "free", "layout", "operands", "step", "steps")
+    __slots__ = ("fleeting", "folded", "free", "layout", "operands", "step", "steps")
 
     def __init__(self, step: Step, layout: Layout, operands: Sequence[View | Number]) -> None:
         self.step, self.layout, self.operands = step, layout, operands
         self.steps = 1
         self.folded = False  # a kernel has computed it in passing; the next reader stores it instead of repeating that
         self.free = True  # it reads no memory, so it may be computed any number of times
+        self.fleeting = False
 
 
 _recent: collections.deque[weakref.ref[Storage]] = collections.deque()
@@ -128,9 +129,20 @@ def _release_readers(storage: Storage, spare: Storage | None) -> None:
         for reference in list(_recent) if storage.has_readers else ():
             reader = reference()
             pending = reader.pending if reader is not None and reader is not spare else None
-            if pending is not None and any(operand[0] is storage for operand in pending.operands):
+            if (
+                pending is not None
+                and not pending.fleeting
+                and any(operand[0] is storage for operand in pending.operands)
+            ):
                 readable(reader)  # type: ignore[arg-type]
         storage.has_readers = False
+
+
+def fleeting(tensor: Tensor) -> Tensor:
+    """Promise that a result serves only the next write to its operand, which therefore need not store it first."""
+    if (pending := tensor._storage.pending) is not None:
+        pending.fleeting = True
+    return tensor
 
 
 def take_over(storage: Storage, source: Storage) -> None:

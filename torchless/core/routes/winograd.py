@@ -31,7 +31,10 @@ def is_structured(weight: Tensor) -> bool:
     """
     fusion.readable(weight._storage)
     with observing.paused():
-        taps = transfer.to_array(weight.detach()[0]) * np.float32(256)
+        first = (
+            transfer.as_array(weight)[0] if weight.dtype is dtypes.float32 else transfer.to_array(weight.detach()[0])
+        )
+    taps = first * np.float32(256)
     has_zeros = np.count_nonzero(taps) < 0.9 * taps.size
     return bool(has_zeros or taps.min() >= 0 or taps.max() <= 0 or (taps == np.rint(taps)).all())
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import Optimizer, ParamsT
-from torchless.core.lazy import observing
+from torchless.core.lazy import fusion, observing
 from torchless.errors import UnsupportedError
 
 State = dict[str, Any]
@@ -62,14 +62,19 @@ def count_step(state: State) -> Any:
     return count
 
 
+def scaled(buffer: torch.Tensor, factor: Any) -> torch.Tensor:
+    """A term of the one expression that is then copied into `buffer`."""
+    return fusion.fleeting(buffer * factor)
+
+
 def average_square_(average: torch.Tensor, value: torch.Tensor, decay: float) -> torch.Tensor:
-    return average.copy_(torch.addcmul(average * decay, value, value, value=1 - decay))
+    return average.copy_(torch.addcmul(scaled(average, decay), value, value, value=1 - decay))
 
 
 def decayed(param: torch.Tensor, options: Options) -> torch.Tensor:
     """The value that a step starts from: the parameter, shrunk if its weight decay is decoupled."""
     if options.weight_decay and options.decoupled_weight_decay:
-        return param * (1 - options.lr * options.weight_decay)
+        return scaled(param, 1 - options.lr * options.weight_decay)
     return param
 
 

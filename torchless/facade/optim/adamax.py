@@ -1,7 +1,7 @@
 """Adam under the infinity norm (Kingma and Ba, 2014)."""
 
 import torch
-from torch.optim._rule import AdaptiveRule, Options, State, count_step, counted_state
+from torch.optim._rule import AdaptiveRule, Options, State, count_step, counted_state, scaled
 from torch.optim.optimizer import ParamsT
 
 
@@ -37,5 +37,5 @@ class Adamax(AdaptiveRule):
     def _update(self, param: torch.Tensor, grad: torch.Tensor, state: State, options: Options) -> None:
         step, (beta1, beta2) = count_step(state), options.betas
         mean = state["exp_avg"].lerp_(grad, 1 - beta1)
-        peak = state["exp_inf"].copy_(torch.maximum(state["exp_inf"] * beta2, grad.abs() + options.eps))
+        peak = state["exp_inf"].copy_(torch.maximum(scaled(state["exp_inf"], beta2), grad.abs() + options.eps))
         param.addcdiv_(mean, peak, value=-options.lr / (1 - beta1**step))

@@ -1,7 +1,7 @@
 """Averaged stochastic gradient descent (Polyak and Juditsky, 1992)."""
 
 import torch
-from torch.optim._rule import AdaptiveRule, Options, State, count_step, counted_state, host_number
+from torch.optim._rule import AdaptiveRule, Options, State, count_step, counted_state, host_number, scaled
 from torch.optim.optimizer import ParamsT
 
 
@@ -41,7 +41,7 @@ class ASGD(AdaptiveRule):
 
     def _update(self, param: torch.Tensor, grad: torch.Tensor, state: State, options: Options) -> None:
         step, rate = count_step(state), state["eta"].item()
-        param.copy_((param * (1 - options.lambd * rate)).add(grad, alpha=-rate))
+        param.copy_(scaled(param, 1 - options.lambd * rate).add(grad, alpha=-rate))
         state["ax"].lerp_(param, state["mu"].item())
         state["eta"].fill_(options.lr / (1 + options.lambd * options.lr * step) ** options.alpha)
         state["mu"].fill_(1 / max(1, step - options.t0))

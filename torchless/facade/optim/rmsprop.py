@@ -1,7 +1,7 @@
 """RMSprop (Hinton, 2012), and its centered form (Graves, 2013)."""
 
 import torch
-from torch.optim._rule import AdaptiveRule, Options, State, average_square_, count_step, counted_state
+from torch.optim._rule import AdaptiveRule, Options, State, average_square_, count_step, counted_state, scaled
 from torch.optim.optimizer import ParamsT
 
 
@@ -47,7 +47,7 @@ class RMSprop(AdaptiveRule):
         spread = variance.sqrt() + options.eps
         if options.momentum > 0:
             velocity = state["momentum_buffer"]
-            velocity.copy_(torch.addcdiv(velocity * options.momentum, grad, spread))
+            velocity.copy_(torch.addcdiv(scaled(velocity, options.momentum), grad, spread))
             param.add_(velocity, alpha=-options.lr)
         else:
             param.addcdiv_(grad, spread, value=-options.lr)

@@ -1,7 +1,7 @@
 """Stochastic gradient descent, with optional momentum."""
 
 import torch
-from torch.optim._rule import Options, UpdateRule
+from torch.optim._rule import Options, UpdateRule, scaled
 from torch.optim.optimizer import ParamsT
 
 
@@ -41,6 +41,6 @@ class SGD(UpdateRule):
             if velocity is None:
                 velocity = self.state[param]["momentum_buffer"] = grad.detach().clone()
             else:
-                velocity.copy_((velocity * options.momentum).add(grad, alpha=1 - options.dampening))
+                velocity.copy_(scaled(velocity, options.momentum).add(grad, alpha=1 - options.dampening))
             grad = grad.add(velocity, alpha=options.momentum) if options.nesterov else velocity
         param.add_(grad, alpha=-options.lr)
