@@ -65,7 +65,7 @@ def by_matrices(k: Kernel, sums: Memory, panel: Panel, other: Matrix, lines: UOp
 
 @fusable(finishes=True)
 @for_any_size
-def by_panels(k: Kernel, out: Array, panels: Array, right: Array, *, unit: Unit) -> None:
+def by_panels(k: Kernel, out: Array, panels: Array, right: Array, *bias: Array, unit: Unit) -> None:
     """`right` is (columns, steps). A piece of work is one panel and a span of columns."""
     (rows, columns), steps, width = out.shape, right.shape[1], panel_width(k.lanes)
     with k.parallel([(columns + SPAN - 1) // SPAN, panels.shape[0]]) as (across, panel):
@@ -94,6 +94,7 @@ def by_panels(k: Kernel, out: Array, panels: Array, right: Array, *, unit: Unit)
                 register_tiles.multiply(k, sums, own, weight, count, stage > 0, _TOGETHER[unit], fetch)
 
         def write(row: UOp, column: UOp, value: UOp) -> None:
+            value = value + bias[0][left_edge + column] if bias else value
             out[top + row, left_edge + column] = value.bitcast(dtypes.int32) if unit == "quads" else value
 
         register_tiles.drain(k, sums, used, count, SPAN, write)

@@ -121,7 +121,8 @@ def _in_real_parts(out: Layout, left: Tensor, right: Tensor) -> Tensor:
     real, (*batch, depth, columns) = out.dtype.to_real(), right.shape
     doubled = uninitialised(packed((*batch, depth, 2, columns), out.dtype, out.device))
     doubled[..., 0, :], doubled[..., 1, :] = right, right * 1j
-    first = copied(left, packed(left.shape, out.dtype, out.device))
+    whole = packed(left.shape, out.dtype, out.device)
+    first = left if left._layout is whole else copied(left, whole)
     second = wrap(doubled._storage, packed((*batch, 2 * depth, 2 * columns), real, out.device))
     result = multiply(first.view(real), second, real)
     return wrap(result._storage, out)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 
 from torchless.core.lazy import fusion
+from torchless.core.lazy.observing import observers
 from torchless.core.primitives.padding import padded
 from torchless.core.primitives.pointwise import copied
 from torchless.core.routes.geometry import Geometry
@@ -22,6 +23,7 @@ _FEWEST_ROWS, _FEWEST_ROWS_FOR_MATRICES, _FEWEST_COLUMNS = 33, 5, 96
 _MOST_ROWS_WITH_AVX2 = 256  # whose panels are narrow. With more rows, BLAS earns back its copy of the weight
 _SHORTEST_SUMS = {dtypes.float32: 128, dtypes.bfloat16: 64}  # that make up for transposing the result
 _LEAST_PACKED_WORK = 1 << 22  # multiplications. Fewer would not earn back a kernel's compilation
+_PANEL_BYTES, _FEWEST_ROWS_OF_A_PIECE = 3 << 20, 512  # at a time; rows that make up for reading the weight again
 _CACHED_WEIGHTS, _FEWEST_FILTERS = 1 << 17, 256  # values for the second cache; filters that make up for unfolding
 
 
@@ -78,19 +80,29 @@ def in_panels(matrix: Tensor) -> Tensor:
     return panels
 
 
-def multiply_into(out: Tensor, panels: Tensor, weight: Tensor, layout: Layout) -> None:
+def multiply_into(out: Tensor, panels: Tensor, weight: Tensor, layout: Layout, *bias: Tensor) -> None:
     """`layout` is the weight's, with a row for each column of the result."""
     columns, depth = layout.shape
     work, chosen = out._layout.numel * depth // 16, unit(layout.dtype, depth, columns)
-    fusion.launch(panel_products.by_panels, [out], panels, in_words(weight, layout), work=work, unit=chosen)
+    fusion.launch(panel_products.by_panels, [out], panels, in_words(weight, layout), *bias, work=work, unit=chosen)
 
 
-def route(out: Layout, left: Layout, right: Layout) -> Callable[[Tensor, Tensor], Tensor]:
-    by_column = strided(right.shape[::-1], right.strides[::-1], right.dtype, right.device)
+def route(out: Layout, left: Layout, right: Layout) -> Callable[..., Tensor]:
+    """The function also takes a bias."""
+    by_column, rows = strided(right.shape[::-1], right.strides[::-1], right.dtype, right.device), left.shape[0]
+    pieces = max(min(-(-left.nbytes // _PANEL_BYTES), rows // _FEWEST_ROWS_OF_A_PIECE), 1)
+    height = -(-rows // (pieces * 64)) * 64
 
-    def run(first: Tensor, second: Tensor) -> Tensor:
-        panels, result = in_panels(wrap(first._storage, left, first._offset)), uninitialised(out)
-        multiply_into(result, panels, second, by_column)
+    def run(first: Tensor, second: Tensor, *bias: Tensor) -> Tensor:
+        first, result = wrap(first._storage, left, first._offset), uninitialised(out)
+        for each in bias:
+            fusion.readable(each._storage)
+        if pieces == 1 or observers:  # a recording fuses an epilogue only to a product that is whole
+            multiply_into(result, in_panels(first), second, by_column, *bias)
+            return result
+        for target, piece in zip(result.split(height), first.split(height), strict=True):
+            fusion.may_fold_again(first._storage)
+            multiply_into(target, in_panels(piece), second, by_column, *bias)
         return result
 
     return run
