@@ -1,6 +1,9 @@
 """`torchless.register_op`. To record what the ops should give, PyTorch runs the same functions on its own tensors."""
 
 import importlib
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -43,6 +46,15 @@ def test_gradients(device, expect):
     a, b, weight = (torch.randn(shape).to(device).requires_grad_() for shape in ((2, 3), (2, 3), (3,)))
     result = F.blend([a.softclip(2), b], weight, dim=1)
     expect([result, torch.autograd.grad(result.square().sum(), [a, b, weight])], strides=False)
+
+
+def test_tinygrad_needs_no_default_device():
+    script = (
+        "import os, torch, torchless; torchless.register_op('halved')(lambda x: x / 2); "
+        "print(torch.ones(1).halved().item(), os.environ.get('DEV'))"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "DEV"} | {"TORCHLESS": "1"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "0.5 None\n"
 
 
 def test_mistakes_are_refused():

@@ -36,7 +36,8 @@ def trace(function: Callable[..., Tensor], operands: Sequence[Operand]) -> tuple
         Tensor.empty(*(shape[dim] for dim in order), dtype=dtype, device=_NOWHERE) for shape, order, dtype in operands
     ]
     orders = [sorted(range(len(order)), key=order.__getitem__) for _, order, _ in operands]
-    result = function(*(tensor.permute(order) for tensor, order in zip(stored, orders, strict=True)))
+    with using_tinygrad(DEV=_NOWHERE):  # for a number, tinygrad would look for its default device and open it
+        result = function(*(tensor.permute(order) for tensor, order in zip(stored, orders, strict=True)))
     if not isinstance(result, Tensor):
         raise TypeError(f"expected the function to return a tinygrad Tensor, not {type(result).__name__}")
     return stored, result.cast(strong_dtype(result.dtype))
