@@ -87,6 +87,17 @@ def test_synchronize_reports_an_index_out_of_range(device):
     torch.cuda.synchronize()
 
 
+@pytest.mark.parametrize("name", ["index_add_", "index_copy_"])
+def test_a_tracked_write_reaches_views_and_spoils_saved_values(name, device, expect):
+    leaf, rows = (torch.randn(count, 2).to(device).requires_grad_() for count in (4, 2))
+    x = leaf * 2
+    view, earlier = x[1:], x.sin()
+    getattr(x, name)(0, torch.tensor([3, 0], device=device), rows)
+    expect(torch.autograd.grad(x.pow(3).sum() + view.square().sum(), [leaf, rows], retain_graph=True))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        earlier.sum().backward()
+
+
 @pytest.mark.parametrize("count", [5, 3000])
 def test_duplicate_indices_all_count(count, device, expect):
     index, rows = torch.randint(7, (count,)).to(device), torch.randint(9, (count, 3)).float().to(device)

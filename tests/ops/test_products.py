@@ -75,6 +75,7 @@ def test_transposed_convolution(device, expect):
         ((1, 2, 1, 1), (2, 1, 3, 3), (2, 1, 0, 1, 1)),
         ((2, 2, 3, 1, 4), (2, 3, 2, 3, 3), ((1, 2, 3), (0, 1, 4), 0, 1, (2, 1, 2))),
         ((5, 3, 64, 64), (3, 12, 4, 4), (2, 1, 0, 1, 1)),  # a few images at a time
+        ((1, 3, 150, 64), (3, 12, 5, 4), (3, 4, 2, 1, 2)),  # some rows at a time
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
@@ -132,6 +133,13 @@ def test_many_rows_times_a_weight(rows, dtype, expect):
     for start in (0, 1):
         result = F.linear(x, flat[start : start + 101 * 1064].view(101, 1064)[:, :1062])
         expect([result[::16, ::5].contiguous(), result[-1]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_tall_input_with_a_bias(dtype, expect):
+    x, weight, bias = (torch.randint(-8, 9, shape).to(dtype) / 8 for shape in ((1100, 1024), (100, 1024), (200,)))
+    expect(digest(F.linear(x.relu(), weight, bias[::2])))
+    expect(digest(F.linear(x.requires_grad_(), weight, bias[100:] * 2).detach()))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

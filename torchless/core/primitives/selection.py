@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchless.core.autograd import forward, graph
+from torchless.core.autograd import forward, graph, view_gradients
 from torchless.core.autograd.forward import TangentOf, zeros_for
 from torchless.core.dispatch.batching import Batch, refused
 from torchless.core.dispatch.primitive import Function, primitive
@@ -173,9 +173,22 @@ def number_like(value: Any, tensor: Tensor) -> Tensor:
     return empty((), tensor.dtype, tensor.device).fill_(value)
 
 
+def _stands_alone(target: Tensor, *operands: Tensor) -> bool:
+    is_whole = target._base is None and target._layout.dense
+    return is_whole and all(operand._storage is not target._storage for operand in operands)
+
+
 def write(target: Tensor, selection: Selection, indices: Any, values: Tensor, kind: str = "assign") -> Tensor:
     """Combine `values` into the selected elements in place, by `assign`, `sum`, `prod`, `amax` or `amin`."""
-    if graph.tracking(target, values) or (active and intercepts(target, values, indices)):
+    is_tracked = graph.tracking(target, values)
+    if is_tracked and not active and kind in ("assign", "sum") and _stands_alone(target, values, *indices):
+        # These gradients need none of the old values, so only the selected elements are touched.
+        view_gradients.require_overwritable(target)
+        with graph.changed(enabled=False):
+            write(target, selection, indices, values, kind)
+        _record_written(target, target, selection, indices, values, kind)
+        return target
+    if is_tracked or (active and intercepts(target, values, indices)):
         return writing.in_place(written, target, selection, indices, values, kind)
     own = target._layout
     writing.require_writable(target, may_repeat=True)

@@ -196,11 +196,16 @@ def input_gradient(gradient: Tensor, weight: Tensor, geometry: Geometry, sizes: 
         return found.view(shape[1], *kernel, len(images), *images.shape[2:])
 
     if gradient.is_cpu and min(geometry.before) >= 0:
-        result, per_image = empty(shape, precise, gradient.device), math.prod((shape[1], *kernel, *gradient.shape[2:]))
-        count = max(max(_CPU_SCRATCH, weight.numel()) // per_image, 1)
-        for target, images in zip(result.split(count), gradient.split(count), strict=True):
-            columns = windows(images)
-            fusion.launch(col2im.add_windows, [target], columns, *geometry.stride, *geometry.dilation, *geometry.before)
+        result, per_row = empty(shape, precise, gradient.device), math.prod((shape[1], *kernel, *gradient.shape[3:]))
+        step, span, rows = geometry.stride[0], geometry.dilation[0] * (kernel[0] - 1), gradient.shape[2]
+        limit = max(_CPU_SCRATCH // 2, weight.numel(), 8 * per_row * (span // step + 1))  # bands overlap
+        for some, band in image_pieces(len(gradient), sizes[0], -(-per_row * rows // sizes[0]), limit):
+            top = band.start + geometry.before[0]
+            first = min(max((top - span) // step, 0), rows - 1)
+            last = max((band.stop - 1 + geometry.before[0]) // step, first)
+            columns, before = windows(gradient[some, :, first : last + 1]), (top - first * step, *geometry.before[1:])
+            target = result[some, :, band]
+            fusion.launch(col2im.add_windows, [target], columns, *geometry.stride, *geometry.dilation, *before)
         return result
     columns = windows(gradient)
     reached = [

@@ -23,7 +23,7 @@ _FEWEST_ROWS, _FEWEST_ROWS_FOR_MATRICES, _FEWEST_COLUMNS = 33, 5, 96
 _MOST_ROWS_WITH_AVX2 = 256  # whose panels are narrow. With more rows, BLAS earns back its copy of the weight
 _SHORTEST_SUMS = {dtypes.float32: 128, dtypes.bfloat16: 64}  # that make up for transposing the result
 _LEAST_PACKED_WORK = 1 << 22  # multiplications. Fewer would not earn back a kernel's compilation
-_PANEL_BYTES, _FEWEST_ROWS_OF_A_PIECE = 3 << 20, 512  # at a time; rows that make up for reading the weight again
+_PANEL_BYTES, _FEWEST_ROWS_OF_A_PIECE = 2 << 20, 512  # at a time; rows that make up for reading the weight again
 _CACHED_WEIGHTS, _FEWEST_FILTERS = 1 << 17, 256  # values for the second cache; filters that make up for unfolding
 
 

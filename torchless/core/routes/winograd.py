@@ -19,7 +19,7 @@ from torchless.engine.codegen import llvm
 from torchless.mappings.kernels.cpu import winograd_transforms
 from torchless.mappings.kernels.cpu.winograd_transforms import Grid
 
-_SCRATCH, _WEIGHT_SCRATCH = 1 << 19, 1 << 21  # values of turned patches at a time. A weight's pieces must be summed
+_SCRATCH, _WEIGHT_SCRATCH = 1 << 19, 1 << 20  # values of turned patches at a time. A weight's pieces must be summed
 _WIDEST_SEGMENT = 31  # tiles, whose patches are 126 pixels wide
 IS_ALLOWED = os.environ.get("TORCHLESS_WINOGRAD") != "0"
 
