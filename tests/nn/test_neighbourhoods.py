@@ -59,3 +59,8 @@ def test_maxima_with_nan_and_infinities(device, expect):
 def test_resizing_moves_values_unchanged(device, expect):
     x = torch.tensor([[[-0.0, torch.inf, torch.nan, 1e-45]]], device=device)
     expect([F.interpolate(x, scale_factor=2), F.interpolate(x, scale_factor=2).signbit()[..., 0]], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("widths", [(-1, -1), (0, 0), (-1, 0, 0, -2), (-1, 1)])
+def test_padding_that_only_cuts_keeps_the_order_of_strides(widths, expect):
+    expect(F.pad(torch.randn(3, 4, 2).permute(2, 0, 1), widths))
