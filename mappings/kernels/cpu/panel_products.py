@@ -18,7 +18,6 @@ Unit = Literal["floats", "pairs", "quads", "matrices"]
 _TOGETHER = {"floats": 1, "pairs": 2, "quads": 4}
 SPAN = 96  # columns in a piece of work
 MATRIX = 16  # rows of a tile register, and words in each
-_STEPS = 512  # of the sum at a time, so that a panel stays in the second cache
 
 
 @fusable(reads_once=(1,))
@@ -65,16 +64,16 @@ def by_matrices(k: Kernel, sums: Memory, panel: Panel, other: Matrix, lines: UOp
 
 @fusable(finishes=True)
 @for_any_size
-def by_panels(k: Kernel, out: Array, panels: Array, right: Array, *bias: Array, unit: Unit) -> None:
-    """`right` is (columns, steps). A piece of work is one panel and a span of columns."""
+def by_panels(k: Kernel, out: Array, panels: Array, right: Array, *bias: Array, unit: Unit, staged: int) -> None:
+    """`right` is (columns, steps). A piece of work is one panel and a span of columns, `staged` steps at once."""
     (rows, columns), steps, width = out.shape, right.shape[1], panel_width(k.lanes)
     with k.parallel([(columns + SPAN - 1) // SPAN, panels.shape[0]]) as (across, panel):
         sums, left_edge, top = k.scratch(dtypes.float32, SPAN * width), k.settle(across * SPAN), k.settle(panel * width)
         count, used = k.settle((columns - left_edge).minimum(SPAN)), k.settle((rows - top).minimum(width))
-        with k.tile_registers(unit == "matrices"), k.loop((steps + _STEPS - 1) // _STEPS) as stage:
-            start = k.settle(stage * _STEPS)
+        with k.tile_registers(unit == "matrices"), k.loop((steps + staged - 1) // staged) as stage:
+            start = k.settle(stage * staged)
             own = Panel(
-                panels.memory, k.settle(panels.position((panel, start, 0))), (steps - start).minimum(_STEPS), used
+                panels.memory, k.settle(panels.position((panel, start, 0))), (steps - start).minimum(staged), used
             )
             weight = right.memory, right.position((left_edge, start)), right.strides[0], right.strides[1]
             if unit == "matrices":

@@ -68,7 +68,7 @@ def multiply(
 
     A value may be a word of two bfloat16 `together`, or of four bytes, whose sums are the bits of int32. `hint` is for
     operands that are not cached: it gets the numbers of each group of lines and each stretch of steps, and fetches a
-    little of what comes after this product.
+    little of what comes after this product. With eight lanes, that costs more than it gains and is left out.
     """
     (memory, corner, line_stride, step_stride), lanes, width = other, k.lanes, panel_width(k.lanes)
     lines, used, steps = (k.settle(size, k.index_dtype) for size in (lines, panel.used, panel.steps))
@@ -82,20 +82,27 @@ def multiply(
         homes = {place: line * width + at * lanes for line, own in enumerate(places) for at, place in enumerate(own)}
         for place in homes:
             running[place] = k.join([0.0] * lanes)
-        with k.loop((steps + STRETCH - 1) // STRETCH) as stretch:
-            done = k.settle(stretch * STRETCH)
-            if hint is not None and vectors * lanes == width:
-                for start in starts:
-                    k.prefetch(memory, start + LINES * line_stride + done * step_stride)
-                hint(group, stretch)
-            with k.loop((steps - done).minimum(STRETCH)) as more:
-                step = k.settle(done + more)
-                values = [k.vector(panel.memory, first + step * width + at * lanes) for at in range(vectors)]
-                for start, own in zip(starts, places):
-                    factor = k.join([k.settle(memory[start + step * step_stride])] * lanes)
-                    for place, value in zip(own, values):
-                        total = k.vector(running, place)
-                        running[place] = dot(total, value, factor) if dot else value * factor + total
+
+        def take(step: UOp) -> None:
+            values = [k.vector(panel.memory, first + step * width + at * lanes) for at in range(vectors)]
+            for start, own in zip(starts, places):
+                factor = k.join([k.settle(memory[start + step * step_stride])] * lanes)
+                for place, value in zip(own, values):
+                    total = k.vector(running, place)
+                    running[place] = dot(total, value, factor) if dot else value * factor + total
+
+        if lanes == 8:  # steps are short, and lines fetched early would evict these from the first cache's eight ways
+            with k.loop(steps) as step:
+                take(step)
+        else:
+            with k.loop((steps + STRETCH - 1) // STRETCH) as stretch:
+                done = k.settle(stretch * STRETCH)
+                if hint is not None and vectors * lanes == width:
+                    for start in starts:
+                        k.prefetch(memory, start + LINES * line_stride + done * step_stride)
+                    hint(group, stretch)
+                with k.loop((steps - done).minimum(STRETCH)) as more:
+                    take(k.settle(done + more))
         if resume is not None:
             with k.when(resume):
                 for place, home in homes.items():

@@ -20,7 +20,7 @@ from torchless.mappings.kernels.cpu import packed_products, panel_convolution, p
 from torchless.mappings.kernels.cpu.register_tiles import LINES, panel_width
 
 _FEWEST_ROWS, _FEWEST_ROWS_FOR_MATRICES, _FEWEST_COLUMNS = 33, 5, 96
-_MOST_ROWS_WITH_AVX2 = 256  # whose panels are narrow. With more rows, BLAS earns back its copy of the weight
+_MOST_ROWS_WITH_AVX2 = 768  # whose panels are narrow. With more rows, BLAS earns back its copy of the weight
 _SHORTEST_SUMS = {dtypes.float32: 128, dtypes.bfloat16: 64}  # that make up for transposing the result
 _LEAST_PACKED_WORK = 1 << 22  # multiplications. Fewer would not earn back a kernel's compilation
 _PANEL_BYTES, _FEWEST_ROWS_OF_A_PIECE = 2 << 20, 512  # at a time; rows that make up for reading the weight again
@@ -37,6 +37,13 @@ def unit(dtype: dtypes.dtype, depth: int, lines: int) -> panel_products.Unit:
         return "floats" if dtype is dtypes.float32 else "quads"
     side = 2 * panel_products.MATRIX
     return "matrices" if depth % side == lines % side == 0 and amx.is_usable() else "pairs"
+
+
+def _staged_steps(chosen: panel_products.Unit) -> int:
+    """How much of a sum is taken at a time: as much of a panel as stays in the second cache."""
+    if chosen == "floats" and llvm.vector_lanes() == 16 and not llvm.multiplies_bfloat16():
+        return 128  # or in the first, on older Xeons, whose second cache cannot keep their multipliers busy
+    return 1024 if llvm.vector_lanes() == 8 else 512
 
 
 def suits(left: Layout, right: Layout) -> bool:
@@ -84,7 +91,8 @@ def multiply_into(out: Tensor, panels: Tensor, weight: Tensor, layout: Layout, *
     """`layout` is the weight's, with a row for each column of the result."""
     columns, depth = layout.shape
     work, chosen = out._layout.numel * depth // 16, unit(layout.dtype, depth, columns)
-    fusion.launch(panel_products.by_panels, [out], panels, in_words(weight, layout), *bias, work=work, unit=chosen)
+    operands = panels, in_words(weight, layout), *bias
+    fusion.launch(panel_products.by_panels, [out], *operands, work=work, unit=chosen, staged=_staged_steps(chosen))
 
 
 def route(out: Layout, left: Layout, right: Layout) -> Callable[..., Tensor]:
