@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import threading
 
 import pytest
 
@@ -60,6 +61,86 @@ def test_a_save_that_is_killed_leaves_the_earlier_checkpoint(tmp_path):
     saver.start()
     saver.join()
     dcp.load(loaded := {"a": torch.zeros(2)}, checkpoint_id=tmp_path)
-    assert (saver.exitcode, loaded["a"].tolist(), len(list(tmp_path.iterdir()))) == (9, [1, 1], 3)
+    assert (saver.exitcode, loaded["a"].tolist(), len(list(tmp_path.glob("*.distcp")))) == (9, [1, 1], 2)
     dcp.save(loaded, checkpoint_id=tmp_path)
     assert len(list(tmp_path.iterdir())) == 2
+
+
+WRITERS = {
+    "distcp": lambda dcp, folder: dcp.FileSystemWriter(folder),
+    "safetensors": lambda dcp, folder: dcp.HuggingFaceStorageWriter(folder, {"a": 1, "b": 2}),
+    "consolidated": lambda dcp, folder: dcp.HuggingFaceStorageWriter(folder, None, 1, True, True),
+}
+
+
+def state_of(value):
+    return {"a": torch.full((3,), value), "b": torch.full((2,), value)}
+
+
+def values_in(folder, kind):
+    import torch.distributed.checkpoint as dcp
+
+    reader = (dcp.FileSystemReader if kind == "distcp" else dcp.HuggingFaceStorageReader)(folder)
+    dcp.load(loaded := state_of(0), storage_reader=reader)
+    return set(torch.cat(list(loaded.values())).tolist())
+
+
+def pausing(writer, written, resumed):
+    """It waits between writing its files and committing them."""
+
+    def write(*arguments):
+        stored = type(writer)._write(writer, *arguments)
+        written.set()
+        assert resumed.wait(60)
+        return stored
+
+    writer._write = write
+    return writer
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_an_asynchronous_save_that_is_overtaken_leaves_the_later_checkpoint(kind, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    written, resumed = threading.Event(), threading.Event()
+    earlier = dcp.async_save(state_of(1), storage_writer=pausing(WRITERS[kind](dcp, tmp_path), written, resumed))
+    assert written.wait(60)
+    dcp.save(state_of(2), storage_writer=WRITERS[kind](dcp, tmp_path))
+    files = {path for path in tmp_path.rglob("*") if not path.name.startswith(".")}
+    resumed.set()
+    earlier.result()
+    assert values_in(tmp_path, kind) == {2}
+    assert {path for path in tmp_path.rglob("*") if path.name != ".metadata"} <= files
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_save_leaves_the_files_of_one_in_another_process(kind, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    context = multiprocessing.get_context("fork")
+    written, resumed = context.Event(), context.Event()
+    writer = pausing(WRITERS[kind](dcp, tmp_path), written, resumed)
+    (other := context.Process(target=lambda: dcp.save(state_of(1), storage_writer=writer))).start()
+    assert written.wait(60)
+    dcp.save(state_of(2), storage_writer=WRITERS[kind](dcp, tmp_path))
+    assert values_in(tmp_path, kind) == {2}
+    resumed.set()
+    other.join()
+    assert (other.exitcode, values_in(tmp_path, kind)) == (0, {1})
+
+
+def test_one_writer_serves_saves_to_two_folders_at_once(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    writer = dcp.FileSystemWriter(tmp_path)
+    for saving in [dcp.async_save(state_of(n), checkpoint_id=tmp_path / str(n), storage_writer=writer) for n in (1, 2)]:
+        saving.result()
+    assert [values_in(tmp_path / name, "distcp") for name in "12"] == [{1}, {2}]
+
+
+def test_safetensors_files_that_were_numbered_otherwise_are_superseded(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save(state_of(1), storage_writer=WRITERS["safetensors"](dcp, tmp_path))
+    dcp.save(state_of(2), storage_writer=dcp.HuggingFaceStorageWriter(tmp_path))
+    assert values_in(tmp_path, "safetensors") == {2} and len(list(tmp_path.glob("*.safetensors"))) == 1

@@ -1,7 +1,6 @@
 """`torchless compare` and `torchless record`."""
 
 import argparse
-import shutil
 import sys
 import tempfile
 from dataclasses import asdict
@@ -10,6 +9,7 @@ from pathlib import Path
 from torchless.cli.arguments import add_script, output_file, script_command
 from torchless.cli.output import add_command, print_heading, print_json, print_table
 from torchless.errors import CommandError
+from torchless.files.replacing import put_in_place
 
 _NO_CALLS = "no call could be compared: for a script that calls no nn.Module, use --ops"
 
@@ -59,7 +59,7 @@ def record(options: argparse.Namespace) -> int:
         runs.record_reference(options.reference, command, draft, options.seed or 0, options.ops)
         if not (calls := sum(1 for _ in recording.read_calls(draft))):
             raise CommandError(_NO_CALLS)
-        shutil.move(draft, output)
+        put_in_place(draft, output)
     if options.json:
         print_json({"recording": str(output), "calls": calls, **asdict(recording.read_header(output))})
     else:

@@ -11,6 +11,7 @@ from importlib.metadata import Distribution
 from importlib.util import cache_from_source
 from pathlib import Path
 
+from torchless.files.replacing import replacing
 from torchless.hook.metadata import TORCH_VERSION, core_metadata
 from torchless.hook.pip_constraint import PipConstraint
 
@@ -69,7 +70,8 @@ class Installation:
 
     def add_sitecustomize(self) -> Path:
         kept = _BLOCK.sub(b"", self.sitecustomize.read_bytes()) if self.sitecustomize.exists() else _CREATED
-        self.sitecustomize.write_bytes(b"%s\n%s\n%s%s\n" % (kept, _BEGIN, _START_LINE.encode(), _END))
+        with replacing(self.sitecustomize) as file:
+            file.write(b"%s\n%s\n%s%s\n" % (kept, _BEGIN, _START_LINE.encode(), _END))
         return self.sitecustomize
 
     def remove_switch(self, path: Path) -> None:
@@ -81,7 +83,8 @@ class Installation:
         if kept == _CREATED:
             path.unlink()
         else:
-            path.write_bytes(kept)
+            with replacing(path) as file:
+                file.write(kept)
 
     def sitecustomize_files(self) -> list[Path]:
         """Every sitecustomize on the path. Python runs only the first."""

@@ -65,6 +65,13 @@ def saves():
     saving = dcp.async_save({"run": flat}, checkpoint_id=FOLDER / "flat", process_group=group)
     flat.step()
     saving.result()
+    if not IS_PYTORCH:  # whose overlapping saves write to the same files
+        earlier = [dcp.async_save(table(0, noise(500, 300, seed=n)), checkpoint_id=FOLDER / "busy") for n in (1, 2)]
+        dcp.save(table(0, noise(500, 300)), checkpoint_id=FOLDER / "busy")
+        for each in earlier:
+            each.result()
+        dcp.load(state := table(1, torch.zeros(500, 300)), checkpoint_id=FOLDER / "busy")
+        assert_close(state["table"].full_tensor(), noise(500, 300))
     writer = dcp.HuggingFaceStorageWriter(str(FOLDER / "safetensors"), save_distributed=True, enable_consolidation=True)
     dcp.save(table(0, noise(5, 3).bfloat16()), storage_writer=writer)
     whole = Training(options=StateDictOptions(full_state_dict=True, cpu_offload=True)).step().state_dict()

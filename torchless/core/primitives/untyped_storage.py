@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import mmap
 import operator
 import os
 import weakref
@@ -19,6 +18,8 @@ from torchless.core.tensor import Tensor, devices, dtypes, wrap
 from torchless.core.tensor.layout import packed
 from torchless.core.tensor.storage import Storage, borrow, on_block, pinned
 from torchless.engine.backends.cpu.host_memory import PrivateMapping, host_block
+from torchless.files.holders import SNAPSHOT
+from torchless.files.mapping import map_file
 
 _ADDRESS_RANGE = 1 << 40
 _handles: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDictionary()
@@ -52,14 +53,6 @@ def of(tensor: Tensor) -> UntypedStorage:
 def on_memory(memory: Any) -> UntypedStorage:
     """A storage on anything that has the buffer protocol."""
     return handle(borrow(np.frombuffer(memory, np.uint8)), devices.CPU)
-
-
-def map_file(descriptor: int, nbytes: int, shared: bool = False) -> mmap.mmap:
-    """Writes to a mapping that is not shared stay in this process."""
-    if shared or not hasattr(mmap, "MAP_PRIVATE"):
-        return mmap.mmap(descriptor, nbytes, access=mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY)
-    # Without MAP_NORESERVE, Linux refuses a private mapping of a file that is larger than memory.
-    return mmap.mmap(descriptor, nbytes, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0))
 
 
 def _on_file(descriptor: int, nbytes: int, shared: bool) -> UntypedStorage:
@@ -102,7 +95,7 @@ class UntypedStorage:
     @classmethod
     def from_file(cls, filename: str, shared: bool = False, nbytes: int = 0) -> UntypedStorage:
         try:
-            descriptor = os.open(filename, os.O_RDWR | os.O_CREAT if shared else os.O_RDONLY, 0o600)
+            descriptor = os.open(filename, os.O_RDWR | os.O_CREAT if shared else SNAPSHOT, 0o600)
         except OSError as error:
             raise RuntimeError(f"unable to open file <{filename}>: {error.strerror} ({error.errno})") from None
         try:

@@ -12,6 +12,8 @@ from typing import Any
 from torch.storage import TypedStorage, UntypedStorage
 from torchless.core.primitives import untyped_storage
 from torchless.core.tensor import Tensor
+from torchless.files.mapping import map_file
+from torchless.files.replacing import reserve
 
 strategy = "file_descriptor"
 
@@ -58,7 +60,7 @@ class _Link:
 def _mapped(sent: Any, nbytes: int, dtype: Any) -> TypedStorage | UntypedStorage:
     _allow_many_files()
     descriptor = sent.detach()
-    storage = untyped_storage.on_memory(untyped_storage.map_file(descriptor, nbytes, shared=True))
+    storage = untyped_storage.on_memory(map_file(descriptor, nbytes, shared=True))
     untyped_storage.keep_descriptor(storage._storage, descriptor)
     return storage if dtype is None else TypedStorage(wrap_storage=storage, dtype=dtype)
 
@@ -87,7 +89,7 @@ def _move_to_named_file(storage: UntypedStorage) -> None:
     descriptor, name = tempfile.mkstemp(prefix="torchless-", dir="/dev/shm" if os.path.isdir("/dev/shm") else None)
     # A child process runs no atexit functions. The priority puts this after its queues have been flushed.
     Finalize(storage._storage, os.unlink, (name,), exitpriority=-100)
-    os.write(descriptor, bytes(storage.nbytes()))  # a full disk must raise here, not as a signal at the first touch
+    reserve(name, storage.nbytes())  # a full disk must raise here, not as a signal at the first touch
     storage._move_to_file(descriptor)
     _names[storage._storage] = name
 

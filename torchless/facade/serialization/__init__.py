@@ -21,6 +21,7 @@ from torch.serialization._reading import Window, blaming_the_file
 from torch.serialization._survey import Survey
 from torch.serialization._writing import DEFAULT_PROTOCOL, MAGIC_NUMBER, PROTOCOL_VERSION
 from torchless.core.tensor.memory_formats import LAYOUTS
+from torchless.files.holders import SNAPSHOT
 
 _TRUE = ("1", "y", "yes", "true")
 
@@ -39,9 +40,7 @@ def save(
 ) -> None:
     """Write `obj` to a path or a binary stream. A file at the path is replaced only once the new one is whole."""
     pickled = _writing.Pickled(obj, pickle_module, pickle_protocol, legacy=not _use_new_zipfile_serialization)
-    if not isinstance(f, str | os.PathLike) and not hasattr(f, "write"):
-        raise AttributeError("torch.save needs a path, or a stream that has a 'write' method")
-    with _writing.replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as stream:
+    with _writing.stream_to(f) as stream:
         if _use_new_zipfile_serialization:
             _writing.write_zip(stream, pickled, byteorder=not _disable_byteorder_record)
         else:
@@ -87,8 +86,10 @@ def get_unsafe_globals_in_checkpoint(f: Any) -> list[str]:
 
 
 def _open_file_like(name_or_buffer: Any, mode: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-    is_path = isinstance(name_or_buffer, str | os.PathLike)
-    return open(name_or_buffer, mode) if is_path else contextlib.nullcontext(name_or_buffer)
+    if not isinstance(name_or_buffer, str | os.PathLike):
+        return contextlib.nullcontext(name_or_buffer)
+    marks = SNAPSHOT if mode == "rb" else 0
+    return open(name_or_buffer, mode, opener=lambda path, flags: os.open(path, flags | marks, 0o666))
 
 
 def _open_zipfile_reader(name_or_buffer: Any) -> contextlib.AbstractContextManager[PyTorchFileReader]:

@@ -6,11 +6,12 @@ import struct
 import zipfile
 from typing import IO, Any
 
-from torch.serialization._reading import DamagedFile, Reader, Window, blaming_the_file, fill
+from torch.serialization._reading import DamagedFile, Reader, Window, blaming_the_file, fill, read_whole
 from torch.storage import UntypedStorage
 from torchless.core.primitives import untyped_storage
 from torchless.core.tensor import Tensor, dtypes
 from torchless.errors import UnsupportedError
+from torchless.files.mapping import map_file
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -42,7 +43,7 @@ class PyTorchFileReader:
 
     def get_record(self, name: str) -> bytes:
         with blaming_the_file():
-            return self.open(name, size := self.get_record_size(name)).read(size)
+            return read_whole(self.open(name, size := self.get_record_size(name)), size)
 
     def get_record_offset(self, name: str) -> int:
         if self.open(name, 0) is not self.stream:
@@ -92,7 +93,7 @@ class ZipReader(Reader):
         self._archive = archive = open_checkpoint(stream)
         if archive.has_record("byteorder") and archive.get_record("byteorder") == b"big":
             raise UnsupportedError("This file is big-endian. Load it with PyTorch and save it again.")
-        self._mapping = memoryview(untyped_storage.map_file(stream.fileno(), self._window.end)) if mapped else None
+        self._mapping = memoryview(map_file(stream.fileno(), self._window.end)) if mapped else None
         return self._unpickle(io.BytesIO(archive.get_record("data.pkl")))
 
     def _storage(self, key: str, nbytes: int) -> UntypedStorage:

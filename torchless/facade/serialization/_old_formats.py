@@ -42,7 +42,7 @@ class LegacyReader(_OldReader):
             claims = {name[2]: (_KINDS[Global(*name[1]).name], *name[2:5]) for name in reversed(names)}
         length = stream.tell() - start
         stream.seek(start)
-        pickled, keys = stream.read(length), self._unpickle(stream)
+        pickled, keys = self._window.read(length), self._unpickle(stream)
         if not isinstance(keys, list) or sorted(keys, key=str) != sorted(claims, key=str):
             raise DamagedFile("its list of storages does not match its tensors")
         for key in keys:

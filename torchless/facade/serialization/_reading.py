@@ -54,7 +54,15 @@ class Window:
     def read(self, count: int) -> bytes:
         if count > self.left():
             raise DamagedFile(f"{count} more bytes were expected, and {self.left()} are left")
-        return self.stream.read(count)
+        return read_whole(self.stream, count)
+
+
+def read_whole(stream: IO[bytes], count: int) -> bytes:
+    """An unbuffered stream may give less than it is asked for, and always does above 2 GiB."""
+    parts = [stream.read(count)]
+    while parts[-1] and (count := count - len(parts[-1])) > 0:
+        parts.append(stream.read(count))
+    return b"".join(parts)
 
 
 def fill(storage: UntypedStorage, stream: Any) -> None:

@@ -4,18 +4,18 @@ import contextlib
 import io
 import os
 import pickle
-import secrets
-import shutil
 import struct
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from torch.cpu import synchronize
 from torch.serialization._locations import location_tag
 from torch.storage import NAMED_TYPES, TypedStorage, UntypedStorage
 from torchless.core.primitives.transfer import as_array
 from torchless.core.tensor import dtypes
+from torchless.files.replacing import replacing
 
 DEFAULT_PROTOCOL = 2
 MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
@@ -84,31 +84,34 @@ def write_legacy(stream: IO[bytes], pickled: Pickled) -> None:
     stream.flush()
 
 
+class _Sequential:
+    """A program's stream may append or compress, so it cannot seek back. If unbuffered, it may take part of a write."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self.flush = stream, getattr(stream, "flush", lambda: None)
+
+    def write(self, data: bytes | memoryview) -> int:
+        rest = memoryview(data)
+        while rest:
+            count = self._stream.write(rest)
+            if count == 0 or (count is None and isinstance(self._stream, io.RawIOBase)):
+                raise BlockingIOError("torch.save failed: the stream takes no more bytes")
+            rest = rest[len(rest) if count is None else count :]
+        return len(data)
+
+
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A stream to a new file, which takes the place of `path` if nothing goes wrong."""
-    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device has no contents to lose
-        with open(path, "wb") as stream:
-            yield stream
+def stream_to(destination: Any) -> Iterator[Any]:
+    if not isinstance(destination, str | os.PathLike):
+        if not hasattr(destination, "write"):
+            raise AttributeError("torch.save needs a path, or a stream that has a 'write' method")
+        yield destination if type(destination) is io.BytesIO else _Sequential(destination)
         return
-    target = Path(path).resolve()
+    target = Path(destination).resolve()
     if not target.parent.is_dir():
         raise RuntimeError(f"Parent directory {target.parent} does not exist.")
-    if (exists := target.exists()) and not os.access(target, os.W_OK):
-        raise RuntimeError(f"File {path} cannot be opened: it is read-only.")
-    if exists and not target.stat().st_size:  # as from `tempfile`, whose open handle would not see a new file
-        with open(target, "wb") as stream:
-            yield stream
-        return
-    draft = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
-    try:
-        with open(draft, "xb") as stream:
-            if exists:
-                shutil.copymode(target, draft)
-            yield stream
-            if exists:
-                stream.flush()
-                os.fsync(stream.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    if target.is_dir() or (target.exists() and not os.access(target, os.W_OK)):
+        raise RuntimeError(f"File {destination} cannot be opened: it is read-only, or a folder.")
+    with replacing(destination) as stream:
+        yield stream
+        synchronize()  # no kernel may be writing to a mapping of the old file while that is moved

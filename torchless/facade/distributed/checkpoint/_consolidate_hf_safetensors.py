@@ -1,11 +1,13 @@
 """From shards in safetensors files to whole tensors in such files."""
 
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, file_name, write_index
 from torch.distributed.checkpoint.state_dict_loader import blank, load
+from torchless.files.replacing import put_in_place
 
 
 def consolidate_safetensors_files(
@@ -19,8 +21,11 @@ def consolidate_safetensors_files(
 
     metadata = (reader := HuggingFaceStorageReader(input_dir)).read_metadata()
     files = {name: file_name(name, fqn_to_index_mapping) for name in fqn_to_index_mapping}
-    for file in dict.fromkeys(files.values()):
-        tensors = {name: blank(metadata.state_dict_metadata[name]) for name in files if files[name] == file}
-        load(tensors, storage_reader=reader, no_dist=True)
-        save_file(tensors, Path(output_dir, file), {"format": "pt"})
+    with tempfile.TemporaryDirectory(prefix=".", dir=output_dir) as drafts:  # a failure leaves the earlier files
+        for file in set(files.values()):
+            tensors = {name: blank(metadata.state_dict_metadata[name]) for name in files if files[name] == file}
+            load(tensors, storage_reader=reader, no_dist=True)
+            save_file(tensors, Path(drafts, file), {"format": "pt"})
+        for file in set(files.values()):
+            put_in_place(Path(drafts, file), Path(output_dir, file))
     write_index(Path(output_dir), files, metadata)

@@ -1,15 +1,18 @@
 """PyTorch's folder: `.distcp` files of records in `torch.save`'s format, and a `.metadata` that indexes them.
 
 Each save writes files of new names, and then replaces `.metadata` in one step. Until then the earlier one is whole.
+Saves may overlap. Each holds a lock that keeps the others from removing its files, and they commit one at a time.
 """
 
 from __future__ import annotations
 
+import contextlib
 import io
+import itertools
 import os
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,10 +20,14 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import metadata as described
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
-from torch.serialization._writing import replacing
 from torchless.errors import UnsupportedError
+from torchless.files.locks import clear_abandoned, locked
 
-_DATA_FILE = re.compile(r"__\d+_\d+(\.[0-9a-f]{32})?\.distcp")
+_DATA_FILE = re.compile(r"__\d+_\d+(?:\.([0-9a-f]{32}))?\.distcp")
+_DRAFT = re.compile(r"\..+\.([0-9a-f]{32})\.unfinished")
+_SAVE_LOCK = re.compile(r"\.([0-9a-f]{32})\.lock")
+_tickets = itertools.count()  # the order in which this process began its saves
+_committed: dict[Path, dict[str, int]] = {}  # in each folder, the ticket of the save that last replaced each thing
 
 
 @dataclass
@@ -47,7 +54,11 @@ class _MetadataUnpickler(pickle.Unpickler):
 def _folder(path: str | os.PathLike[str]) -> Path:
     if "://" in os.fspath(path):
         raise UnsupportedError(f"A checkpoint must be a folder in the file system, unlike {path!r}")
-    return Path(path)
+    return Path(path).absolute()  # the program may change its folder while a save runs
+
+
+def draft_of(path: Path, save_id: str) -> Path:
+    return path.with_name(f".{path.name}.{save_id}.unfinished")
 
 
 def on_host(value: Any) -> Any:
@@ -76,10 +87,28 @@ class FileSystemWriter:
     def reset(self, checkpoint_id: str | os.PathLike[str]) -> None:
         self.path = _folder(checkpoint_id)
 
-    def _prepare(self) -> None:
+    def _check_vacant(self) -> None:
         if not self.overwrite and (self.path / ".metadata").exists():
             raise RuntimeError(f"{self.path} holds a checkpoint already, and overwrite is False")
+
+    def _prepare(self) -> None:
+        self._check_vacant()
         self.path.mkdir(parents=True, exist_ok=True)
+
+    def _lock_of(self, save_id: str) -> Path:
+        return self.path / f".{save_id}.lock"
+
+    @contextlib.contextmanager
+    def _running(self, save_id: str) -> Iterator[int]:
+        """On the first rank, from before any rank writes until the save has ended. Gives the save's ticket."""
+        try:
+            with locked(self._lock_of(save_id)):
+                yield next(_tickets)
+        finally:
+            with contextlib.suppress(FileNotFoundError), locked(self.path / ".lock"):
+                self._remove_leftovers()
+                if not any(map(_SAVE_LOCK.fullmatch, os.listdir(self.path))):  # no save is left to be overtaken
+                    _committed.pop(self.path.resolve(), None)
 
     def _write(self, values: Mapping[MetadataIndex, Any], rank: int, save_id: str) -> dict[MetadataIndex, Any]:
         stored = {}
@@ -93,18 +122,47 @@ class FileSystemWriter:
                     os.fsync(file.fileno())
         return stored
 
-    def _commit(self, metadata: Metadata) -> None:
-        with replacing(self.path / ".metadata") as file:
+    def _commit(self, metadata: Metadata, save_id: str, ticket: int) -> None:
+        with locked(self.path / ".lock"):
+            if not self._lock_of(save_id).exists():  # where machines do not see each other's locks
+                raise RuntimeError(f"Another program has removed this save's files from {self.path}")
+            self._check_vacant()
+            # A save that a later one has overtaken counts as overwritten by it.
+            replaced, tickets = self._replaces(metadata), _committed.setdefault(self.path.resolve(), {})
+            if all(tickets.get(name, -1) < ticket for name in replaced):
+                self._publish(metadata, save_id)
+                tickets.update(dict.fromkeys(replaced, ticket))
+
+    def _replaces(self, metadata: Metadata) -> set[str]:
+        return {".metadata"}
+
+    def _publish(self, metadata: Metadata, save_id: str) -> None:
+        with open(draft := draft_of(self.path / ".metadata", save_id), "wb") as file:
             pickle.dump(metadata, file)
             file.flush()
-            if self.sync_files:
-                os.fsync(file.fileno())
-        self._remove_others(_DATA_FILE, {place.relative_path for place in metadata.storage_data.values()})
+            os.fsync(file.fileno())
+        draft.replace(self.path / ".metadata")
+        for name in os.listdir(self.path):
+            if (found := _DATA_FILE.fullmatch(name)) and not found[1]:  # PyTorch's
+                (self.path / name).unlink(missing_ok=True)
 
-    def _remove_others(self, pattern: re.Pattern[str], kept: set[str]) -> None:
-        for file in self.path.iterdir():
-            if pattern.fullmatch(file.name) and file.name not in kept:
-                file.unlink(missing_ok=True)
+    def _remove_leftovers(self) -> None:
+        """Of saves that have ended: those that failed, and those that were replaced."""
+        ended = [
+            name
+            for name in os.listdir(self.path)
+            if (found := _DATA_FILE.fullmatch(name) or _DRAFT.fullmatch(name) or _SAVE_LOCK.fullmatch(name))
+            and found[1]
+            and clear_abandoned(self._lock_of(found[1]))
+        ]
+        try:  # only now, since a save commits before it ends
+            kept = {place.relative_path for place in FileSystemReader(self.path).read_metadata().storage_data.values()}
+        except FileNotFoundError:
+            kept = set()
+        except (pickle.UnpicklingError, EOFError):  # so which files it needs is unknown
+            return
+        for name in set(ended) - kept:
+            (self.path / name).unlink(missing_ok=True)
 
 
 class FileSystemReader:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter, on_host
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter, draft_of, on_host
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     Metadata,
@@ -19,10 +19,12 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
+from torchless.files.replacing import put_in_place, replacing
 
 _SHARDING = "DCP_SHARDING_INFO"
-_UNFINISHED = ".unfinished"
+_INDEX = "model.safetensors.index.json"
 _SHARD_FILE = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors(\.unfinished)?")
+_WHOLE_FILE = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
 def file_name(name: str, numbers: Mapping[str, int] | None) -> str:
@@ -35,7 +37,8 @@ def write_index(folder: Path, files: Mapping[str, str], metadata: Metadata) -> N
     kinds = [metadata.state_dict_metadata[name] for name in files]
     total = sum(kind.size.numel() * kind.properties.dtype.itemsize for kind in kinds)
     index = {"metadata": {"total_size": total}, "weight_map": files}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    with replacing(folder / _INDEX) as file:
+        file.write(json.dumps(index, indent=2).encode())
 
 
 class HuggingFaceStorageWriter(FileSystemWriter):
@@ -53,6 +56,7 @@ class HuggingFaceStorageWriter(FileSystemWriter):
         super().__init__(Path(path, "sharded") if enable_consolidation else path)
         self.fqn_to_index_mapping, self.save_distributed = fqn_to_index_mapping, save_distributed
         self.enable_consolidation = enable_consolidation
+        self.consolidated_output_path = self.path.parent if enable_consolidation else None
 
     def _write(self, values: Mapping[MetadataIndex, Any], rank: int, save_id: str) -> dict[MetadataIndex, Any]:
         from safetensors.torch import save_file
@@ -68,21 +72,41 @@ class HuggingFaceStorageWriter(FileSystemWriter):
             offsets = json.dumps({key: {"saved_offsets": list(index.offset or ())} for key, index in indices.items()})
             tensors = {key: on_host(values[index]).clone() for key, index in indices.items()}  # ties are refused
             save_file(
-                tensors, self.path / (name + _UNFINISHED), {_SHARDING: offsets, "DCP_VERSION": "1.0", "format": "pt"}
+                tensors, draft_of(self.path / name, save_id), {_SHARDING: offsets, "DCP_VERSION": "1.0", "format": "pt"}
             )
         return {index: name for name, indices in files.items() for index in indices.values()}
 
-    def _commit(self, metadata: Metadata) -> None:
+    def _replaces(self, metadata: Metadata) -> set[str]:
+        return {*metadata.state_dict_metadata, *metadata.storage_data.values()}
+
+    def _remove_superseded(self, files: Mapping[str, str]) -> None:
+        """An earlier save may have put the same tensors in files that it numbered otherwise."""
+        from safetensors import safe_open
+
+        for name in set(filter(_WHOLE_FILE.fullmatch, os.listdir(self.path))) - set(files.values()):
+            with safe_open(self.path / name, "pt") as file:
+                is_superseded = _SHARDING in (file.metadata() or {}) and set(file.keys()) <= files.keys()
+            if is_superseded:
+                (self.path / name).unlink()
+
+    def _publish(self, metadata: Metadata, save_id: str) -> None:
         from torch.distributed.checkpoint._consolidate_hf_safetensors import consolidate_safetensors_files
 
         for name in (names := set(metadata.storage_data.values())):
-            (self.path / (name + _UNFINISHED)).replace(self.path / name)
-        self._remove_others(_SHARD_FILE, names)
+            put_in_place(draft_of(self.path / name, save_id), self.path / name)
+        for name in set(filter(_SHARD_FILE.fullmatch, os.listdir(self.path))) - names:
+            (self.path / name).unlink(missing_ok=True)
+        self._remove_superseded(files := {index.fqn: name for index, name in metadata.storage_data.items()})
         if not self.save_distributed:
-            write_index(self.path, {index.fqn: name for index, name in metadata.storage_data.items()}, metadata)
-        elif self.enable_consolidation:
+            write_index(self.path, files, metadata)
+        elif self.consolidated_output_path:
             numbers = self.fqn_to_index_mapping or dict.fromkeys(metadata.state_dict_metadata, 1)
-            consolidate_safetensors_files(self.path, self.path.parent, numbers)
+            consolidate_safetensors_files(self.path, self.consolidated_output_path, numbers)
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class HuggingFaceStorageReader(FileSystemReader):
@@ -94,7 +118,9 @@ class HuggingFaceStorageReader(FileSystemReader):
         from safetensors.torch import _getdtype
 
         metadata = Metadata({}, storage_data={})
-        for path in sorted(file for file in self.path.iterdir() if file.suffix == ".safetensors"):
+        self._versions = {path: _version(path) for path in self.path.iterdir() if path.suffix == ".safetensors"}
+        # Where files hold the same box, the newest counts.
+        for path in sorted(self._versions, key=lambda path: (self._versions[path][-1], path)):
             with safe_open(path, "pt") as file:
                 sharding = json.loads((file.metadata() or {}).get(_SHARDING, "{}"))
                 for name in file.keys():  # noqa: SIM118
@@ -111,4 +137,6 @@ class HuggingFaceStorageReader(FileSystemReader):
         from safetensors import safe_open
 
         with safe_open(place, "pt") as file:
+            if _version(place) != self._versions[place]:
+                raise RuntimeError(f"{place} was saved again while the checkpoint was being loaded")
             return file.get_tensor(index.fqn)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import uuid
 from collections.abc import Mapping
@@ -34,12 +35,17 @@ class _Saving:
         self.planner = built_in(planner or DefaultSavePlanner(), DefaultSavePlanner)
         if checkpoint_id:
             self.writer.reset(checkpoint_id)
+        self.writer = copy.copy(self.writer)  # the next save may send it to another folder
+        self.running = contextlib.ExitStack()
         self._state = {key: own.state_dict() if isinstance(own, Stateful) else own for key, own in state_dict.items()}
         self.values: dict[MetadataIndex, Any] = {}
 
-    def survey(self) -> Metadata:
+    def plan(self, ranks: Ranks) -> list[Metadata]:
+        return ranks.together("Planning the checkpoint", lambda: self._survey(ranks.rank))
+
+    def _survey(self, rank: int) -> Metadata:
         """Of what this rank has."""
-        own = Metadata({}, {}, {}, StorageMeta(str(self.writer.path), uuid.uuid4().hex), "1.0.0")
+        own = Metadata({}, {}, {}, StorageMeta(str(self.writer.path), save_id := uuid.uuid4().hex), "1.0.0")
         for name, (path, container, key) in flattened(self._state, self.planner.flatten_state_dict).items():
             value, own.planner_data[name] = container[key], path
             if not isinstance(value, Tensor):
@@ -52,6 +58,8 @@ class _Saving:
                 kind.chunks.append(ChunkStorageMetadata(offsets, box.shape))
                 self.values[MetadataIndex(name, offsets)] = box
         self.writer._prepare()
+        if not rank:
+            self._ticket = self.running.enter_context(self.writer._running(save_id))
         return own
 
     def _merge(self, surveys: list[Metadata], rank: int) -> tuple[Metadata, list[MetadataIndex]]:
@@ -88,16 +96,21 @@ class _Saving:
 
     def finish(self, surveys: list[Metadata], ranks: Ranks) -> Metadata:
         merged: list[Metadata] = []
+        save_id: str = surveys[0].storage_meta.save_id  # type: ignore[assignment, union-attr]
 
         def write() -> dict[MetadataIndex, Any]:
             whole, own = self._merge(surveys, ranks.rank)
             merged.append(whole)
-            values, save_id = {index: self.values[index] for index in own}, whole.storage_meta.save_id  # type: ignore[union-attr]
-            return self.writer._write(values, ranks.rank, save_id)
+            return self.writer._write({index: self.values[index] for index in own}, ranks.rank, save_id)
+
+        def commit() -> None:
+            if not ranks.rank:
+                with self.running:
+                    self.writer._commit(merged[0], save_id, self._ticket)
 
         for stored in ranks.together("Writing the checkpoint", write):
             merged[0].storage_data |= stored
-        ranks.together("Finishing the checkpoint", lambda: ranks.rank or self.writer._commit(merged[0]))
+        ranks.together("Finishing the checkpoint", commit)
         return merged[0]
 
 
@@ -111,7 +124,8 @@ def save(
     no_dist: bool = False,
 ) -> Metadata:
     saving, ranks = _Saving(state_dict, checkpoint_id, storage_writer, planner), Ranks(process_group, no_dist)
-    return saving.finish(ranks.together("Planning the checkpoint", saving.survey), ranks)
+    with saving.running:
+        return saving.finish(saving.plan(ranks), ranks)
 
 
 def save_state_dict(state_dict: Mapping[str, Any], storage_writer: FileSystemWriter, **options: Any) -> Metadata:
@@ -129,15 +143,18 @@ def async_save(
 ) -> Future[Metadata]:
     """Copies the state to host memory, and leaves the rest to a thread with a process group of its own."""
     saving = _Saving(state_dict, checkpoint_id, storage_writer, planner)
-    surveys = Ranks(process_group, no_dist).together("Planning the checkpoint", saving.survey)
-    for index, value in saving.values.items():
-        saving.values[index] = value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-    members = distributed.get_process_group_ranks(process_group) if len(surveys) > 1 else None
-    group = distributed.new_group(members, sort_ranks=False) if members else None
+    with saving.running:
+        surveys = saving.plan(Ranks(process_group, no_dist))
+        for index, value in saving.values.items():
+            saving.values[index] = value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+        members = distributed.get_process_group_ranks(process_group) if len(surveys) > 1 else None
+        group = distributed.new_group(members, sort_ranks=False) if members else None
+        saving.running = saving.running.pop_all()  # for the thread to end
 
     def finish() -> Metadata:
         try:
-            return saving.finish(surveys, Ranks(group, no_dist=not group))
+            with saving.running:
+                return saving.finish(surveys, Ranks(group, no_dist=not group))
         finally:
             if group:
                 distributed.destroy_process_group(group)

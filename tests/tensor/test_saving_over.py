@@ -1,0 +1,148 @@
+"""What `torch.save` does to a file that exists, and to those who hold it."""
+
+import errno
+import gzip
+import io
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+import torch
+from torchless.files import replacing
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="other systems do not tell of other processes' files")
+
+
+@pytest.fixture
+def linked(tmp_path):
+    torch.save(torch.arange(5000.0), path := tmp_path / "last.pt")
+    os.link(path, link := tmp_path / "served.pt")
+    return path, link
+
+
+def test_an_open_handle_sees_every_save():
+    with tempfile.NamedTemporaryFile() as file:
+        for size in (3, 5000, 2):
+            torch.save(torch.ones(size), file.name)
+            with open(os.dup(file.fileno()), "rb") as handle:
+                handle.seek(0)
+                assert torch.load(handle).tolist() == [1] * size
+
+
+def test_a_hard_link_sees_every_save(linked):
+    for size in (9000, 2):
+        torch.save(torch.ones(size), linked[0])
+        assert torch.load(linked[1]).tolist() == [1] * size
+    assert os.path.samefile(*linked) and len(os.listdir(linked[0].parent)) == 2
+
+
+def holding(path, opening, answer):
+    """Another process, which prints its answer once its input has ended."""
+    program = f"import mmap, sys; file = open(sys.argv[1], 'rb'); {opening}; print(flush=True); input(); {answer}"
+    holder = subprocess.Popen([sys.executable, "-Sc", program, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    holder.stdout.readline()
+    return holder
+
+
+@on_linux
+def test_a_handle_in_another_process_sees_the_save(tmp_path):
+    torch.save("old", path := tmp_path / "a.pt")
+    with holding(path, "pass", "sys.stdout.buffer.write(file.read())") as holder:
+        torch.save("new", path)
+        assert torch.load(io.BytesIO(holder.communicate(b"\n")[0])) == "new"
+
+
+@on_linux
+def test_a_mapping_in_another_process_keeps_its_bytes(linked):
+    old = linked[0].read_bytes()
+    mapping = "memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)"
+    with holding(linked[0], mapping, "sys.stdout.buffer.write(memory)") as holder:
+        with pytest.warns(UserWarning, match="keep the old contents"):
+            torch.save("new", linked[0])
+        assert holder.communicate(b"\n")[0] == old and torch.load(linked[0]) == "new"
+
+
+@pytest.mark.parametrize("format", ["zip", "safetensors"])
+def test_mapped_tensors_outlive_a_save_over_their_linked_file(format, tmp_path):
+    path, link, state = tmp_path / "a", tmp_path / "b", {"kept": torch.arange(9000.0), "changed": torch.zeros(9000)}
+    (torch.save if format == "zip" else save_file)(state, path)
+    os.link(path, link)
+    mapped = torch.load(path, mmap=True) if format == "zip" else load_file(path)
+    array = mapped["kept"].numpy()
+    mapped["changed"].add_(1)
+    state["changed"].add_(1)
+    torch.save({"first": torch.ones(7)} | mapped, path)
+    torch.testing.assert_close(torch.load(link), {"first": torch.ones(7)} | state)
+    torch.save("short", path)
+    assert torch.load(link) == "short" and array.tolist() == list(range(9000))
+    torch.testing.assert_close(mapped, state)
+
+
+def test_a_full_disk_keeps_a_linked_file(linked, monkeypatch):
+    def full(path, size):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(replacing, "reserve", full)
+    with pytest.raises(OSError, match="No space"):
+        torch.save(torch.ones(9000), linked[0])
+    assert os.path.samefile(*linked) and torch.load(linked[0]).tolist() == list(range(5000))
+    assert len(os.listdir(linked[0].parent)) == 2
+
+
+def test_a_crash_while_a_linked_file_is_overwritten_leaves_a_whole_checkpoint(linked):
+    def crash():
+        replacing._copy = lambda source, destination: (destination.write_bytes(b"half"), os._exit(9))
+        torch.save("new", linked[0])
+
+    (saver := multiprocessing.get_context("fork").Process(target=crash)).start()
+    saver.join()
+    assert (saver.exitcode, torch.load(linked[0])) == (9, "new")
+
+
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_overlapping_saves_leave_one_of_them_whole(is_linked, linked):
+    def save_often(value):
+        for _ in range(5):
+            torch.save(torch.full((50_000 * value,), value), linked[0])
+            found = torch.load(linked[0]) if not is_linked else None
+            assert found is None or found.tolist() == [len(found) // 50_000] * len(found)
+
+    if not is_linked:
+        linked[1].unlink()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(save_often, (1, 2, 3)))
+    found = torch.load(linked[is_linked])
+    assert found.tolist() == [len(found) // 50_000] * len(found)
+
+
+def test_a_file_that_cannot_be_renamed_is_overwritten(linked, monkeypatch):
+    monkeypatch.setattr(replacing, "_renamed", lambda source, target: False)  # as for one that a container mounts
+    linked[1].unlink()
+    torch.save("new", linked[0])
+    assert torch.load(linked[0]) == "new" and os.listdir(linked[0].parent) == ["last.pt"]
+
+
+class Trickle(io.FileIO):
+    """Moves only part of a large request, as an unbuffered file does above 2 GiB."""
+
+    def write(self, data):
+        return super().write(memoryview(data)[:1000])
+
+    def read(self, count=-1):
+        return super().read(min(count, 1000))
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize(("opener", "mode"), [(Trickle, "wb"), (open, "ab"), (gzip.open, "wb")])
+def test_streams_that_take_part_of_a_write_or_cannot_seek_back(opener, mode, zipped, tmp_path):
+    with opener(tmp_path / "a", mode) as stream:
+        torch.save([torch.arange(900), "text" * 900], stream, _use_new_zipfile_serialization=zipped)
+    with opener(tmp_path / "a", "rb") as stream:
+        values, text = torch.load(stream)
+    assert (values.tolist(), text) == (list(range(900)), "text" * 900)
