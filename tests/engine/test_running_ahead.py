@@ -78,11 +78,12 @@ def test_a_replay_notices_that_its_input_has_been_shared():
         assert count < 3 or values.numpy()[-1, -1] == count
 
 
-def test_memory_outlasts_its_kernels(tmp_path):
+def test_memory_outlasts_its_kernels():
     totals, before = [], promised()
     for _ in range(ROUNDS):
-        totals.append(square(mapped(tmp_path, 1)).sum(1))
-        (tmp_path / "weights").unlink()
+        values = torch.empty(SIDE, SIDE).copy_(torch.ones(SIDE))
+        totals.append(values.sum(1))
+        values.untyped_storage().resize_(0)
     assert promised() > before
     assert all(total[-1].item() == SIDE for total in totals)
 

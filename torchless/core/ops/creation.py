@@ -193,9 +193,22 @@ def _sharing(source: Any, dtype: Any) -> Tensor | None:
         return from_numpy(source, warn=False)
     if isinstance(source, UntypedStorage):
         return source._as_tensor(dtype or dtypes.int64)  # PyTorch infers that from its items
-    if isinstance(source, bytes | bytearray | memoryview) or hasattr(source, "buffer_info"):
-        return frombuffer(source, dtype=dtype or dtypes.default)
-    return None
+    if isinstance(source, np.generic):
+        return None
+    try:
+        buffer = memoryview(source)
+    except TypeError:
+        return None
+    return frombuffer(buffer, dtype=dtype or dtypes.default)
+
+
+@op("torch.from_file")
+@factory
+def from_file(filename: str, shared: bool | None = None, size: int | None = 0, *, dtype: Any, device: Any) -> Tensor:
+    if device is not devices.CPU:
+        raise NotImplementedError(f"torch.from_file maps a file on the CPU, and not on {device}")
+    layout = packed((size or 0,), dtype or dtypes.default, device)
+    return UntypedStorage.from_file(filename, bool(shared), layout.nbytes)._as_tensor(layout.dtype)
 
 
 @op("torch.asarray")

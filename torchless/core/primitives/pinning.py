@@ -13,6 +13,8 @@ def pin(storage: Storage, device: devices.device) -> None:
     """Move a storage that nothing else has seen yet. It is exposed from then on, so that its memory stays its own."""
     if device is not devices.CPU:
         raise RuntimeError(f"cannot pin a tensor on {device}: only dense CPU tensors can be pinned")
+    if storage.is_fixed:
+        raise RuntimeError("a tensor on a file cannot be pinned in place. Call pin_memory() for a pinned copy")
     if not (gpus := discovery.gpus()):
         raise RuntimeError("Cannot access accelerator device when none is available, and pinned memory needs one.")
     observing.refuse("pins memory")

@@ -137,12 +137,8 @@ pinned: weakref.WeakSet[Storage] = weakref.WeakSet()
 
 def borrow(memory: np.ndarray) -> Storage:
     """A CPU storage on outside memory, given as a flat array of bytes."""
-    return on_block(host_block(memory))
-
-
-def on_block(block: Block) -> Storage:
-    storage = Storage(host, block.size)
+    storage = Storage(host, memory.nbytes)
     storage.exposed = True
     storage.fix()
-    storage.block = block
+    storage.block = host_block(memory)
     return storage

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-import threading
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -60,36 +58,3 @@ def new_block(size: int) -> HostBlock:
     address = _address(padded)
     skipped = -address % _ALIGNMENT
     return HostBlock(address + skipped, size, padded[skipped : skipped + size])
-
-
-class PrivateMapping(HostBlock):
-    """A file that only torchless has mapped, such as a checkpoint. Its parts are not shared until it or they are."""
-
-    __slots__ = ("_lock", "_parts")
-
-    def __init__(self, array: np.ndarray) -> None:
-        super().__init__(SharedAddress(_address(array)), array.nbytes, array)
-        self._parts: list[HostBlock] | None = []  # in order, and apart
-        self._lock = threading.RLock()  # loaders cut it from several threads
-
-    def share(self) -> None:
-        with self._lock:
-            parts, self._parts = self._parts, None
-        for part in parts or ():
-            part.share()
-
-    def part(self, bounds: slice) -> HostBlock:
-        with self._lock:
-            return self._block_on(self.owner[bounds])
-
-    def _block_on(self, array: np.ndarray) -> HostBlock:
-        if (parts := self._parts) is not None and array.nbytes:
-            start, end = _address(array), _address(array) + array.nbytes
-            at = bisect.bisect_right(parts, start, key=lambda part: part.handle + part.size)
-            if at == len(parts) or parts[at].handle >= end:
-                parts.insert(at, part := HostBlock(start, array.nbytes, array))
-                return part
-            if (parts[at].handle, parts[at].size) == (start, array.nbytes):
-                return parts[at]
-            self.share()  # the queue tells blocks apart by their addresses
-        return host_block(array)
