@@ -1,5 +1,6 @@
 """A CPU launch may return before its kernel has run. Only a clock can tell."""
 
+import gc
 import os
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
@@ -86,6 +87,19 @@ def test_memory_outlasts_its_kernels():
         values.untyped_storage().resize_(0)
     assert promised() > before
     assert all(total[-1].item() == SIDE for total in totals)
+
+
+def test_memory_that_was_in_a_dead_cycle_outlasts_its_kernels_too():
+    for _ in range(10):
+        cycle = [torch.empty(10 * SIDE, SIDE).copy_(torch.ones(SIDE))]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+        values = torch.empty(10 * SIDE, SIDE).copy_(torch.ones(SIDE))
+        pool.finish()
+        totals = values.sum(1)
+        values.untyped_storage().resize_(0)
+        assert totals[-1].item() == SIDE
 
 
 @pytest.mark.parametrize("start", [0, 16], ids=["the same", "overlapping"])

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from torchless.core.tensor import Tensor
 from torchless.core.tensor.storage import Storage
+from torchless.engine.runtime.collector import Collected
 from torchless.engine.runtime.memory_pool import Block
 from torchless.errors import UnsupportedError
 
@@ -31,7 +32,7 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-class Hollow(Storage):
+class Hollow(Collected, Storage):
     """Of a tensor that wraps others. It has no memory, so no kernel can read it by mistake."""
 
     __slots__ = ()

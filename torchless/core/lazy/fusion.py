@@ -76,9 +76,11 @@ def defer(storage: Storage, pending: Pending) -> None:
 def _close_window() -> None:
     """The caller holds the lock."""
     while len(_recent) > compiled.thread.mode.window:
-        if (oldest := _recent[0]()) is not None and oldest.pending is not None:
+        reference = _recent[0]
+        if (oldest := reference()) is not None and oldest.pending is not None:
             readable(oldest)
-        _recent.popleft()
+        if _recent and _recent[0] is reference:  # a finalizer's ops may have come between
+            _recent.popleft()
 
 
 def readable(storage: Storage) -> Block:
@@ -93,7 +95,10 @@ def readable(storage: Storage) -> Block:
                 result = uninitialised(pending.layout)
                 pending.folded = False
                 launch(store, [result], wrap(storage, pending.layout), batch=len(pending.layout.shape))
-                storage.block, storage.pending, result._storage.block = readable(result._storage), None, None
+                block = readable(result._storage)
+                if storage.pending is not pending:  # a finalizer or a signal handler came between, and computed it
+                    return readable(storage)
+                storage.block, storage.pending, result._storage.block = block, None, None
                 if observers:
                     _note_move(result._storage, storage)
             elif storage.block is None:

@@ -13,6 +13,7 @@ import numpy as np
 from torchless.core.tensor.thread_state import mode
 from torchless.engine.backends.cpu.cpu_device import host
 from torchless.engine.backends.cpu.host_memory import host_block
+from torchless.engine.runtime.collector import Uncollected
 from torchless.engine.runtime.device import Device
 from torchless.engine.runtime.memory_pool import Block
 from torchless.errors import OutOfMemoryError
@@ -29,10 +30,11 @@ def _holders(view: np.ndarray) -> int:
 _ONLY_THE_VIEW = _holders(np.empty(1)[:])
 
 
-class Storage:
+class Storage(Uncollected):
     """Bytes on one device. They are in `block`, or still to be computed by `pending`, or with neither, uninitialised.
 
-    Use `fusion.readable` and `fusion.writable` to get at them.
+    Use `fusion.readable` and `fusion.writable` to get at them. The cycle collector leaves it alone, because it would
+    give the block back, and forget the pending work, while other finalizers can still use them.
     """
 
     __slots__ = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +12,7 @@ _NOTHING_TO_DO = tuple  # a function that runs no Python code
 _LARGEST_SHELVED, _MOST_ON_A_SHELF = 1 << 15, 128
 _MOST_RESERVED, _AFTER_RELEASE = 3.0, 2.0  # times the peak of live bytes
 _ALWAYS_KEPT = 1 << 20
+_BYTES_PER_PLACE = 1 << 17  # in a queue of returned blocks that is bounded
 
 
 class Block:
@@ -42,7 +43,11 @@ class MemoryPool:
     """Takes no lock: each step is one operation on a list or a counter.
 
     A block's `give_back` runs no Python code, because a Ctrl-C that arrives inside a finalizer is lost. It only puts
-    the block on a list, which the pool works through when it is next used.
+    the block on a queue, which the pool works through when it is next used.
+
+    Without `destroy`, a block is freed with its last reference. It then takes places in that queue by its size, and the
+    queue holds `idle_limit`, so that a deleted model is freed at once. `allocated` and `reserved` both miss a block that
+    falls off the queue, so only their difference is right.
 
     With `shelves`, small blocks are not counted, and go back to a list from which a caller can take them by itself.
     Without an `idle_limit`, what is reserved stays within a multiple of the most that has been in use.
@@ -51,7 +56,7 @@ class MemoryPool:
     def __init__(
         self,
         create: Callable[[int], Block],
-        destroy: Callable[[Block], None],
+        destroy: Callable[[Block], None] | None,
         idle_limit: float = math.inf,
         shelves: bool = False,
     ) -> None:
@@ -59,7 +64,7 @@ class MemoryPool:
         self._largest_shelved = _LARGEST_SHELVED if shelves else 0
         self._create, self._destroy, self._idle_limit = create, destroy, idle_limit
         self._idle: OrderedDict[int, list[Block]] = OrderedDict()
-        self._returned: list[Block] = []
+        self._returned: deque[Block | None] = deque(maxlen=None if destroy else int(idle_limit // _BYTES_PER_PLACE))
         self._allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
         self._most_needed = 0  # the peak when it last grew, which a program does not reset
         self.limit = math.inf  # on `reserved`
@@ -84,6 +89,9 @@ class MemoryPool:
             block = self._idle[size].pop()
         except (KeyError, IndexError):
             block = self._grow(size)
+        # A spent iterator lets go of its list, so a block that has been given back no longer holds itself.
+        places = [block] + [None] * min(size // _BYTES_PER_PLACE, self._returned.maxlen or 0)
+        block.give_back = functools.partial(self._returned.extend, iter(places))
         self._allocated = allocated = self._allocated + size
         if allocated > self.peak_allocated:
             self.peak_allocated = allocated
@@ -109,13 +117,15 @@ class MemoryPool:
                     break
 
     def _collect(self) -> None:
-        while self._returned:
+        returned = self._returned
+        while returned:
             try:
-                block = self._returned.pop()
+                block = returned.pop()
             except IndexError:  # another thread took it
                 break
-            self._allocated -= block.size
-            self._idle[block.size].append(block)
+            if block is not None:
+                self._allocated -= block.size
+                self._idle[block.size].append(block)
         if self.reserved - self._allocated > self._idle_limit:
             self._free_idle(self._idle_limit * 0.75)
 
@@ -141,8 +151,8 @@ class MemoryPool:
                 except IndexError:  # another thread took it
                     break
                 self.reserved -= block.size
-                block.give_back = _NOTHING_TO_DO
-                self._destroy(block)
+                if self._destroy:
+                    self._destroy(block)
 
     def _grow(self, size: int) -> Block:
         self._thin_shelves()
@@ -160,7 +170,6 @@ class MemoryPool:
         except MemoryError:
             self.trim()
             block = self._create(size)
-        block.give_back = functools.partial(self._returned.append, block)
         self.reserved += size
         self.peak_reserved = max(self.peak_reserved, self.reserved)
         return block

@@ -34,8 +34,10 @@ class CpuDevice(Device):
         super().__init__()
         self.tinygrad_name = tinygrad_name
         self.renderer = llvm.CpuRenderer()
-        # A stand-in for a GPU reports its memory, and so counts every block.
-        self.memory = MemoryPool(new_block, lambda block: None, _IDLE_BYTES, shelves=tinygrad_name == "CPU")
+        if tinygrad_name == "CPU":
+            self.memory = MemoryPool(new_block, None, _IDLE_BYTES, shelves=True)
+        else:  # a stand-in for a GPU reports its memory, and so counts every block
+            self.memory = MemoryPool(new_block, lambda block: None, _IDLE_BYTES)
 
     @property
     def identity(self) -> str:  # type: ignore[override]
