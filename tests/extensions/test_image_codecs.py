@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile
 from torchvision.io import decode_image, decode_png, encode_jpeg, encode_png, read_file, read_image, write_png
 
 import torch
@@ -38,16 +38,25 @@ def animation():
     return saved(first, "GIF", save_all=True, append_images=[second], disposal=1)
 
 
+def patched_animation(disposal):
+    frames = [PICTURE.convert("RGB").quantize(8) for _ in range(3)]
+    frames[1].paste(2, (1, 1, 3, 3))
+    frames[2].paste(5, (3, 0, 5, 2))
+    return saved(frames[0], "GIF", save_all=True, append_images=frames[1:], disposal=disposal, transparency=2)
+
+
 ALL, OPAQUE = ("UNCHANGED", "GRAY", "GRAY_ALPHA", "RGB", "RGBA"), ("UNCHANGED", "GRAY", "RGB")
 FILES = {
     **{f"png_{count}x{bits}": (png(count, bits), ALL) for count in (1, 2, 3, 4) for bits in (8, 16)},
     "png_srgb": (png(3, 8, b"sRGB\0"), ALL),
     "png_palette": (saved(PICTURE.quantize(24), "PNG"), ALL),
-    "png_bits": (saved(PICTURE.convert("1"), "PNG"), OPAQUE),
+    "png_bits": (saved(PICTURE.convert("1"), "PNG"), ALL),
     **{f"jpeg_{mode}": (saved(PICTURE.convert(mode), "JPEG"), OPAQUE) for mode in ("L", "RGB", "CMYK")},
     "webp": (saved(PICTURE, "WEBP", lossless=True), OPAQUE),
     "gif": (saved(PICTURE, "GIF"), OPAQUE),
     "gif_frames": (animation(), OPAQUE),
+    **{f"gif_disposal_{method}": (patched_animation(method), OPAQUE[:1]) for method in (2, 3)},
+    "png_gamma": (png(3, 16, b"gAMA" + struct.pack(">I", 220_000)), ALL),
 }
 
 
@@ -74,3 +83,34 @@ def test_encoding_and_files(tmp_path, expect):
     expect.raises(lambda: decode_png(encode_jpeg(picture)))
     expect.raises(lambda: decode_image(encode_png(picture)[:60]))
     expect.raises(lambda: decode_image(encode_jpeg(picture), "RGBA"))
+
+
+def inserted(data, at, content):
+    return torch.cat([data[:at], as_tensor(content), data[at:]])
+
+
+def test_only_the_first_exif_block_turns_a_picture(expect):
+    (exif := Image.Exif())[0x0112] = 6
+    xmp, gray = b'<rdf:Description tiff:Orientation="6"/>', PICTURE.convert("L")
+    files = [
+        saved(gray, "JPEG", xmp=xmp),
+        inserted(saved(gray, "JPEG", exif=exif.tobytes()), 2, b"\xff\xe1\0\x0cnot EXIF.."),
+        saved(gray, "JPEG", exif=b"Exif\0\0damaged"),
+        png(1, 8, b"iTXtXML:com.adobe.xmp\0\0\0\0\0" + xmp),
+    ]
+    expect([decode_image(data, apply_exif_orientation=True) for data in files])
+
+
+def test_metadata_that_pillow_refuses_is_skipped(expect):
+    expect(decode_image(png(1, 8, b"zTXtworkflow\0\0" + zlib.compress(bytes(2_000_000)))))
+    expect(decode_image(inserted(png(1, 8), 33, b"\0\0\0\3tEXta\0b" + bytes(4))))
+    expect(decode_image(inserted(saved(PICTURE.convert("L"), "JPEG"), 2, b"\xff\xe0\0\x06JFIF")))
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF"])
+def test_pillows_settings_change_nothing(format, monkeypatch, expect):
+    data = saved(PICTURE.convert("RGB"), format)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1)
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    expect(decode_image(data).numpy())
+    expect.raises(lambda: decode_image(data[:-20]))

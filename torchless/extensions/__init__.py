@@ -11,7 +11,7 @@ from torchless.errors import UnloadableLibraryError
 
 _SERVED = {
     "torchvision/_C": "vision",
-    "torchvision/image": "image_codecs",
+    "torchvision/image": "image",
     "torchaudio/lib/_torchaudio": "audio",
     "torchaudio/lib/libtorchaudio": "audio",
 }
