@@ -220,6 +220,11 @@ def test_pip_settles_on_releases_that_take_the_placeholder_and_keeps_the_users_c
         (b"[install]\r\n  no-compile = true\r\n[list]\r\nformat = json\r\n", []),
         (b"[install]\n; why\nconstraint =\n    a.txt\n    b.txt\n", ["a.txt", "b.txt"]),
         (b"[install]\nconstraint=a.txt\n", ["a.txt"]),
+        (b"  [global]\n  timeout = 60\n  [install]\n  compile = false\n", []),
+        (b"[install]  # empty\r\t[list]\r\tformat: json", []),
+        (b"[global]\nfind-links =\n  [install]\n  constraint = no.txt\n[install]\n", []),
+        (b" [install]\n find-links = x\n   constraint=y\n\n CONSTRAINT : a.txt\n", ["a.txt"]),
+        (b"[install]\nconstraint =\n", []),
     ],
 )
 def test_the_environments_pip_settings_are_kept_byte_for_byte(env, text, own):
@@ -235,6 +240,18 @@ def test_the_environments_pip_settings_are_kept_byte_for_byte(env, text, own):
         assert settings() == wanted
     env.torchless("uninstall")
     assert config.read_bytes() == text
+
+
+def test_a_pip_conf_that_pip_cannot_read_stops_install_before_it_writes(env):
+    (env.root / "venv/pip.conf").write_text("timeout = 9\n")
+    before, result = env.files(), env.torchless("install")
+    assert result.returncode == 2 and "pip.conf" in result.stderr and env.files() == before
+
+
+def test_uninstall_removes_a_second_install_section_that_breaks_pip(env):
+    ours, text = (env.site / "torchless-constraints.txt").as_uri(), " [install]\n compile = false\n"
+    (config := env.root / "venv/pip.conf").write_text(f"{text}\n[install]\nconstraint = {ours}\n")
+    assert env.torchless("uninstall").returncode == 0 and config.read_text() == text
 
 
 def test_a_variable_that_overrides_the_constraint_is_reported(env):

@@ -37,12 +37,14 @@ def run(arguments: list[str]) -> int:
 
 
 def install(options: argparse.Namespace) -> int:
-    installation = Installation()
+    installation, pytorch = Installation(), real_pytorch()
+    if not pytorch and not _shares_pip_settings(installation):
+        installation.constraint.check()
     switch = installation.add_sitecustomize() if options.sitecustomize else installation.add_pth()
     for other in set(installation.switches()) - {switch}:
         installation.remove_switch(other)
     print(f"Turned torchless on for this environment in {switch}. TORCHLESS=0 overrides it.")
-    if pytorch := real_pytorch():
+    if pytorch:
         print(f"Left PyTorch {pytorch} as it is. TORCHLESS=0 selects it.")
         installation.constraint.remove()
     else:
@@ -57,10 +59,14 @@ def install(options: argparse.Namespace) -> int:
     return 0
 
 
+def _shares_pip_settings(installation: Installation) -> bool:
+    return installation.for_user or not os.access(installation.constraint.config.parent, os.W_OK)
+
+
 def _constrain(installation: Installation) -> None:
     constraint = installation.constraint
     advice = f"Add {constraint.file} to PIP_CONSTRAINT, or a package that pins another torch will bring PyTorch."
-    if installation.for_user or not os.access(constraint.config.parent, os.W_OK):
+    if _shares_pip_settings(installation):
         constraint.write_file()
         _warn(f"pip's settings are shared with other environments, and were left as they are. {advice}")
         return

@@ -2,16 +2,16 @@
 
 import configparser
 import os
-import re
 import sys
 from pathlib import Path
 
 from torchless.errors import CommandError
+from torchless.files.replacing import replacing
+from torchless.hook import pip_config
 from torchless.hook.metadata import TORCH_VERSION
 
 _CONFIG_NAME = "pip.ini" if os.name == "nt" else "pip.conf"
-_SECTION = r"^\[install\][^\n]*\n"
-_KEY = rf"{_SECTION}(?:(?!\[)[^\n]*\n)*?[ \t]*constraint[ \t]*[=:]"
+_SETTING = "install", "constraint"
 
 
 class PipConstraint:
@@ -26,34 +26,32 @@ class PipConstraint:
         self.file.write_text(f"# Written by `torchless install`.\ntorch=={TORCH_VERSION}\n")
 
     def add(self) -> None:
-        self.remove()
-        own, inherited = _constraints([self.config], "install"), _constraints([*_outer_configs(), self.config])
+        kept = pip_config.without_entry(_text(self.config), self._entry)
+        before, text = _settings(self.config, kept), pip_config.with_entry(kept, self._entry)
+        own = [name for name in _settings(self.config, text).get(_SETTING, []) if name != self._entry]
+        outer = {key: value for path in _outer_configs() for key, value in _settings(path).items()} | before
+        inherited = outer.get(_SETTING) or outer.get(("global", "constraint"))
         self.write_file()
         # pip takes a setting from one place only, so ours must pass on those that it hides.
         if inherited and not own:
             names = (name if "://" in name else Path(name).absolute().as_uri() for name in inherited)
             with self.file.open("a") as stream:
                 stream.writelines(["# From your own pip settings:\n", *(f"--constraint {name}\n" for name in names)])
-        text = self._text()
-        newline = "\r\n" if "\r\n" in text else "\n"
-        if found := re.search(_KEY, text, re.MULTILINE | re.IGNORECASE):
-            self._write(f"{text[: found.end()]} {self._entry} {text[found.end() :]}")
-        elif found := re.search(_SECTION, text + newline, re.MULTILINE):
-            head, rest = (text + newline)[: found.end()], text[found.end() :]
-            indent = re.match(r"(?:[ \t]*(?:[#;].*)?\r?\n)*([ \t]*)", rest)[1]  # type: ignore[index]
-            self._write(f"{head}{indent}constraint = {self._entry}{newline}{rest}")
-        else:
-            self._write(f"{text}{newline if text else ''}[install]{newline}constraint = {self._entry}{newline}")
+        self._write(text)
+
+    def check(self) -> None:
+        """Raises what `add` would, before anything is written."""
+        if self.config.exists() and not os.access(self.config, os.R_OK | os.W_OK):
+            raise CommandError(f"You have no permission to change {self.config}.")
+        for path in _outer_configs():
+            _settings(path)
+        _settings(self.config, pip_config.without_entry(_text(self.config), self._entry))
 
     def remove(self) -> list[str]:
         """Returns what was removed."""
         removed = []
-        if self._entry in (text := self._text()):
-            entry = re.escape(self._entry)
-            if _constraints([self.config], "install") == [self._entry]:
-                line = rf"[ \t]*constraint[ \t]*[=:]\s*{entry}[ \t]*\r?\n?"
-                text = re.sub(rf"(?:\r?\n)?\[install\]\r?\n{line}\s*\Z|{line}", "", text)
-            self._write(re.sub(rf" ?{entry} ?", "", text))
+        if self._entry in (text := _text(self.config)):
+            self._write(pip_config.without_entry(text, self._entry))
             removed.append(f"the constraint in {self.config}")
         if self.file.exists():
             self.file.unlink()
@@ -65,16 +63,13 @@ class PipConstraint:
         if (named := os.environ.get("PIP_CONSTRAINT")) and self.file.name not in named:
             return "PIP_CONSTRAINT"
         config = os.environ.get("PIP_CONFIG_FILE")
-        return (
-            "PIP_CONFIG_FILE" if config and (config == os.devnull or _constraints([Path(config)], "install")) else None
-        )
-
-    def _text(self) -> str:
-        return os.fsdecode(self.config.read_bytes()) if self.config.exists() else ""
+        overrides = config and (config == os.devnull or _SETTING in _settings(Path(config)))
+        return "PIP_CONFIG_FILE" if overrides else None
 
     def _write(self, text: str) -> None:
         if text:
-            self.config.write_bytes(os.fsencode(text))
+            with replacing(self.config) as file:
+                file.write(os.fsencode(text))
         else:
             self.config.unlink()
 
@@ -95,12 +90,13 @@ def _outer_configs() -> list[Path]:
     return [folder / _CONFIG_NAME for folder in shared + own]
 
 
-def _constraints(configs: list[Path], *sections: str) -> list[str]:
-    """The constraints that `pip install` would take from these files."""
-    parser = configparser.RawConfigParser()
+def _text(path: Path) -> str:
+    """pip skips a file that it cannot open."""
+    return os.fsdecode(path.read_bytes()) if os.path.isfile(path) and os.access(path, os.R_OK) else ""
+
+
+def _settings(path: Path, text: str | None = None) -> dict[tuple[str, str], list[str]]:
     try:
-        parser.read(configs)
-    except (configparser.Error, UnicodeDecodeError) as error:
-        raise CommandError(f"pip's configuration cannot be read: {error}") from None
-    values = (parser.get(section, "constraint", fallback="").split() for section in sections or ("install", "global"))
-    return next(filter(None, values), [])
+        return pip_config.settings(_text(path) if text is None else text, str(path))
+    except configparser.Error as error:
+        raise CommandError(f"pip cannot read its configuration, so repair that first: {error}") from None
