@@ -14,7 +14,7 @@ from torchless.core.forms import torch_function
 from torchless.core.forms.registry import op
 from torchless.core.ops.subclassing import admit
 from torchless.core.primitives import untyped_storage
-from torchless.core.tensor import Tensor, wrap
+from torchless.core.tensor import Tensor, math_bits, wrap
 
 op("Tensor.__repr__")(_tensor_str._str)
 
@@ -83,7 +83,8 @@ def _deepcopy(tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
         if type(own) is Hollow
         else copy.deepcopy(untyped_storage.of(tensor), memo)._storage
     )
-    memo[id(tensor)] = result = wrap(storage, tensor._layout, tensor._offset, type(tensor))
+    values = math_bits.resolved(wrap(storage, tensor._layout, tensor._offset))
+    memo[id(tensor)] = result = wrap(values._storage, values._layout, values._offset, type(tensor))
     with torch_function.suspended():
         result.requires_grad_(tensor.requires_grad)
         if tensor.grad is not None:
@@ -100,9 +101,11 @@ def _recipe(tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
     if tensor.is_meta:
         return _utils._rebuild_meta_tensor_no_storage, (layout.dtype, layout.shape, layout.strides, requires_grad)
     view: Any = (tensor._offset, layout.shape, layout.strides, requires_grad, OrderedDict())
+    bits = {name: True for name, bit in math_bits.BY_NAME.items() if layout.math_bits & bit}
+    metadata = [bits] if bits else []
     if layout.dtype in NAMED_TYPES:
-        return _utils._rebuild_tensor_v2, (_storage(tensor), *view)
-    return _utils._rebuild_tensor_v3, (untyped_storage.of(tensor), *view, layout.dtype)
+        return _utils._rebuild_tensor_v2, (_storage(tensor), *view, *metadata)
+    return _utils._rebuild_tensor_v3, (untyped_storage.of(tensor), *view, layout.dtype, *metadata)
 
 
 def _reduce_ex(tensor: Tensor, protocol: Any) -> tuple[Any, ...]:

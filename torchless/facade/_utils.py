@@ -8,7 +8,7 @@ from torch._helpers import *  # noqa: F403
 from torch.storage import TypedStorage, UntypedStorage
 from torchless.core.ops import joining, ranges, searching
 from torchless.core.primitives.transfer import from_array
-from torchless.core.tensor import Tensor, dtypes, uninitialised, wrap
+from torchless.core.tensor import Tensor, dtypes, math_bits, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, strided
 from torchless.errors import UnsupportedError
 
@@ -74,11 +74,9 @@ def _rebuild_tensor_v3(
 
 
 def _finished(tensor: Tensor, requires_grad: bool, metadata: Any) -> Tensor:
-    if metadata and (metadata.get("conj") or metadata.get("neg")):  # PyTorch had not yet applied these to the values
-        if tensor._layout.may_overlap() and tensor.numel() > tensor.untyped_storage().nbytes():
-            raise RuntimeError("a conjugated or negated tensor has more elements than its storage")
-        tensor = tensor.conj() if metadata.get("conj") else tensor
-        tensor = -tensor if metadata.get("neg") else tensor
+    if metadata:
+        bits = sum(bit for name, bit in math_bits.BY_NAME.items() if metadata.get(name))
+        tensor = math_bits.toggled(tensor, bits).detach()
     return tensor.requires_grad_() if requires_grad else tensor
 
 

@@ -15,7 +15,7 @@ from torchless.core.dispatch import state
 from torchless.core.dispatch.batching import Batch, Batched
 from torchless.core.dispatch.operators import aten_overloads
 from torchless.core.dispatch.state import active
-from torchless.core.tensor import Tensor, memory_formats, thread_state, uninitialised, wrap
+from torchless.core.tensor import Tensor, math_bits, memory_formats, thread_state, uninitialised, wrap
 from torchless.core.tensor.layout import Layout
 from torchless.engine.environment import fork_safe_lock
 
@@ -25,6 +25,8 @@ _accumulating = fork_safe_lock()  # passes in several threads may add to one `.g
 
 def _fit(gradient: Tensor, layout: Layout) -> Tensor:
     own = gradient._layout
+    if own.math_bits:  # so that no rule meets one
+        gradient = gradient.clone()
     if own.shape != layout.shape:
         gradient = (
             gradient.sum_to_size(layout.shape) if gradient.ndim >= len(layout.shape) else gradient.expand(layout.shape)
@@ -62,7 +64,7 @@ def _through_hooks(gradient: Tensor, hooks: Hooks) -> Tensor:
             raise TypeError(f"expected a Tensor or None, but a hook returned '{type(replaced).__name__}'")
         if (replaced.shape, replaced.dtype, replaced.device) != (gradient.shape, gradient.dtype, gradient.device):
             raise RuntimeError("a hook has changed the size, type or device of a gradient")
-        gradient = replaced
+        gradient = math_bits.resolved(replaced)
     return gradient
 
 
@@ -71,7 +73,7 @@ def _through_node_hooks(gradients: Sequence[Any], hooks: Hooks, *extra: Any) -> 
         if (replaced := hook(tuple(gradients), *extra)) is not None:
             if len(replaced) != len(gradients):
                 raise RuntimeError(f"a hook returned {len(replaced)} gradients, but {len(gradients)} were expected")
-            gradients = replaced
+            gradients = math_bits.resolved(list(replaced))
     return list(gradients)
 
 

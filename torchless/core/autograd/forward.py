@@ -9,13 +9,13 @@ from torchless.core.autograd import backward, graph, view_gradients
 from torchless.core.dispatch import batching, state
 from torchless.core.dispatch.primitive import Function, Primitive
 from torchless.core.dispatch.state import Level, tensors_in, thread
-from torchless.core.tensor import Tensor, memory_formats, thread_state
+from torchless.core.tensor import Tensor, math_bits, memory_formats, thread_state
 
 TangentOf = Callable[[Any], Tensor | None]
 
 
 class Dual(Level):
-    """One `jvp`. A tangent has its tensor's strides, so that a view of the one is the same view of the other."""
+    """One `jvp`. A tangent has its tensor's strides and bits, so that each view of the one is a view of the other."""
 
     def owns(self, tensor: Any) -> bool:
         return self._stored(tensor) is not None or (tensor._base is not None and self._stored(tensor._base) is not None)
@@ -40,16 +40,17 @@ class Dual(Level):
             return
         if tangent.is_complex() and not own.dtype.is_complex:
             tangent = tangent.real
+        bits = own.math_bits
         if own.may_overlap():
             own = memory_formats.like(own, own.dtype, own.device)
-        if (tangent.shape, tangent.stride(), tangent.dtype, tangent.device) != (
+        if tangent._layout.math_bits != bits or (tangent.shape, tangent.stride(), tangent.dtype, tangent.device) != (
             own.shape,
             own.strides,
             own.dtype,
             own.device,
         ):
             blank = tangent.new_empty_strided(own.shape, own.strides, dtype=own.dtype, device=own.device)
-            tangent = blank.copy_(tangent)
+            tangent = math_bits.toggled(blank, bits).copy_(tangent)
         graph.tangents(tensor)[self] = tangent
 
     def make_dual(self, primal: Tensor, tangent: Tensor) -> Tensor:
@@ -108,7 +109,7 @@ class Dual(Level):
             assert tangent is not None
             base = target if target._base is None else target._base
             blank = tangent.new_empty_strided(base.shape, base.stride(), dtype=base.dtype, device=base.device)
-            graph.tangents(base)[self] = blank.zero_()
+            graph.tangents(base)[self] = math_bits.toggled(blank.zero_(), base._layout.math_bits)
         own: Any = self.tangent_of(target)
         own.zero_() if tangent is None else own.copy_(tangent)
 

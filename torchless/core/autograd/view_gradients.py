@@ -9,7 +9,7 @@ from torchless.core.autograd import graph
 from torchless.core.dispatch.operators import aten_overloads
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.lazy import fusion
-from torchless.core.tensor import Tensor
+from torchless.core.tensor import Tensor, math_bits
 from torchless.core.tensor.layout import Layout, strided
 
 Window = tuple[Layout, int]  # a layout and an offset
@@ -111,12 +111,13 @@ def _as_dtype(flat: Tensor, layout: Layout) -> Tensor:
 
 
 def same_view(other: Tensor, view: Tensor, base: Tensor) -> Tensor:
-    """What `view` is to `base`, of another tensor with the strides of `base`."""
+    """What `view` is to `base`, of another tensor with the strides and bits of `base`."""
     start, origin = (each._offset * each.dtype.itemsize for each in (view, base))
-    flat = other.as_strided((base._layout.span,), (1,))
+    flat = math_bits.toggled(other, base._layout.math_bits).as_strided((base._layout.span,), (1,))
     if view.dtype is not base.dtype:
         flat = aten_overloads("view_as_real")[0](flat) if base.is_complex() else _as_dtype(flat, view._layout)
-    return flat.as_strided(view.shape, view.stride(), flat._offset + (start - origin) // view.dtype.itemsize)
+    window = flat.as_strided(view.shape, view.stride(), flat._offset + (start - origin) // view.dtype.itemsize)
+    return math_bits.toggled(window, view._layout.math_bits)
 
 
 class _Region:
@@ -162,6 +163,10 @@ def to_parent(gradient: Tensor, view: Window, parent: Window) -> Tensor:
     """The gradient of one window on a storage, given that of another."""
     if not view[0].numel or not parent[0].numel:
         return gradient.new_zeros(parent[0].shape, dtype=parent[0].dtype)
+    if view[0].math_bits or parent[0].math_bits:  # each bit is its own adjoint
+        of_memory = math_bits.resolved(math_bits.toggled(gradient, view[0].math_bits))
+        found = to_parent(of_memory, (view[0].plain, view[1]), (parent[0].plain, parent[1]))
+        return math_bits.toggled(found, parent[0].math_bits)
     (layout, summed), (outer, _) = _without_repeats(view[0]), _without_repeats(parent[0])
     gradient = gradient.sum(summed, keepdim=True) if summed else gradient
     coincide = (layout.span, layout.dtype, view[1]) == (outer.span, outer.dtype, parent[1])

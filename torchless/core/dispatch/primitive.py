@@ -12,7 +12,7 @@ from torchless.core.dispatch import operators, state
 from torchless.core.dispatch.operators import OpOverload, OpOverloadPacket
 from torchless.core.dispatch.schema import Call, Schema
 from torchless.core.dispatch.state import Hollow, active, intercepts, tensors_in, thread
-from torchless.core.tensor import Tensor, tracking
+from torchless.core.tensor import Tensor, math_bits, tracking
 from torchless.core.tensor.thread_state import mode
 
 Function = Callable[..., Any]
@@ -38,6 +38,8 @@ class Primitive:
     """For an op whose arguments are not ATen's: the ATen name and call that `spelling(*args)` shows in their place."""
     aliases: bool = False
     """Whether the result is a view of the first argument, or the argument itself. `backward` is then always called."""
+    applies_bits: bool = False
+    """Whether it applies its operands' conjugate and negative bits itself. Otherwise it gets them resolved."""
     random: bool = False
     shown: bool = True
     """False for one that modes and subclasses see decomposed, as in PyTorch."""
@@ -50,6 +52,10 @@ class Primitive:
         """A decorator, for a rule that stands after its op."""
         self.backward = rule
         return rule
+
+    def needs_resolved(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        has_bits = math_bits.found_in(args) or math_bits.found_in(kwargs.values())
+        return has_bits and not self.aliases and not self.applies_bits
 
     def as_aten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[OpOverload, Call] | None:
         names = self.names
@@ -87,6 +93,8 @@ def primitive(*names: str, composed: bool = False, **rules: Any) -> Callable[[Fu
 
         @functools.wraps(kernel)
         def call(*args: Any, **kwargs: Any) -> Any:
+            if math_bits.in_use and record.needs_resolved(args, kwargs):
+                args, kwargs = _resolved(args, kwargs)
             if active and (intercepts(*args, *kwargs.values()) or (record.random and _level_for_random())):
                 return dispatch(record, *by_position(args, kwargs))
             if not mode.enabled or not tracking(*args, *kwargs.values()) or (composed and record.backward is None):
@@ -106,7 +114,7 @@ def primitive(*names: str, composed: bool = False, **rules: Any) -> Callable[[Fu
 
 
 def inline_primitive(*names: str, **rules: Any) -> Callable[[Function], Any]:
-    """For a hot op that spares itself the wrapper: it calls `dispatch`, and its own backward rule."""
+    """For a hot op that spares itself the wrapper: it resolves its operands, and calls `dispatch` and its rule."""
 
     def declare(function: Function) -> Any:
         record = Primitive(function, names, **rules)
@@ -114,6 +122,10 @@ def inline_primitive(*names: str, **rules: Any) -> Callable[[Function], Any]:
         return operators.implements(*names)(function)
 
     return declare
+
+
+def _resolved(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    return math_bits.resolved(args), {name: math_bits.resolved(value) for name, value in kwargs.items()}
 
 
 def recorded(record: Primitive, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -130,6 +142,8 @@ def _level_for_random() -> state.Level | None:
 
 def dispatch(record: Primitive, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a primitive that `state.intercepts`."""
+    if math_bits.in_use and record.needs_resolved(args, kwargs):
+        args, kwargs = _resolved(args, kwargs)
     tensors, levels = tensors_in((*args, *kwargs.values()) if kwargs else args), thread.levels
     for level in reversed(levels):
         if any(map(level.owns, tensors)) or (record.random and level.takes_random_ops()):

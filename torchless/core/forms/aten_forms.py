@@ -11,7 +11,7 @@ from typing import Any
 from torchless.core.dispatch import batching, operators, state
 from torchless.core.dispatch.operators import COMPOSITE, OpOverload
 from torchless.core.dispatch.primitive import show
-from torchless.core.tensor import devices, tracking
+from torchless.core.tensor import devices, math_bits, tracking
 
 _OPERATORS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "bitwise_not"}
 _OPERATORS |= {name: f"bitwise_{name}" for name in ("and", "or", "xor")}
@@ -40,7 +40,7 @@ def shown_whole(form: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     tensors = state.tensors_in((*args, *kwargs.values()))
     if not state.is_watched(tensors) or not (overloads := _overloads(form)):
         return NotImplemented
-    if state.level_of(tensors) or batching.open_batches():
+    if state.level_of(tensors) or batching.open_batches() or math_bits.found_in(tensors):
         return NotImplemented
     is_factory, named = any(each.name == "pin_memory" for each in overloads[0]._schema.arguments), dict(kwargs)
     if not is_factory and tracking(*tensors):

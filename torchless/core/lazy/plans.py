@@ -259,6 +259,7 @@ def make_plan(
     """`arguments` has (position in the recipe, shape or None) for each of the kernel's.
     See `fusion.launch` for the rest.
     """
+    assert not any(isinstance(entry, Layout) and entry.math_bits for entry in recipe), "an operand was not resolved"
     backend = recipe[0].backend if computes(recipe[0].backend, *_dtypes_in(recipe)) else host
     sizes, shape_at = _Sizes(kernel not in FOR_ANY_SIZE), dict(arguments)
     described = _describe(recipe, [shape_at.get(position) for position in range(len(recipe))], batch, sizes)

@@ -14,7 +14,7 @@ from torchless.core.ops.views import detach
 from torchless.core.primitives import untyped_storage, writing
 from torchless.core.primitives.factories import shape_of
 from torchless.core.primitives.pinning import pin
-from torchless.core.tensor import Tensor, memory_formats
+from torchless.core.tensor import Tensor, math_bits, memory_formats
 from torchless.core.tensor.layout import Layout, packed_strides, sizes_of, strided
 from torchless.core.tensor.storage import Storage, pinned
 from torchless.errors import UnsupportedError
@@ -100,6 +100,7 @@ def data_ptr(input: Tensor) -> int:
 @op("Tensor.is_set_to")
 def is_set_to(input: Tensor, tensor: Tensor) -> bool:
     same_start = input._storage is tensor._storage and input._offset == tensor._offset
+    same_start = same_start and not math_bits.found_in((input, tensor))  # PyTorch compares their resolved copies
     return same_start and input.shape == tensor.shape and input.stride() == tensor.stride()
 
 
@@ -144,7 +145,7 @@ def set_(input: Tensor, source: Any = None, storage_offset: int = 0, size: Any =
         layout = strided(size, stride, dtype, device)
         if layout.numel and (needed := layout.nbytes + offset * dtype.itemsize) > whole._storage.nbytes:
             fusion.resize(whole._storage, needed, device)
-    _repoint(input, whole._storage, layout, offset)
+    _repoint(input, whole._storage, math_bits.with_bits(layout, input._layout.math_bits), offset)
     return input
 
 
@@ -160,7 +161,7 @@ def resize_(
             raise UnsupportedError("torchless cannot resize a mapped tensor in place. Use reshape or new_empty")
         layout = memory_formats.in_format(shape, input.dtype, input.device, memory_format)
         writing.resize(input, shape)
-        input._layout = layout
+        input._layout = math_bits.with_bits(layout, input._layout.math_bits)
     return input
 
 

@@ -1,4 +1,4 @@
-"""Making and conjugating complex tensors. A conjugate is computed at once, so no tensor is ever a lazy one."""
+"""Making and conjugating complex tensors."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from typing import Any
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.ops.elementwise import require_tensors
+from torchless.core.ops.views import of_wholes
 from torchless.core.primitives import writing
 from torchless.core.primitives.pointwise import elementwise
+from torchless.core.primitives.viewing import view_of, view_primitive
 from torchless.core.tensor import Tensor, dtypes
+from torchless.core.tensor.math_bits import CONJUGATE, NEGATIVE, with_bits
 from torchless.mappings.elementwise import complex_functions
 from torchless.mappings.language.declare import everywhere
 
@@ -44,10 +47,52 @@ def polar(abs: Tensor, angle: Tensor, *, out: Tensor | None = None) -> Tensor:
     return _from_reals(complex_functions.polar, abs, angle, out)
 
 
-@op("conj", *everywhere("conj_physical"))
+def _toggling(input: Tensor, bit: int, view: Any) -> Tensor:
+    own = input._layout
+    return view_of(input, with_bits(own, own.math_bits ^ bit), input._offset, view)
+
+
+@op("_conj")
+@view_primitive("_conj", node="Conj", adjoint=lambda gradient, _: conj(gradient), batching=of_wholes)
+def _conj(input: Tensor) -> Tensor:
+    if not input._layout.dtype.is_complex:
+        raise RuntimeError(f"only a complex tensor has a conjugate view, and this one is {input.dtype}")
+    return _toggling(input, CONJUGATE, _conj)
+
+
+@op("_neg_view")
+@view_primitive("_neg_view", node="NegView", adjoint=lambda gradient, _: -gradient, batching=of_wholes)
+def _neg_view(input: Tensor) -> Tensor:
+    if input._layout.dtype is dtypes.bool:
+        raise NotImplementedError("a tensor of booleans cannot be negated")
+    return _toggling(input, NEGATIVE, _neg_view)
+
+
+@op("conj")
 def conj(input: Tensor) -> Tensor:
+    return _conj(input) if input._layout.dtype.is_complex else input
+
+
+@op("_conj_physical", *everywhere("conj_physical"))
+def conj_physical(input: Tensor) -> Tensor:
     return elementwise(complex_functions.conjugate)(input) if input._layout.dtype.is_complex else input
 
 
-op("is_conj", "is_neg")(lambda input: False)
-op("resolve_conj", "resolve_neg")(lambda input: input)
+@op("is_conj")
+def is_conj(input: Tensor) -> bool:
+    return bool(input._layout.math_bits & CONJUGATE)
+
+
+@op("is_neg")
+def is_neg(input: Tensor) -> bool:
+    return bool(input._layout.math_bits & NEGATIVE)
+
+
+@op("resolve_conj")
+def resolve_conj(input: Tensor) -> Tensor:
+    return input.clone() if is_conj(input) else input
+
+
+@op("resolve_neg")
+def resolve_neg(input: Tensor) -> Tensor:
+    return input.clone() if is_neg(input) else input

@@ -37,13 +37,15 @@ def _passes_gradient(name: str) -> Function:
 
 
 @op("clone")
-@primitive("clone", backward=_passes_gradient("Clone"), forward=forward.linear, batching=_copy_each)
+@primitive("clone", backward=_passes_gradient("Clone"), forward=forward.linear, batching=_copy_each, applies_bits=True)
 def clone(input: Tensor, *, memory_format: memory_formats.memory_format | None = None) -> Tensor:
     own = input._layout
     return copied(input, memory_formats.like(own, own.dtype, own.device, memory_format))
 
 
-@primitive("_to_copy", backward=_passes_gradient("ToCopy"), forward=forward.linear, batching=_copy_each)
+@primitive(
+    "_to_copy", backward=_passes_gradient("ToCopy"), forward=forward.linear, batching=_copy_each, applies_bits=True
+)
 def _to_copy(
     input: Tensor,
     *,
@@ -161,7 +163,7 @@ def copy_(input: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
     if not isinstance(src, Tensor):
         return fill_(input, src)
     if src._layout.device is input._layout.device or (active and intercepts(input, src)):
-        writing.require_apart(input, src, may_coincide=True)
+        writing.require_apart(input, src, may_coincide=True, is_copy=True)
         return writing.write(input, src)
     same_shape = src._layout.shape == input._layout.shape
     arrived = memory_formats.like((input if same_shape else src)._layout, input.dtype, input.device)
@@ -186,7 +188,7 @@ def fill_(input: Tensor, value: Any) -> Tensor:
             value,
         )
         return input
-    return writing.write(input, filled(value, own if own.dense else packed((), own.dtype, own.device)), True)
+    return writing.write(input, filled(value, own.plain if own.dense else packed((), own.dtype, own.device)), True)
 
 
 @op("torch.fill")

@@ -53,6 +53,8 @@ def dlpack_device(input: Tensor) -> tuple[int, int]:
 def to_capsule(input: Tensor, *, stream: Any = None, **options: Any) -> Any:
     if input.requires_grad:
         raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
+    if input._layout.math_bits:
+        raise BufferError("Can't export a conjugate or negative view, use tensor.resolve_conj() or resolve_neg()")
     place = dlpack_device(input)
     if options.get("dl_device") == (_CPU, 0) != place:
         if options.get("copy") is False:
@@ -86,6 +88,8 @@ def _cuda_array_interface(input: Tensor) -> dict[str, Any]:
         raise AttributeError(f"a tensor on {input.device} is not in CUDA's memory, so it has no CUDA array interface")
     if input.requires_grad:
         raise RuntimeError("A tensor that requires grad has no __cuda_array_interface__. Use tensor.detach().")
+    if input._layout.math_bits:
+        raise RuntimeError("A conjugate or negative view has no __cuda_array_interface__. Use tensor.clone().")
     interface = sharing.exported(input) | {"version": 2}
     return interface if input.dtype._numpy else interface | {"typestr": f"<V{input.dtype.itemsize}"}
 
@@ -105,6 +109,8 @@ class _Offer:
 
 @op("torch.from_dlpack")
 def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None) -> Tensor:
+    if isinstance(ext_tensor, Tensor) and ext_tensor.is_conj():
+        raise BufferError("Can't export a conjugate view, use tensor.resolve_conj()")
     shared = ext_tensor.detach() if isinstance(ext_tensor, Tensor) else _imported(ext_tensor)
     result = shared.to(device, copy=bool(copy))
     if copy is False and result is not shared:

@@ -47,7 +47,7 @@ def cholesky_ex(input: Tensor, *, upper: bool = False, check_errors: bool = Fals
     L, info = _lower_factor(input.mH if upper else input, is_mirrored=upper)
     if check_errors:
         raise_on_failure("linalg.cholesky", info, _NOT_DEFINITE)
-    return return_types.linalg_cholesky_ex((L.mH if upper else L, info))
+    return return_types.linalg_cholesky_ex((L.mH.resolve_conj() if upper else L, info))
 
 
 def _cholesky_tangent(
@@ -191,7 +191,7 @@ def lu(A: Tensor, *, pivot: bool = True) -> Any:
 def linalg_lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoint: bool = False) -> Tensor:
     require_system("linalg.lu_solve", LU, B, left)
     if not left:
-        return linalg_lu_solve(LU, pivots, B.mH, adjoint=not adjoint).mH
+        return linalg_lu_solve(LU, pivots, B.mH, adjoint=not adjoint).mH.resolve_conj()
     P = _permutation(LU, pivots)
     if adjoint:
         return P @ solve_triangular(LU.mH, solve_triangular(LU.mH, B, upper=False), upper=True, unitriangular=True)
@@ -341,4 +341,4 @@ def ormqr(input: Tensor, input2: Tensor, input3: Tensor, left: bool = True, tran
         )
     if left:
         return _reflected("ormqr", input, input2, input3, transpose)
-    return _reflected("ormqr", input, input2, input3.mH, not transpose).mH
+    return _reflected("ormqr", input, input2, input3.mH, not transpose).mH.resolve_conj()

@@ -65,7 +65,7 @@ def _transformed(name: str, input: Tensor, s: Any, dim: Any, norm: str | None) -
     last, length = lengths.popitem() if real else (0, 0)
     if real == "input":
         values = _along(last, length, fourier.from_real, values)
-        values = values.conj() if swapped else values
+        values = values.conj_physical() if swapped else values
     for other, size in lengths.items():
         values = _along(other, size, fourier.transform, values.to(values.dtype.to_complex()), inverse)
     if real == "result":

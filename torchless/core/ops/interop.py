@@ -16,7 +16,7 @@ from torchless.core.dispatch.state import active, intercepts
 from torchless.core.forms.registry import op
 from torchless.core.lazy import fusion
 from torchless.core.primitives.transfer import as_array, to_array
-from torchless.core.tensor import Tensor, devices, dtypes, wrap
+from torchless.core.tensor import Tensor, devices, dtypes, math_bits, wrap
 from torchless.core.tensor.layout import packed, strided
 from torchless.core.tensor.storage import borrow
 
@@ -70,7 +70,7 @@ def frombuffer(buffer: Any, *, dtype: Any, count: int = -1, offset: int = 0, req
 @op("Tensor.numpy")
 def numpy(input: Tensor, *, force: bool = False) -> np.ndarray:
     if force:
-        input = input.detach().cpu()
+        input = math_bits.resolved(input.detach().cpu())
     if input._layout.device is not devices.CPU:
         raise TypeError(
             f"can't convert {input.device} device type tensor to numpy. "
@@ -78,6 +78,9 @@ def numpy(input: Tensor, *, force: bool = False) -> np.ndarray:
         )
     if graph.tracking(input):
         raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
+    if input._layout.math_bits:
+        kind, remedy = ("conjugate", "resolve_conj") if input.is_conj() else ("negative", "resolve_neg")
+        raise RuntimeError(f"Can't call numpy() on Tensor that has {kind} bit set. Use tensor.{remedy}().numpy().")
     if input._layout.dtype._numpy is None:
         raise TypeError(f"Got unsupported ScalarType {input.dtype._label}")
     if input._layout.numel:
@@ -131,7 +134,7 @@ def item(input: Tensor) -> Any:
         raise RuntimeError(f"a Tensor with {own.numel} elements cannot be converted to Scalar")
     if active and intercepts(input):
         return dispatch(item.primitive, (input,), {})
-    if own.device is devices.CPU and (read := _READERS.get(own.dtype)):
+    if own.device is devices.CPU and not own.math_bits and (read := _READERS.get(own.dtype)):
         block = input._storage.block or fusion.readable(input._storage)
         return read(block.array, input._offset * own.dtype.itemsize)[0]
     if own.backend is None:

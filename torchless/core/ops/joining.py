@@ -17,7 +17,17 @@ from torchless.core.lazy import fusion, launch
 from torchless.core.ops.reshaping import at_least, meshgrid
 from torchless.core.ops.views import select, unsqueeze
 from torchless.core.primitives.pointwise import filled
-from torchless.core.tensor import Tensor, allocated, devices, dtypes, memory_formats, strides, uninitialised, wrap
+from torchless.core.tensor import (
+    Tensor,
+    allocated,
+    devices,
+    dtypes,
+    math_bits,
+    memory_formats,
+    strides,
+    uninitialised,
+    wrap,
+)
 from torchless.core.tensor.layout import SEQUENCES, Layout, packed, wrap_dim
 from torchless.engine.runtime.device import Launch
 from torchless.mappings.kernels.common.copy_loops import store
@@ -100,6 +110,8 @@ def _cat_each(call: Function, batch: Batch, tensors: Sequence[Tensor], dim: int)
 @inline_primitive("cat.default", backward=_record_cat, forward=_join_tangents, batching=_cat_each)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     layout, dim, windows = _joined(dim, *[tensor._layout for tensor in _checked("cat", tensors)])
+    if math_bits.in_use and math_bits.found_in(tensors):
+        tensors = math_bits.resolved(list(tensors))
     if active and intercepts(tensors):
         return dispatch(cat.primitive, (tensors, dim), {})
     result, step = allocated(layout) if layout.backend else uninitialised(layout), layout.strides[dim]

@@ -18,7 +18,7 @@ from torchless.core.forms.registry import OPS, op
 from torchless.core.ops import views
 from torchless.core.primitives.pointwise import copied
 from torchless.core.primitives.viewing import in_zeros, placed, view_of, view_primitive
-from torchless.core.tensor import Tensor, dtypes, memory_formats, strides
+from torchless.core.tensor import Tensor, dtypes, math_bits, memory_formats, strides
 from torchless.core.tensor.layout import Size, broadcast_shapes, packed, sizes_of, strided, wrap_dim
 from torchless.errors import UnsupportedError
 
@@ -103,8 +103,13 @@ def view_as_real(input: Tensor) -> Tensor:
     own = input._layout
     if not own.dtype.is_complex:
         raise RuntimeError("view_as_real is only supported for complex tensors")
+    if own.math_bits & math_bits.CONJUGATE:
+        raise RuntimeError(
+            "view_as_real cannot view a conjugate view, whose memory does not hold its values. Call resolve_conj() "
+            "first, which makes a copy."
+        )
     layout = strided((*own.shape, 2), (*(2 * step for step in own.strides), 1), own.dtype.to_real(), own.device)
-    return view_of(input, layout, 2 * input._offset, view_as_real)
+    return view_of(input, math_bits.with_bits(layout, own.math_bits), 2 * input._offset, view_as_real)
 
 
 @op("torch.view_as_complex")
@@ -120,19 +125,27 @@ def view_as_complex(input: Tensor) -> Tensor:
         raise RuntimeError("Tensor must have a storage_offset, and strides but the last, divisible by 2")
     steps = tuple(step // 2 for step in own.strides[:-1])
     layout = strided(own.shape[:-1], steps, own.dtype.to_complex(), own.device)
-    return view_of(input, layout, input._offset // 2, view_as_complex)
+    return view_of(input, math_bits.with_bits(layout, own.math_bits), input._offset // 2, view_as_complex)
+
+
+def _part(input: Tensor, index: int) -> Tensor:
+    """The imaginary part of a conjugate view is a negative view."""
+    if not input._layout.math_bits & math_bits.CONJUGATE:
+        return views.select(view_as_real(input), -1, index)
+    pairs = view_as_real(input.conj())
+    return views.select(pairs._neg_view() if index else pairs, -1, index)
 
 
 @op("torch.real")
 def real(input: Tensor) -> Tensor:
-    return views.select(view_as_real(input), -1, 0) if input.dtype.is_complex else input
+    return _part(input, 0) if input.dtype.is_complex else input
 
 
 @op("torch.imag")
 def imag(input: Tensor) -> Tensor:
     if not input.dtype.is_complex:
         raise RuntimeError("imag is not implemented for tensors with non-complex dtypes.")
-    return views.select(view_as_real(input), -1, 1)
+    return _part(input, 1)
 
 
 def _part_property(name: str) -> property:
@@ -327,10 +340,11 @@ for _name in ("squeeze", "unsqueeze", "t", "transpose", "swapdims", "swapaxes", 
 for _view in (
     *(views.as_strided, views.expand, views.permute, views.select, views.split, views.split_with_sizes, views.squeeze),
     *(views.t, views.transpose, views.unbind, views.unfold, views.unsqueeze, views.detach),
-    *(diagonal, view_as_real, view_as_complex),
+    *(diagonal, view_as_complex),
 ):
     op(f"torch.{_view.__name__}_copy")(_copying_form(_view))
 op("torch.view_copy")(_copying_form(lambda input, *args, **kwargs: input.contiguous().view(*args, **kwargs)))
+op("torch.view_as_real_copy")(_copying_form(lambda input: view_as_real(math_bits.resolved(input))))
 op("narrow_copy")(_copying_form(_narrowed_for_copy))
 op("torch.slice_copy")(_copying_form(views.sliced))
 op("torch.alias_copy")(_copying_form(lambda input: input))

@@ -73,6 +73,11 @@ def alias(input: Tensor) -> Tensor:
 @primitive("view.dtype", aliases=True, batching=of_wholes)
 def _reinterpreted(input: Tensor, dtype: dtypes.dtype) -> Tensor:
     layout, old, new = input._layout, input.dtype.itemsize, dtype.itemsize
+    if layout.math_bits:
+        raise RuntimeError(
+            "A conjugate or negative view cannot be viewed as a dtype, since its memory does not hold its values. "
+            "Call resolve_conj() or resolve_neg() first."
+        )
     shape, steps = list(layout.shape), list(layout.strides)
     if old != new:
         if not shape or steps[-1] != 1:
@@ -397,7 +402,7 @@ def as_strided(input: Tensor, size: Any, stride: Any, storage_offset: int | None
         raise RuntimeError(
             f"as_strided: sizes {list(size)}, strides {list(stride)} and offset {offset} must agree and not be negative"
         )
-    layout = strides.like(input._layout, size, stride)
+    layout = input._layout.restrided(size, stride)
     if layout.numel and (needed := layout.nbytes + offset * layout.dtype.itemsize) > input._storage.nbytes:
         raise RuntimeError(
             f"setStorage: sizes {list(size)}, strides {list(stride)} and storage offset {offset}, requiring a "

@@ -17,7 +17,7 @@ from torchless.core.lazy import fusion
 from torchless.core.lazy.fusion import Number, Pending
 from torchless.core.lazy.plans import Step, computes, make_plan
 from torchless.core.primitives import direct
-from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, uninitialised
+from torchless.core.tensor import Tensor, devices, dtypes, math_bits, memory_formats, uninitialised
 from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, broadcast_shapes, expanded, packed, result_order
 from torchless.engine.codegen import gradient
 from torchless.engine.codegen.builder import Builder
@@ -132,13 +132,26 @@ def _broadcast(function: Callable[..., Tensor], batch: Batch, *operands: Any) ->
     return function(*wholes)
 
 
+@functools.cache
+def _applying_bits(step: Step, bits: tuple[int, ...]) -> Step:
+    """`step` on the memory of operands that have these conjugate and negative bits."""
+
+    def shown(value: Any, own: int) -> Value:
+        value = value.conj() if own & math_bits.CONJUGATE else value
+        return -value if own & math_bits.NEGATIVE else value
+
+    return Step(f"bits{bits}({step.key})", lambda k, values: step.compute(k, [*map(shown, values, bits)]), step.dtype)
+
+
 class Call:
     """A formula on operands of given layouts; a number's place has None. `run` takes the operands."""
 
     def __init__(self, formula: Formula, name: str | None, layouts: Sequence[Layout | None], result: Layout) -> None:
         """Without a `name`, autograd is not told."""
         self.formula, self.name, self.result = formula, name, result
-        self.views = [layout and expanded(layout, result.shape) for layout in layouts]
+        self.views = [layout and expanded(layout.plain, result.shape) for layout in layouts]
+        bits = tuple(layout.math_bits if layout else 0 for layout in layouts)
+        self.step = _applying_bits(formula.step, bits) if any(bits) else formula.step
         self.number_types = [_NUMBER_TYPES[dtype._kind] for dtype in formula.operand_dtypes]
         # Deferred, a step that the CPU does for a GPU would take its reader's kernel along.
         self.immediate = result.backend is not None and (
@@ -154,7 +167,7 @@ class Call:
     def direct(self) -> Callable[..., Tensor]:
         """The short way for small tensors: one plan, with nothing folded in."""
         entries = [view or dtype for view, dtype in zip(self.views, self.formula.operand_dtypes, strict=True)]
-        recipe = (self.result, *entries, (self.formula.step, *range(1, len(entries) + 1)))
+        recipe = (self.result, *entries, (self.step, *range(1, len(entries) + 1)))
         arguments = ((0, None), (len(recipe) - 1, self.result.shape))
         plan = make_plan(store, recipe, arguments, len(self.result.shape), None, ())
         numbers = [None if view else convert for view, convert in zip(self.views, self.number_types, strict=True)]
@@ -183,12 +196,12 @@ class Call:
                 if unpacks and operand._storage.is_left_to_us():
                     is_volatile = False
                 elif unpacks or own.numel * 16 <= view.numel:
-                    operand, is_volatile = _snapshot(own)(operand), False
+                    operand, is_volatile = _snapshot(own.plain)(operand), False
                     view = expanded(operand._layout, view.shape)
             # A small view must not keep a large storage alive.
             now = now or is_volatile or operand._storage.nbytes > 8 * max(self.result.nbytes, 1 << 20)
             sources.append((operand._storage, view, operand._offset))
-        fusion.defer(result._storage, Pending(self.formula.step, self.result, sources))
+        fusion.defer(result._storage, Pending(self.step, self.result, sources))
         if now:
             fusion.readable(result._storage)
 

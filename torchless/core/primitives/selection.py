@@ -20,7 +20,7 @@ from torchless.core.lazy.plans import computes
 from torchless.core.primitives import atomic_sums, index_errors, settings, writing
 from torchless.core.primitives.pointwise import copied, filled
 from torchless.core.primitives.transfer import from_array, to_array
-from torchless.core.tensor import Tensor, devices, dtypes, empty, strides, uninitialised, wrap
+from torchless.core.tensor import Tensor, devices, dtypes, empty, math_bits, strides, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, Shape, expanded, packed, result_order, strided
 from torchless.mappings.kernels.common import gather_scatter
 
@@ -95,13 +95,13 @@ def _layouts(selection: Selection, dtype: dtypes.dtype, values: Layout, tensor: 
 
 def _broadcast(selection: Selection, index: Layout) -> Layout:
     leading = expanded(index, selection.shape[: len(selection.shape) - selection.trailing])
-    return strides.like(index, selection.shape, leading.strides + (0,) * selection.trailing)
+    return index.restrided(selection.shape, leading.strides + (0,) * selection.trailing)
 
 
 @strides.cached
 def _layout_like_operands(selection: Selection, tensor: Layout, *indices: Layout) -> Layout:
     steps = [0 if dim is None else tensor.strides[dim] for dim in selection.follows]
-    operands = [strides.like(tensor, selection.shape, steps), *(_broadcast(selection, index) for index in indices)]
+    operands = [tensor.restrided(selection.shape, steps), *(_broadcast(selection, index) for index in indices)]
     return packed(selection.shape, tensor.dtype, tensor.device, result_order(operands))
 
 
@@ -181,6 +181,8 @@ def _stands_alone(target: Tensor, *operands: Tensor) -> bool:
 def write(target: Tensor, selection: Selection, indices: Any, values: Tensor, kind: str = "assign") -> Tensor:
     """Combine `values` into the selected elements in place, by `assign`, `sum`, `prod`, `amax` or `amin`."""
     is_tracked = graph.tracking(target, values)
+    if math_bits.in_use and math_bits.found_in((target, values, *indices)):
+        return writing.in_place(written, target, selection, indices, values, kind)
     if is_tracked and not active and kind in ("assign", "sum") and _stands_alone(target, values, *indices):
         # These gradients need none of the old values, so only the selected elements are touched.
         view_gradients.require_overwritable(target)

@@ -39,7 +39,8 @@ def moved(source: Tensor, layout: Layout, non_blocking: bool = False) -> Tensor:
 
 def _send(source: Tensor, sent: Layout, result: Tensor, non_blocking: bool) -> None:
     own = source._layout
-    if (own.strides, own.dtype) != (sent.strides, sent.dtype) or (source._offset and not sent.backend.is_host):  # type: ignore[union-attr]
+    is_as_sent = (own.strides, own.dtype) == (sent.strides, sent.dtype) and not own.math_bits
+    if not is_as_sent or (source._offset and not sent.backend.is_host):  # type: ignore[union-attr]
         source = copied(source, sent)
     if observers and (observer := observing.current()):
         if source._offset:  # a recording knows which part of a storage a kernel reads, and not which a transfer does
@@ -72,8 +73,16 @@ after_read_back: list[Callable[[devices.device], None]] = []
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
-    """A numpy view of a CPU tensor, valid while the tensor lives and is not written. Bits, if numpy lacks the dtype."""
+    """A numpy view of a CPU tensor, valid while the tensor lives and is not written. Bits, if numpy lacks the dtype.
+
+    Of a conjugate or negative view it is a read-only copy.
+    """
     layout = tensor._layout
+    if layout.math_bits:
+        resolved = copied(graph.alias(tensor), memory_formats.like(layout, layout.dtype, layout.device))
+        values = as_array(resolved).copy()
+        values.flags.writeable = False
+        return values
     size = layout.dtype.itemsize
     kind = layout.dtype._numpy or dtypes.UNSIGNED[size]._numpy
     if not layout.numel:

@@ -11,7 +11,8 @@ from torchless.core.dispatch.primitive import Primitive, dispatch
 from torchless.core.dispatch.state import Hollow, active, intercepts
 from torchless.core.dispatch.traits import traits_of
 from torchless.core.lazy import fusion
-from torchless.core.tensor import Tensor, devices, dtypes, wrap
+from torchless.core.primitives.pointwise import copied
+from torchless.core.tensor import Tensor, devices, dtypes, math_bits, memory_formats, wrap
 from torchless.core.tensor.layout import expanded, packed
 from torchless.core.tensor.storage import Storage
 from torchless.mappings.kernels.common.copy_loops import store
@@ -29,14 +30,16 @@ def require_writable(target: Tensor, may_repeat: bool = False) -> None:
         )
 
 
-def require_apart(target: Tensor, *sources: Any, may_coincide: bool = False) -> None:
+def require_apart(target: Tensor, *sources: Any, may_coincide: bool = False, is_copy: bool = False) -> None:
     """PyTorch refuses the overlaps that it can tell at a glance: those of dense tensors.
-    Others are read before the write.
+    Others are read before the write, and so are conjugate and negative views in any op but a copy.
     """
     own = target._layout
     for source in () if isinstance(target._storage, Hollow) else sources:
         if isinstance(source, Tensor) and source._storage is target._storage and own.backend is not None:
             other = source._layout
+            if (own.math_bits or other.math_bits) and not is_copy:
+                continue
             start, other_start = target._offset * own.dtype.itemsize, source._offset * other.dtype.itemsize
             if may_coincide and (start, own.nbytes, own.strides) == (other_start, other.nbytes, other.strides):
                 continue
@@ -65,7 +68,9 @@ def write(target: Tensor, source: Tensor, temporary: bool = False) -> Tensor:
     layout, storage, spare = target._layout, target._storage, source._storage if temporary else None
     broadcast = expanded(source._layout, layout.shape)
     whole = layout.dense and layout.nbytes == storage.nbytes and not storage.exposed and type(storage) is Storage
-    if (
+    if layout.math_bits or broadcast.math_bits:
+        _store_with_bits(target, source)
+    elif (
         whole
         and spare
         and not tracked
@@ -87,6 +92,17 @@ def write(target: Tensor, source: Tensor, temporary: bool = False) -> Tensor:
     if tracked:
         view_gradients.record_write(target, source)
     return target
+
+
+def _store_with_bits(target: Tensor, source: Tensor) -> None:
+    """Each bit is its own inverse, so the target's memory gets the values as its bits would show them."""
+    own = target._layout
+    layout = memory_formats.like(source._layout, own.dtype, source.device)
+    values = copied(wrap(source._storage, source._layout, source._offset), layout)
+    if own.math_bits:
+        values = copied(wrap(values._storage, math_bits.with_bits(layout, own.math_bits)), layout)
+    memory, broadcast = wrap(target._storage, own.plain, target._offset), expanded(layout, own.shape)
+    fusion.launch(store, [memory], wrap(values._storage, broadcast), batch=len(own.shape))
 
 
 def _record_copy(result: Tensor, target: Tensor, source: Tensor) -> None:
@@ -175,4 +191,4 @@ def resize(target: Tensor, shape: tuple[int, ...]) -> None:
     needed = layout.nbytes + target._offset * layout.dtype.itemsize
     if layout.numel and needed > target._storage.nbytes:
         fusion.resize(target._storage, needed, target.device)
-    target._layout = layout
+    target._layout = math_bits.with_bits(layout, target._layout.math_bits)

@@ -93,7 +93,7 @@ def _as_convolution(input: Tensor, sign: int) -> Tensor:
     padded = 1 << (2 * length - 1).bit_length()
     distances = np.minimum(np.arange(padded), np.arange(padded, 0, -1))
     chirp = from_array(np.exp(sign * 1j * np.pi / length * (distances**2 % (2 * length))), input.dtype, input.device)
-    spectrum = _in_passes(resized(input * chirp[:length], padded), -1) * _in_passes(chirp.conj(), -1)
+    spectrum = _in_passes(resized(input * chirp[:length], padded), -1) * _in_passes(chirp.conj_physical(), -1)
     return _in_passes(spectrum, 1)[..., :length] * chirp[:length] / padded
 
 

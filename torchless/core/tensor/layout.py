@@ -57,6 +57,7 @@ class Layout:
         "dense",
         "device",
         "dtype",
+        "math_bits",
         "nbytes",
         "numel",
         "shape",
@@ -66,7 +67,7 @@ class Layout:
         "strides",
     )
 
-    def __init__(self, shape: Shape, strides: Shape, dtype: DType, device: devices.device) -> None:
+    def __init__(self, shape: Shape, strides: Shape, dtype: DType, device: devices.device, math_bits: int = 0) -> None:
         self.size = Size(shape)
         self.shape, self.strides, self.dtype, self.device = (
             tuple(self.size),
@@ -74,6 +75,7 @@ class Layout:
             dtype,
             device,
         )
+        self.math_bits = math_bits
         self.backend = devices.backend(device)
         self.numel = math.prod(self.shape)
         # The number of elements from the first to the last in memory.
@@ -86,6 +88,16 @@ class Layout:
         self.shelf = self.backend.memory.shelf(self.nbytes) if self.backend else []
         self.contiguous = self.is_packed(range(len(shape)))
         self.dense = self.contiguous or self.is_packed(self.order())
+
+    @property
+    def plain(self) -> Layout:
+        """Without its conjugate and negative bits."""
+        return strided(self.shape, self.strides, self.dtype, self.device) if self.math_bits else self
+
+    def restrided(self, shape: Iterable[int], strides: Iterable[int]) -> Layout:
+        """The layout of another view of the same values."""
+        bits = (self.math_bits,) if self.math_bits else ()  # the cache would tell a 0 from no argument
+        return strided(tuple(shape), tuple(strides), self.dtype, self.device, *bits)
 
     def order(self) -> list[int]:
         """The dimensions from outermost in memory to innermost."""
@@ -168,7 +180,7 @@ def expanded(layout: Layout, shape: Shape) -> Layout:
                 f"The expanded size of the tensor ({sizes[dim]}) must match the existing size ({own}) at non-singleton "
                 f"dimension {dim}.  Target sizes: {list(shape)}.  Tensor sizes: {list(layout.shape)}"
             )
-    return strided(tuple(sizes), tuple(strides), layout.dtype, layout.device)
+    return layout.restrided(sizes, strides)
 
 
 def result_order(operands: Sequence[Layout]) -> Shape | None:

@@ -7,17 +7,13 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, packed_strides, strided, wrap_dim, wrap_dims
+from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, packed_strides, wrap_dim, wrap_dims
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def cached(function: Function) -> Function:
     return cast(Function, functools.lru_cache(CACHE_ENTRIES // 4)(function))
-
-
-def like(layout: Layout, shape: Any, strides: Any) -> Layout:
-    return strided(tuple(shape), tuple(strides), layout.dtype, layout.device)
 
 
 @cached
@@ -44,7 +40,7 @@ def reshaped(layout: Layout, shape: Shape) -> Layout | None:
     """None if no strides give that shape without moving values."""
     shape = inferred(shape, layout.numel)
     if not layout.numel or not layout.shape:
-        return layout if shape == layout.shape else like(layout, shape, packed_strides(shape, range(len(shape))))
+        return layout if shape == layout.shape else layout.restrided(shape, packed_strides(shape, range(len(shape))))
     # Each run of dimensions that is evenly spaced in memory must be covered by whole new dimensions.
     strides, dim = [0] * len(shape), len(shape) - 1
     step, run, covered = layout.strides[-1], 1, 1
@@ -59,7 +55,7 @@ def reshaped(layout: Layout, shape: Shape) -> Layout | None:
         if covered != run:
             return None
         step, run, covered = layout.strides[old - 1], 1, 1
-    return like(layout, shape, strides)
+    return layout.restrided(shape, strides)
 
 
 @cached
@@ -67,7 +63,7 @@ def permuted(layout: Layout, dims: Shape) -> Layout:
     if len(dims) != len(layout.shape):
         raise RuntimeError(f"permute: the tensor has {len(layout.shape)} dimensions, and the ordering has {len(dims)}")
     dims = wrap_dims(dims, len(dims))
-    return like(layout, [layout.shape[dim] for dim in dims], [layout.strides[dim] for dim in dims])
+    return layout.restrided([layout.shape[dim] for dim in dims], [layout.strides[dim] for dim in dims])
 
 
 @cached
@@ -81,7 +77,7 @@ def replaced(layout: Layout, dim: int, count: int, *new: tuple[int, int]) -> Lay
     """`layout` with (size, stride) pairs in place of `count` dimensions from `dim` on."""
     shape, strides = list(layout.shape), list(layout.strides)
     shape[dim : dim + count], strides[dim : dim + count] = [size for size, _ in new], [stride for _, stride in new]
-    return like(layout, shape, strides)
+    return layout.restrided(shape, strides)
 
 
 @cached
@@ -95,7 +91,7 @@ def squeezed(layout: Layout, dims: Shape | None) -> Layout:
     rank = len(layout.shape)
     named = range(rank) if dims is None else wrap_dims(dims, rank)
     kept = [dim for dim in range(rank) if layout.shape[dim] != 1 or dim not in named]
-    return like(layout, [layout.shape[dim] for dim in kept], [layout.strides[dim] for dim in kept])
+    return layout.restrided([layout.shape[dim] for dim in kept], [layout.strides[dim] for dim in kept])
 
 
 @cached

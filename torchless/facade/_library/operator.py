@@ -16,6 +16,7 @@ from torchless.core.dispatch.batching import Batch
 from torchless.core.dispatch.operators import OpOverload, OpOverloadPacket
 from torchless.core.dispatch.primitive import show
 from torchless.core.dispatch.schema import Schema
+from torchless.core.tensor import math_bits
 
 Function = Callable[..., Any]
 DEFAULT, COMPOSITE, AUTOGRAD = "CompositeExplicitAutograd", "CompositeImplicitAutograd", "Autograd"
@@ -54,6 +55,8 @@ class Operator(OpOverload):
 
     def evaluate(self, values: list[Any]) -> Any:
         """Takes a value for each of the schema's arguments."""
+        if math_bits.in_use and not self.is_view and math_bits.found_in(values):
+            return self._on_resolved(values)
         (args, kwargs), tensors = self._schema.call(values), state.tensors_in(values)
         places = [tensor.device for tensor in tensors] or [value for value in values if isinstance(value, torch.device)]
         kind = max((place.type for place in places), key=("cpu", "cuda", "meta").index, default="cpu")
@@ -80,6 +83,17 @@ class Operator(OpOverload):
             raise NotImplementedError(f"Could not run '{self.name()}' with arguments from the '{key}' backend")
         with graph.grad_enabled(graph.mode.enabled and not self._opaque):
             return kernel(*args, **kwargs)
+
+    def _on_resolved(self, values: list[Any]) -> Any:
+        """A kernel may read memory itself, so it gets copies of conjugate and negative views. Its writes go back."""
+        copies = math_bits.resolved(values)
+        result = self.evaluate(copies)
+        for argument, given, copies_of in zip(self._schema.arguments, values, copies):
+            for tensor, copy in zip(state.tensors_in([given]), state.tensors_in([copies_of])):
+                if argument.is_write and copy is not tensor:
+                    tensor.copy_(copy)
+                    result = tensor if result is copy else result
+        return result
 
     def split(self, values: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The positional and the keyword-only ones, defaults included."""

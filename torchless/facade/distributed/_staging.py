@@ -26,7 +26,8 @@ class Staged:
         if hasattr(tensor, "_local_tensor"):
             raise TypeError("A collective takes plain tensors, not a DTensor. Use its to_local() or redistribute()")
         self._tensor = self.host = tensor.data
-        if tensor.device.type != "cpu" or not tensor.is_contiguous() or dtype not in (None, tensor.dtype):
+        is_flat = tensor.is_contiguous() and not tensor._layout.math_bits
+        if tensor.device.type != "cpu" or not is_flat or dtype not in (None, tensor.dtype):
             self.host = empty(tensor.shape, dtype or tensor.dtype, CPU)
             if read:
                 self.host.copy_(self._tensor)

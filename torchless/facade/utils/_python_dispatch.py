@@ -8,7 +8,6 @@ import torch
 from torchless.core.dispatch import state
 from torchless.core.dispatch.state import thread
 from torchless.core.primitives.viewing import share_counter
-from torchless.core.tensor import strides
 
 
 class TorchDispatchMode:
@@ -112,7 +111,7 @@ def return_and_correct_aliasing(func: Any, args: Any, kwargs: Any, out: Any) -> 
                 stand_in.as_strided(args[0].shape, args[0].stride(), args[0].storage_offset()), *args[1:], **kwargs
             )
         args[0]._layout, args[0]._offset = (
-            strides.like(args[0]._layout, changed.shape, changed.stride()),
+            args[0]._layout.restrided(changed.shape, changed.stride()),
             changed._offset,
         )
     given = dict(zip((argument.name for argument in schema.arguments), args)) | (kwargs or {})

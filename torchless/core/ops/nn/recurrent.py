@@ -10,7 +10,7 @@ from torchless.core.forms import torch_function
 from torchless.core.lazy import fusion
 from torchless.core.ops.nn.common import F, ops
 from torchless.core.routes import panels
-from torchless.core.tensor import Tensor, dtypes
+from torchless.core.tensor import Tensor, dtypes, math_bits
 from torchless.mappings.kernels.cpu import recurrent_sweeps
 from torchless.mappings.kernels.cpu.recurrent_sweeps import WIDEST, Activations, next_state
 
@@ -52,7 +52,7 @@ def sweep(
 
 def _suits_kernel(weight: Any, *others: Any) -> bool:
     tensors = [tensor for tensor in (weight, *others) if tensor is not None]
-    if active or torch_function.overriders(tensors):
+    if active or torch_function.overriders(tensors) or math_bits.found_in(tensors):
         return False
     is_small = len(weight) <= WIDEST and 2 <= weight.shape[1] <= _CACHED_WEIGHTS // len(weight)
     return is_small and all(tensor.is_cpu and tensor.dtype is dtypes.float32 for tensor in tensors)

@@ -77,7 +77,7 @@ def _linear_in_first(call: Call, result: Tensor) -> Signature:
     return _alike(call, result, linear=[{0}] * (isinstance(call.self, Tensor) and not vars(call).get("rounding_mode")))
 
 
-@rule("clone detach alias _to_copy")
+@rule("clone detach alias _to_copy _conj _neg_view")
 def _copy(call: Call, result: Tensor) -> Signature:
     same = result.dtype == call.self.dtype
     linear = same or (result.is_floating_point() and call.self.is_floating_point())
