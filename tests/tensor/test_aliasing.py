@@ -126,3 +126,9 @@ def test_overlap_is_allowed(name, expect):
     x = torch.arange(9.0).view(3, 3)
     ALLOWED[name](x)
     expect(x)
+
+
+def test_ops_that_change_nothing_copy_or_not_as_in_pytorch(expect):
+    x = torch.ones(2, 2, dtype=torch.complex64)
+    results = [x.sum_to_size(2, 2), x.to("cpu:0"), torch.fft.fftn(x, dim=()), torch.nested.as_nested_tensor(x)[0]]
+    expect([(result is x, result.data_ptr() == x.data_ptr()) for result in results])

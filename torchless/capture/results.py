@@ -11,6 +11,7 @@ from torchless.capture.guards.reach import Reach
 from torchless.capture.recorder import Recorder
 from torchless.capture.reports import Declined, Reason
 from torchless.capture.tape import Slot
+from torchless.core.autograd import graph
 from torchless.core.lazy import fusion
 from torchless.core.tensor import Tensor, wrap
 from torchless.core.tensor.storage import Storage, pinned
@@ -144,12 +145,14 @@ class Results:
         else:
             self.viewed.add(self._recorder.slot(tensor._storage))
         base = None if tensor._base is None else self._base_place(tensor._base)
+        is_cut_off = graph.is_cut_off(tensor)
 
         def make(values: Values, storages: Sequence[Storage]) -> Tensor:
             made = wrap((storages if is_new else values)[position], layout, offset, kind)
             made._counts_writes = counts_writes
             if base is not None:
                 made._base = values[base] if values[base]._base is None else values[base]._base
+                made._viewed_at = None if is_cut_off else made._storage.version
             return made
 
         return make

@@ -99,7 +99,7 @@ NestedTensor.rule("contiguous")(lambda input: input)
 
 
 def as_nested_tensor(ts: Any, dtype: Any = None, device: Any = None, layout: Any = None) -> NestedTensor:
-    """A copy that gradients flow through."""
+    """Gradients flow through it. It is a copy of a list, and a view of one contiguous tensor."""
     members, layout = list(ts), layout or torch.strided
     if not all(isinstance(member, Tensor) for member in members):
         raise TypeError("A nested tensor is made from a list of tensors")
@@ -111,6 +111,8 @@ def as_nested_tensor(ts: Any, dtype: Any = None, device: Any = None, layout: Any
     if layout is torch.jagged and (len({shape[1:] for shape in shapes}) != 1 or not shapes[0]):
         raise RuntimeError(f"The members of a jagged tensor differ only in their first dimension, unlike {shapes}")
     first = members[0] if members else torch.empty(0)
+    if isinstance(ts, Tensor):
+        return NestedTensor.of(ts.to(device, dtype).contiguous().view(-1), shapes, layout)
     flat = [member.reshape(-1).to(device or first.device, dtype or first.dtype) for member in members or [first]]
     return NestedTensor.of(torch.cat(flat), shapes, layout)
 

@@ -320,6 +320,8 @@ class Reach:
         self.tensors.append(place)
         self._facts[_LAYOUT].append(place)
         self._facts[graph.requires_grad].append(place)
+        if tensor._base is not None and graph.requires_grad(tensor):
+            self._facts[graph.has_history].append(place)
         self._reads[_STORAGE, self._storage].append(place)
         for name in self.names.intersection(_TENSOR_FACTS):
             self._facts[_TENSOR_FACTS[name]].append(place)

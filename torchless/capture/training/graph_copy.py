@@ -141,6 +141,7 @@ class GraphCopy:
             _refuse("overwrites a tensor that backward needs")
         copy = object.__new__(Saved)
         copy.values, copy.origin, copy.restore = self._copy(saved.values), self._copy(saved.origin), None
+        copy.source = None
         copy.version = self._substitute(saved.values._storage).version
         return copy
 

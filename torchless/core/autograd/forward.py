@@ -123,7 +123,7 @@ class Dual(Level):
         involved = [*tensors_in((*args, *kwargs.values())), *tangents]
         keeps_history = graph.mode.enabled and any(map(graph.requires_grad, graph.layers(involved)))
         batching.record_inside()
-        with thread_state.changed(enabled=True, inference=False, saved_hooks=None):
+        with thread_state.transforming(), thread_state.changed(saved_hooks=None):
             points = {id(each): graph.differentiable(each, keeps_history) for each in operands}
 
             def swapped(value: Any, swap: Callable[[Tensor], Tensor]) -> Any:

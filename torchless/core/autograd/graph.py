@@ -116,7 +116,7 @@ class History:
 class Attached:
     """What stays with a tensor while its history changes. The hooks are those of a leaf."""
 
-    __slots__ = ("after_accumulation", "grad", "hooks", "retains_grad", "tangents")
+    __slots__ = ("after_accumulation", "grad", "hooks", "retains_grad", "tangents", "version_offset")
 
     def __init__(self) -> None:
         self.grad: Tensor | None = None
@@ -124,6 +124,7 @@ class Attached:
         self.after_accumulation: Hooks = OrderedDict()
         self.retains_grad = False
         self.tangents: weakref.WeakKeyDictionary[Level, Tensor] | None = None
+        self.version_offset: int | None = None  # from its storage's version, if it does not simply report that
 
 
 def attached(tensor: Tensor) -> Attached:
@@ -218,9 +219,21 @@ def history_of(tensor: Tensor) -> History | None:
         base is not None
         and base._history is not None
         and (history is None or history.base_node is not base._history.node)
+        and not is_cut_off(tensor)
+        # A leaf that began to require a gradient after the view was made gets none through it until a write.
+        and (base._history.node is not None or getattr(tensor, "_viewed_at", None) != tensor._storage.version)
     ):
         History.renew_view(tensor, base)
     return tensor._history
+
+
+def is_cut_off(tensor: Tensor) -> bool:
+    """Whether it is a view that `no_grad` made. It says that it requires a gradient, and passes none to its base."""
+    return tensor._base is not None and getattr(tensor, "_viewed_at", 0) is None
+
+
+def has_history(tensor: Tensor) -> bool:
+    return history_of(tensor) is not None
 
 
 def edge_to(tensor: Tensor) -> Edge | None:
@@ -249,10 +262,10 @@ def already_freed() -> RuntimeError:
 class Saved:
     """A tensor that backward needs, which must not have been written since. `output` is its place among the results."""
 
-    __slots__ = ("origin", "restore", "values", "version")
+    __slots__ = ("origin", "restore", "source", "values", "version")
 
     def __init__(self, tensor: Tensor, output: int | None = None) -> None:
-        if tensor._storage.inference:
+        if tensor._storage.inference and not mode.transforming:
             raise RuntimeError(
                 "Inference tensors cannot be saved for backward. Make a clone outside inference mode, or use "
                 "torch.no_grad() instead."
@@ -262,7 +275,10 @@ class Saved:
         self.values: Any = tensor if is_kept else alias(tensor, shown=output is not None)
         self.version = tensor._storage.version
         self.origin = edge_to(tensor) if output is None else output  # an edge to its own node would be a cycle
+        if self.origin is None and requires_grad(tensor):  # a view that no gradient reaches comes back as a leaf
+            self.origin = edge_to(differentiable(tensor, keeps_history=False))
         self.restore = None
+        self.source = weakref.ref(tensor) if output is None and not is_kept and mode.saved_hooks is None else None
         if mode.saved_hooks is not None:
             pack, self.restore = mode.saved_hooks
             with changed(enabled=False, saved_hooks=None):
@@ -294,7 +310,12 @@ class Saved:
                 f"[{values.dtype} {list(values.shape)}], saved by {owner.label}, is at version "
                 f"{values._storage.version}; expected version {self.version} instead."
             )
-        return values
+        now = self.source() if self.source else None
+        if now is None or now._storage is values._storage:
+            return values
+        # Its `.data` was set. Programs that swap weights between forward and backward count on the new ones.
+        fits = (now.shape, now.dtype, now.device) == (values.shape, values.dtype, values.device)
+        return alias(now) if fits else values
 
 
 class _Rules(Node):

@@ -56,6 +56,11 @@ graph.History.renew_view = staticmethod(_record_by_strides)
 
 
 def require_overwritable(target: Tensor) -> None:
+    if graph.is_cut_off(target) and graph.requires_grad(target):
+        raise RuntimeError(
+            "A view was created in no_grad mode and is being modified inplace with grad mode enabled. Make the view "
+            "and write to it both inside the no_grad block, or both outside it."
+        )
     for tensor, what in ((target, "a leaf Variable"), (target._base, "a view of a leaf Variable")):
         if tensor is None or (history := tensor._history) is None:
             continue

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core.autograd import graph
+from torchless.core.autograd import graph, versions
 from torchless.core.dispatch import state
 from torchless.core.dispatch.batching import is_sample
 from torchless.core.forms.registry import op
@@ -43,10 +43,13 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
 
 
 def _repoint(tensor: Tensor, storage: Storage, layout: Layout, offset: int) -> None:
+    version = versions.version_of(tensor)
     if storage is not tensor._storage:
         storage.tracked |= graph.history_of(tensor) is not None
         tensor._base = None
     tensor._storage, tensor._layout, tensor._offset = storage, layout, offset
+    if version is not None:
+        versions.set_version(tensor, version)
 
 
 @op("torch._has_compatible_shallow_copy_type")
@@ -145,6 +148,7 @@ def set_(input: Tensor, source: Any = None, storage_offset: int = 0, size: Any =
         layout = strided(size, stride, dtype, device)
         if layout.numel and (needed := layout.nbytes + offset * dtype.itemsize) > whole._storage.nbytes:
             fusion.resize(whole._storage, needed, device)
+    versions.count_change(input)
     _repoint(input, whole._storage, math_bits.with_bits(layout, input._layout.math_bits), offset)
     return input
 
@@ -160,6 +164,8 @@ def resize_(
         if is_sample(input):
             raise UnsupportedError("torchless cannot resize a mapped tensor in place. Use reshape or new_empty")
         layout = memory_formats.in_format(shape, input.dtype, input.device, memory_format)
+        if shape != input.shape:
+            versions.count_change(input)
         writing.resize(input, shape)
         input._layout = math_bits.with_bits(layout, input._layout.math_bits)
     return input

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from typing import Any
 
-from torchless.core.autograd import backward, graph
+from torchless.core.autograd import backward, graph, versions
 from torchless.core.autograd.handles import Hook, RemovableHandle, add_hook
 from torchless.core.forms.registry import op
 from torchless.core.tensor import Tensor
@@ -23,7 +23,7 @@ def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
         input._history = None
     elif input.dtype._kind not in "fc":
         raise RuntimeError("a tensor must have a floating point or complex dtype to require gradients")
-    elif input._storage.inference and not graph.mode.inference:
+    elif input._storage.inference and not graph.mode.inference and not graph.mode.transforming:
         raise RuntimeError("An inference tensor cannot require a gradient outside inference mode. Clone it first.")
     elif input._history is None:
         input._base = None
@@ -48,6 +48,12 @@ def detach_(input: Tensor) -> Tensor:
 @op("is_inference")
 def is_inference(input: Tensor) -> bool:
     return input._storage.inference
+
+
+def _version(tensor: Tensor) -> int:
+    if (version := versions.version_of(tensor)) is None:
+        raise RuntimeError("Inference tensors do not track version counter.")
+    return version
 
 
 def _grad_fn(tensor: Tensor) -> graph.Node | None:
@@ -81,9 +87,9 @@ def _set_grad(tensor: Tensor, grad: Tensor | None = None) -> None:
 
 
 def _tracked(tensor: Tensor, action: str) -> graph.History:
-    if (history := graph.history_of(tensor)) is None:
+    if not graph.requires_grad(tensor):
         raise RuntimeError(f"cannot {action} on a tensor that doesn't require gradient")
-    return history
+    return graph.history_of(tensor) or graph.History(None, 0)  # a view that no gradient reaches
 
 
 def _retain_grad(tensor: Tensor) -> None:
@@ -121,7 +127,7 @@ Tensor.is_leaf = property(lambda tensor: _grad_fn(tensor) is None)
 Tensor.grad = Tensor._grad = property(_grad, _set_grad, _set_grad)
 Tensor.retains_grad = property(graph.retains_grad)
 Tensor.output_nr = property(lambda tensor: tensor._history.output if tensor._history else 0)
-Tensor._version = property(lambda tensor: tensor._storage.version)
+Tensor._version = property(_version)
 Tensor.retain_grad = _retain_grad
 Tensor.register_hook = _register_hook
 Tensor.register_post_accumulate_grad_hook = _register_post_accumulate_grad_hook

@@ -114,7 +114,7 @@ def to(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         own
     )
     unchanged = dtype is own.dtype and device is own.device and keeps_format
-    if unchanged and not copy:
+    if unchanged and not copy and not (device is devices.CPU and named not in (None, device)):  # "cpu:0" is another
         return input
     if active and intercepts(input):
         place = {} if named is None and dtype is not own.dtype else {"layout": Tensor.layout, "device": device}

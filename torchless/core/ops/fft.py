@@ -62,6 +62,8 @@ def _transformed(name: str, input: Tensor, s: Any, dim: Any, norm: str | None) -
     signal = _signal(name, input, real == "input")
     lengths = _lengths(name, input, s, dim, real)
     count, values = math.prod(lengths.values()), signal.to(dtypes.computed(signal.dtype))
+    if not lengths:
+        return signal.to(signal.dtype.to_complex(), copy=True)
     last, length = lengths.popitem() if real else (0, 0)
     if real == "input":
         values = _along(last, length, fourier.from_real, values)

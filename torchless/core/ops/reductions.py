@@ -58,7 +58,7 @@ def sum_to_size(input: Tensor, *sizes: Any, size: Any = None) -> Tensor:
         raise RuntimeError(f"size {list(shape)} is not expandable to size {list(input.shape)}.")
     dims = [dim for dim, own in enumerate(input.shape) if dim < added or shape[dim - added] != own]
     summed = sum(input, dims, True) if dims or not shape else input
-    return summed.view(shape) if added or not dims else summed
+    return summed.view(shape) if added else summed
 
 
 def _inexact(name: str, input: Tensor, dtype: Any) -> dtypes.dtype:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core.autograd import graph
+from torchless.core.autograd import graph, versions
 from torchless.core.autograd.view_gradients import require_overwritable
 from torchless.core.dispatch import state
 from torchless.core.dispatch.batching import Batch, shifted, with_room_for
@@ -277,7 +277,9 @@ def _in_place_form(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
         with state.changed(hidden=True):
             former = graph.alias(input)
             former._base, former._history = input._base, input._history
+            former._viewed_at = getattr(input, "_viewed_at", 0)
             result = view(former, *args, **kwargs)
+        versions.count_change(input)
         input._storage, input._layout, input._offset = result._storage, result._layout, result._offset
         if state.active:
             graph.attached(input).tangents = graph.tangents(result)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from torchless.core.autograd import versions
 from torchless.core.dispatch import state
 from torchless.core.forms import registry, torch_function
 from torchless.core.ops.creation import construct
@@ -90,6 +91,8 @@ def _make_subclass(cls: type[Tensor], data: Tensor, require_grad: bool = False) 
         raise TypeError(f"_make_subclass(): argument 'data' must be Tensor, not {type(data).__name__}")
     admit(cls)
     made = wrap(data._storage, data._layout, data._offset, cls)
+    if made._storage.inference:
+        versions.count_outside_inference(made)
     if require_grad:
         with torch_function.suspended():
             made.requires_grad_()

@@ -6,7 +6,7 @@ import functools
 import operator
 from typing import Any
 
-from torchless.core.autograd import view_gradients
+from torchless.core.autograd import versions, view_gradients
 from torchless.core.dispatch.batching import Batch, along_dim, shifted
 from torchless.core.dispatch.primitive import Function, dispatch, inline_primitive, primitive
 from torchless.core.dispatch.state import active, intercepts
@@ -417,7 +417,9 @@ def as_strided(input: Tensor, size: Any, stride: Any, storage_offset: int | None
 def detach(input: Tensor) -> Tensor:
     if active and intercepts(input):
         share_counter(detached := dispatch(detach.primitive, (input,), {}), input)
-        return detached
-    detached = wrap(input._storage, input._layout, input._offset)
-    detached._counts_writes = input._counts_writes
+    else:
+        detached = wrap(input._storage, input._layout, input._offset)
+        detached._counts_writes = input._counts_writes
+    if detached._storage.inference:
+        versions.count_outside_inference(detached)
     return detached

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchless.core.autograd import forward, graph
+from torchless.core.autograd import forward, graph, versions
 from torchless.core.autograd.view_gradients import Patch, record_parts, record_view
 from torchless.core.dispatch.primitive import Function, dispatch, inline_primitive
 from torchless.core.dispatch.state import Hollow, active, intercepts
@@ -17,11 +17,11 @@ def view_of(parent: Tensor, layout: Layout, offset: int, op: Any, *args: Any) ->
     """The result of the view primitive `op(parent, *args)`, whose layout and offset it has worked out."""
     if active and intercepts(parent):
         return dispatch(op.primitive, (parent, *args), {})
-    view = wrap(parent._storage, layout, offset)
-    if parent._storage.tracked:
+    view = wrap(storage := parent._storage, layout, offset)
+    if storage.tracked:
         op.primitive.backward(view, parent, *args)
-    else:  # `_link`, spelled out
-        view._counts_writes = parent._counts_writes
+    elif not storage.inference:  # `_link`, spelled out
+        view._counts_writes, view._viewed_at = parent._counts_writes, storage.version
         view._base = parent if parent._base is None else parent._base
     return view
 
@@ -46,10 +46,13 @@ def _link(view: Tensor, parent: Tensor) -> bool:
     """Give a view its base, and say whether it needs a history."""
     share_counter(view, parent)
     needs_history = requires_grad(parent)
-    if view is parent or (needs_history and not (graph.mode.enabled and view._layout.dtype._kind in "fc")):
+    if view is parent or (parent._storage.inference and not needs_history and not versions.has_counter(parent)):
         return False
+    is_recorded = needs_history and graph.mode.enabled
+    is_cut_off = needs_history and (not is_recorded or graph.is_cut_off(parent))
     view._base = parent if parent._base is None else parent._base
-    return needs_history
+    view._viewed_at = None if is_cut_off else parent._storage.version
+    return is_recorded
 
 
 def _declare(names: tuple[str, ...], backward: Function, **rules: Any) -> Any:

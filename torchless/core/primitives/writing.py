@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core.autograd import graph, view_gradients
+from torchless.core.autograd import graph, versions, view_gradients
 from torchless.core.dispatch.batching import Batch
 from torchless.core.dispatch.primitive import Primitive, dispatch
 from torchless.core.dispatch.state import Hollow, active, intercepts
@@ -19,10 +19,8 @@ from torchless.mappings.kernels.common.copy_loops import store
 
 
 def require_writable(target: Tensor, may_repeat: bool = False) -> None:
-    if target._storage.inference and not graph.mode.inference and target._counts_writes:
-        raise RuntimeError(
-            "Inplace update to inference tensor outside InferenceMode is not allowed. Make a clone first."
-        )
+    if target._storage.inference:
+        versions.require_counted(target)
     if not target._layout.dense and target._layout.numel and not may_repeat and target._layout.repeats():
         raise RuntimeError(
             "unsupported operation: more than one element of the written-to tensor refers to a single memory location. "
@@ -180,6 +178,7 @@ def into_out(out: Any, name: str, function: Callable[..., Any], args: tuple[Any,
         alike = [operand for operand in args if isinstance(operand, Tensor) and operand.shape == result.shape]
         require_apart(target, *alike, may_coincide=True)
         if target._layout.shape != result._layout.shape:
+            require_writable(target, may_repeat=True)
             resize(target, result._layout.shape)
         write(target, result)
     return out if isinstance(out, Tensor) else type(results)(out)

@@ -42,6 +42,7 @@ class Tensor(_Base):
         "_layout",
         "_offset",
         "_storage",
+        "_viewed_at",
     )
     __array_priority__ = 1000
 
@@ -49,6 +50,7 @@ class Tensor(_Base):
     _layout: Layout
     _offset: int  # in elements
     _base: Tensor | None  # for a view, the tensor whose history a write through it changes
+    _viewed_at: int | None  # for a view, the version that it was made at, or None if `no_grad` cut it off its base
     _history: History | None
     _attached: Attached  # unset until it has a `.grad` or hooks
     _counts_writes: bool  # False for `.data`, whose writes autograd does not notice

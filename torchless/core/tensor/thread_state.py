@@ -11,6 +11,7 @@ from typing import Any
 class _Mode(threading.local):
     enabled = True
     inference = False
+    transforming = False  # inside `torch.func`, which also differentiates inference tensors
     detects_nan = False
     saved_hooks: tuple[Callable[[Any], Any], Callable[[Any], Any]] | None = None  # pack and unpack
     passes: tuple[Any, ...] = ()  # the backward passes that are running, outermost first
@@ -27,6 +28,11 @@ def changed(**settings: Any) -> Iterator[None]:
         yield
     finally:
         vars(mode).update(previous)
+
+
+def transforming() -> contextlib.AbstractContextManager[None]:
+    """A transform records its function whatever the modes around it are."""
+    return changed(enabled=True, inference=False, transforming=True)
 
 
 def grad_enabled(enabled: bool) -> contextlib.AbstractContextManager[None]:

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torchless.core.autograd import versions
 from torchless.core.autograd.graph import Node
 from torchless.core.tensor.thread_state import mode
 
-__all__ = ["Node", "save_on_cpu", "saved_tensors_hooks"]
+__all__ = ["Node", "increment_version", "save_on_cpu", "saved_tensors_hooks"]
+
+
+def increment_version(tensor: torch.Tensor | Iterable[torch.Tensor]) -> None:
+    """Report a write that was made through a pointer, so that backward refuses the values that it saved."""
+    for each in [tensor] if isinstance(tensor, torch.Tensor) else tensor:
+        if versions.version_of(each) is not None:
+            versions.count_change(each)
 
 
 class saved_tensors_hooks:

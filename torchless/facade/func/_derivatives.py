@@ -11,6 +11,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only
 from torchless.core.autograd import graph
 from torchless.core.autograd.forward import Dual
 from torchless.core.dispatch import batching
+from torchless.core.tensor import thread_state
 
 Function = Callable[..., Any]
 
@@ -51,7 +52,7 @@ class _Run:
     def __init__(self, func: Function, args: tuple[Any, ...], kwargs: Any, argnums: Any, has_aux: bool) -> None:
         positions, recording = _chosen(argnums, len(args)), torch.is_grad_enabled()
         leaves, structure = tree_flatten(tuple(args[at] for at in positions))
-        with torch.enable_grad():
+        with thread_state.transforming():
             batching.record_inside()
             self.points = [graph.differentiable(leaf, keeps_history=recording) for leaf in leaves]
             tracked = dict(zip(positions, structure.unflatten(self.points)))

@@ -18,6 +18,6 @@ def swap_tensors(t1: Tensor, t2: Tensor) -> None:
         if tensor._history and tensor._history.leaf and tensor._history.leaf():
             raise RuntimeError("Cannot swap a tensor that a graph still waiting for backward has used")
     for name in ("__class__", *(slot for slot in Tensor.__slots__ if slot != "__weakref__")):
-        first, second = getattr(t1, name), getattr(t2, name)
+        first, second = getattr(t1, name, 0), getattr(t2, name, 0)  # only a view has `_viewed_at`
         setattr(t1, name, second)
         setattr(t2, name, first)

@@ -32,7 +32,7 @@ Kept = dict[Any, collections.deque[Any]]
 
 
 def _versions(result: Any) -> list[int]:
-    return [leaf._version for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+    return [leaf._storage.version for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
 class _Keeping(TorchDispatchMode):
