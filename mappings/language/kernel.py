@@ -63,7 +63,7 @@ class Kernel(Protocol):
     index_dtype: Any
     native_half: bool  # whether float16 is converted by an instruction
     moves_words: bool  # whether to load and store neighbours together, by `runs.Run`
-    lanes: int  # float32 values in a vector. Only the CPU has vectors, which can be added, multiplied and stored
+    lanes: int  # float32 values in a vector. Only the CPU has vectors: see `engine/codegen/simd.py` for their ops
 
     def parallel(self, shape: Sequence[Index]) -> AbstractContextManager[tuple[UOp, ...]]:
         """Each index is an independent piece of work, for one thread."""

@@ -183,3 +183,23 @@ def test_a_backward_in_python_runs_each_time(monkeypatch):
     x = torch.ones(1, requires_grad=True)
     found = [torch.autograd.grad(each(x), x)[0].item() for _ in range(SETTLED) for each in (compiled, own)]
     assert found == [(-1) ** at * at for at in range(1, 2 * SETTLED + 1)]
+
+
+def test_a_replayed_convolution_checks_each_calls_values():
+    layer, x = nn.Conv2d(32, 32, 3, padding=1, bias=False), torch.randn(1, 32, 32, 32, requires_grad=True)
+
+    def step(function, gradient):
+        result = function(x)
+        return result.detach(), *torch.autograd.grad(result, (x, layer.weight), gradient)
+
+    compiled = torch.compile(eager := lambda image: layer(functional.relu(image)))
+    for _ in range(SETTLED):
+        step(compiled, torch.randn(x.shape))
+    gradient, before = torch.zeros(x.shape), replay_count()
+    with torch.no_grad():
+        x.zero_()[..., 16, 16] = gradient[..., 17, 16] = torch.rand(32)
+        layer.weight[:, :, 2] = 0
+    found = step(compiled, gradient)
+    assert replay_count() > before, reasons()
+    assert [int(each.count_nonzero()) for each in found] == [32 * 6, 32, 32 * 32]
+    assert_close(found, step(eager, gradient), rtol=0, atol=0)

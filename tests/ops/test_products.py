@@ -44,7 +44,7 @@ CONVOLUTIONS = {
     "winograd": ((3, 21, 19, 22), (35, 21, 3, 3), {"padding": 1}),
     "winograd_many_channels": ((1, 150, 10, 11), (70, 150, 3, 3), {"padding": (0, 2)}),
     "winograd_in_bands": ((1, 32, 200, 170), (3, 32, 3, 3), {"padding": 1}),
-    "winograd_video": ((2, 17, 4, 18, 21), (20, 17, 3, 3, 3), {"padding": 1, "stride": (2, 1, 1)}),
+    "winograd_video": ((2, 17, 5, 18, 21), (20, 17, 3, 3, 3), {"padding": 1, "stride": (2, 1, 1)}),
     "panels_strided": ((2, 5, 37, 41), (103, 5, 7, 7), {"stride": 2, "padding": 3}),
     "panels_deep": ((1, 700, 7, 9), (13, 700, 1, 1), {}),
     "panels_patches": ((2, 4, 30, 35), (14, 2, 5, 5), {"stride": 5, "groups": 2}),

@@ -2,6 +2,7 @@
 
 Each 6x6 patch and each filter is turned into 36 values. Multiplying those, summing over channels and turning back gives
 a 4x4 tile of the result. Filters are turned as they are used, so that no enlarged copy of the weights is kept.
+More planes follow those of the 36 points, for `winograd_checks`.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +10,9 @@ from typing import Any, NamedTuple
 
 from tinygrad import UOp, dtypes
 
+from torchless.mappings.kernels.cpu import winograd_checks
 from torchless.mappings.kernels.cpu.register_tiles import CACHE_LINE, transposed
+from torchless.mappings.kernels.cpu.winograd_checks import POINTS, RESULT_PLANES, WEIGHT_PLANES
 from torchless.mappings.language.fusable import for_any_size
 from torchless.mappings.language.kernel import Array, Index, Kernel, Memory
 
@@ -78,6 +81,9 @@ class Grid(NamedTuple):
     across: Any
     band: Any  # tiles down and across in a piece of work, which reads at most `MOST_PIXELS`
     segment: Any
+    low_bits: Any  # of a float32, those that are the last four in the source's dtype
+    result_height: Any
+    result_width: Any
 
 
 def _interleave(k: Kernel, pixels: Memory, target: UOp, source: Array, origin: Sequence[UOp], length: UOp) -> None:
@@ -107,9 +113,16 @@ def _copy(k: Kernel, pixels: Memory, target: UOp, source: Array, origin: Sequenc
 
 
 def _turn_squares(
-    k: Kernel, out: Array, source: Array, grid: Grid, transform: _Transform, side: int, channels_last: bool
+    k: Kernel,
+    out: Array,
+    source: Array,
+    grid: Grid,
+    transform: _Transform,
+    side: int,
+    channels_last: bool,
+    for_weights: bool,
 ) -> None:
-    """From (images, channels, frames, pixels) to (36, blocks, tiles, lanes). Each frame counts as more channels."""
+    """From (images, channels, frames, pixels) to (planes, blocks, tiles, lanes). Each frame counts as more channels."""
     lanes, images, zero = k.lanes, source.shape[0], MOST_PIXELS + k.lanes
     bands, segments = (grid.down + grid.band - 1) // grid.band, (grid.across + grid.segment - 1) // grid.segment
     with k.parallel([images, bands, segments, out.shape[1]]) as (image, band, segment, block):
@@ -144,17 +157,25 @@ def _turn_squares(
                     [k.vector(pixels, (start + step).minimum(zero) * lanes) for step in steps] for start in starts
                 ]
                 place = k.settle(out.position((0, block, first_tile + x, 0)))
+                if for_weights:
+                    energies = winograd_checks.weight_planes(square, grid.low_bits)
+                else:
+                    below = grid.result_height - (grid.skipped + first_y + y) * 4
+                    beside = grid.result_width - (first_x + x) * 4
+                    energies = winograd_checks.result_planes(square, grid.low_bits, below, beside)
+                for plane, value in enumerate(energies, POINTS):
+                    out.memory[place + out.strides[0] * plane] = value
                 for point, value in enumerate(value for row in _both_ways(transform, square) for value in row):
                     out.memory[place + out.strides[0] * point] = value
 
 
-def turn_patches(k: Kernel, out: Array, source: Array, *grid: UOp, channels_last: bool) -> None:
-    _turn_squares(k, out, source, Grid(*grid), _turn_patch, 6, channels_last)
+def turn_patches(k: Kernel, out: Array, source: Array, *grid: UOp, **options: bool) -> None:
+    _turn_squares(k, out, source, Grid(*grid), _turn_patch, 6, **options)
 
 
-def turn_gradients(k: Kernel, out: Array, source: Array, *grid: UOp, channels_last: bool) -> None:
+def turn_gradients(k: Kernel, out: Array, source: Array, *grid: UOp, **options: bool) -> None:
     """The same for the gradient of each tile of the result."""
-    _turn_squares(k, out, source, Grid(*grid), _adjoint(_turn_back, 6), 4, channels_last)
+    _turn_squares(k, out, source, Grid(*grid), _adjoint(_turn_back, 6), 4, **options)
 
 
 def _locate(k: Kernel, tile: UOp, down: UOp, across: UOp) -> tuple[UOp, UOp, UOp]:
@@ -164,15 +185,27 @@ def _locate(k: Kernel, tile: UOp, down: UOp, across: UOp) -> tuple[UOp, UOp, UOp
     return image, k.settle((line - image * down) * 4), k.settle((tile - line * across) * 4)
 
 
-def turn_to_taps(k: Kernel, out: Array, sums: Array) -> None:
-    """From the gradient of the turned filters (36, filters, channels in whole vectors) to that of the weight."""
-    with k.parallel([out.shape[0], out.shape[1] // k.lanes]) as (number, block):
-        first = k.settle(block * k.lanes)
-        grid = [[k.vector(sums.memory, sums.position((6 * y + x, number, first))) for x in range(6)] for y in range(6)]
-        for y, row in enumerate(_both_ways(_adjoint(_turn_filter, 3), grid)):
-            for x, values in enumerate(row):
+def turn_to_taps(k: Kernel, out: Array, doubts: Array, sums: Array) -> None:
+    """From the gradient of the turned filters (planes, filters, channels in whole vectors) to that of the weight.
+
+    A tap that cannot be trusted is NaN, and so are its filter and channel in `doubts`.
+    """
+    lanes, pitch = k.lanes, _RUN + k.lanes
+    with k.tiles(out.shape[:2], _RUN) as ((number,), start, count):
+        near = k.scratch(dtypes.float32, WEIGHT_PLANES * pitch)  # the planes themselves share places in the cache
+        with k.loops([WEIGHT_PLANES, count // lanes]) as (plane, block):
+            near[plane * pitch + block * lanes] = k.vector(
+                sums.memory, sums.position((plane, number, start + block * lanes))
+            )
+        with k.loop(count // lanes) as block:
+            first = k.settle(start + block * lanes)
+            planes = [k.vector(near, block * lanes + plane * pitch) for plane in range(WEIGHT_PLANES)]
+            rows = _both_ways(_adjoint(_turn_filter, 3), [planes[at : at + 6] for at in range(0, POINTS, 6)])
+            taps = winograd_checks.trusted_taps(k, [k.settle(tap) for row in rows for tap in row], *planes[POINTS:])
+            doubts.memory[doubts.position((number, first))] = sum(taps[1:], taps[0])
+            for tap, values in enumerate(taps):
                 for lane, value in enumerate(k.split(values)):
-                    out[number, first + lane, y, x] = value
+                    out[number, first + lane, tap // 3, tap % 3] = value
 
 
 def _taps(k: Kernel, weight: Array, numbers: Sequence[UOp], channel: UOp) -> list[UOp]:
@@ -189,9 +222,17 @@ def _taps(k: Kernel, weight: Array, numbers: Sequence[UOp], channel: UOp) -> lis
 
 
 def _turn_filters(
-    k: Kernel, turned: Memory, weight: Array, first: UOp, start: UOp, count: UOp, pitch: int, mirrored: bool
+    k: Kernel,
+    turned: Memory,
+    zeros: Memory,
+    weight: Array,
+    first: UOp,
+    start: UOp,
+    count: UOp,
+    pitch: int,
+    mirrored: bool,
 ) -> None:
-    """Fill (36, channels, two vectors of filters), for `count` channels from `start` on."""
+    """Fill (planes, channels, two vectors of filters) and add to `zeros`, for `count` channels from `start` on."""
     (filters, channels), order = weight.shape[:2], (2, 1, 0) if mirrored else (0, 1, 2)
     with k.loop(2) as half:
         numbers = [k.settle((first + half * k.lanes + lane).minimum(filters - 1)) for lane in range(k.lanes)]
@@ -200,6 +241,8 @@ def _turn_filters(
             nine = _taps(k, weight, numbers, channel)
             taps = [[nine[3 * y + x] for x in order] for y in order]
             place = k.settle((step * 2 + half) * k.lanes)
+            turned[place + POINTS * pitch] = winograd_checks.energy(nine)
+            zeros[half * k.lanes] = winograd_checks.count_zeros(k, nine, k.vector(zeros, half * k.lanes))
             for point, value in enumerate(value for row in _both_ways(_turn_filter, taps) for value in row):
                 turned[place + point * pitch] = value
 
@@ -243,7 +286,15 @@ def _multiply(
 
 
 def _write_tiles(
-    k: Kernel, out: Array, sums: Memory, pitch: int, tiles: tuple[UOp, UOp], first_filter: UOp, down: UOp, across: UOp
+    k: Kernel,
+    out: Array,
+    sums: Memory,
+    pitch: int,
+    tiles: tuple[UOp, UOp],
+    first_filter: UOp,
+    down: UOp,
+    across: UOp,
+    check: Callable[[UOp, Sequence[UOp], UOp], None],
 ) -> None:
     """Turns the sums back in place, and writes one filter at a time: their planes often share places in the cache."""
     (first, count), lanes, corners = tiles, k.lanes, k.scratch(k.index_dtype, MOST_TILES)
@@ -254,6 +305,7 @@ def _write_tiles(
         at = k.settle(half * lanes)
         grid = [[k.vector(sums, at + (6 * y + x) * pitch) for x in range(6)] for y in range(6)]
         pixels = [value for row in _both_ways(_turn_back, grid) for value in row]
+        check(half, pixels, k.vector(sums, at + POINTS * pitch))
         for start in range(0, 16, lanes):
             for lane, values in enumerate(transposed(k, pixels[start : start + lanes])):
                 sums[at + (start + lane) * pitch] = values
@@ -269,6 +321,7 @@ def _write_tiles(
 def combine(
     k: Kernel,
     out: Array,
+    doubts: Array,
     patches: Array,
     weight: Array,
     tiles: UOp,
@@ -279,20 +332,25 @@ def combine(
     group: int,
     mirrored: bool,
 ) -> None:
-    """Each piece of work is two vectors of filters for `share` groups of tiles. `out` has room for whole pieces."""
+    """Each piece of work is two vectors of filters for `share` groups of tiles. `out` has room for whole pieces.
+
+    `doubts` is (tiles, filters), and becomes 1 where the results cannot be trusted.
+    """
     lanes, blocks, groups = k.lanes, patches.shape[1], patches.shape[2] // group
     width, most_blocks = 2 * lanes, _CHANNELS // lanes
     # Off powers of two, for the cache's sake.
     filter_pitch, sum_pitch = (_CHANNELS + 1) * width, (MOST_TILES + 1) * width
     with k.parallel([(share + groups - 1) // share, out.shape[1] // width]) as (part, panel):
-        turned, sums = k.scratch(dtypes.float32, 36 * filter_pitch), k.scratch(dtypes.float32, 36 * sum_pitch)
+        turned, sums = (k.scratch(dtypes.float32, RESULT_PLANES * pitch) for pitch in (filter_pitch, sum_pitch))
+        zeros = k.scratch(dtypes.float32, width)
+        zeros[0] = zeros[lanes] = k.join([0.0] * lanes)
         first = k.settle(part * share)
         count = k.settle((groups - first).minimum(share))
         with k.loop((blocks + most_blocks - 1) // most_blocks) as stage:
             start = k.settle(stage * most_blocks)
             depth = k.settle((blocks - start).minimum(most_blocks))
-            _turn_filters(k, turned, weight, panel * width, start * lanes, depth * lanes, filter_pitch, mirrored)
-            with k.loop(36) as point, k.loop(count) as which:
+            _turn_filters(k, turned, zeros, weight, panel * width, start * lanes, depth * lanes, filter_pitch, mirrored)
+            with k.loop(RESULT_PLANES) as point, k.loop(count) as which:
                 at = point * sum_pitch + which * (group * width)
                 left = patches.position((point, start, (first + which) * group, 0))
 
@@ -317,4 +375,10 @@ def combine(
                 operands = patches.memory, left, patches.strides[1], turned, point * filter_pitch
                 _multiply(k, sums, at, *operands, depth, group, stage > 0, fetch)
         top, left_over = k.settle(first * group), k.settle((tiles - first * group).minimum(share * group))
-        _write_tiles(k, out, sums, sum_pitch, (top, left_over), panel * width, down, across)
+
+        def check(vector: UOp, results: Sequence[UOp], excess: UOp) -> None:
+            offset = k.settle((vector & 1) * lanes)
+            doubt = winograd_checks.doubt_in_tile(results, excess, k.vector(zeros, offset), weight.shape[1])
+            doubts.memory[doubts.position((top + (vector >> 1), panel * width + offset))] = doubt
+
+        _write_tiles(k, out, sums, sum_pitch, (top, left_over), panel * width, down, across, check)

@@ -83,7 +83,7 @@ def correlate(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     shape = (len(input), filters, *geometry.output_shape(input.shape[2:], kernel))
     if input._layout.backend is None or not math.prod(shape) * per_group:
         return input.new_zeros(shape, dtype=precise)
-    if _suits_winograd(input, weight.shape, geometry, shape) and not winograd.is_structured(weight):
+    if _suits_winograd(input, weight.shape, geometry, shape):
         return _by_winograd(input, weight, geometry, shape)
     is_depthwise = per_group == 1 and groups > 1
     if not is_depthwise and panels.suits_convolution(input._layout, weight._layout.shape, geometry, shape):
@@ -184,8 +184,7 @@ def input_gradient(gradient: Tensor, weight: Tensor, geometry: Geometry, sizes: 
             size - own + pad for size, own, pad in zip(sizes, gradient.shape[2:], geometry.before, strict=True)
         )
         reverse = geometry._replace(before=before, after=after)
-        suits = rank == 2 and _suits_winograd(gradient, (per_group, filters, *kernel), reverse, shape)
-        if suits and not winograd.is_structured(weight):
+        if rank == 2 and _suits_winograd(gradient, (per_group, filters, *kernel), reverse, shape):
             return winograd.correlate(gradient, weight.transpose(0, 1), before, shape, mirrored=True)
         mirrored = weight.flip(tuple(range(2, rank + 2))) if max(kernel) > 1 else weight
         return correlate(gradient, mirrored.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1), reverse)

@@ -1,42 +1,30 @@
-"""Runs the kernels of 3x3 convolution by Winograd's method, on some rows of tiles at a time. CPU only."""
+"""Runs the kernels of 3x3 convolution by Winograd's method, on some rows of tiles at a time. CPU only.
+
+Kernels check each result and compute the doubtful ones again. Python reads no value, so a replay makes the same checks.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from torchless.core.lazy import fusion, observing
-from torchless.core.primitives import transfer
+from torchless.core.lazy import fusion
 from torchless.core.routes.matmul import multiply
 from torchless.core.tensor import Tensor, dtypes, empty, strides, uninitialised, wrap
 from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, image_pieces, packed, strided
+from torchless.core.tensor.limits import finfo
 from torchless.engine.backends.cpu.cpu_device import pool
 from torchless.engine.codegen import llvm
-from torchless.mappings.kernels.cpu import winograd_transforms
+from torchless.mappings.kernels.cpu import winograd_fallback, winograd_transforms
+from torchless.mappings.kernels.cpu.winograd_checks import RESULT_PLANES, WEIGHT_PLANES
 from torchless.mappings.kernels.cpu.winograd_transforms import Grid
 
 _SCRATCH, _WEIGHT_SCRATCH = 1 << 19, 1 << 20  # values of turned patches at a time. A weight's pieces must be summed
 _WIDEST_SEGMENT = 31  # tiles, whose patches are 126 pixels wide
 IS_ALLOWED = os.environ.get("TORCHLESS_WINOGRAD") != "0"
-
-
-def is_structured(weight: Tensor) -> bool:
-    """Whether the first filter looks made by hand: masked, of one sign, or of short binary fractions.
-
-    Programs rely on the exact zeros and counts that such weights give. This method would put its rounding there.
-    """
-    fusion.readable(weight._storage)
-    with observing.paused():
-        first = (
-            transfer.as_array(weight)[0] if weight.dtype is dtypes.float32 else transfer.to_array(weight.detach()[0])
-        )
-    taps = first * np.float32(256)
-    has_zeros = np.count_nonzero(taps) < 0.9 * taps.size
-    return bool(has_zeros or taps.min() >= 0 or taps.max() <= 0 or (taps == np.rint(taps)).all())
 
 
 def _covering(size: int, step: int) -> int:
@@ -56,33 +44,47 @@ class _Turning(NamedTuple):
     source: Layout
     offset: int
     memory: Layout
-    turned: Layout  # (36, blocks of channels, tiles, lanes)
+    turned: Layout  # (planes, blocks of channels, tiles, lanes)
     grid: Grid
     channels_last: bool
+    for_weights: bool
 
     def run(self, kernel: Callable[..., None], input: Tensor) -> Tensor:
         turned = wrap(uninitialised(self.memory)._storage, self.turned)
         source = wrap(input._storage, self.source, input._offset + self.offset)
-        fusion.launch(kernel, [turned], source, *self.grid, channels_last=self.channels_last)
+        fusion.launch(
+            kernel, [turned], source, *self.grid, channels_last=self.channels_last, for_weights=self.for_weights
+        )
         return turned
 
 
-def _turning(input: Layout, before: Shape, piece: tuple[slice, slice], across: int, group: int | None) -> _Turning:
-    """`input` is (images, channels, frames, rows, columns). Without a `group`, each tile's channels are together."""
+def _in_pixels(input: Layout, images: int) -> Layout:
+    """Of (images, channels, frames, rows, columns), with the last two as one."""
+    _, channels, frames, height, width = input.shape
+    steps = *input.strides[:3], input.strides[4 if width > 1 else 3]
+    return strided((images, channels, frames, height * width), steps, input.dtype, input.device)
+
+
+def _turning(input: Layout, before: Shape, piece: tuple[slice, slice], result: Shape, group: int | None) -> _Turning:
+    """`input` is (images, channels, frames, rows, columns).
+
+    A weight's gradient has no `group`, and each tile's channels are together.
+    """
     (some, band), (images, channels, frames, height, width), lanes = piece, input.shape, llvm.vector_lanes()
     images, down, blocks = len(range(images)[some]), band.stop - band.start, _covering(channels * frames, lanes)
-    steps = *input.strides[:3], input.strides[4 if width > 1 else 3]
-    source = strided((images, channels, frames, height * width), steps, input.dtype, input.device)
+    source, across = _in_pixels(input, images), _covering(result[3], 4)
+    planes = RESULT_PLANES if group else WEIGHT_PLANES
     tiles = _covering(images * down * across, group or 1) * (group or 1)
-    plane = blocks * tiles * lanes + 48  # the odd gap keeps the 36 planes from sharing lines of the cache
+    plane = blocks * tiles * lanes + 48  # the odd gap keeps the planes from sharing lines of the cache
     steps = (plane, tiles * lanes, lanes, 1) if group else (plane, lanes, blocks * lanes, 1)
-    turned = strided((36, blocks, tiles, lanes), steps, dtypes.float32, input.device)
+    turned = strided((planes, blocks, tiles, lanes), steps, dtypes.float32, input.device)
     segment = _covering(across, _covering(across, _WIDEST_SEGMENT))
     rows = _covering(down, _covering(down, (winograd_transforms.MOST_PIXELS // (segment * 4 + 2) - 2) // 4))
-    grid = Grid(height, width, before[0], before[1], band.start, down, across, rows, segment)
-    memory = packed((36 * plane,), dtypes.float32, input.device)
+    low_bits = 0b1111 << (23 + round(math.log2(finfo(input.dtype).eps)))
+    grid = Grid(height, width, before[0], before[1], band.start, down, across, rows, segment, low_bits, *result[2:])
+    memory = packed((planes * plane,), dtypes.float32, input.device)
     channels_last = input.strides[1] == frames == 1 and channels % lanes == 0
-    return _Turning(source, some.start * input.strides[0], memory, turned, grid, channels_last)
+    return _Turning(source, some.start * input.strides[0], memory, turned, grid, channels_last, not group)
 
 
 def _with_whole_images(input: Tensor) -> Tensor:
@@ -91,41 +93,55 @@ def _with_whole_images(input: Tensor) -> Tensor:
     return input if row == width * column or 1 in (height, width) else input.contiguous()
 
 
+class _Plan(NamedTuple):
+    source: Layout
+    whole: Layout  # the result, with room for whole tiles
+    wanted: Layout
+    doubts: Layout  # (images, tiles down, tiles across, filters)
+    launches: list[tuple[Any, ...]]  # for each piece
+
+
 @functools.lru_cache(CACHE_ENTRIES)
-def _plan(input: Layout, before: Shape, shape: Shape, threads: int) -> tuple[Layout, Layout, list[tuple[Any, ...]]]:
-    """The result with room for whole tiles, the part of it that is wanted, and the launches for each piece."""
+def _plan(input: Layout, before: Shape, shape: Shape, threads: int) -> _Plan:
     images, filters, height, width = shape
     input = input if len(input.shape) == 5 else strides.unsqueezed(input, 2)
     panel, down, across = 2 * llvm.vector_lanes(), _covering(height, 4), _covering(width, 4)
     panels, launches = _covering(filters, panel), []
     usual = 8 if llvm.vector_lanes() == 16 else 6  # tiles whose sums stay in registers together
     whole = packed((images, panels * panel, down * 4, across * 4), dtypes.float32, input.device)
+    doubts = packed((images, down, across, panels * panel), dtypes.float32, input.device)
     for some, band in _pieces(shape, input.shape[1] * input.shape[2]):
         count, rows = len(range(images)[some]), band.stop - band.start
         tiles = count * rows * across
         group = 4 if -tiles % 4 < -tiles % usual and tiles < 48 else usual
-        turning, groups = _turning(input, before, (some, band), across, group), _covering(tiles, group)
+        turning, groups = _turning(input, before, (some, band), shape, group), _covering(tiles, group)
         parts = _covering(groups * group, winograd_transforms.MOST_TILES)
         while parts * panels % threads and parts * panels < 4 * threads and parts < groups:
             parts += 1
         target = strided((count, panels * panel, rows * 4, across * 4), whole.strides, dtypes.float32, input.device)
         offset = some.start * whole.strides[0] + band.start * 4 * whole.strides[2]
-        launches.append((turning, target, offset, (tiles, rows, across, _covering(groups, parts)), group))
-    return whole, strided(shape, whole.strides, dtypes.float32, input.device), launches
+        marks = packed((tiles, panels * panel), dtypes.float32, input.device)
+        places = (target, offset), (marks, some.start * doubts.strides[0] + band.start * doubts.strides[1])
+        launches.append((turning, *places, (tiles, rows, across, _covering(groups, parts)), group))
+    wanted = strided(shape, whole.strides, dtypes.float32, input.device)
+    return _Plan(_in_pixels(input, images), whole, wanted, doubts, launches)
 
 
 def _correlate(input: Tensor, weight: Tensor, before: Shape, shape: Shape, mirrored: bool) -> Tensor:
     """`weight` is (filters, channels, 9)."""
-    whole, wanted, launches = _plan(input._layout, before, shape, pool.count)
-    result = uninitialised(whole)._storage
+    plan = _plan(input._layout, before, shape, pool.count)
+    result, doubts = uninitialised(plan.whole), uninitialised(plan.doubts)
     fusion.readable(weight._storage)
-    for turning, target, offset, sizes, group in launches:
-        if offset:
-            fusion.may_fold_again(input._storage)
+    for turning, target, marks, sizes, group in plan.launches:
         patches = turning.run(winograd_transforms.turn_patches, input)
         settings = {"work": turning.turned.numel * (shape[1] + 64) // 16, "group": group, "mirrored": mirrored}
-        fusion.launch(winograd_transforms.combine, [wrap(result, target, offset)], patches, weight, *sizes, **settings)
-    return wrap(result, wanted)
+        outputs = wrap(result._storage, *target), wrap(doubts._storage, *marks)
+        fusion.launch(winograd_transforms.combine, outputs, patches, weight, *sizes, **settings)
+        fusion.may_fold_again(input._storage)
+    operands = wrap(input._storage, plan.source, input._offset), weight, doubts, input._layout.shape[-1], *before
+    work = plan.doubts.numel * weight._layout.shape[1] // 4  # usually far less, but threads must share it if not
+    fusion.launch(winograd_fallback.redo_tiles, [result], *operands, work=work, mirrored=mirrored)
+    return wrap(result._storage, plan.wanted)
 
 
 def correlate(input: Tensor, weight: Tensor, before: Shape, shape: Shape, mirrored: bool = False) -> Tensor:
@@ -153,13 +169,27 @@ def pays_for_weights(result: Shape) -> bool:
     return result[0] * _covering(result[2], 4) * _covering(result[3], 4) >= 32 and result[1] >= 16
 
 
+def _redo_taps(taps: Tensor, doubts: Tensor, input: Tensor, gradient: Tensor, before: Shape, band: slice) -> None:
+    """For the part of the weight's gradient that comes from a band of rows of tiles."""
+    skipped = band.start * 4
+    gradient = gradient[:, :, skipped : band.stop * 4]
+    images, _, rows, columns = gradient.shape
+    planes = []
+    for source, marks, place in ((input, doubts.t(), (*before, skipped)), (gradient, doubts, (0, 0, 0))):
+        planes.append(empty((len(marks), images, rows + 2, columns + 2), dtypes.float32, input.device))
+        fusion.launch(winograd_fallback.pad_planes, planes[-1:], source, marks, *place)
+    fusion.launch(winograd_fallback.redo_taps, [taps], *planes, doubts)
+
+
 def weight_gradient(input: Tensor, gradient: Tensor, before: Shape) -> Tensor:
     """The adjoint of `correlate` in the weight."""
-    filters, channels, across, total = gradient.shape[1], input.shape[1], _covering(gradient.shape[3], 4), None
+    filters, channels, total = gradient.shape[1], input.shape[1], None
     input, gradient = _with_whole_images(input), _with_whole_images(gradient)
+    fusion.readable(input._storage)
+    fusion.readable(gradient._storage)
 
     def turned(kernel: Callable[..., None], source: Tensor, padding: Shape, piece: tuple[slice, slice]) -> Tensor:
-        turning = _turning(strides.unsqueezed(source._layout, 2), padding, piece, across, None)
+        turning = _turning(strides.unsqueezed(source._layout, 2), padding, piece, gradient.shape, None)
         return turning.run(kernel, source).transpose(1, 2).flatten(2)
 
     for piece in _pieces(gradient.shape, channels, _WEIGHT_SCRATCH):
@@ -167,7 +197,9 @@ def weight_gradient(input: Tensor, gradient: Tensor, before: Shape) -> Tensor:
         tiles = turned(winograd_transforms.turn_gradients, gradient, (0, 0), piece)
         sums = multiply(tiles[..., :filters].transpose(1, 2), patches, dtypes.float32)
         taps = empty((filters, patches.shape[2], 3, 3), dtypes.float32, input.device)
-        fusion.launch(winograd_transforms.turn_to_taps, [taps], sums)
+        doubts = empty(taps.shape[:2], dtypes.float32, input.device)
+        fusion.launch(winograd_transforms.turn_to_taps, [taps, doubts], sums)
+        _redo_taps(taps, doubts[:, :channels], input[piece[0]], gradient[piece[0]], before, piece[1])
         total = taps if total is None else total.add_(taps)
     assert total is not None
     return total[:, :channels]

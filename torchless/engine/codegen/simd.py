@@ -1,6 +1,7 @@
 """Explicit vectors of float32 on the CPU, for the few kernels that LLVM cannot vectorise by itself.
 
-To tinygrad a vector is one float32, so mappings add and multiply vectors as they do single values.
+To tinygrad a vector is one float32, so mappings add, multiply, compare and select vectors as they do single values.
+Their bits are vectors of int32.
 """
 
 from __future__ import annotations
@@ -20,6 +21,18 @@ _TEXT = {
     Ops.ADD: "fadd {type} {{0}}, {{1}}",
     Ops.MUL: "fmul {type} {{0}}, {{1}}",
     Ops.MULACC: "call {type} @llvm.fmuladd.v{width}f32({type} {{0}}, {type} {{1}}, {type} {{2}})",
+    Ops.CMPLT: "fcmp olt {type} {{0}}, {{1}}",
+    Ops.CMPNE: "fcmp une {type} {{0}}, {{1}}",
+    Ops.WHERE: "select <{width} x i1> {{0}}, {type} {{1}}, {type} {{2}}",
+    Ops.BITCAST: "bitcast {type} {{0}} to <{width} x i32>",
+}
+_INTEGER_TEXT = {
+    Ops.ADD: "add {type} {{0}}, {{1}}",
+    Ops.AND: "and {type} {{0}}, {{1}}",
+    Ops.OR: "or {type} {{0}}, {{1}}",
+    Ops.CMPLT: "icmp slt {type} {{0}}, {{1}}",
+    Ops.CMPNE: "icmp ne {type} {{0}}, {{1}}",
+    Ops.WHERE: _TEXT[Ops.WHERE],
 }
 # By the lanes of a vector. Only Arm has such instructions and no more than four.
 _PAIR_DOTS = {16: "x86.avx512bf16.dpbf16ps.512", 4: "aarch64.neon.bfdot.v4f32.v8bf16"}
@@ -39,15 +52,18 @@ class VectorInstructions(Instructions):
         width = max((self._widths.get(source, 0) for source in sources), default=0)
         if not width:
             return super().emit(op, *sources, arg=arg, dtype=dtype)
-        kind = f"<{width} x float>"
+        element = sources[-1].dtype
+        kind = f"<{width} x {ldt(element)}>"
         if op is Ops.STORE:
             return super().emit(
                 Ops.CUSTOM, *sources, arg=f"  store {kind} {{1}}, ptr {{0}}, align 4", dtype=dtypes.void
             )
-        if op not in _TEXT:
-            raise NotImplementedError(f"vectors can be added and multiplied, which {op} is not")
-        operands = [source if source in self._widths else self.join([source] * width) for source in sources]
-        return self._result(_TEXT[op].format(type=kind, width=width), operands, width)
+        texts = _TEXT if element == dtypes.float32 else _INTEGER_TEXT
+        if op not in texts:
+            raise NotImplementedError(f"vectors of {element} have no {op}")
+        operands = [source if source in self._widths else self._splat(source, width) for source in sources]
+        result = {Ops.CMPLT: dtypes.bool, Ops.CMPNE: dtypes.bool, Ops.BITCAST: dtypes.int32}.get(op, element)
+        return self._result(texts[op].format(type=kind, width=width), operands, width, result)
 
     def load(self, address: UOp, width: int) -> UOp:
         return self._result(f"load <{width} x float>, ptr {{0}}, align 4", [address], width)
@@ -88,7 +104,7 @@ class VectorInstructions(Instructions):
         kind = f"<{width} x {ldt(value.dtype)}>"
         one = self._result(f"insertelement {kind} poison, {ldt(value.dtype)} {{0}}, i32 0", [value], 0)
         text = f"shufflevector {kind} {{0}}, {kind} poison, <{width} x i32> zeroinitializer"
-        return self._result(text, [one], width if value.dtype == dtypes.float32 else 0)
+        return self._result(text, [one], width, value.dtype)
 
     def join(self, values: Sequence[UOp]) -> UOp:
         width, kind = len(values), f"<{len(values)} x float>"
@@ -139,8 +155,8 @@ class VectorInstructions(Instructions):
         total = self._result(f"call {kinds[0]} @llvm.{intrinsic}({operands})", seen, 0)
         return self._result(f"bitcast {kinds[0]} {{0}} to <{width} x float>", [total], width)
 
-    def _result(self, text: str, sources: Sequence[UOp], width: int) -> UOp:
-        result = super().emit(Ops.CUSTOM, *sources, arg="  {result} = " + text, dtype=dtypes.float32)
+    def _result(self, text: str, sources: Sequence[UOp], width: int, dtype: DType = dtypes.float32) -> UOp:
+        result = super().emit(Ops.CUSTOM, *sources, arg="  {result} = " + text, dtype=dtype)
         if width:
             self._widths[result] = width
         return result

@@ -1,0 +1,123 @@
+"""Computes the results that `winograd_checks` doubts again, as plain sums over their own windows."""
+
+from tinygrad import UOp, dtypes
+
+from torchless.mappings.kernels.cpu.register_tiles import LINES
+from torchless.mappings.language.fusable import for_any_size
+from torchless.mappings.language.kernel import Array, Kernel, Memory
+
+_FILTERS, _CHANNELS = 256, 64  # at a time
+_READ = 8  # pixels of a row, of which a patch needs six: a whole vector is the faster
+_LINE = 3 * _READ
+_UNFOLDED = 3 * 6 * 4  # a patch's rows, from each column of taps on. Any tap's 16 pixels are then neighbours
+
+
+def _unfold(
+    k: Kernel, unfolded: Memory, source: Array, width: UOp, origin: tuple[UOp, UOp, UOp, UOp], channels: UOp
+) -> None:
+    """The patches of some channels, from an image, a channel, a row and a column on. Frames count as channels."""
+    (image, first_channel, top, left), lines = origin, k.scratch(dtypes.float32, 6 * _LINE)
+    start = k.settle(left.minimum(width - _READ).maximum(0))
+    count = k.settle(((left > -6) & (left < width)).where(width.minimum(_READ), 0))
+    for at in range(0, 6 * _LINE, 4):
+        lines[at] = k.join([0.0] * 4)
+    first_row = k.settle((-top).maximum(0))
+    rows = k.settle((source.shape[3] // width - top).minimum(6) - first_row)
+    with k.loop(channels) as step:
+        channel, frame = k.unravel(k.settle(first_channel + step), [1, source.shape[2]])
+        with k.loop(rows) as row, k.short_loop(count) as at:
+            pixel = source[image, channel, frame, (top + first_row + row) * width + start + at]
+            lines[(first_row + row) * _LINE + _READ + start - left + at] = pixel
+        for x in range(3):
+            for y in range(6):
+                unfolded[step * _UNFOLDED + (x * 6 + y) * 4] = k.vector(lines, y * _LINE + _READ + x, 4)
+
+
+@for_any_size
+def redo_tiles(k: Kernel, out: Array, source: Array, weight: Array, doubts: Array, *sizes: UOp, mirrored: bool) -> None:
+    """`source` is (images, channels, frames, pixels), and `doubts` is (images, tiles down, tiles across, filters).
+
+    `sizes` are the source's width and its padding above and to the left.
+    """
+    (width, above, beside), (filters, channels, _), lanes = sizes, weight.shape, k.lanes
+    with k.parallel([*doubts.shape[:3], (filters + _FILTERS - 1) // _FILTERS]) as (image, down, across, part):
+        first = k.settle(part * _FILTERS)
+        some = k.settle((-first + filters).minimum(_FILTERS))
+        with k.when(k.fold("sum", dtypes.float32, [some], lambda at: doubts[image, down, across, first + at]) > 0):
+            chosen, found = k.scratch(k.index_dtype, _FILTERS), k.scratch(k.index_dtype)
+            unfolded, sums = k.scratch(dtypes.float32, _CHANNELS * _UNFOLDED), k.scratch(dtypes.float32, LINES * 16)
+            found[0] = 0
+            with k.plain_loop(some) as at, k.when(doubts[image, down, across, first + at] > 0):
+                chosen[found[0]] = first + at
+                found[0] = found[0] + 1
+                for y in range(4):
+                    out.memory[out.position((image, first + at, down * 4 + y, across * 4))] = k.join([0.0] * 4)
+            count = found[0]
+            with k.loop((channels + _CHANNELS - 1) // _CHANNELS) as stage:
+                start = k.settle(stage * _CHANNELS)
+                depth = k.settle((-start + channels).minimum(_CHANNELS))
+                _unfold(k, unfolded, source, width, (image, start, down * 4 - above, across * 4 - beside), depth)
+                with k.loop((count + LINES - 1) // LINES) as group:
+                    numbers = [chosen[(group * LINES + line).minimum(count - 1)] for line in range(LINES)]
+                    for place in range(0, LINES * 16, lanes):
+                        sums[place] = k.join([0.0] * lanes)
+                    with k.loop(depth) as step:
+                        for tap in range(9):
+                            corner = step * _UNFOLDED + (tap % 3 * 6 + tap // 3) * 4
+                            pixels = {at: k.vector(unfolded, corner + at) for at in range(0, 16, lanes)}
+                            for line, number in enumerate(numbers):
+                                factor = weight[number, start + step, 8 - tap if mirrored else tap]
+                                for at, values in pixels.items():
+                                    sums[line * 16 + at] = values * factor + k.vector(sums, line * 16 + at)
+                    for line, number in enumerate(numbers):
+                        with k.when(group * LINES + line < count):
+                            for y in range(4):
+                                place = out.position((image, number, down * 4 + y, across * 4))
+                                out.memory[place] = k.vector(out.memory, place, 4) + k.vector(
+                                    sums, line * 16 + y * 4, 4
+                                )
+
+
+@for_any_size
+def pad_planes(k: Kernel, out: Array, source: Array, doubts: Array, top: UOp, left: UOp, skipped: UOp) -> None:
+    """Copies those channels of `source` whose row of `doubts` has a NaN to `out`, (channels, images, rows, columns).
+
+    `top` and `left` are padding, and `skipped` rows of the padded source are left out.
+    """
+    (channels, images, rows, columns), (*_, height, width) = out.shape, source.shape
+    with k.parallel([channels]) as (channel,):
+        doubt = k.fold("sum", dtypes.float32, [doubts.shape[1]], lambda at: doubts[channel, at])
+        with k.when(doubt.isnan()):
+            with k.loop(images * rows * columns) as at:
+                out.memory[out.position((channel, 0, 0, 0)) + at] = 0.0
+            first = k.settle((top - skipped).maximum(0))
+            inside = [images, (top - skipped + height).minimum(rows) - first]
+            with k.loops(inside) as (image, row), k.short_loop((-left + columns).minimum(width)) as at:
+                out[channel, image, first + row, left + at] = source[image, channel, skipped - top + first + row, at]
+
+
+@for_any_size
+def redo_taps(k: Kernel, taps: Array, source: Array, gradient: Array, doubts: Array) -> None:
+    """Replaces each NaN in a weight's gradient, from what `pad_planes` made of both operands, in the same shape."""
+    _, images, rows, columns = source.shape
+    with (
+        k.parallel([doubts.shape[0]]) as (number,),
+        k.plain_loop(doubts.shape[1]) as channel,
+        k.when(doubts[number, channel].isnan()),
+        k.loops([3, 3]) as (y, x),
+        k.when(taps[number, channel, y, x].isnan()),
+    ):
+        left = k.settle(gradient.position((number, 0, 0, 0)))
+        right = k.settle(source.position((channel, 0, y, x)))
+
+        def product(at: UOp) -> UOp:
+            return gradient.memory[left + at] * source.memory[right + at]
+
+        def in_window(image: UOp, row: UOp, column: UOp) -> UOp:
+            return product((image * rows + row) * columns + column)
+
+        # One long run is the faster, but in it the gradient's padding may meet an infinity.
+        total = k.fold("sum", dtypes.float32, [(images * rows - 2) * columns - 2], product)
+        taps[number, channel, y, x] = total
+        with k.when(total.isnan()):
+            taps[number, channel, y, x] = k.fold("sum", dtypes.float32, [images, rows - 2, columns - 2], in_window)
