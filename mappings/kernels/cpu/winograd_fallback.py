@@ -19,8 +19,8 @@ def _unfold(
     (image, first_channel, top, left), lines = origin, k.scratch(dtypes.float32, 6 * _LINE)
     start = k.settle(left.minimum(width - _READ).maximum(0))
     count = k.settle(((left > -6) & (left < width)).where(width.minimum(_READ), 0))
-    for at in range(0, 6 * _LINE, 4):
-        lines[at] = k.join([0.0] * 4)
+    for place in range(0, 6 * _LINE, 4):
+        lines[place] = k.join([0.0] * 4)
     first_row = k.settle((-top).maximum(0))
     rows = k.settle((source.shape[3] // width - top).minimum(6) - first_row)
     with k.loop(channels) as step:
@@ -64,18 +64,16 @@ def redo_tiles(k: Kernel, out: Array, source: Array, weight: Array, doubts: Arra
                     with k.loop(depth) as step:
                         for tap in range(9):
                             corner = step * _UNFOLDED + (tap % 3 * 6 + tap // 3) * 4
-                            pixels = {at: k.vector(unfolded, corner + at) for at in range(0, 16, lanes)}
+                            pixels = [k.vector(unfolded, corner + at) for at in range(0, 16, lanes)]
                             for line, number in enumerate(numbers):
                                 factor = weight[number, start + step, 8 - tap if mirrored else tap]
-                                for at, values in pixels.items():
-                                    sums[line * 16 + at] = values * factor + k.vector(sums, line * 16 + at)
+                                for place, values in zip(range(line * 16, line * 16 + 16, lanes), pixels):
+                                    sums[place] = values * factor + k.vector(sums, place)
                     for line, number in enumerate(numbers):
                         with k.when(group * LINES + line < count):
                             for y in range(4):
-                                place = out.position((image, number, down * 4 + y, across * 4))
-                                out.memory[place] = k.vector(out.memory, place, 4) + k.vector(
-                                    sums, line * 16 + y * 4, 4
-                                )
+                                row = out.position((image, number, down * 4 + y, across * 4))
+                                out.memory[row] = k.vector(out.memory, row, 4) + k.vector(sums, line * 16 + y * 4, 4)
 
 
 @for_any_size

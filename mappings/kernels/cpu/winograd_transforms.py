@@ -377,8 +377,8 @@ def combine(
         top, left_over = k.settle(first * group), k.settle((tiles - first * group).minimum(share * group))
 
         def check(vector: UOp, results: Sequence[UOp], excess: UOp) -> None:
-            offset = k.settle((vector & 1) * lanes)
-            doubt = winograd_checks.doubt_in_tile(results, excess, k.vector(zeros, offset), weight.shape[1])
+            offset, channels = k.settle((vector & 1) * lanes), k.settle(weight.shape[1], k.index_dtype)
+            doubt = winograd_checks.doubt_in_tile(results, excess, k.vector(zeros, offset), channels)
             doubts.memory[doubts.position((top + (vector >> 1), panel * width + offset))] = doubt
 
         _write_tiles(k, out, sums, sum_pitch, (top, left_over), panel * width, down, across, check)

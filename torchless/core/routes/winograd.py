@@ -138,9 +138,9 @@ def _correlate(input: Tensor, weight: Tensor, before: Shape, shape: Shape, mirro
         outputs = wrap(result._storage, *target), wrap(doubts._storage, *marks)
         fusion.launch(winograd_transforms.combine, outputs, patches, weight, *sizes, **settings)
         fusion.may_fold_again(input._storage)
-    operands = wrap(input._storage, plan.source, input._offset), weight, doubts, input._layout.shape[-1], *before
+    source, sizes = wrap(input._storage, plan.source, input._offset), (input._layout.shape[-1], *before)
     work = plan.doubts.numel * weight._layout.shape[1] // 4  # usually far less, but threads must share it if not
-    fusion.launch(winograd_fallback.redo_tiles, [result], *operands, work=work, mirrored=mirrored)
+    fusion.launch(winograd_fallback.redo_tiles, [result], source, weight, doubts, *sizes, work=work, mirrored=mirrored)
     return wrap(result._storage, plan.wanted)
 
 
