@@ -46,8 +46,8 @@ class MemoryPool:
     the block on a queue, which the pool works through when it is next used.
 
     Without `destroy`, a block is freed with its last reference. It then takes places in that queue by its size, and the
-    queue holds `idle_limit`, so that a deleted model is freed at once. `allocated` and `reserved` both miss a block that
-    falls off the queue, so only their difference is right.
+    queue holds `idle_limit`, so that a deleted model is freed at once. `allocated` and `reserved` both miss a block
+    that falls off the queue, so only their difference is right.
 
     With `shelves`, small blocks are not counted, and go back to a list from which a caller can take them by itself.
     Without an `idle_limit`, what is reserved stays within a multiple of the most that has been in use.

@@ -11,12 +11,14 @@ from tinygrad.dtype import DType
 from tinygrad.renderer.llvmir import ldt
 from tinygrad.uop.ops import Ops
 
-from torchless.engine.backends.cpu import amx, blas, heap_arrays
+from torchless.engine.backends.cpu import amx, heap_arrays
 from torchless.engine.codegen import llvm
 from torchless.engine.codegen.builder import Blueprint, Builder, Index, Memory
 from torchless.engine.codegen.simd import VectorInstructions
 
-_ROW_MAJOR, _AS_STORED, _TRANSPOSED = 101, 111, 112  # CBLAS's constants
+# Negative positions among a kernel's sizes stand for addresses, which differ from one process to the next.
+GEMMS, BLAS_TABLE, HEAP_ROUTINES = {"double": -1, "float": -2}, -3, (-5, -4)
+_AS_STORED, _TRANSPOSED = 111, 112  # CBLAS's constants
 _MARK = "  ; a {} loop ends"
 _MARKED_BACK_EDGE = re.compile(_MARK.format(r"(\w+)") + r"\n.*\n.*\n  br label %loop_latch_\w+")
 
@@ -134,17 +136,15 @@ class CpuBuilder(Builder):
 
     def finish(self, name: str) -> Blueprint:
         if any(each.max_numel() * each.dtype.itemsize > heap_arrays.LARGEST_ON_STACK for each in self._scratch):
-            self._statement(heap_arrays.MARK, self.size(-4), self.size(-3))
+            self._statement(heap_arrays.MARK, *map(self.size, HEAP_ROUTINES))
         blueprint = super().finish(name)
         blueprint.source = _with_loop_hints(heap_arrays.moved(blueprint.source))
         return blueprint
 
     def gemm(self, out: Matrix, left: Matrix, right: Matrix, sizes: Sequence[Index], keep: UOp | float = 0.0) -> None:
-        library, dtype = blas.find(), out[0].dtype
-        assert library is not None
-        integer = dtypes.int64 if library.integer_bits == 64 else dtypes.int32
+        dtype = out[0].dtype
 
-        def number(value: UOp | float, kind: DType = integer) -> tuple[str, UOp]:
+        def number(value: UOp | float, kind: DType = dtypes.int64) -> tuple[str, UOp]:
             return ldt(kind), self.settle(value, kind)
 
         def by_rows(matrix: Matrix) -> bool:
@@ -153,10 +153,10 @@ class CpuBuilder(Builder):
         def place(matrix: Matrix) -> list[tuple[str, UOp]]:
             return [("ptr", matrix[0].address(matrix[1])), number(matrix[2] if by_rows(matrix) else matrix[3])]
 
-        orders = [_ROW_MAJOR, *(_AS_STORED if by_rows(matrix) else _TRANSPOSED for matrix in (left, right))]
-        operands = [*(number(order, dtypes.int32) for order in orders), *map(number, sizes), number(1.0, dtype)]
-        operands += [*place(left), *place(right), number(keep, dtype), *place(out)]
-        listed = ", ".join(f"{kind} {{{position + 1}}}" for position, (kind, _) in enumerate(operands))
-        text = f"  {{result}} = inttoptr i64 {{0}} to ptr\n  call {llvm.ABI}void {{result}}({listed})"
-        routine = self.size(-2 if dtype == dtypes.float32 else -1)
-        self._statement(text, routine, *(value for _, value in operands))
+        operands = [number(_AS_STORED if by_rows(matrix) else _TRANSPOSED, dtypes.int32) for matrix in (left, right)]
+        operands += [*map(number, sizes), *place(left), *place(right), number(keep, dtype), *place(out)]
+        listed = ", ".join(f"{kind} {{{position + 2}}}" for position, (kind, _) in enumerate(operands))
+        text = f"""  {{result}} = inttoptr i64 {{0}} to ptr
+  {{result}}.table = inttoptr i64 {{1}} to ptr
+  call {llvm.ABI}void {{result}}(ptr {{result}}.table, {listed})"""
+        self._statement(text, self.size(GEMMS[ldt(dtype)]), self.size(BLAS_TABLE), *(value for _, value in operands))

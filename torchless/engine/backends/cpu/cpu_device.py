@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from tinygrad.device import Buffer
 
 from torchless.engine.backends.cpu import blas, heap_arrays, kernel_queue, native_call
-from torchless.engine.backends.cpu.cpu_builder import CpuBuilder
+from torchless.engine.backends.cpu.cpu_builder import BLAS_TABLE, GEMMS, HEAP_ROUTINES, CpuBuilder
 from torchless.engine.backends.cpu.host_memory import HostBlock, hold_memory_for, host_block, new_block
 from torchless.engine.backends.cpu.native_loop import Loop
 from torchless.engine.backends.cpu.threads import Pool
@@ -41,8 +42,7 @@ class CpuDevice(Device):
 
     @property
     def identity(self) -> str:  # type: ignore[override]
-        library = blas.find()
-        return f"{llvm.target_identity()} {library and library.integer_bits}"
+        return llvm.target_identity()
 
     @property
     def has_blas(self) -> bool:  # type: ignore[override]
@@ -63,20 +63,16 @@ class CpuDevice(Device):
 
     def bind(self, blueprint: Blueprint, program: Any, sizes: Sequence[int], work: int) -> Launch:
         items = evaluate(blueprint.items, sizes)
-        # Negative positions name routines, whose addresses differ from one process to the next. BLAS's are the last.
-        library = blas.find() if -1 in blueprint.sizes or -2 in blueprint.sizes else None
-        known = [*sizes, *heap_arrays.ROUTINES, *(library.routines if library else (0, 0))]
-        fixed = struct.pack(f"{len(blueprint.sizes)}q", *(known[position] for position in blueprint.sizes))
+        values = [sizes[position] if position >= 0 else _address_for(position) for position in blueprint.sizes]
+        fixed = struct.pack(f"{len(values)}q", *values)
         is_short = work < 2 * _WORK_PER_THREAD
         chunks = 0 if is_short else min(max(work // (_WORK_PER_THREAD * 16), 1), 16)
         length = kernel_queue.HEAD.size + 8 * len(blueprint.arguments) + len(fixed)
         record = kernel_queue.HEAD.pack(program, items, chunks, length), blueprint.arguments, fixed
-        # BLAS is held to one thread only during the launch.
-        launch = native_call.builtin(
-            host.load_source, pool, *record, native_call.ENDLESS if library else work, is_short
-        )
-        launch = _holding(library, launch) if library else launch
-        PACKERS[launch] = _loop.packer(*record, work, is_short, bool(library))
+        # numpy must have its threads back when the launch returns.
+        waits = BLAS_TABLE in blueprint.sizes and (library := blas.find()) and library.holds_threads
+        launch = native_call.builtin(host.load_source, pool, *record, native_call.ENDLESS if waits else work, is_short)
+        PACKERS[launch] = _loop.packer(*record, work, is_short)
         return launch
 
     def load_fixed(
@@ -103,12 +99,15 @@ class CpuDevice(Device):
         pool.finish()
 
 
-def _holding(library: blas.Blas, launch: Callable[..., None]) -> Launch:
-    def held(*arguments: Any) -> None:
-        with library:
-            launch(*arguments)
-
-    return held
+@functools.cache
+def _address_for(position: int) -> int:
+    if position in HEAP_ROUTINES:
+        return heap_arrays.ROUTINES[HEAP_ROUTINES.index(position)] or 0
+    library = blas.find()
+    assert library is not None
+    if position == BLAS_TABLE:
+        return library.table
+    return host.load_source(library.source(next(real for real in GEMMS if GEMMS[real] == position)))
 
 
 host = CpuDevice()

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchless.engine.backends.cpu import blas, kernel_queue
+from torchless.engine.backends.cpu import kernel_queue
 from torchless.engine.backends.cpu.threads import Pool
 from torchless.engine.codegen import llvm
 from torchless.engine.runtime.records import Packer
 
-_THREADS, _BLAS = 1, 2
+_THREADS = 1
 _MOST_LAUNCHES, _MOST_WORK = 256, 1 << 27  # in one call. Idle threads fall asleep, and only a new call wakes them
 
 _SOURCE = f"""
@@ -52,14 +51,13 @@ class Loop:
     def _native(self) -> Any:
         return _Native(self._load(_SOURCE))
 
-    def packer(self, head: bytes, letters: str, fixed: bytes, work: int, is_short: bool, by_blas: bool) -> Packer:
+    def packer(self, head: bytes, letters: str, fixed: bytes, work: int, is_short: bool) -> Packer:
         """A record is `head`, the arguments that `letters` describes, and `fixed`."""
         varying = struct.Struct(letters.replace("f", "d"))
-        needs, share = _THREADS * (not is_short) | _BLAS * by_blas, max(1 / _MOST_LAUNCHES, work / _MOST_WORK)
+        needs, share = _THREADS * (not is_short), max(1 / _MOST_LAUNCHES, work / _MOST_WORK)
         return Packer(lambda *arguments: head + varying.pack(*arguments) + fixed, self._run, needs, share)
 
     def _run(self, records: Sequence[bytes], needs: int, flag: int) -> int:
         self._pool.ready(wakes=bool(needs & _THREADS))
-        with (needs & _BLAS and blas.find()) or contextlib.nullcontext():
-            flag = flag or ctypes.addressof(_NEVER_RAISED)
-            return int(self._native(b"".join(records), len(records), flag, self._pool.state))
+        flag = flag or ctypes.addressof(_NEVER_RAISED)
+        return int(self._native(b"".join(records), len(records), flag, self._pool.state))
