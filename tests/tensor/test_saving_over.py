@@ -121,6 +121,16 @@ def test_overlapping_saves_leave_one_of_them_whole(is_linked, linked):
     assert found.tolist() == [len(found) // 50_000] * len(found)
 
 
+def test_a_save_from_a_signals_handler_does_not_wait_for_the_one_that_it_interrupts(linked, monkeypatch):
+    def interrupted(path, size):
+        monkeypatch.undo()
+        torch.save("last", linked[0])
+
+    monkeypatch.setattr(replacing, "reserve", interrupted)
+    torch.save("first", linked[0])
+    assert [torch.load(path) for path in linked] == ["last", "last"]
+
+
 def test_a_file_that_cannot_be_renamed_is_overwritten(linked, monkeypatch):
     monkeypatch.setattr(replacing, "_renamed", lambda source, target: False)  # as for one that a container mounts
     linked[1].unlink()

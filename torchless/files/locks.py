@@ -2,8 +2,11 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
+
+_owners: dict[Path, tuple[int, int]] = {}  # the process and thread that took each
 
 
 def _flock(descriptor: int, operation: str, waits: bool = True) -> bool:
@@ -27,14 +30,19 @@ def _is_at(descriptor: int, path: Path) -> bool:
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Wait for the lock. Its file exists only while it is held."""
+    if _owners.get(path) == (owner := (os.getpid(), threading.get_ident())):  # a signal's handler saves too
+        yield
+        return
     while True:
         with open(path, "ab") as file:
             is_locked = _flock(file.fileno(), "LOCK_EX")
             if is_locked and not _is_at(file.fileno(), path):  # its last holder removed it while we waited
                 continue
             try:
+                _owners[path] = owner
                 yield
             finally:
+                _owners.pop(path, None)
                 if not is_locked:
                     file.close()  # Windows removes no open file
                 with contextlib.suppress(FileNotFoundError, PermissionError):

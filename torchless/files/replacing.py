@@ -19,7 +19,7 @@ _CHUNK = 1 << 20
 
 def _beside(target: Path, ending: str) -> Path:
     folder = target.parent if os.access(target.parent, os.W_OK) else Path(tempfile.gettempdir())
-    return folder / f".{target.name[:50]}.{ending}"
+    return folder / f".{target.name[:50]}.torchless-{ending}"
 
 
 @contextlib.contextmanager
@@ -112,7 +112,7 @@ def _write_through(draft: Path, target: Path) -> None:
             raise
         try:
             _copy(source, old)
-        except KeyboardInterrupt:  # half of a copy is of no use
+        except (KeyboardInterrupt, SystemExit):  # half of a copy is of no use
             _copy(source, old)
             old.replace(target)
             raise

@@ -22,6 +22,7 @@ MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 PROTOCOL_VERSION = 1001
 _SYSTEM = {"protocol_version": PROTOCOL_VERSION, "little_endian": True, "type_sizes": {"short": 2, "int": 4, "long": 4}}
 _ALIGNMENT = 64
+_LARGEST_WRITE = 1 << 30  # Linux cuts one short just under 2 GiB
 _PADDING = struct.Struct("<2sH")
 
 
@@ -93,10 +94,12 @@ class _Sequential:
     def write(self, data: bytes | memoryview) -> int:
         rest = memoryview(data)
         while rest:
-            count = self._stream.write(rest)
-            if count == 0 or (count is None and isinstance(self._stream, io.RawIOBase)):
+            count = self._stream.write(piece := rest[:_LARGEST_WRITE])
+            if not isinstance(self._stream, io.RawIOBase):  # others take all, and return what they like
+                count = len(piece)
+            elif not count:
                 raise BlockingIOError("torch.save failed: the stream takes no more bytes")
-            rest = rest[len(rest) if count is None else count :]
+            rest = rest[count:]
         return len(data)
 
 
@@ -108,9 +111,9 @@ def stream_to(destination: Any) -> Iterator[Any]:
         yield destination if type(destination) is io.BytesIO else _Sequential(destination)
         return
     target = Path(destination).resolve()
-    if not target.parent.is_dir():
+    if not os.path.exists(destination) and not target.parent.is_dir():
         raise RuntimeError(f"Parent directory {target.parent} does not exist.")
-    if target.is_dir() or (target.exists() and not os.access(target, os.W_OK)):
+    if target.is_dir() or not os.access(destination if os.path.exists(destination) else target.parent, os.W_OK):
         raise RuntimeError(f"File {destination} cannot be opened: it is read-only, or a folder.")
     with replacing(destination) as stream:
         yield stream

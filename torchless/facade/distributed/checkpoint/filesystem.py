@@ -26,6 +26,7 @@ from torchless.files.locks import clear_abandoned, locked
 _DATA_FILE = re.compile(r"__\d+_\d+(?:\.([0-9a-f]{32}))?\.distcp")
 _DRAFT = re.compile(r"\..+\.([0-9a-f]{32})\.unfinished")
 _SAVE_LOCK = re.compile(r"\.([0-9a-f]{32})\.lock")
+_COMMIT_LOCK = ".torchless-lock"
 _tickets = itertools.count()  # the order in which this process began its saves
 _committed: dict[Path, dict[str, int]] = {}  # in each folder, the ticket of the save that last replaced each thing
 
@@ -105,7 +106,7 @@ class FileSystemWriter:
             with locked(self._lock_of(save_id)):
                 yield next(_tickets)
         finally:
-            with contextlib.suppress(FileNotFoundError), locked(self.path / ".lock"):
+            with contextlib.suppress(FileNotFoundError), locked(self.path / _COMMIT_LOCK):
                 self._remove_leftovers()
                 if not any(map(_SAVE_LOCK.fullmatch, os.listdir(self.path))):  # no save is left to be overtaken
                     _committed.pop(self.path.resolve(), None)
@@ -123,7 +124,7 @@ class FileSystemWriter:
         return stored
 
     def _commit(self, metadata: Metadata, save_id: str, ticket: int) -> None:
-        with locked(self.path / ".lock"):
+        with locked(self.path / _COMMIT_LOCK):
             if not self._lock_of(save_id).exists():  # where machines do not see each other's locks
                 raise RuntimeError(f"Another program has removed this save's files from {self.path}")
             self._check_vacant()
