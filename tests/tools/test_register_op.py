@@ -70,3 +70,12 @@ def test_mistakes_are_refused():
 def test_the_error_for_a_missing_op_points_here(module):
     with pytest.raises(AttributeError, match=rf"module '{module}' has no attribute 'gone'.*register_op"):
         importlib.import_module(module).gone()
+
+
+def test_an_op_follows_the_settings_that_it_reads():
+    settings, x = {"scale": 2.0}, torch.ones(2, requires_grad=True)
+    torchless.register_op("torch.scaled_by_setting")(lambda input: input * settings["scale"])
+    first = torch.scaled_by_setting(x)
+    settings["scale"] = 3.0
+    assert torch.scaled_by_setting(x).tolist() == [3, 3]
+    assert (first.tolist(), torch.autograd.grad(first.sum(), x)[0].tolist()) == ([2, 2], [2, 2])

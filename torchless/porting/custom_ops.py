@@ -9,6 +9,7 @@ from torchless import hook
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _CONSTANTS = (bool, int, float, str, slice, type(None))
+_KEPT_GRAPHS = 256
 _registered: set[str] = set()
 
 
@@ -17,7 +18,7 @@ def register_op(*names: str) -> Callable[[Function], Function]:
 
     A short name such as `"softclip"` gives `torch.softclip`, `Tensor.softclip` and `Tensor.softclip_`. A full one such
     as `"torch.nn.functional.softclip"` gives just that. The function returns one tinygrad tensor. It is compiled for
-    each combination of its tensors' shapes and its other arguments' values, and its result is contiguous.
+    each combination of its tensors' shapes and the other values that it reads, and its result is contiguous.
     """
     if not hook.is_active():
         raise RuntimeError("register_op needs torchless to be on: call torchless.activate() first")
@@ -54,8 +55,9 @@ def _over_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
     from torchless.core.primitives.scheduled import Graph, tinygrad_dtype
     from torchless.core.tensor import Tensor
     from torchless.core.tensor.dtypes import dtype
+    from torchless.engine.runtime.scheduler import Expression
 
-    graphs: dict[str, Graph] = {}
+    graph_of = functools.lru_cache(_KEPT_GRAPHS)(Graph)
 
     def constant(value: object) -> object:
         if not isinstance(value, (*_CONSTANTS, dtype)):
@@ -73,9 +75,10 @@ def _over_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
         constants = {at: constant(leaf) for at, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
         if len(constants) == len(leaves):
             raise TypeError(f"{function.__name__}() needs a tensor, which tells it the device")
-        if (key := f"{structure} {constants}") not in graphs:
-            graphs[key] = Graph(functools.partial(bound, structure, constants))
-        return graphs[key](*(leaf for leaf in leaves if isinstance(leaf, Tensor)))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        operands = [(tuple(tensor.shape), tinygrad_dtype(tensor.dtype)) for tensor in tensors]
+        # The function runs on every call, since it may read a global or an attribute that has changed.
+        return graph_of(Expression.of(functools.partial(bound, structure, constants), operands))(*tensors)
 
     implementation.__doc__ = function.__doc__
     return implementation

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tinygrad import Device as Devices
 from tinygrad import Tensor, UOp
@@ -36,11 +37,36 @@ def trace(function: Callable[..., Tensor], operands: Sequence[Operand]) -> tuple
         Tensor.empty(*(shape[dim] for dim in order), dtype=dtype, device=_NOWHERE) for shape, order, dtype in operands
     ]
     orders = [sorted(range(len(order)), key=order.__getitem__) for _, order, _ in operands]
+    return stored, _applied(function, [tensor.permute(order) for tensor, order in zip(stored, orders, strict=True)])
+
+
+def _applied(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
     with using_tinygrad(DEV=_NOWHERE):  # for a number, tinygrad would look for its default device and open it
-        result = function(*(tensor.permute(order) for tensor, order in zip(stored, orders, strict=True)))
+        result = function(*tensors)
     if not isinstance(result, Tensor):
         raise TypeError(f"expected the function to return a tinygrad Tensor, not {type(result).__name__}")
-    return stored, result.cast(strong_dtype(result.dtype))
+    return result.cast(strong_dtype(result.dtype))
+
+
+@functools.lru_cache(1024)
+def _placeholder(position: int, shape: tuple[int, ...], dtype: DType) -> UOp:
+    return Tensor.empty(*shape, dtype=dtype, device=_NOWHERE).uop
+
+
+class Expression(NamedTuple):
+    """What a function computed in one call, with the settings that it read then. Equal calls give equal expressions."""
+
+    inputs: tuple[UOp, ...]
+    result: UOp
+
+    @classmethod
+    def of(cls, function: Callable[..., Tensor], operands: Sequence[tuple[tuple[int, ...], DType]]) -> Expression:
+        with using_tinygrad():
+            inputs = tuple(_placeholder(position, *operand) for position, operand in enumerate(operands))
+            return cls(inputs, _applied(function, [Tensor(each) for each in inputs]).uop)
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        return Tensor(self.result.substitute({old: new.uop for old, new in zip(self.inputs, tensors, strict=True)}))
 
 
 def may_search(device: Device) -> bool:
