@@ -336,3 +336,35 @@ def test_damaged_files_fail_cleanly_or_stay_in_bounds(part, rounds=400):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 32 << 20 and outcomes["refused"] and outcomes["loaded"]
+
+
+def naming(module, name):
+    return rezipped(
+        saved(Settings),
+        lambda _, content: content.replace(f"{__name__}\nSettings".encode(), f"{module}\n{name}".encode()),
+    )
+
+
+@pytest.mark.parametrize("weights_only", [True, False])
+@pytest.mark.parametrize(
+    ("module", "name", "cause"),
+    [
+        ("torch", "QInt8Storage", "quantised"),
+        ("torch", "per_channel_affine", "quantised"),
+        ("torch", "bits8", "torch.bits8, which torchless lacks"),
+        ("torch.nested._internal.nested_tensor", "_rebuild_njt", "_rebuild_njt, which torchless lacks"),
+    ],
+)
+def test_what_torchless_lacks_is_not_blamed_on_weights_only(module, name, cause, weights_only):
+    with pytest.raises(NotImplementedError, match=cause) as raised:
+        loaded(naming(module, name), weights_only=weights_only)
+    assert "weights_only" not in str(raised.value)
+
+
+def test_a_configuration_may_name_quantised_dtypes_and_gpu_types(expect):
+    expect([loaded(naming("torch", "qint8")) is torch.qint8, loaded(saved(torch.quint8)) is torch.quint8])
+    expect(loaded(naming("torch.cuda", "HalfTensor")) is torch.cuda.HalfTensor)
+
+
+def test_named_results_load_as_pytorch_pickles_them():
+    assert loaded(saved(Calls(torch.return_types.max, ((1, 2), {}))), weights_only=False).indices == 2

@@ -15,7 +15,8 @@ class Result(tuple[Any, ...]):
     __slots__ = ()
     __match_args__: ClassVar[tuple[str, ...]] = ()
 
-    def __new__(cls, sequence: Iterable[Any]) -> Result:
+    def __new__(cls, sequence: Iterable[Any], _unnamed: object = None) -> Result:
+        """PyTorch's pickles also pass an empty dictionary of further fields."""
         result = super().__new__(cls, sequence)
         if len(result) != len(cls.__match_args__):
             raise TypeError(

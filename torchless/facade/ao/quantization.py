@@ -22,5 +22,8 @@ class QuantStub(_Stub): ...
 class DeQuantStub(_Stub): ...
 
 
-for _name in ("convert", "prepare", "prepare_qat", "quantize_dynamic", "qint8", "quint8", "qint32"):
-    globals()[_name] = refusing(__name__, _name, "there are no quantised tensors; keep the model in floating point")
+_ADVICE = "there are no quantised tensors; keep the model in floating point"
+for _name in ("convert", "prepare", "prepare_qat", "quantize_dynamic"):
+    globals()[_name] = refusing(__name__, _name, _ADVICE)
+for _name in ("qint8", "quint8", "qint32"):
+    globals()[_name] = refusing("torch", _name, _ADVICE)  # the name that they are pickled by

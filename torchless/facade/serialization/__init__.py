@@ -21,6 +21,7 @@ from torch.serialization._reading import Window, blaming_the_file
 from torch.serialization._survey import Survey
 from torch.serialization._writing import DEFAULT_PROTOCOL, MAGIC_NUMBER, PROTOCOL_VERSION
 from torchless.core.tensor.memory_formats import LAYOUTS
+from torchless.errors import UnsupportedError
 from torchless.files.holders import SNAPSHOT
 
 _TRUE = ("1", "y", "yes", "true")
@@ -115,4 +116,6 @@ def _load_safetensors(path: Any, map_location: MAP_LOCATION) -> Any:
 
 
 def _get_layout(name: str) -> Any:
-    return LAYOUTS[name.removeprefix("torch.")]
+    if (layout := LAYOUTS.get(name.removeprefix("torch."))) is None:
+        raise UnsupportedError(f"This file names the layout {name}, which torchless lacks.")
+    return layout

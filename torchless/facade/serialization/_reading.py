@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from torch.serialization._allowed import Refusal, WeightsUnpickler
+from torch.serialization._lacking import refuse_if_lacking
 from torch.serialization._locations import MAP_LOCATION, restore
 from torch.storage import NAMED_TYPES, TypedStorage, UntypedStorage
 from torchless.core.lazy import fusion
@@ -87,9 +88,11 @@ class Reader:
         base = WeightsUnpickler if self._trusted is None else self._trusted.Unpickler
 
         def find_class(unpickler: Any, module: str, name: str) -> Any:
-            if (module, name) == ("torch._utils", "_rebuild_qtensor"):
-                raise UnsupportedError("This file holds quantised tensors. With PyTorch, dequantise and save them.")
-            return base.find_class(unpickler, module, name)
+            try:
+                return base.find_class(unpickler, module, name)
+            except (Refusal, ImportError, AttributeError):
+                refuse_if_lacking(module, name)
+                raise
 
         methods = {"find_class": find_class, "persistent_load": staticmethod(self._persistent_load)}
         unpickler = type("Unpickler", (base,), methods)
