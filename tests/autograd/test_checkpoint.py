@@ -64,3 +64,22 @@ def test_device_states_rewind_the_gpus_of_some_tensors(device):
     first = torch.rand_like(x).tolist()
     torch.utils.checkpoint.set_device_states(gpus, states)
     assert (gpus, torch.rand_like(x).tolist() == first) == (([0], True) if device == "cuda" else ([], False))
+
+
+def test_options_that_do_not_apply_are_refused(expect):
+    x = torch.ones(2, requires_grad=True)
+    expect.raises(lambda: checkpoint(torch.sin, x, use_reentrant=False, determinism_check="strict"))
+    expect.raises(lambda: checkpoint(torch.sin, x, use_reentrant=True, debug=True))
+    expect.raises(lambda: checkpoint(torch.sin, x, use_reentrant=False, debug=True, context_fn=tuple))
+    expect.raises(lambda: checkpoint_sequential([torch.sin] * 2, 2, x, use_reentrant=False, early_stop=False))
+
+
+def test_the_determinism_check_can_be_turned_off(expect):
+    def gradient(check):
+        shapes, x = iter([(2,), (1, 2)]), torch.ones(2, requires_grad=True)
+        result = checkpoint(lambda x: x.view(next(shapes)).sin(), x, use_reentrant=False, determinism_check=check)
+        return torch.autograd.grad(result.sum(), x)
+
+    expect(gradient("none"))
+    with pytest.raises(CheckpointError):
+        gradient("default")

@@ -92,3 +92,15 @@ def test_make_tensor(dtype, expect):
     spaced = make_tensor((2, 3), low=0, high=2, noncontiguous=True, exclude_zero=True, **options)
     expect([spaced, spaced.stride()])
     expect.raises(lambda: make_tensor(1, low=2, high=1, **options))
+
+
+def test_layouts(expect):
+    dense = t([[1.0, 0], [0, 2]])
+    with_a_zero = torch.sparse_coo_tensor([[0, 0, 1], [0, 1, 1]], [1.0, 0, 2], (2, 2), check_invariants=True)
+    tensors = [dense, dense.to_sparse(), dense.to_sparse_csr(), with_a_zero, dense.flip(1).to_sparse()]
+    tensors += [(dense * 2).to_sparse(), (dense * 2).to_sparse_csr(), dense.to_sparse(1)]
+    for options in ({}, {"check_layout": False}, {"check_layout": False, "check_stride": True}):
+        expect([[outcome(assert_close, a, b, **options) for a in tensors] for b in tensors[:3]])
+    jagged = [torch.nested.nested_tensor([dense * scale, dense[:1]], layout=torch.jagged) for scale in (1, 2)]
+    expect([outcome(assert_close, jagged[0], other) for other in (jagged[0], jagged[1])])
+    expect(outcome(assert_close, t([1], torch.uint16), t([1]), check_dtype=False))

@@ -12,6 +12,7 @@ class _Mode(threading.local):
     enabled = True
     inference = False
     transforming = False  # inside `torch.func`, which also differentiates inference tensors
+    anomaly = False  # anomaly mode is on, perhaps without its check for NaN
     detects_nan = False
     saved_hooks: tuple[Callable[[Any], Any], Callable[[Any], Any]] | None = None  # pack and unpack
     passes: tuple[Any, ...] = ()  # the backward passes that are running, outermost first

@@ -16,7 +16,8 @@ class _State(threading.local):
     def __init__(self) -> None:
         self.enabled: set[str] = set()
         self.dtypes = {"cpu": dtypes.bfloat16, **dict.fromkeys(("cuda", "mps", "xpu"), dtypes.float16)}
-        self.outer: list[tuple[dtypes.dtype, bool]] = []  # what each open region replaced
+        self.outer: list[tuple[dtypes.dtype, bool, bool]] = []  # what each open region replaced
+        self.cache_enabled = True
         self.interception: contextlib.ExitStack | None = None  # open while any device is enabled
 
 

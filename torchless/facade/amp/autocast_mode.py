@@ -49,7 +49,7 @@ def is_autocast_cpu_enabled() -> bool:
 
 def is_autocast_cache_enabled() -> bool:
     """Programs pass the answer on to `autocast`, which keeps no casts either way."""
-    return True
+    return state.cache_enabled
 
 
 def set_autocast_dtype(device_type: str, dtype: torch.dtype) -> None:
@@ -79,14 +79,16 @@ class autocast:
             )
             enabled = False
         self._enabled = enabled
+        self._cache_enabled = state.cache_enabled if cache_enabled is None else cache_enabled
 
-    def _switch(self, dtype: torch.dtype, enabled: bool) -> None:
+    def _switch(self, dtype: torch.dtype, enabled: bool, cache_enabled: bool) -> None:
+        state.cache_enabled = cache_enabled
         set_autocast_dtype(self.device, dtype)
         set_autocast_enabled(self.device, enabled)
 
     def __enter__(self) -> autocast:
-        state.outer.append((get_autocast_dtype(self.device), is_autocast_enabled(self.device)))
-        self._switch(self.fast_dtype, self._enabled)
+        state.outer.append((get_autocast_dtype(self.device), is_autocast_enabled(self.device), state.cache_enabled))
+        self._switch(self.fast_dtype, self._enabled, self._cache_enabled)
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torchless.core.autograd.backward import _as_tuple, grad
 
 Func = Callable[..., Any]
@@ -64,6 +65,34 @@ def jvp(func: Func, inputs: Any, v: Any = None, create_graph: bool = False, stri
     return _returned(outputs, _as_tuple(outputs), create_graph), _returned(outputs, products, create_graph)
 
 
+def _check_strategy(strategy: str, create_graph: bool, strict: bool, vectorize: bool) -> None:
+    if strategy not in ("forward-mode", "reverse-mode"):
+        raise AssertionError(f"The strategy is 'forward-mode' or 'reverse-mode', not {strategy!r}")
+    if strategy == "forward-mode" and create_graph:
+        raise NotImplementedError("create_graph=True needs the strategy 'reverse-mode'")
+    if strict and (vectorize or strategy == "forward-mode"):
+        raise RuntimeError("strict=True cannot be combined with vectorize=True or 'forward-mode'")
+    if strategy == "forward-mode" and not vectorize:
+        raise NotImplementedError("The strategy 'forward-mode' needs vectorize=True")
+
+
+def _forward_jacobian(func: Func, inputs: Any) -> Any:
+    """It follows a `Function`'s `jvp`, which need not agree with its `backward`."""
+    points = _as_tuple(inputs)
+
+    def slopes(position: int, direction: Tensor) -> list[Tensor]:
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(points[position], direction.view_as(points[position]))
+            pairs = map(forward_ad.unpack_dual, _as_tuple(func(*points[:position], dual, *points[position + 1 :])))
+            return [torch.zeros_like(value) if tangent is None else tangent for value, tangent in pairs]
+
+    outputs, by_input = func(*points), []
+    for position, x in enumerate(points):
+        columns = zip(*(slopes(position, unit) for unit in torch.eye(x.numel(), dtype=x.dtype, device=x.device)))
+        by_input.append([torch.stack(column, -1).view(column[0].shape + x.shape) for column in columns])
+    return _shaped_like(outputs, [_shaped_like(inputs, blocks) for blocks in zip(*by_input)])
+
+
 @torch.enable_grad()
 def jacobian(
     func: Func,
@@ -73,7 +102,10 @@ def jacobian(
     vectorize: bool = False,
     strategy: str = "reverse-mode",
 ) -> Any:
-    """One backward pass for each output value, whatever `vectorize` and `strategy` say: they change only the speed."""
+    """One backward pass for each output value, or one forward pass for each input value, even with `vectorize`."""
+    _check_strategy(strategy, create_graph, strict, vectorize)
+    if strategy == "forward-mode":
+        return _forward_jacobian(func, inputs)
     outputs = func(*(points := _tracked(inputs, create_graph)))
     blocks = []
     for output in _as_tuple(outputs):
@@ -91,9 +123,8 @@ def hessian(
     vectorize: bool = False,
     outer_jacobian_strategy: str = "reverse-mode",
 ) -> Any:
-    return jacobian(
-        _gradient_of(func, inputs, strict), inputs, create_graph, strict, vectorize, outer_jacobian_strategy
-    )
+    _check_strategy(outer_jacobian_strategy, create_graph, strict, vectorize)
+    return jacobian(_gradient_of(func, inputs, strict), inputs, create_graph, strict)
 
 
 def vhp(func: Func, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> tuple[Any, Any]:

@@ -88,6 +88,8 @@ class UpdateRule(Optimizer):
                 raise ValueError(f"Invalid {name} value: {value}")
         if not all(0 <= beta < 1 for beta in defaults.get("betas", ())):
             raise ValueError(f"Invalid beta parameters: {defaults['betas']}")
+        if defaults.get("fused") and defaults.get("foreach"):
+            raise RuntimeError("Choose either fused=True or foreach=True")
         if defaults.get("differentiable"):
             raise UnsupportedError(
                 "differentiable=True is not supported, because steps update their buffers in place. "

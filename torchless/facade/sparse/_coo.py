@@ -80,6 +80,8 @@ class SparseTensor(Packed):
         return dense.index_put_(tuple(self._places), entries, True) if self.sparse_dim() else dense.add_(entries.sum(0))
 
     def to_dense(self, dtype: Any = None, *, masked_grad: Any = None) -> Tensor:
+        if masked_grad is False and self.requires_grad and torch.is_grad_enabled():
+            raise UnsupportedError("masked_grad cannot be False: a sparse tensor has a gradient only at its entries.")
         return self._added_to(self._entries.new_zeros(self.shape, dtype=dtype))
 
     def __iter__(self) -> Iterator[Tensor]:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torchless.closeness import default_tolerances, mismatch, to_array
 _BOOLEANS = (bool, np.bool_)
 _NUMBERS = (int, float, complex, np.number)
 _ARRAYS = (torch.Tensor, np.ndarray)
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # which promote to nothing
 
 Path = tuple[object, ...]
 
@@ -31,15 +32,12 @@ def assert_close(
     check_stride: bool = False,
     msg: str | Callable[[str], str] | None = None,
 ) -> None:
-    """Require `|actual - expected| <= atol + rtol * |expected|` of tensors, arrays, numbers, and containers of them.
-
-    Every tensor here is strided, so `check_layout` always holds.
-    """
+    """Require `|actual - expected| <= atol + rtol * |expected|` of tensors, arrays, numbers, and containers of them."""
     __tracebackhide__ = True
     if (rtol is None) != (atol is None):
         raise ValueError(f"Both 'rtol' and 'atol' must be given, or neither, but got no {'ar'[rtol is None]}tol.")
     tolerances = None if rtol is None or atol is None else (rtol, atol)
-    rules = _Rules(tolerances, equal_nan, check_device, check_dtype, check_stride)
+    rules = _Rules(tolerances, equal_nan, check_device, check_dtype, check_layout, check_stride)
     for path, ours, theirs in list(_pairs(actual, expected, (), allow_subclasses)):
         if problem := rules.problem(ours, theirs):
             text = problem + _place(path)
@@ -99,6 +97,7 @@ class _Rules:
     equal_nan: bool
     check_device: bool
     check_dtype: bool
+    check_layout: bool
     check_stride: bool
 
     def problem(self, actual: Any, expected: Any) -> str | None:
@@ -119,9 +118,15 @@ class _Rules:
         return self._of_values(arrays, [array.dtype for array in arrays])
 
     def _of_tensors(self, actual: torch.Tensor, expected: torch.Tensor) -> str | None:
+        if actual.layout is torch.jagged and expected.layout is torch.jagged:
+            lengths = self._of_tensors(actual.offsets(), expected.offsets())
+            return lengths or self._of_tensors(actual.values(), expected.values())
+        has_strides = self.check_stride and actual.layout is torch.strided and expected.layout is torch.strided
+        strides = (actual.stride(), expected.stride()) if has_strides else (None, None)
         for name, checked, ours, theirs in (
             ("shape", True, actual.shape, expected.shape),
-            ("stride()", self.check_stride, actual.stride(), expected.stride()),
+            ("layout", self.check_layout, actual.layout, expected.layout),
+            ("stride()", has_strides, *strides),
             ("device", self.check_device, actual.device, expected.device),
             ("dtype", self.check_dtype, actual.dtype, expected.dtype),
         ):
@@ -129,8 +134,24 @@ class _Rules:
                 return f"The values for attribute '{name}' do not match: {ours} != {theirs}."
         if "meta" in (actual.device.type, expected.device.type):
             return None
-        common = torch.promote_types(actual.dtype, expected.dtype) if actual.dtype != expected.dtype else actual.dtype
+        if actual.layout is not expected.layout:
+            actual, expected = actual.to_dense(), expected.to_dense()
+        elif actual.layout is not torch.strided:
+            return self._of_sparse(actual, expected)
+        kinds = (torch.int64 if x.dtype in _WIDE_UNSIGNED else x.dtype for x in (actual, expected))
+        common = torch.promote_types(*kinds) if actual.dtype != expected.dtype else actual.dtype
         return self._of_values([to_array(x.to(common)) for x in (actual, expected)], [actual.dtype, expected.dtype])
+
+    def _of_sparse(self, actual: Any, expected: Any) -> str | None:
+        """Entry by entry, as they are stored."""
+        if actual._indices().shape != expected._indices().shape:
+            sizes = " != ".join(str(tuple(x._indices().shape)) for x in (actual, expected))
+            return f"The numbers of sparse dimensions and of specified values do not match: {sizes}."
+        exact = replace(self, tolerances=(0, 0), check_stride=False)
+        if problem := exact._of_tensors(actual._indices(), expected._indices()):
+            return f"Sparse indices: {problem}"
+        problem = replace(self, check_stride=False)._of_tensors(actual._values(), expected._values())
+        return problem and f"Sparse values: {problem}"
 
     def _of_values(self, arrays: list[np.ndarray], dtypes: list[Any]) -> str | None:
         actual, expected = arrays

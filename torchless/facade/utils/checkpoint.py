@@ -48,8 +48,8 @@ def get_device_states(*args: Any) -> tuple[list[int], list[Tensor]]:
 
 
 def set_device_states(devices: Sequence[int], states: Sequence[Tensor], *, device_type: str | None = None) -> None:
-    for gpu, state in zip(devices, states):
-        torch.cuda.set_rng_state(state, gpu)
+    for gpu, state in zip(devices, states) if device_type != "meta" else ():
+        getattr(torch, device_type or "cuda").set_rng_state(state, gpu)
 
 
 class _Circumstances:
@@ -148,7 +148,9 @@ class _Recomputation:
         context: Any,
         preserve_rng_state: bool,
         early_stop: bool,
+        compares: bool,
     ) -> None:
+        self._compares = compares
         self._function, self._kwargs, self._context, self._early_stop = function, kwargs, context, early_stop
         self._circumstances = _Circumstances(args, preserve_rng_state)
         self._others = [None if isinstance(arg, Tensor) else arg for arg in args]
@@ -182,7 +184,7 @@ class _Recomputation:
                     "torch.utils.checkpoint: more tensors were saved during recomputation than at first"
                 )
             if (slot := remaining.pop()()) is not None:
-                if _describe(tensor) != slot.description:
+                if self._compares and _describe(tensor) != slot.description:
                     raise CheckpointError(
                         f"torch.utils.checkpoint: {slot.description} was recomputed as {_describe(tensor)}"
                     )
@@ -212,19 +214,24 @@ def checkpoint(
     preserve_rng_state: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """The two runs are always compared, so `determinism_check` and `debug` add nothing."""
+    """`debug` adds no trace of ops to the error for two runs that differ."""
     if use_reentrant is None:
         warnings.warn("torch.utils.checkpoint: the use_reentrant parameter should be passed explicitly.", stacklevel=2)
     if use_reentrant is None or use_reentrant:
-        if kwargs or context_fn is not noop_context_fn:
-            raise ValueError("Keyword arguments and context_fn are only supported when use_reentrant=False.")
+        if kwargs or debug or context_fn is not noop_context_fn:
+            raise ValueError("Keyword arguments, context_fn and debug are only supported when use_reentrant=False.")
         return CheckpointFunction.apply(function, preserve_rng_state, *args)
+    if debug and context_fn is not noop_context_fn:
+        raise ValueError("debug=True cannot be combined with a context_fn")
+    if determinism_check not in ("default", "none"):
+        raise ValueError(f"determinism_check should be 'default' or 'none', not {determinism_check!r}")
     if batching.open_batches():  # samples mean nothing once vmap has returned, so backward could not run them again
         return function(*args, **kwargs)
     first_context, second_context = context_fn()
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    recomputation = _Recomputation(function, args, kwargs, second_context, preserve_rng_state, early_stop)
+    compares = determinism_check == "default"
+    recomputation = _Recomputation(function, args, kwargs, second_context, preserve_rng_state, early_stop, compares)
     with saved_tensors_hooks(recomputation.pack, recomputation.unpack), first_context:
         return function(*args, **kwargs)
 
@@ -233,6 +240,8 @@ def checkpoint_sequential(
     functions: Any, segments: int, input: Any, use_reentrant: bool | None = None, **kwargs: Any
 ) -> Any:
     """Runs the functions one after another, with a checkpoint around every segment but the last."""
+    if unknown := kwargs.keys() - {"preserve_rng_state"}:
+        raise ValueError(f"Unexpected keyword arguments: {', '.join(sorted(unknown))}")
     functions = list(functions)
     length = len(functions) // segments
 
