@@ -144,3 +144,22 @@ def test_safetensors_files_that_were_numbered_otherwise_are_superseded(tmp_path)
     dcp.save(state_of(1), storage_writer=WRITERS["safetensors"](dcp, tmp_path))
     dcp.save(state_of(2), storage_writer=dcp.HuggingFaceStorageWriter(tmp_path))
     assert values_in(tmp_path, "safetensors") == {2} and len(list(tmp_path.glob("*.safetensors"))) == 1
+
+
+def test_safetensors_files_of_two_saves_are_refused(tmp_path, monkeypatch):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint import hf_storage
+
+    def only_once(draft, path):
+        monkeypatch.setattr(hf_storage, "put_in_place", None)
+        draft.replace(path)
+
+    dcp.save(state_of(1), storage_writer=(writer := WRITERS["safetensors"](dcp, tmp_path)))
+    monkeypatch.setattr(hf_storage, "put_in_place", only_once)
+    with pytest.raises(dcp.CheckpointException):
+        dcp.save(state_of(2), storage_writer=writer)
+    with pytest.raises(dcp.CheckpointException, match="two checkpoints"):
+        values_in(tmp_path, "safetensors")
+    monkeypatch.undo()
+    dcp.save(state_of(3), storage_writer=writer)
+    assert values_in(tmp_path, "safetensors") == {3}

@@ -84,6 +84,13 @@ def test_mapped_tensors_outlive_a_save_over_their_linked_file(format, tmp_path):
     torch.testing.assert_close(mapped, state)
 
 
+def test_a_lazy_loader_keeps_the_checkpoint_that_it_opened(tmp_path):
+    torch.save(torch.full((9000,), 1, dtype=torch.uint8), path := tmp_path / "a.pt")
+    reader = torch.PyTorchFileReader(path)
+    torch.save(torch.full((9000,), 2, dtype=torch.uint8), path)
+    assert set(reader.get_record("data/0")) == {1}
+
+
 def test_a_full_disk_keeps_a_linked_file(linked, monkeypatch):
     def full(path, size):
         raise OSError(errno.ENOSPC, "No space left on device")

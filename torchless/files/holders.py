@@ -4,10 +4,15 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 # Appending means nothing to a reader, so it can mark our own readers' descriptors for every process to see.
 SNAPSHOT = os.O_RDONLY | os.O_APPEND
 """The flags that open a file for a reader who wants the present bytes, and not those of a later save."""
+
+
+def open_snapshot(path: str | os.PathLike[str]) -> IO[bytes]:
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | SNAPSHOT))
 
 
 def _processes() -> list[str]:

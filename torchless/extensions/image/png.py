@@ -21,7 +21,8 @@ _GRAY_WEIGHTS = np.array([9794, 19234, 3740])  # libpng's, of 2**15, for the sha
 def _chunks(content: bytes) -> dict[bytes, bytes]:
     """The first of each kind before the pixels, and those. A damaged chunk is skipped unless it is critical."""
     chunks: dict[bytes, bytes] = {}
-    pixels, at, view = [], len(SIGNATURE), memoryview(content)
+    pixels: list[memoryview] = []
+    at, view = len(SIGNATURE), memoryview(content)
     while not pixels or content[at + 4 : at + 8] == b"IDAT":
         length, kind = struct.unpack_from(">I4s", content, at)
         (checksum,), body = struct.unpack_from(">I", content, at + 8 + length), view[at + 8 : at + 8 + length]

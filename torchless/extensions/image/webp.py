@@ -6,7 +6,7 @@ from torchless.extensions.image.modes import RGB, RGB_ALPHA
 
 
 def decode(content: bytes, mode: int) -> tuple[np.ndarray, bytes]:
-    from PIL._webp import WebPAnimDecoder  # type: ignore[attr-defined]
+    from PIL._webp import WebPAnimDecoder
 
     decoder = WebPAnimDecoder(content)
     (width, height), _, _, frames, stored = decoder.get_info()

@@ -22,7 +22,7 @@ from torch.serialization._survey import Survey
 from torch.serialization._writing import DEFAULT_PROTOCOL, MAGIC_NUMBER, PROTOCOL_VERSION
 from torchless.core.tensor.memory_formats import LAYOUTS
 from torchless.errors import UnsupportedError
-from torchless.files.holders import SNAPSHOT
+from torchless.files.holders import open_snapshot
 
 _TRUE = ("1", "y", "yes", "true")
 
@@ -89,8 +89,7 @@ def get_unsafe_globals_in_checkpoint(f: Any) -> list[str]:
 def _open_file_like(name_or_buffer: Any, mode: str) -> contextlib.AbstractContextManager[IO[bytes]]:
     if not isinstance(name_or_buffer, str | os.PathLike):
         return contextlib.nullcontext(name_or_buffer)
-    marks = SNAPSHOT if mode == "rb" else 0
-    return open(name_or_buffer, mode, opener=lambda path, flags: os.open(path, flags | marks, 0o666))
+    return open_snapshot(name_or_buffer) if mode == "rb" else open(name_or_buffer, mode)
 
 
 def _open_zipfile_reader(name_or_buffer: Any) -> contextlib.AbstractContextManager[PyTorchFileReader]:

@@ -3,6 +3,7 @@
 import io
 import os
 import struct
+import weakref
 import zipfile
 from typing import IO, Any
 
@@ -11,6 +12,7 @@ from torch.storage import UntypedStorage
 from torchless.core.primitives import untyped_storage
 from torchless.core.tensor import Tensor, dtypes
 from torchless.errors import UnsupportedError
+from torchless.files.holders import open_snapshot
 from torchless.files.mapping import map_file
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -23,7 +25,10 @@ class PyTorchFileReader:
 
     def __init__(self, file: str | os.PathLike[str] | IO[bytes]) -> None:
         with blaming_the_file():
-            self._archive = zipfile.ZipFile(file)  # closes a file that it opened, when it is collected
+            if isinstance(file, str | os.PathLike):
+                file = open_snapshot(file)
+                weakref.finalize(self, file.close)
+            self._archive = zipfile.ZipFile(file)
         self.stream: IO[bytes] = self._archive.fp  # type: ignore[assignment]
         self._window, records = Window(self.stream), self._archive.infolist()
         self._records = {record.filename.partition("/")[2]: record for record in records}

@@ -5,9 +5,8 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, file_name, write_index
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, file_name, put_all_in_place, write_index
 from torch.distributed.checkpoint.state_dict_loader import blank, load
-from torchless.files.replacing import put_in_place
 
 
 def consolidate_safetensors_files(
@@ -26,6 +25,5 @@ def consolidate_safetensors_files(
             tensors = {name: blank(metadata.state_dict_metadata[name]) for name in files if files[name] == file}
             load(tensors, storage_reader=reader, no_dist=True)
             save_file(tensors, Path(drafts, file), {"format": "pt"})
-        for file in set(files.values()):
-            put_in_place(Path(drafts, file), Path(output_dir, file))
+        put_all_in_place(Path(output_dir), {file: Path(drafts, file) for file in files.values()})
     write_index(Path(output_dir), files, metadata)

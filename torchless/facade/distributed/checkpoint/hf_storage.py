@@ -23,6 +23,7 @@ from torchless.files.replacing import put_in_place, replacing
 
 _SHARDING = "DCP_SHARDING_INFO"
 _INDEX = "model.safetensors.index.json"
+_MIXED = ".torchless-renaming"  # exists while a folder may hold files of two saves
 _SHARD_FILE = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors(\.unfinished)?")
 _WHOLE_FILE = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
@@ -31,6 +32,15 @@ def file_name(name: str, numbers: Mapping[str, int] | None) -> str:
     return (
         f"model-{numbers[name]:05}-of-{max(numbers.values()):05}.safetensors" if numbers else file_name(name, {name: 1})
     )
+
+
+def put_all_in_place(folder: Path, drafts: Mapping[str, Path]) -> None:
+    """No rename covers several files, so readers are told to keep off until the last one."""
+    if len(drafts) > 1:
+        (folder / _MIXED).touch()
+    for name, draft in drafts.items():
+        put_in_place(draft, folder / name)
+    (folder / _MIXED).unlink(missing_ok=True)
 
 
 def write_index(folder: Path, files: Mapping[str, str], metadata: Metadata) -> None:
@@ -92,8 +102,8 @@ class HuggingFaceStorageWriter(FileSystemWriter):
     def _publish(self, metadata: Metadata, save_id: str) -> None:
         from torch.distributed.checkpoint._consolidate_hf_safetensors import consolidate_safetensors_files
 
-        for name in (names := set(metadata.storage_data.values())):
-            put_in_place(draft_of(self.path / name, save_id), self.path / name)
+        names = set(metadata.storage_data.values())
+        put_all_in_place(self.path, {name: draft_of(self.path / name, save_id) for name in names})
         for name in set(filter(_SHARD_FILE.fullmatch, os.listdir(self.path))) - names:
             (self.path / name).unlink(missing_ok=True)
         self._remove_superseded(files := {index.fqn: name for index, name in metadata.storage_data.items()})
@@ -119,6 +129,11 @@ class HuggingFaceStorageReader(FileSystemReader):
 
         metadata = Metadata({}, storage_data={})
         self._versions = {path: _version(path) for path in self.path.iterdir() if path.suffix == ".safetensors"}
+        if (marker := self.path / _MIXED).exists():
+            raise RuntimeError(
+                f"A save to {self.path} is finishing or was interrupted, so its files may be of two checkpoints. "
+                f"To load them all the same, delete {marker}."
+            )
         # Where files hold the same box, the newest counts.
         for path in sorted(self._versions, key=lambda path: (self._versions[path][-1], path)):
             with safe_open(path, "pt") as file:
