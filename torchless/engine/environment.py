@@ -9,6 +9,8 @@ import sys
 import threading
 from collections.abc import Iterator
 
+from torchless.engine import signals
+
 # tinygrad parses these as integers, and other tools use the same names for anything.
 _COMMON_NAMES = (
     "BEAM CAPTURING CCACHE DEBUG DMC FLOAT16 HALF IMAGE IOCTL JIT LRU MV NO_COLOR "
@@ -56,8 +58,11 @@ def import_tinygrad() -> None:
 
 
 @contextlib.contextmanager
-def using_tinygrad(**settings: object) -> Iterator[None]:
-    """Hold tinygrad's compiler, which is not thread-safe, with its debugging aids and its own disk cache off."""
+def using_tinygrad(interruptible: bool = False, **settings: object) -> Iterator[None]:
+    """Hold tinygrad's compiler, which is not thread-safe, with its debugging aids and its own disk cache off.
+
+    It builds much on first use, so Ctrl-C waits for the block's end, unless that is too far off.
+    """
     from tinygrad import Context
 
     neutral = {
@@ -70,5 +75,5 @@ def using_tinygrad(**settings: object) -> Iterator[None]:
         "PARALLEL": 0,
         "ALLOW_TF32": 0,
     }
-    with _lock, Context(**neutral | settings):
+    with _lock, contextlib.nullcontext() if interruptible else signals.held(), Context(**neutral | settings):
         yield

@@ -3,10 +3,10 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from torchless.engine.signals import import_whole
 from torchless.errors import UnloadableLibraryError
 
 _SERVED = {
@@ -23,7 +23,7 @@ def load_library(path: str | os.PathLike[str]) -> None:
     stem = Path(path).parent / Path(path).name.partition(".")[0]
     if (module := next((module for ending, module in _SERVED.items() if stem.match(ending)), None)) is None:
         raise UnloadableLibraryError(f"{path} is compiled against PyTorch, so torchless cannot load it")
-    import_module(f"{__name__}.{module}")
+    import_whole(f"{__name__}.{module}")
 
 
 def kernel_for(operator: str, key: str, registered: Mapping[str, Callable[..., Any]]) -> Callable[..., Any] | None:
@@ -38,5 +38,5 @@ def kernel_for(operator: str, key: str, registered: Mapping[str, Callable[..., A
 
 @functools.cache  # a replay's guard cannot cover the import system
 def _tables(namespace: str) -> tuple[dict[str, Callable[..., Any]], set[tuple[str, str]]]:
-    module = import_module(f"{__name__}.{DECLARED_IN_PYTHON[namespace]}")
+    module = import_whole(f"{__name__}.{DECLARED_IN_PYTHON[namespace]}")
     return module.KERNELS, module.IN_PYTHON

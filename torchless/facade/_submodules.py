@@ -1,8 +1,9 @@
 """Lets a package import its submodules on first use, which keeps `import torch` quick."""
 
 from collections.abc import Callable
-from importlib import import_module
 from types import ModuleType
+
+from torchless.engine.signals import import_whole
 
 
 def import_on_access(package: str, otherwise: Callable[[str], ModuleType] | None = None) -> Callable[[str], ModuleType]:
@@ -10,7 +11,7 @@ def import_on_access(package: str, otherwise: Callable[[str], ModuleType] | None
 
     def __getattr__(name: str) -> ModuleType:
         try:
-            return import_module(f"{package}.{name}")
+            return import_whole(f"{package}.{name}")
         except ModuleNotFoundError as error:
             if error.name != f"{package}.{name}":
                 raise

@@ -41,9 +41,7 @@ def _type(input: Tensor, dtype: Any = None, non_blocking: bool = False, **option
 
 @op("Tensor.to_sparse", "Tensor.to_sparse_coo")
 def _to_sparse(input: Tensor, sparse_dim: int | None = None, **options: Any) -> Tensor:
-    from torch.sparse import to_sparse
-
-    return to_sparse(input, sparse_dim, **options)
+    return torch.sparse.to_sparse(input, sparse_dim, **options)
 
 
 op("Tensor.to_sparse_csr")(lambda input, **options: _to_sparse(input, layout=torch.sparse_csr, **options))
@@ -52,9 +50,7 @@ op("torch.spmm")(lambda sparse, dense: sparse.mm(dense))
 
 @op("torch.sparse_coo_tensor")
 def _sparse_coo_tensor(*args: Any, **kwargs: Any) -> Tensor:
-    from torch.sparse import from_parts
-
-    return from_parts(*args, **kwargs)
+    return torch.sparse.from_parts(*args, **kwargs)
 
 
 def _on_sparse_only(name: str) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torchless.core.lazy import observing
 from torchless.engine import compiled as _compiled
+from torchless.engine import signals
 from torchless.engine.runtime import cache as _cache
 
 Function = TypeVar("Function")
@@ -34,7 +35,8 @@ def compile(
     shapes_spec: Any = None,
 ) -> Any:
     """Wrap a function or a module. Calls that come again are replayed, where that cannot be observed."""
-    from torch._dynamo.eval_frame import CompileContext
+    with signals.held():
+        from torch._dynamo.eval_frame import CompileContext
 
     context = CompileContext("inductor" if backend is None else backend, mode, options, dynamic)
     wrap = allow_in_graph if disable else context

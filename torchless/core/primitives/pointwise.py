@@ -19,6 +19,7 @@ from torchless.core.lazy.plans import Step, computes, make_plan
 from torchless.core.primitives import direct
 from torchless.core.tensor import Tensor, devices, dtypes, math_bits, memory_formats, uninitialised
 from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, broadcast_shapes, expanded, packed, result_order
+from torchless.engine import signals
 from torchless.engine.codegen import gradient
 from torchless.engine.codegen.builder import Builder
 from torchless.mappings.kernels.common.copy_loops import store
@@ -58,6 +59,7 @@ class Formula:
         self.aten_gradients: dict[int, str] = {}  # the same for some operands' gradients
 
     @functools.cache  # noqa: B019  (formulas are themselves cached for good)
+    @signals.held()  # tinygrad builds its rules on first use
     def gradient(self, wanted: int, dtype: dtypes.dtype | None = None) -> tuple[Callable[..., Tensor], list[int]]:
         """The formula for one operand's gradient, and which of (gradient, result, *operands) it takes."""
         if wanted in self.addends and dtype is None:

@@ -16,6 +16,7 @@ from torchless.core.primitives.transfer import as_array, from_array, to_array
 from torchless.core.random.stream import Stream
 from torchless.core.tensor import Tensor, devices, dtypes, empty
 from torchless.core.tensor.dtypes import dtype as DType
+from torchless.engine import signals
 from torchless.engine.environment import fork_safe_lock
 from torchless.mappings.kernels.cpu.box_muller import BLOCK, normal_blocks
 from torchless.mappings.kernels.cpu.mersenne import WORDS, spread, twist
@@ -55,7 +56,8 @@ class Twister(Stream):
 
     @functools.cached_property
     def _source(self) -> np.random.MT19937:
-        source = np.random.MT19937(0)
+        with signals.held():  # numpy imports its generators on first use
+            source = np.random.MT19937(0)
         np.random.RandomState(source).seed(self.seed & 0xFFFFFFFF)
         return source
 

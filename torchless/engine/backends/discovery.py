@@ -8,9 +8,9 @@ import itertools
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from torchless.engine import signals
 from torchless.engine.backends.cpu.cpu_device import CpuDevice
 from torchless.engine.environment import using_tinygrad
 from torchless.engine.runtime.device import Device
@@ -61,7 +61,7 @@ def open_backend(backend: str) -> Sequence[Device]:
 
 
 def described(backend: str) -> Backend:
-    return getattr(import_module(f"{__package__}.{FOLDERS[backend]}"), backend)
+    return getattr(signals.import_whole(f"{__package__}.{FOLDERS[backend]}"), backend)
 
 
 @contextlib.contextmanager

@@ -125,7 +125,7 @@ class GraphPlan:
         searches: bool,
     ) -> None:
         began = time.perf_counter()
-        with using_tinygrad(NO_MEMORY_PLANNER=1, CAPTURING=0):
+        with using_tinygrad(interruptible=searches, NO_MEMORY_PLANNER=1, CAPTURING=0):
 
             def schedule() -> bytes:
                 return _schedule(device, function, operands, searches)

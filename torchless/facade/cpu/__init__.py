@@ -7,6 +7,7 @@ import torch
 from torch._streams import StreamContext
 from torch._submodules import import_on_access
 from torchless.core.lazy import fusion
+from torchless.engine import signals
 from torchless.engine.backends.cpu.cpu_device import host
 
 stream = StreamContext
@@ -45,7 +46,8 @@ def synchronize(device: Any = None) -> None:
 
 def _asks_for(feature: str) -> Callable[[], bool]:
     def is_supported() -> bool:
-        from llvmlite.binding import get_host_cpu_features
+        with signals.held():
+            from llvmlite.binding import get_host_cpu_features
 
         return bool(get_host_cpu_features().get(feature))
 

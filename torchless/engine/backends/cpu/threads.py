@@ -17,6 +17,7 @@ from typing import Any
 
 from tinygrad.helpers import NUM_CPU_THREADS
 
+from torchless.engine import signals
 from torchless.engine.backends.cpu import kernel_queue
 from torchless.engine.backends.cpu.kernel_queue import CELLS, LONGEST, RING
 from torchless.engine.codegen import llvm
@@ -55,7 +56,7 @@ class Pool:
         self._cells[CELLS["unready"]] = 1
         self._workers = -1
         self._sleepers: list[threading.Lock] = []
-        self._resizing = threading.Lock()
+        self._resizing = threading.RLock()  # a finalizer may launch a kernel meanwhile
 
     @functools.cached_property
     def _native(self) -> Any:
@@ -98,7 +99,7 @@ class Pool:
                 break
 
     def _resize(self) -> None:
-        with self._resizing:
+        with self._resizing, signals.held():
             cells, self._generation = self._cells, object()
             cells[CELLS["threads"]], cells[CELLS["allowance"]] = self.count, self._allowance * (self.count > 1)
             cells[CELLS["pool"]] = ctypes.cast(self._native, ctypes.c_void_p).value or 0
@@ -108,6 +109,8 @@ class Pool:
                     threading.Thread(
                         target=self._serve, args=(self._generation,), name="torchless", daemon=True
                     ).start()
+            except RuntimeError:  # the interpreter is exiting, or the system has no more threads: callers do the work
+                cells[CELLS["allowance"]] = 0
             finally:
                 threading.stack_size(previous)
             self._workers = self.count - 1
