@@ -1,5 +1,7 @@
 """Computes the results that `winograd_checks` doubts again, as plain sums over their own windows."""
 
+from collections.abc import Sequence
+
 from tinygrad import UOp, dtypes
 
 from torchless.mappings.kernels.cpu.register_tiles import LINES
@@ -19,8 +21,8 @@ def _unfold(
     (image, first_channel, top, left), lines = origin, k.scratch(dtypes.float32, 6 * _LINE)
     start = k.settle(left.minimum(width - _READ).maximum(0))
     count = k.settle(((left > -6) & (left < width)).where(width.minimum(_READ), 0))
-    for place in range(0, 6 * _LINE, 4):
-        lines[place] = k.join([0.0] * 4)
+    with k.loop(6 * _LINE) as at:
+        lines[at] = 0.0
     first_row = k.settle((-top).maximum(0))
     rows = k.settle((source.shape[3] // width - top).minimum(6) - first_row)
     with k.loop(channels) as step:
@@ -28,9 +30,34 @@ def _unfold(
         with k.loop(rows) as row, k.short_loop(count) as at:
             pixel = source[image, channel, frame, (top + first_row + row) * width + start + at]
             lines[(first_row + row) * _LINE + _READ + start - left + at] = pixel
+        with k.plain_loop(6) as y:
+            for x in range(3):
+                unfolded[step * _UNFOLDED + y * 4 + x * 24] = k.vector(lines, y * _LINE + _READ + x, 4)
+
+
+def _multiply(
+    k: Kernel,
+    sums: Memory,
+    unfolded: Memory,
+    weight: Array,
+    numbers: Sequence[UOp],
+    start: UOp,
+    depth: UOp,
+    mirrored: bool,
+) -> None:
+    """The tile of each filter in `numbers`, summed in registers over `depth` channels from `start` on."""
+    running, places = k.scratch(dtypes.float32, LINES * 16), range(0, LINES * 16, k.lanes)
+    for place in places:
+        running[place] = k.join([0.0] * k.lanes)
+    with k.loops([depth, 3]) as (channel, y):
         for x in range(3):
-            for y in range(6):
-                unfolded[step * _UNFOLDED + (x * 6 + y) * 4] = k.vector(lines, y * _LINE + _READ + x, 4)
+            tap, corner = y * 3 + x, k.settle(channel * _UNFOLDED + y * 4 + x * 24)
+            pixels = {at: k.vector(unfolded, corner + at) for at in range(0, 16, k.lanes)}
+            factors = [weight[number, start + channel, -tap + 8 if mirrored else tap] for number in numbers]
+            for place in places:
+                running[place] = pixels[place % 16] * factors[place // 16] + k.vector(running, place)
+    for place in places:
+        sums[place] = k.vector(running, place)
 
 
 @for_any_size
@@ -59,21 +86,10 @@ def redo_tiles(k: Kernel, out: Array, source: Array, weight: Array, doubts: Arra
                 _unfold(k, unfolded, source, width, (image, start, down * 4 - above, across * 4 - beside), depth)
                 with k.loop((count + LINES - 1) // LINES) as group:
                     numbers = [chosen[(group * LINES + line).minimum(count - 1)] for line in range(LINES)]
-                    for place in range(0, LINES * 16, lanes):
-                        sums[place] = k.join([0.0] * lanes)
-                    with k.loop(depth) as step:
-                        for tap in range(9):
-                            corner = step * _UNFOLDED + (tap % 3 * 6 + tap // 3) * 4
-                            pixels = [k.vector(unfolded, corner + at) for at in range(0, 16, lanes)]
-                            for line, number in enumerate(numbers):
-                                factor = weight[number, start + step, 8 - tap if mirrored else tap]
-                                for place, values in zip(range(line * 16, line * 16 + 16, lanes), pixels):
-                                    sums[place] = values * factor + k.vector(sums, place)
-                    for line, number in enumerate(numbers):
-                        with k.when(group * LINES + line < count):
-                            for y in range(4):
-                                row = out.position((image, number, down * 4 + y, across * 4))
-                                out.memory[row] = k.vector(out.memory, row, 4) + k.vector(sums, line * 16 + y * 4, 4)
+                    _multiply(k, sums, unfolded, weight, numbers, start, depth, mirrored)
+                    with k.plain_loop((count - group * LINES).minimum(LINES)) as line, k.plain_loop(4) as y:
+                        row = out.position((image, chosen[group * LINES + line], down * 4 + y, across * 4))
+                        out.memory[row] = k.vector(out.memory, row, 4) + k.vector(sums, line * 16 + y * 4, 4)
 
 
 @for_any_size
