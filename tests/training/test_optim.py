@@ -173,3 +173,13 @@ def test_adamw_stays_decoupled_after_loading_adams_state(expect):
     optimizer._hooks = []  # a name that subclasses use
     take_steps(optimizer, 2)
     expect(params)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_fused_step_of_half_precision_rounds_only_what_it_stores(dtype, expect):
+    param = (torch.randn(32) * 0.05).to(dtype).requires_grad_()
+    optimizer = optim.AdamW([param], 0.01, weight_decay=0.1, fused=True)
+    for _ in range(10):
+        param.grad = (torch.randn(32) * 1e-3).to(dtype)  # in float16 its share of the mean square is 0, and so is eps
+        optimizer.step()
+    expect([param, optimizer.state[param]], rtol=1e-3, atol=0)

@@ -1,8 +1,8 @@
 """What the built-in optimizers share: each is a rule that updates one parameter from its gradient and its state.
 
 A rule writes each buffer once, from one expression, so that the expression fuses into a single kernel. Options reach
-the kernel as arguments, so a new learning rate compiles nothing. That makes `foreach` and `fused` moot:
-they are kept in the parameter groups for PyTorch to read.
+the kernel as arguments, so a new learning rate compiles nothing. That makes `foreach` moot, and leaves
+`fused` one effect: half-precision parameters are stepped in float32.
 """
 
 from __future__ import annotations
@@ -106,7 +106,7 @@ class UpdateRule(Optimizer):
             if isinstance(entry, dict) and isinstance(entry.get("step"), (int, float)):
                 entry["step"] = host_number(entry["step"])
 
-    def _apply(self, param: torch.Tensor, grad: torch.Tensor, options: Options) -> None:
+    def _apply(self, param: torch.Tensor, grad: torch.Tensor, state: State, options: Options) -> None:
         raise NotImplementedError
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -121,15 +121,32 @@ class UpdateRule(Optimizer):
                 options = Options(**absent | values)
                 for param in group["params"]:
                     if param.grad is not None:
-                        self._step_one(param, param.grad, options)
+                        widens = group.get("fused") and param.dtype in (torch.float16, torch.bfloat16)
+                        state = self.state.get(param, {})
+                        (self._step_in_float32 if widens else self._step_one)(param, param.grad, state, options)
+                        if state:
+                            self.state[param] = state
         return loss
 
-    def _step_one(self, param: torch.Tensor, grad: torch.Tensor, options: Options) -> None:
+    def _step_in_float32(self, param: torch.Tensor, grad: torch.Tensor, state: State, options: Options) -> None:
+        """Rounds only what it stores, as PyTorch's fused kernels do. In float16, `eps` and small squares would be 0."""
+        wide = {name: value if name == "step" or value is None else value.float() for name, value in state.items()}
+        self._step_one(stepped := param.float(), grad.float(), wide, options)
+        param.copy_(stepped)
+        for name, value in wide.items():
+            if name == "step" or value is None:
+                state[name] = value
+            elif state.get(name) is None:
+                state[name] = value.to(param.dtype)
+            else:
+                state[name].copy_(value)
+
+    def _step_one(self, param: torch.Tensor, grad: torch.Tensor, state: State, options: Options) -> None:
         if options.maximize:
             grad = -grad
         if options.weight_decay and not options.decoupled_weight_decay:
             grad = grad.add(param, alpha=options.weight_decay)
-        self._apply(param, grad, options)
+        self._apply(param, grad, state, options)
 
 
 class AdaptiveRule(UpdateRule):
@@ -141,8 +158,7 @@ class AdaptiveRule(UpdateRule):
     def _update(self, param: torch.Tensor, grad: torch.Tensor, state: State, options: Options) -> None:
         raise NotImplementedError
 
-    def _apply(self, param: torch.Tensor, grad: torch.Tensor, options: Options) -> None:
-        state = self.state[param]
+    def _apply(self, param: torch.Tensor, grad: torch.Tensor, state: State, options: Options) -> None:
         if not state:
             state.update(self._new_state(param, options))
         if param.is_complex():

@@ -1,7 +1,7 @@
 """Muon (Jordan and others, 2024): momentum whose matrix is made nearly orthogonal before each step."""
 
 import torch
-from torch.optim._rule import Options, UpdateRule, decayed
+from torch.optim._rule import Options, State, UpdateRule, decayed
 from torch.optim.optimizer import ParamsT
 
 
@@ -36,10 +36,9 @@ class Muon(UpdateRule):
         if other := [param.shape for param in self._all_params() if param.ndim != 2]:
             raise ValueError(f"Muon only supports 2D parameters, but one has the size {other[0]}")
 
-    def _apply(self, param: torch.Tensor, grad: torch.Tensor, options: Options) -> None:
+    def _apply(self, param: torch.Tensor, grad: torch.Tensor, state: State, options: Options) -> None:
         if param.is_complex():
             raise RuntimeError("Muon does not support complex parameters")
-        state = self.state[param]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(grad)
         mean = state["momentum_buffer"].lerp_(grad, 1 - options.momentum)

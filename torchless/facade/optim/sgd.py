@@ -1,7 +1,7 @@
 """Stochastic gradient descent, with optional momentum."""
 
 import torch
-from torch.optim._rule import Options, UpdateRule, scaled
+from torch.optim._rule import Options, State, UpdateRule, scaled
 from torch.optim.optimizer import ParamsT
 
 
@@ -35,11 +35,11 @@ class SGD(UpdateRule):
             fused=fused,
         )
 
-    def _apply(self, param: torch.Tensor, grad: torch.Tensor, options: Options) -> None:
+    def _apply(self, param: torch.Tensor, grad: torch.Tensor, state: State, options: Options) -> None:
         if options.momentum:
-            velocity = self.state[param].get("momentum_buffer")
+            velocity = state.get("momentum_buffer")
             if velocity is None:
-                velocity = self.state[param]["momentum_buffer"] = grad.detach().clone()
+                velocity = state["momentum_buffer"] = grad.detach().clone()
             else:
                 velocity.copy_(scaled(velocity, options.momentum).add(grad, alpha=1 - options.dampening))
             grad = grad.add(velocity, alpha=options.momentum) if options.nesterov else velocity
