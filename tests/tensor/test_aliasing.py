@@ -132,3 +132,22 @@ def test_ops_that_change_nothing_copy_or_not_as_in_pytorch(expect):
     x = torch.ones(2, 2, dtype=torch.complex64)
     results = [x.sum_to_size(2, 2), x.to("cpu:0"), torch.fft.fftn(x, dim=()), torch.nested.as_nested_tensor(x)[0]]
     expect([(result is x, result.data_ptr() == x.data_ptr()) for result in results])
+
+
+LAID_OUT = {
+    "rfft2": lambda x: torch.fft.rfft2(x),
+    "fft_outer": lambda x: torch.fft.fft(x, dim=0),
+    "irfftn": lambda x: torch.fft.irfftn(x.permute(2, 0, 1), dim=(0, 2)),
+    "ihfft2": lambda x: torch.fft.ihfft2(x),
+    "fft_padded": lambda x: torch.fft.fft(x.mT, 8, 0),
+    "cholesky": lambda x: torch.linalg.cholesky(x @ x.mT + torch.eye(4), upper=True),
+    "cholesky_inverse": lambda x: torch.cholesky_inverse(x.tril() + torch.eye(4)),
+    "householder_product": lambda x: torch.linalg.householder_product(x, x[:, 0]),
+    "lstsq": lambda x: torch.linalg.lstsq(x, x).solution,
+    "gammainc": lambda x: torch.special.gammainc(x.mT, x.mT),
+}
+
+
+@pytest.mark.parametrize("name", LAID_OUT)
+def test_noise_like_a_result_follows_its_order_in_memory(name, expect):
+    expect(torch.rand_like(LAID_OUT[name](torch.rand(3, 4, 4))))

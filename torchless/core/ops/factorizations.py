@@ -18,6 +18,7 @@ from torchless.core.primitives.checks import require_same_dtype
 from torchless.core.primitives.pointwise import positions
 from torchless.core.routes import lapack
 from torchless.core.routes.linear_algebra import (
+    by_columns,
     by_lapack,
     identity,
     of_matrices,
@@ -47,7 +48,7 @@ def cholesky_ex(input: Tensor, *, upper: bool = False, check_errors: bool = Fals
     L, info = _lower_factor(input.mH if upper else input, is_mirrored=upper)
     if check_errors:
         raise_on_failure("linalg.cholesky", info, _NOT_DEFINITE)
-    return return_types.linalg_cholesky_ex((L.mH.resolve_conj() if upper else L, info))
+    return return_types.linalg_cholesky_ex((by_columns(L.mH) if upper else L, info))
 
 
 def _cholesky_tangent(
@@ -89,7 +90,7 @@ def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor
 
 @primitive(batching=over_leading_dims)
 def _solved_by_factor(B: Tensor, L: Tensor) -> Tensor:
-    return solve_triangular(L.mH, solve_triangular(L, B, upper=False), upper=True)
+    return by_columns(solve_triangular(L.mH, solve_triangular(L, B, upper=False), upper=True))
 
 
 @_solved_by_factor.backward
@@ -327,7 +328,7 @@ def householder_product(input: Tensor, tau: Tensor) -> Tensor:
     require_factorable("linalg.householder_product", input)
     if input.shape[-2] < input.shape[-1]:
         raise RuntimeError("linalg.householder_product: input.shape[-2] must be at least input.shape[-1]")
-    return _reflected("linalg.householder_product", input, tau, identity(input, *input.shape[-2:]))
+    return by_columns(_reflected("linalg.householder_product", input, tau, identity(input, *input.shape[-2:])))
 
 
 @op("ormqr")
@@ -340,5 +341,5 @@ def ormqr(input: Tensor, input2: Tensor, input3: Tensor, left: bool = True, tran
             f"ormqr: other of shape {list(input3.shape)} does not fit input of shape {list(input.shape)}"
         )
     if left:
-        return _reflected("ormqr", input, input2, input3, transpose)
-    return _reflected("ormqr", input, input2, input3.mH, not transpose).mH.resolve_conj()
+        return by_columns(_reflected("ormqr", input, input2, input3, transpose))
+    return by_columns(_reflected("ormqr", input, input2, input3.mH, not transpose).mH)

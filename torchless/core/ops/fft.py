@@ -8,9 +8,9 @@ from typing import Any
 
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import OPS, op
-from torchless.core.primitives.pointwise import positions
+from torchless.core.primitives.pointwise import in_order, positions
 from torchless.core.routes import fourier
-from torchless.core.tensor import Tensor, devices, dtypes
+from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
 from torchless.core.tensor.layout import wrap_dims
 
 _KINDS = {
@@ -55,6 +55,20 @@ def _along(dim: int, length: int, step: Callable[..., Tensor], input: Tensor, *a
     return step(fourier.resized(input.transpose(dim, -1), length), *arguments).transpose(dim, -1)
 
 
+def _result_order(signal: Tensor, lengths: dict[int, int], real: str | None, swapped: bool) -> list[int]:
+    """The memory order of PyTorch's result. Each of its passes puts the transformed dimensions innermost."""
+    dims, own = list(lengths), signal._layout
+    others, last = (dims[:-1], dims[-1:]) if real else (dims, [])
+    passes = [others, last] if real == "result" else [last, others] if swapped else [dims]
+    needed = {dim: size // 2 + 1 if real == "result" and dim in last else size for dim, size in lengths.items()}
+    if any(size > own.shape[dim] for dim, size in needed.items()):  # it pads first
+        own = memory_formats.in_format(own.shape, own.dtype, own.device, memory_formats.suggested(own))
+    order = sorted(range(signal.ndim), key=lambda dim: -own.strides[dim])
+    for transformed in passes:
+        order.sort(key=lambda dim: (dim in transformed) * (1 + (dim in last)))
+    return order
+
+
 def _transformed(name: str, input: Tensor, s: Any, dim: Any, norm: str | None) -> Tensor:
     inverse, real, swapped = _KINDS[name]
     if norm not in (None, "backward", "forward", "ortho"):
@@ -64,6 +78,7 @@ def _transformed(name: str, input: Tensor, s: Any, dim: Any, norm: str | None) -
     count, values = math.prod(lengths.values()), signal.to(dtypes.computed(signal.dtype))
     if not lengths:
         return signal.to(signal.dtype.to_complex(), copy=True)
+    order = _result_order(signal, lengths, real, swapped)
     last, length = lengths.popitem() if real else (0, 0)
     if real == "input":
         values = _along(last, length, fourier.from_real, values)
@@ -75,7 +90,7 @@ def _transformed(name: str, input: Tensor, s: Any, dim: Any, norm: str | None) -
         values = _along(last, length // 2 + 1, fourier.to_real, values.conj() if swapped else values, length)
     if norm == "ortho" or (norm == "forward") != inverse:
         values = values * (1 / (math.sqrt(count) if norm == "ortho" else count))
-    return values.to(signal.dtype.to_real() if real == "result" else signal.dtype.to_complex())
+    return in_order(values.to(signal.dtype.to_real() if real == "result" else signal.dtype.to_complex()), order)
 
 
 def _serve(name: str) -> None:

@@ -15,7 +15,7 @@ from torchless.core.ops.elementwise import common_dtype, require_tensors
 from torchless.core.primitives import return_types
 from torchless.core.primitives.pointwise import elementwise, filled
 from torchless.core.tensor import Tensor, devices, dtypes, uninitialised
-from torchless.core.tensor.layout import broadcast_shapes, packed
+from torchless.core.tensor.layout import broadcast_shapes, packed, result_order
 from torchless.mappings.elementwise import gamma, representation
 from torchless.mappings.kernels.common import recurrences
 from torchless.mappings.language.declare import everywhere
@@ -40,7 +40,8 @@ def _pair(name: str, kinds: str, *operands: Any, numbers: bool = False) -> list[
 
 @primitive(batching=over_leading_dims)
 def _looped(kernel: Callable[..., None], first: Tensor, second: Tensor, **options: Any) -> Tensor:
-    result = uninitialised(packed(first._layout.shape, first.dtype, first.device))
+    order = result_order([first._layout, second._layout])
+    result = uninitialised(packed(first._layout.shape, first.dtype, first.device, order))
     fusion.launch(kernel, [result], first, second, batch=first.ndim, work=100 * first.numel(), **options)
     return result
 

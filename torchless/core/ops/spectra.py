@@ -18,6 +18,7 @@ from torchless.core.primitives import return_types
 from torchless.core.primitives.checks import require_same_dtype
 from torchless.core.routes.linear_algebra import (
     LinAlgError,
+    by_columns,
     by_lapack,
     of_matrices,
     on_diagonal,
@@ -251,7 +252,7 @@ def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str |
         cutoff = float(np.finfo(input.dtype._numpy).eps) * max(rows, columns)
     # A pseudo-inverse applied in single precision would lose the digits that LAPACK's solvers keep.
     wide = precise if input.device is devices.CPU else input.dtype
-    solution = (pinv(input.to(wide), cutoff) @ sides.to(wide)).to(input.dtype)
+    solution = by_columns((pinv(input.to(wide), cutoff) @ sides.to(wide)).to(input.dtype))
     values = svdvals(input.detach()).expand(*solution.shape[:-2], -1)
     rank = _significant(values, input, 0, cutoff).sum(-1)
     has_residuals = rows > columns and driver != "gelsy" and (input.is_meta or (rank == columns).all().item())

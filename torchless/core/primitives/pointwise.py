@@ -450,6 +450,14 @@ def copied(source: Tensor, layout: Layout) -> Tensor:
     return _copy_call(source._layout, layout).run(source)
 
 
+def in_order(source: Tensor, order: Sequence[int]) -> Tensor:
+    """Without gaps or bits, and with its dimensions in `order` in memory. It is copied only if need be."""
+    own = source._layout
+    if own.is_packed(order) and not own.math_bits:
+        return source
+    return copied(source, packed(own.shape, own.dtype, own.device, tuple(order)))
+
+
 def _copied_by_primitives(source: Tensor, layout: Layout) -> Tensor:
     source = source if source.shape == layout.shape else source.expand(layout.shape)
     for format in (memory_formats.contiguous_format, memory_formats.preserve_format):

@@ -10,7 +10,7 @@ import numpy as np
 from torchless.core.autograd import graph
 from torchless.core.dispatch.batching import Batch, all_samples
 from torchless.core.host import on_host
-from torchless.core.primitives.pointwise import positions
+from torchless.core.primitives.pointwise import in_order, positions
 from torchless.core.tensor import Tensor, dtypes
 from torchless.core.tensor.layout import Shape
 
@@ -63,6 +63,11 @@ def raise_on_failure(name: str, info: Tensor, problem: str) -> None:
     for at, code in enumerate(() if info.is_meta else all_samples(info).reshape(-1).tolist()):
         if code:
             raise LinAlgError(f"{name}: {f'(Batch element {at}): ' if info.ndim else ''}{problem.format(code)}")
+
+
+def by_columns(matrices: Tensor) -> Tensor:
+    """Stored as LAPACK leaves them. A program sees the order when it draws with `randn_like`, or calls `view`."""
+    return in_order(matrices, (*range(matrices.ndim - 2), matrices.ndim - 1, matrices.ndim - 2))
 
 
 def on_diagonal(like: Tensor, rows: int, columns: int) -> Tensor:
