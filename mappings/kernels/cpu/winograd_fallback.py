@@ -66,7 +66,7 @@ def redo_tiles(k: Kernel, out: Array, source: Array, weight: Array, doubts: Arra
 
     `sizes` are the source's width and its padding above and to the left.
     """
-    (width, above, beside), (filters, channels, _), lanes = sizes, weight.shape, k.lanes
+    (width, above, beside), (filters, channels, _) = sizes, weight.shape
     with k.parallel([*doubts.shape[:3], (filters + _FILTERS - 1) // _FILTERS]) as (image, down, across, part):
         first = k.settle(part * _FILTERS)
         some = k.settle((-first + filters).minimum(_FILTERS))
