@@ -77,7 +77,7 @@ def redo_tiles(k: Kernel, out: Array, source: Array, weight: Array, doubts: Arra
             with k.plain_loop(some) as at, k.when(doubts[image, down, across, first + at] > 0):
                 chosen[found[0]] = first + at
                 found[0] = found[0] + 1
-                for y in range(4):
+                with k.plain_loop(4) as y:
                     out.memory[out.position((image, first + at, down * 4 + y, across * 4))] = k.join([0.0] * 4)
             count = found[0]
             with k.loop((channels + _CHANNELS - 1) // _CHANNELS) as stage:
