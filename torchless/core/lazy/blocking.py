@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,7 +10,8 @@ from torchless.core.lazy import fusion
 from torchless.core.lazy.fusion import Number, View
 from torchless.core.lazy.observing import observers
 from torchless.core.tensor import Tensor, strides, wrap
-from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, merge_dims
+from torchless.core.tensor.layout import Layout, merge_dims
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.core.tensor.storage import Storage
 
 
@@ -25,12 +25,12 @@ class _Cut(Exception):
     """A dimension of the view spans several of an operand's. Its arguments are the dimension and the inner size."""
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def distinct_values(layout: Layout) -> int:
     return math.prod(size for size, stride in zip(layout.shape, layout.strides) if stride or not size)
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def _cut_for(view: Layout, whole: Layout, operand: Layout) -> tuple[int, int] | None:
     _, (steps, _) = merge_dims(whole.shape, [whole.strides, operand.strides], whole.order())
     for dim, (size, stride) in enumerate(zip(view.shape, view.strides)):
@@ -71,7 +71,7 @@ def blocked(matrix: Tensor) -> Blocked:
             layout, leading = split(layout, *cut.args), leading + (cut.args[0] < leading)
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def split(layout: Layout, dim: int, inner: int) -> Layout:
     size, stride = layout.shape[dim], layout.strides[dim]
     return strides.replaced(layout, dim, 1, (size // inner, stride * inner), (inner, stride))

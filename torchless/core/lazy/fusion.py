@@ -6,7 +6,6 @@ Deferred work cannot be observed: before a storage is written or exposed, whatev
 from __future__ import annotations
 
 import collections
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +15,8 @@ from torchless.core.lazy.launch import start
 from torchless.core.lazy.observing import observers
 from torchless.core.lazy.plans import Positions, Step, make_plan
 from torchless.core.tensor import Tensor, devices, dtypes, uninitialised, wrap
-from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, merge_dims, packed, strided
+from torchless.core.tensor.layout import Layout, merge_dims, packed, strided
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.core.tensor.storage import Storage
 from torchless.engine import compiled
 from torchless.engine.environment import fork_safe_lock
@@ -51,7 +51,7 @@ class Pending:
 
 _recent: collections.deque[weakref.ref[Storage]] = collections.deque()
 _lock = fork_safe_lock()  # held from deciding what to fold until the kernel has read it
-_plan = functools.lru_cache(CACHE_ENTRIES)(make_plan)
+_plan = shape_cache(make_plan)
 
 
 def defer(storage: Storage, pending: Pending) -> None:
@@ -228,7 +228,7 @@ def finish_deferred() -> None:
             readable(storage)
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def seen_through(view: Layout, offset: int, whole: Layout, operand: Layout) -> tuple[Layout, int] | None:
     """The view of `operand` whose elements make the given view of the result `whole`, if strides can express it."""
     if view.dtype is not whole.dtype or not view.numel:
@@ -364,7 +364,7 @@ def _runs(layouts: Sequence[Layout]) -> bool:
     return layouts[0].backend is not None and layouts[0].numel > 0
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def stored_plan(
     kernel: Callable[..., None], *entries: Any, batch: int | None, work: int | None, **options: Any
 ) -> Launch | None:

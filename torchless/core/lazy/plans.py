@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torchless.core.lazy.staging import staged
 from torchless.core.tensor import dtypes
 from torchless.core.tensor.layout import Layout, merge_dims
+from torchless.core.tensor.shape_caches import charge
 from torchless.engine.backends.cpu.cpu_device import host
 from torchless.engine.codegen.builder import Builder
 from torchless.engine.runtime.device import Device, Launch
@@ -23,6 +24,7 @@ from torchless.mappings.language.fusable import FOR_ANY_SIZE
 from torchless.mappings.language.kernel import Index
 from torchless.mappings.language.pairs import Value, from_parts, parts
 
+_ENTRIES_PER_PLAN = 6  # its size, among those of the shape caches
 _SHORTEST_CROSSED, _FEWEST_CROSSED = 8, 1 << 16  # from which transposing in registers earns back its compilation
 
 
@@ -297,4 +299,5 @@ def make_plan(
     if backend is not recipe[0].backend:
         plan = staged(plan, list(_tensor_arguments(recipe)))
     REQUESTS[plan] = request
+    charge(_ENTRIES_PER_PLAN)
     return plan

@@ -5,7 +5,6 @@ Without dropout, memory grows linearly with the sequence.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +19,8 @@ from torchless.core.primitives.pointwise import copied, positions
 from torchless.core.primitives.viewing import view_of
 from torchless.core.routes import attention_route
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, strides
-from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, broadcast_shapes, expanded, packed
+from torchless.core.tensor.layout import Layout, broadcast_shapes, expanded, packed
+from torchless.core.tensor.shape_caches import shape_cache
 
 _CPU_SCORES, _GPU_SCORES = 1 << 20, 1 << 24  # at a time, where they are stored
 _RECOMPUTED_FROM = 512  # queries and keys. With fewer, backward keeps the weights, which are then not much
@@ -55,7 +55,7 @@ def _split_heads(layout: Layout, group: int) -> Layout:
     return strides.replaced(layout, dim, 1, (heads // group, stride * group), (group, stride))
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def _arranged(
     query: Layout, key: Layout, value: Layout, mask: Layout | None, grouped: bool
 ) -> tuple[list[Layout], Layout]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import string
@@ -12,7 +11,8 @@ from typing import Any, NamedTuple
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.tensor import Tensor
-from torchless.core.tensor.layout import CACHE_ENTRIES, Shape
+from torchless.core.tensor.layout import Shape
+from torchless.core.tensor.shape_caches import shape_cache
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 Labels = tuple[int, ...]
@@ -61,7 +61,7 @@ def _sizes(terms: Sequence[Labels], shapes: Sequence[Shape]) -> dict[int, int]:
     return sizes
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def _parse(equation: str, shapes: tuple[Shape, ...]) -> _Equation:
     left, arrow, right = equation.replace(" ", "").partition("->")
     written = left.split(",")

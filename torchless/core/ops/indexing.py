@@ -20,6 +20,7 @@ from torchless.core.primitives.pointwise import copied, filled
 from torchless.core.primitives.selection import Selection, number_like
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, strides
 from torchless.core.tensor.layout import Layout, broadcast_shapes, packed, wrap_dim
+from torchless.core.tensor.shape_caches import shape_cache
 
 _INDEX_DTYPES = (dtypes.int64, dtypes.int32)
 
@@ -73,7 +74,7 @@ def _reduce(input: Tensor, chosen: Selection, index: Tensor, source: Tensor, kin
 # Whole slices, chosen by a vector of indices.
 
 
-@strides.cached
+@shape_cache
 def _slices(name: str, input: Layout, dim: int, index: Layout, wraps: bool = False) -> Selection:
     shape, dim = input.shape or (1,), wrap_dim(dim, len(input.shape))
     if len(index.shape) > 1:
@@ -160,7 +161,7 @@ def index_reduce_(
 # Single elements, with an index for each.
 
 
-@strides.cached
+@shape_cache
 def _elements(name: str, input: Layout, dim: int, index: Layout) -> Selection:
     shape, wanted, dim = input.shape or (1,), index.shape or (1,), wrap_dim(dim, len(input.shape))
     if not index.numel:

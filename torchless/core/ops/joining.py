@@ -29,6 +29,7 @@ from torchless.core.tensor import (
     wrap,
 )
 from torchless.core.tensor.layout import SEQUENCES, Layout, packed, wrap_dim
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.engine.runtime.device import Launch
 from torchless.mappings.kernels.common.copy_loops import store
 
@@ -44,7 +45,7 @@ def _checked(name: str, tensors: Any) -> Sequence[Tensor]:
     return tensors
 
 
-@functools.lru_cache(1024)
+@shape_cache
 def _joined(dim: int, *parts: Layout) -> tuple[Layout, int, list[tuple[Layout, int] | None]]:
     """The result, the wrapped dimension, and each part's window and start. Parts of shape (0,) fit anywhere."""
     first = next((part for part in parts if part.shape != (0,)), None)
@@ -79,7 +80,7 @@ def _joined(dim: int, *parts: Layout) -> tuple[Layout, int, list[tuple[Layout, i
     return result, dim, windows
 
 
-@strides.cached
+@shape_cache
 def _copy_plan(window: Layout, part: Layout) -> Launch | None:
     return fusion.stored_plan(store, window, part, batch=len(window.shape), work=None)
 

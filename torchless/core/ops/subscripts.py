@@ -22,6 +22,7 @@ from torchless.core.primitives.transfer import from_array
 from torchless.core.primitives.viewing import view_of
 from torchless.core.tensor import Tensor, devices, dtypes, strides, tracking
 from torchless.core.tensor.layout import Layout, Shape, broadcast_shapes, packed
+from torchless.core.tensor.shape_caches import shape_cache
 
 Indices = dict[int, Tensor]
 """Index tensors by the first dimension that each one covers."""
@@ -178,7 +179,7 @@ def _resolve(input: Tensor, indices: Indices) -> tuple[Selection, list[Tensor]]:
     return _selection(input._layout, tuple(dims), *[tensor._layout.shape for tensor in tensors]), tensors
 
 
-@strides.cached
+@shape_cache
 def _selection(layout: Layout, dims: Shape, *index_shapes: Shape) -> Selection:
     """The indices' dimensions replace those that they index if these are neighbours, and otherwise come first."""
     try:

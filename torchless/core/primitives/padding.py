@@ -11,8 +11,9 @@ from torchless.core.dispatch.batching import over_leading_dims
 from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.lazy import fusion
 from torchless.core.primitives.pointwise import copied
-from torchless.core.tensor import Tensor, memory_formats, strides, uninitialised, wrap
+from torchless.core.tensor import Tensor, memory_formats, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, Shape, expanded, strided
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.mappings.kernels.common import borders
 
 
@@ -28,7 +29,7 @@ def padded(input: Tensor, before: Shape, after: Shape, value: Any = 0) -> Tensor
     return bordered(input, before, after, "constant", value)
 
 
-@strides.cached
+@shape_cache
 def _layouts(input: Layout, before: Shape, after: Shape) -> tuple[Layout, Layout, Layout, Shape]:
     """The result; it and the input in the order of its memory; and what comes before each dimension, from the first
     that has a border.

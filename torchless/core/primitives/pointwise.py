@@ -18,7 +18,8 @@ from torchless.core.lazy.fusion import Number, Pending
 from torchless.core.lazy.plans import Step, computes, make_plan
 from torchless.core.primitives import direct
 from torchless.core.tensor import Tensor, devices, dtypes, math_bits, memory_formats, uninitialised
-from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, broadcast_shapes, expanded, packed, result_order
+from torchless.core.tensor.layout import Layout, broadcast_shapes, expanded, packed, result_order
+from torchless.core.tensor.shape_caches import charge, shape_cache, shape_table
 from torchless.engine import signals
 from torchless.engine.codegen import gradient
 from torchless.engine.codegen.builder import Builder
@@ -254,7 +255,7 @@ def _result_layout(layouts: Sequence[Layout | None], dtype: dtypes.dtype, device
     return packed(shape, dtype, device, result_order([expanded(layout, shape) for layout in tensors]))
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def _formula_call(formula: Formula, *signatures: Any) -> Call:
     layouts, device = _place(signatures)
     return Call(formula, "Gradient", layouts, _result_layout(layouts, formula.step.dtype, device))
@@ -268,7 +269,7 @@ class Pointwise:
         code = inspect.unwrap(declaration.function).__code__
         self.parameters = code.co_varnames[: code.co_argcount]
         self.name = self.__name__ = declaration.function.__name__
-        self._calls: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
+        self._calls: dict[tuple[Any, ...], Callable[..., Tensor]] = shape_table()
         self._formulas: dict[tuple[Any, ...], Formula] = {}
 
     def __call__(self, *operands: Any) -> Tensor:
@@ -299,7 +300,7 @@ class Pointwise:
         given = {name: operand for name, operand in zip(self.parameters, operands) if operand is not None}
         return self._known_call(dtypes.default, tuple(given), *map(_signature, given.values())), [*given.values()]
 
-    @functools.lru_cache(CACHE_ENTRIES // 8)  # noqa: B019  (these are themselves cached for good)
+    @shape_cache
     def _known_call(self, default: dtypes.dtype, names: tuple[str, ...], *signatures: Any) -> Call:
         return self._prepare_given(list(names), signatures)
 
@@ -325,8 +326,7 @@ class Pointwise:
         return _broadcast(function, batch, *converted)
 
     def _remember(self, key: tuple[Any, ...]) -> Callable[..., Tensor]:
-        if len(self._calls) > CACHE_ENTRIES // 8:
-            self._calls.clear()
+        charge()
         call = self._calls[key] = self._prepare(key[1:])
         return call
 
@@ -438,7 +438,7 @@ def conversion(source: dtypes.dtype, target: dtypes.dtype) -> Formula:
     )
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def _copy_call(source: Layout, result: Layout) -> Call:
     return Call(conversion(source.dtype, result.dtype), "ToCopy", [source], result)
 
@@ -468,7 +468,7 @@ def _copied_by_primitives(source: Tensor, layout: Layout) -> Tensor:
     return source.new_empty_strided(layout.shape, layout.strides, dtype=layout.dtype).copy_(source)
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def _snapshot(layout: Layout) -> Callable[..., Tensor]:
     copy = packed(layout.shape, layout.dtype, layout.device)
     return Call(conversion(layout.dtype, layout.dtype), None, [layout], copy).direct()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -10,7 +9,8 @@ from torchless.core.lazy import fusion
 from torchless.core.lazy.launch import start
 from torchless.core.primitives.pointwise import filled, positions
 from torchless.core.tensor import Tensor, allocated, devices, dtypes, empty, uninitialised, wrap
-from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, packed, strided, wrap_dims
+from torchless.core.tensor.layout import Layout, Shape, packed, strided, wrap_dims
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.engine.runtime.device import Launch
 from torchless.mappings.kernels.common import reduce_loops
 
@@ -56,7 +56,7 @@ def _part(kind: str, layout: Layout, dims: Shape, dtype: dtypes.dtype, count: in
     return part if count > (4 if results < _ENOUGH_RESULTS else 32) * part else 0
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def _geometry(kind: str, layout: Layout, dims: Shape, dtype: dtypes.dtype, keepdim: bool) -> _Geometry:
     kept = packed(kept_shape(layout.shape, dims), dtype, layout.device)
     strides = tuple(0 if dim in dims else stride for dim, stride in enumerate(kept.strides))
@@ -99,7 +99,7 @@ def _settings(kind: str, broadcast: Layout, count: int) -> dict[str, Any]:
     }
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def _plan(kind: str, broadcast: Layout, source: Layout, count: int, divides: bool) -> Launch | None:
     """The short way, for a source that is stored."""
     numbers = [dtypes.computed(broadcast.dtype).to_real()] * divides

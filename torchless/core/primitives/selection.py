@@ -20,8 +20,9 @@ from torchless.core.lazy.plans import computes
 from torchless.core.primitives import atomic_sums, index_errors, settings, writing
 from torchless.core.primitives.pointwise import copied, filled
 from torchless.core.primitives.transfer import from_array, to_array
-from torchless.core.tensor import Tensor, devices, dtypes, empty, math_bits, strides, uninitialised, wrap
+from torchless.core.tensor import Tensor, devices, dtypes, empty, math_bits, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, Shape, expanded, packed, result_order, strided
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.mappings.kernels.common import gather_scatter
 
 _BUSY_GPU = 1 << 14  # threads
@@ -74,7 +75,7 @@ class _Layouts(NamedTuple):
     indices: list[Layout]
 
 
-@strides.cached
+@shape_cache
 def _layouts(selection: Selection, dtype: dtypes.dtype, values: Layout, tensor: Layout, *indices: Layout) -> _Layouts:
     """Each operand as the kernels take it."""
     shape, device = selection.shape, tensor.device
@@ -98,7 +99,7 @@ def _broadcast(selection: Selection, index: Layout) -> Layout:
     return index.restrided(selection.shape, leading.strides + (0,) * selection.trailing)
 
 
-@strides.cached
+@shape_cache
 def _layout_like_operands(selection: Selection, tensor: Layout, *indices: Layout) -> Layout:
     steps = [0 if dim is None else tensor.strides[dim] for dim in selection.follows]
     operands = [tensor.restrided(selection.shape, steps), *(_broadcast(selection, index) for index in indices)]

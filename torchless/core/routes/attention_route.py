@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,8 @@ from torchless.core.primitives.pointwise import copied
 from torchless.core.routes import panels
 from torchless.core.routes.matmul import stored_by_rows
 from torchless.core.tensor import Tensor, allocated, dtypes, empty, strides, wrap
-from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, packed, strided
+from torchless.core.tensor.layout import Layout, packed, strided
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.engine.backends.cpu.cpu_device import host
 from torchless.mappings.kernels.cpu import cpu_attention, panel_attention
 
@@ -40,7 +40,7 @@ def additive(mask: Tensor, dtype: dtypes.dtype) -> Tensor:
     return mask.new_zeros((), dtype=dtype).where(distinct, -math.inf).expand(mask.shape)
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def _tiling(layout: Layout, *operands: Layout) -> tuple[Layout, Layout, list[Layout | None], Any, dict[str, Any]]:
     """The result in its computed dtype, the kernel's view of it, the copies that it needs, and how to launch it."""
     dtype, (*batch, queries, depth), keys = dtypes.computed(layout.dtype), operands[0].shape, operands[1].shape[-2]

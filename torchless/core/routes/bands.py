@@ -16,8 +16,9 @@ from torchless.core.dispatch.batching import over_leading_dims
 from torchless.core.dispatch.primitive import primitive
 from torchless.core.lazy import fusion
 from torchless.core.primitives.transfer import from_array
-from torchless.core.tensor import Tensor, dtypes, memory_formats, strides, uninitialised, wrap
+from torchless.core.tensor import Tensor, dtypes, memory_formats, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, Shape, broadcast_shapes, image_pieces, packed, strided
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.mappings.kernels.common import neighbourhoods
 
 _CPU_SCRATCH = 1 << 18  # values between two passes, which then stay in the cache
@@ -66,7 +67,7 @@ Bands = Sequence[Band | None]
 """For the last dimensions. None leaves one as it is."""
 
 
-@strides.cached
+@shape_cache
 def _operands(shape: Shape, dim: int, source: Layout, *tables: Layout) -> list[Layout]:
     """As the kernel takes them. A table is (taps, results)."""
     steps = list(source.strides)

@@ -5,7 +5,6 @@ Results are in the computed dtype and in any memory order: adding the bias, whic
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -18,7 +17,8 @@ from torchless.core.routes import panels, winograd
 from torchless.core.routes.geometry import Geometry
 from torchless.core.routes.matmul import multiply
 from torchless.core.tensor import Tensor, devices, dtypes, empty
-from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, image_pieces, packed
+from torchless.core.tensor.layout import Layout, Shape, image_pieces, packed
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.mappings.kernels.common import depthwise
 from torchless.mappings.kernels.cpu import col2im, depthwise_planes
 from torchless.mappings.kernels.cpu.depthwise_planes import Bands
@@ -123,7 +123,7 @@ def _by_winograd(input: Tensor, weight: Tensor, geometry: Geometry, shape: Shape
     )
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def _plane_bands(input: Layout, weight: Shape, geometry: Geometry, result: Shape) -> Bands | None:
     """How to cut a depthwise convolution for `depthwise_planes`, if that suits it."""
     is_plain = len(weight) == 4 and weight[:2] == (geometry.groups, 1) and geometry.stride in ((1, 1), (2, 2))

@@ -5,7 +5,6 @@ A quantised weight is such a matrix: its program unpacks and scales it with elem
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 
@@ -14,7 +13,8 @@ from torchless.core.lazy.blocking import Blocked
 from torchless.core.primitives.pointwise import copied
 from torchless.core.routes import matmul, panels
 from torchless.core.tensor import Tensor, devices, dtypes, uninitialised, wrap
-from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, packed
+from torchless.core.tensor.layout import Layout, packed
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.mappings.kernels.common.copy_loops import store
 from torchless.mappings.kernels.common.expanding_dots import LONGEST_UNROLLED, expanding_dots
 
@@ -53,7 +53,7 @@ def _with_long_runs(left: Tensor, weight: Blocked) -> tuple[Tensor, Blocked]:
     return left.reshape(len(left), -1, *view.shape[-2:]).mT.reshape(left.shape), weight._replace(view=view.mT)
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def _arrangement(
     view: Layout, leading: int, rows: int, *sources: Layout
 ) -> tuple[Layout, list[int], list[bool]] | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,8 @@ from torchless.core.primitives import settings
 from torchless.core.primitives.pointwise import copied, filled
 from torchless.core.routes import panels
 from torchless.core.tensor import Tensor, allocated, dtypes, uninitialised, wrap
-from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, packed
+from torchless.core.tensor.layout import Layout, packed
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.engine.backends.cpu.cpu_device import pool
 from torchless.mappings.kernels.common import matmul_loops
 from torchless.mappings.kernels.cpu import packed_products
@@ -28,7 +28,7 @@ def multiply(left: Tensor, right: Tensor, dtype: dtypes.dtype) -> Tensor:
     return route(left._layout, right._layout, dtype)(left, right)
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def route(left: Layout, right: Layout, dtype: dtypes.dtype) -> Route:
     """`multiply` for these layouts. Of the tensors that it is given, it uses only the storages and offsets."""
     *batch, rows, depth = left.shape

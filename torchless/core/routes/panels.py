@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -12,7 +11,8 @@ from torchless.core.primitives.padding import padded
 from torchless.core.primitives.pointwise import copied
 from torchless.core.routes.geometry import Geometry
 from torchless.core.tensor import Tensor, dtypes, empty, uninitialised, wrap
-from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, packed, strided
+from torchless.core.tensor.layout import Layout, Shape, packed, strided
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.engine.backends.cpu import amx
 from torchless.engine.backends.cpu.cpu_device import pool
 from torchless.engine.codegen import llvm
@@ -70,7 +70,7 @@ def in_words(matrix: Tensor, layout: Layout) -> Tensor:
     return wrap(matrix._storage, words, matrix._offset // together)
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def _arrangement(matrix: Layout) -> tuple[Layout, Layout]:
     """The panels' memory, and their part of it."""
     (rows, depth), lanes = matrix.shape, llvm.vector_lanes()
@@ -156,7 +156,7 @@ def suits_convolution(input: Layout, weight: Shape, geometry: Geometry, result: 
     return on_cpu and is_wide and fits and fills_a_vector and dtypes.computed(input.dtype) is dtypes.float32
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def _convolution(
     input: Layout, weight: Shape, geometry: Geometry, result: Shape, threads: int
 ) -> tuple[Layout, tuple[int, ...], int | None]:

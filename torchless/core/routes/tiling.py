@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +12,8 @@ from torchless.core.routes import library_products, tile_plans, trials, tuning
 from torchless.core.routes.geometry import Geometry
 from torchless.core.routes.tile_plans import CHUNK, Route
 from torchless.core.tensor import Tensor, devices, strides, wrap
-from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, expanded, packed
+from torchless.core.tensor.layout import Layout, expanded, packed
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.engine.runtime.candidates import AttentionTiles, Candidates, Library, Tiles
 from torchless.engine.runtime.device import Device
 from torchless.mappings.kernels.gpu import gpu_products
@@ -101,7 +101,7 @@ def product(out: Layout, left: Layout, right: Layout, bias: Layout | None = None
     return tuning.chosen(problem, problem.work >= LARGE)
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def convolution(out: Layout, weight: Layout, input: Layout, bias: Layout | None, geometry: Geometry) -> Route | None:
     """For a contiguous result. The route takes the weight first."""
     (images, filters, *spatial), taps, groups = out.shape, weight.shape[2:], geometry.groups
@@ -123,7 +123,7 @@ def convolution(out: Layout, weight: Layout, input: Layout, bias: Layout | None,
     return tuning.chosen(problem, problem.work >= LARGE)
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def attention_route(result: Layout, causal: bool, *operands: Layout) -> Route | None:
     out, backend = strides.reshaped(result, (*operands[0].shape[:-1], -1)), result.backend
     assert out is not None and backend is not None

@@ -51,7 +51,7 @@ def _described(argument: Any) -> Any:
     return getattr(argument, "__name__", argument)
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@functools.lru_cache(CACHE_ENTRIES // 8)
 def _once(trial: Callable[..., None], out: Layout, *arguments: Any) -> None:
     assert out.backend is not None
     key = f"{out.backend.identity} {cache.code_version()} {[*map(_described, (trial, out, *arguments))]}"

@@ -5,7 +5,6 @@ Kernels check each result and compute the doubtful ones again. Python reads no v
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -14,8 +13,9 @@ from typing import Any, NamedTuple
 from torchless.core.lazy import fusion
 from torchless.core.routes.matmul import multiply
 from torchless.core.tensor import Tensor, dtypes, empty, strides, uninitialised, wrap
-from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, image_pieces, packed, strided
+from torchless.core.tensor.layout import Layout, Shape, image_pieces, packed, strided
 from torchless.core.tensor.limits import finfo
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.engine.backends.cpu.cpu_device import pool
 from torchless.engine.codegen import llvm
 from torchless.mappings.kernels.cpu import winograd_fallback, winograd_transforms
@@ -101,7 +101,7 @@ class _Plan(NamedTuple):
     launches: list[tuple[Any, ...]]  # for each piece
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def _plan(input: Layout, before: Shape, shape: Shape, threads: int) -> _Plan:
     images, filters, height, width = shape
     input = input if len(input.shape) == 5 else strides.unsqueezed(input, 2)

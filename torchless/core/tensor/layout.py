@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
 from torchless.core.tensor import devices
 from torchless.core.tensor.dtypes import dtype as DType
+from torchless.core.tensor.shape_caches import charge, shape_cache
 
 Shape = tuple[int, ...]
-CACHE_ENTRIES = 1 << 15
+CACHE_ENTRIES = 1 << 15  # in a cache whose entries are too costly to be emptied with the shape caches
+_ENTRIES_PER_LAYOUT = 2  # its size, among those of the shape caches
 SEQUENCES = tuple | list  # made once, for hot paths
 
 
@@ -52,6 +55,7 @@ class Layout:
     """Made by `strided` and `packed`, so that caches can key on its identity. Two may still be equal."""
 
     __slots__ = (
+        "__weakref__",
         "backend",
         "contiguous",
         "dense",
@@ -96,8 +100,7 @@ class Layout:
 
     def restrided(self, shape: Iterable[int], strides: Iterable[int]) -> Layout:
         """The layout of another view of the same values."""
-        bits = (self.math_bits,) if self.math_bits else ()  # the cache would tell a 0 from no argument
-        return strided(tuple(shape), tuple(strides), self.dtype, self.device, *bits)
+        return strided(tuple(shape), tuple(strides), self.dtype, self.device, self.math_bits)
 
     def order(self) -> list[int]:
         """The dimensions from outermost in memory to innermost."""
@@ -123,10 +126,21 @@ class Layout:
         return any(size > 1 and stride == 0 for size, stride in zip(self.shape, self.strides, strict=True))
 
 
-strided = functools.lru_cache(CACHE_ENTRIES)(Layout)
+_alive: dict[tuple[Any, ...], weakref.ref[Layout]] = {}
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
+def strided(shape: Shape, strides: Shape, dtype: DType, device: devices.device, math_bits: int = 0) -> Layout:
+    """A layout that is in use keeps its identity when the caches are emptied."""
+    key = shape, strides, dtype, device, math_bits
+    if (known := _alive.get(key)) is None or (layout := known()) is None:
+        layout = Layout(*key)
+        _alive[key] = weakref.ref(layout, functools.partial(_alive.pop, key))  # Python here would swallow Ctrl-C
+        charge(_ENTRIES_PER_LAYOUT)
+    return layout
+
+
+@shape_cache
 def packed(shape: Shape, dtype: DType, device: devices.device, order: Shape | None = None) -> Layout:
     """A layout without gaps, with its dimensions in `order` in memory."""
     if any(size < 0 for size in shape):
@@ -157,7 +171,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-@functools.lru_cache(CACHE_ENTRIES)
+@shape_cache
 def expanded(layout: Layout, shape: Shape) -> Layout:
     if layout.shape == shape:
         return layout

@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
 
-from torchless.core.tensor.layout import CACHE_ENTRIES, Layout, Shape, packed_strides, wrap_dim, wrap_dims
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from torchless.core.tensor.layout import Layout, Shape, packed_strides, wrap_dim, wrap_dims
+from torchless.core.tensor.shape_caches import shape_cache
 
 
-def cached(function: Function) -> Function:
-    return cast(Function, functools.lru_cache(CACHE_ENTRIES // 4)(function))
-
-
-@cached
+@shape_cache
 def inferred(shape: Shape, count: int) -> Shape:
     """`shape` with its -1 filled in, checked to hold `count` elements."""
     if shape.count(-1) > 1:
@@ -35,7 +27,7 @@ def inferred(shape: Shape, count: int) -> Shape:
     return result
 
 
-@cached
+@shape_cache
 def reshaped(layout: Layout, shape: Shape) -> Layout | None:
     """None if no strides give that shape without moving values."""
     shape = inferred(shape, layout.numel)
@@ -58,7 +50,7 @@ def reshaped(layout: Layout, shape: Shape) -> Layout | None:
     return layout.restrided(shape, strides)
 
 
-@cached
+@shape_cache
 def permuted(layout: Layout, dims: Shape) -> Layout:
     if len(dims) != len(layout.shape):
         raise RuntimeError(f"permute: the tensor has {len(layout.shape)} dimensions, and the ordering has {len(dims)}")
@@ -66,7 +58,7 @@ def permuted(layout: Layout, dims: Shape) -> Layout:
     return layout.restrided([layout.shape[dim] for dim in dims], [layout.strides[dim] for dim in dims])
 
 
-@cached
+@shape_cache
 def transposed(layout: Layout, first: int, second: int) -> Layout:
     rank = len(layout.shape)
     swap = {wrap_dim(first, rank): wrap_dim(second, rank), wrap_dim(second, rank): wrap_dim(first, rank)}
@@ -80,13 +72,13 @@ def replaced(layout: Layout, dim: int, count: int, *new: tuple[int, int]) -> Lay
     return layout.restrided(shape, strides)
 
 
-@cached
+@shape_cache
 def unsqueezed(layout: Layout, dim: int) -> Layout:
     dim = wrap_dim(dim, len(layout.shape) + 1)
     return replaced(layout, dim, 0, (1, layout.shape[dim] * layout.strides[dim] if dim < len(layout.shape) else 1))
 
 
-@cached
+@shape_cache
 def squeezed(layout: Layout, dims: Shape | None) -> Layout:
     rank = len(layout.shape)
     named = range(rank) if dims is None else wrap_dims(dims, rank)
@@ -94,11 +86,11 @@ def squeezed(layout: Layout, dims: Shape | None) -> Layout:
     return layout.restrided([layout.shape[dim] for dim in kept], [layout.strides[dim] for dim in kept])
 
 
-@cached
+@shape_cache
 def resized(layout: Layout, dim: int, size: int, step: int = 1) -> Layout:
     return replaced(layout, dim, 1, (size, layout.strides[dim] * step))
 
 
-@cached
+@shape_cache
 def dropped(layout: Layout, dim: int) -> Layout:
     return replaced(layout, dim, 1)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
 
 _NOTHING_TO_DO = tuple  # a function that runs no Python code
-_LARGEST_SHELVED, _MOST_ON_A_SHELF = 1 << 15, 128
+_LARGEST_SHELVED, _MOST_ON_A_SHELF, _MOST_SHELVED_BYTES = 1 << 15, 128, 16 << 20
 _MOST_RESERVED, _AFTER_RELEASE = 3.0, 2.0  # times the peak of live bytes
 _ALWAYS_KEPT = 1 << 20
 _BYTES_PER_PLACE = 1 << 17  # in a queue of returned blocks that is bounded
@@ -109,8 +110,11 @@ class MemoryPool:
 
     def _thin_shelves(self) -> None:
         """Done before taking more memory, so that idle small blocks do not raise the peak."""
-        for shelf in list(self._shelves.values()):
-            while len(shelf) > _MOST_ON_A_SHELF:
+        sizes, shelves = list(self._shelves), list(self._shelves.values())
+        is_crowded = sum(map(operator.mul, sizes, map(len, shelves))) > _MOST_SHELVED_BYTES
+        kept = _MOST_ON_A_SHELF // 8 if is_crowded else _MOST_ON_A_SHELF
+        for shelf in shelves:
+            while len(shelf) > kept:
                 try:
                     shelf.pop().give_back = _NOTHING_TO_DO
                 except IndexError:  # other threads emptied it
