@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
@@ -45,7 +46,7 @@ class Complex:
             return Complex(self.real / other, self.imag / other)
         # Scaling by the larger part keeps the squares from overflowing.
         scale = other.real.abs().maximum(other.imag.abs()).detach()
-        unit = other / scale
+        unit = Complex(_share(other.real, other.imag, scale), _share(other.imag, other.real, scale))
         quotient = self * unit.conj() / (unit.real * unit.real + unit.imag * unit.imag) / scale
         at_zero = self / scale
         return Complex(scale.eq(0).where(at_zero.real, quotient.real), scale.eq(0).where(at_zero.imag, quotient.imag))
@@ -58,6 +59,12 @@ class Complex:
 
     def conj(self) -> Complex:
         return Complex(self.real, -self.imag)
+
+
+def _share(part: UOp, other: UOp, scale: UOp) -> UOp:
+    """`part / scale`, or its sign if it alone is infinite, so that a division by infinity gives zero."""
+    is_unbounded = part.abs().eq(math.inf) & (other.abs() < math.inf)
+    return is_unbounded.where((part < 0).where(part.const_like(-1), 1), part / scale)
 
 
 Value = UOp | Complex

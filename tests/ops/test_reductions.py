@@ -99,6 +99,68 @@ def test_half_precision_is_rounded_once(dtype, expect):
     expect([x.mean(), x.var(), x.norm(), (x / 256).sum(), (x / 256).cumsum(0)[-1]], rtol=0, atol=0)
 
 
+def test_variances_neither_overflow_nor_underflow(device, expect):
+    x = torch.randn(6, 300) * torch.tensor([1e-30, 1e-20, 1e19, 1e30, 1, 1])[:, None]
+    x[4, 0], x[5, 7] = 1e20, 1e20
+    x = x.to(device).requires_grad_()
+    expect([x.std(1), x.var(1)[2:], x.std(), x.std(0)[:9], torch.var_mean(x[4:], 1)], rtol=1e-5, atol=0)
+    expect(torch.autograd.grad(x.std(1).sum(), x)[0][:, :9])
+    expect([x.bfloat16().std(1), torch.complex(x[2], x[4]).std()], atol=0)
+
+
+def test_the_mean_beside_a_variance_does_not_overflow(device, expect):
+    x = torch.tensor([[3e38, 2e38, 3e38], [3e38, -3e38, 3e38], [1, INF, 2], [1, NAN, 2]], device=device)
+    expect(torch.std_mean(x[:2], 1, correction=0))
+    expect(x[2:].var(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_equal_values_have_no_variance(dtype, device, expect):
+    x = torch.tensor([0.1, -9999.9, 1e30], dtype=dtype).repeat(777, 1).to(device).requires_grad_()
+    expect([torch.std_mean(x, 0), torch.autograd.grad(x.std(0).sum(), x)[0][0]], rtol=0, atol=0)
+
+
+def test_norms_at_the_ends_of_the_range(expect):
+    expect(torch.linalg.vector_norm(torch.tensor([2e19, 3e19]), -2))
+    z = torch.tensor([[0, 0], [1e-30j, 1e-30], [3, 4j]], requires_grad=True)
+    expect([torch.autograd.grad(z.norm(dim=1).sum(), z), z / INF])
+
+
+def test_batch_statistics_of_huge_values(expect):
+    x = (torch.randn(4, 3, 10) * 1e20)[..., ::2]
+    expect(torch.nn.functional.batch_norm(x, None, None, training=True), strides=False)
+
+
+REDUCTIONS_WITHOUT_SCRATCH = {
+    "argmax": lambda x: x.argmax(),
+    "argmin_of_every_other": lambda x: x[::2].argmin(),
+    "max_of_columns": lambda x: x[2:].view(-1, 3).max(0).indices,
+    "std": lambda x: x.std(),
+    "norm": lambda x: x.norm(3),
+    "logsumexp": lambda x: x.logsumexp(0),
+    "nansum": lambda x: x.nansum(),
+    "bincount": lambda x: x.view(torch.uint8).bincount(),
+}
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["own", "shared_with_numpy"])
+@pytest.mark.parametrize("name", REDUCTIONS_WITHOUT_SCRATCH)
+def test_a_reduction_stores_nothing_of_its_inputs_size(name, shared):
+    from torchless.engine.backends.cpu.cpu_device import host
+
+    x = torch.zeros(12_000_005, dtype=torch.bfloat16)
+    x[8] = 1
+    x = torch.from_numpy(x.view(torch.int16).numpy()).view(torch.bfloat16) if shared else x
+    host.memory.peak_allocated = before = host.memory.allocated
+    REDUCTIONS_WITHOUT_SCRATCH[name](x).tolist()
+    assert host.memory.peak_allocated - before < x.numel()
+
+
+def test_long_tallies_are_taken_in_pieces(expect):
+    x = (torch.arange(2_100_001) % 7).to(torch.uint8)
+    expect([x.bincount(), x.bincount(x.double()), x.float().histc(5), x.flip(0).argmax(), x[1:].argmin()])
+
+
 def test_complex_values(expect):
     z = torch.randn(3, 4, dtype=torch.complex64)
     expect([z.mean(0), z.prod(1), z.cumprod(0), z.var(1), z.norm(), z.logsumexp(0)])

@@ -11,7 +11,7 @@ from torchless.core.dispatch.primitive import primitive
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import OPS, op
 from torchless.core.ops.reductions import total
-from torchless.core.primitives.pointwise import elementwise
+from torchless.core.primitives.pointwise import elementwise, unstored
 from torchless.core.primitives.reducing import count_over, kept_shape, reduced, reduced_dims
 from torchless.core.tensor import Tensor, dtypes
 from torchless.core.tensor.layout import Shape, wrap_dim, wrap_dims
@@ -51,7 +51,7 @@ def _norm_in_aten(input: Tensor, dims: Shape, order: float, keepdim: bool) -> An
 @primitive(spelling=_norm_in_aten, batching=over_dims)
 def _norm(input: Tensor, dims: Shape, order: float, keepdim: bool) -> Tensor:
     precise = dtypes.computed(input.dtype)
-    values, real = input.to(precise), precise.to_real()
+    values, real = unstored(input, precise), precise.to_real()
     if order == 2 and count_over(input, dims) != 1:
         result = total(elementwise(reduce_loops.squared_distance)(values, 0), dims, real, keepdim).sqrt()
     elif order == 0:
@@ -61,7 +61,8 @@ def _norm(input: Tensor, dims: Shape, order: float, keepdim: bool) -> Tensor:
     elif order == 1 or count_over(input, dims) == 1:
         result = total(values.abs(), dims, real, keepdim)
     else:
-        result = total(values.abs() ** order, dims, real, keepdim) ** (1 / order)
+        sizes = values.abs() if order != -2 else values.abs().reciprocal()  # that power squares first, and overflows
+        result = total(sizes ** (2 if order == -2 else order), dims, real, keepdim) ** (1 / order)
     return result.to(input.dtype.to_real())
 
 

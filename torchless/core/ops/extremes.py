@@ -13,7 +13,7 @@ from torchless.core.forms.registry import op
 from torchless.core.ops.elementwise import require_tensors
 from torchless.core.ops.reductions import total
 from torchless.core.primitives import return_types
-from torchless.core.primitives.pointwise import elementwise
+from torchless.core.primitives.pointwise import elementwise, unstored
 from torchless.core.primitives.reducing import kept_shape, positions_along, reduced, reduced_dims
 from torchless.core.tensor import Tensor, dtypes
 from torchless.core.tensor.layout import Shape
@@ -72,7 +72,7 @@ def _located(input: Tensor, dims: Shape, kind: str, keepdim: bool) -> tuple[Tens
     values = reduced(kind, input, dims, input._layout.dtype, keepdim)
     if not dims:
         return values, input.new_zeros(input.shape, dtype=dtypes.int64)
-    found = _attains(input, values if keepdim else values.unsqueeze(dims[0]))
+    found = _attains(unstored(input, input._layout.dtype), values if keepdim else values.unsqueeze(dims[0]))
     candidates = positions_along(input, dims[0]).where(found, input.shape[dims[0]])
     return values, reduced("min", candidates, dims, dtypes.int64, keepdim)
 

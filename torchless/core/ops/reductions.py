@@ -14,6 +14,7 @@ from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.ops.scans import accumulated, product_before, scanned
 from torchless.core.ops.views import unsafe_view
+from torchless.core.primitives.pointwise import unstored
 from torchless.core.primitives.reducing import count_over, kept_shape, reduced, reduced_dims
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
 from torchless.core.tensor.layout import Shape, sizes_of
@@ -78,7 +79,8 @@ def mean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = 
 
 @op("nansum")
 def nansum(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    return sum(input.masked_fill(input.isnan(), 0), dim, keepdim, dtype=dtype)
+    values = unstored(input, input._layout.dtype)
+    return sum(values.masked_fill(values.isnan(), 0), dim, keepdim, dtype=dtype)
 
 
 @op("nanmean")
@@ -149,7 +151,7 @@ def all(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 
 @op("count_nonzero")
 def count_nonzero(input: Tensor, dim: Any = None) -> Tensor:
-    return sum(input.to(dtypes.bool), dim)
+    return sum(unstored(input, dtypes.bool), dim)
 
 
 @op("equal")
@@ -158,7 +160,7 @@ def equal(input: Tensor, other: Tensor) -> bool:
         raise TypeError(f"equal(): arguments must be tensors, not {type(input).__name__} and {type(other).__name__}")
     if input.device is not other.device:
         raise devices.mismatch(input.device, other.device)
-    return input.shape == other.shape and bool(all(input == other).item())
+    return input.shape == other.shape and bool(all(unstored(input, input.dtype) == unstored(other, other.dtype)).item())
 
 
 @op("allclose")
@@ -179,7 +181,7 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     batching=over_dims,
 )
 def _logsumexp(source: Tensor, dims: Shape, keepdim: bool) -> Tensor:
-    values = source.to(dtypes.computed(source.dtype))
+    values = unstored(source, dtypes.computed(source.dtype))
     top = reduced("max", values, dims, values.dtype.to_real())
     top = top.where(top.abs() < math.inf, 0)
     sums = total((values - top).exp(), dims, values.dtype, keepdim)

@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchless.core.forms.registry import op
+from torchless.core.lazy import fusion
 from torchless.core.ops.elementwise import common_dtype
 from torchless.core.ops.joining import cat
 from torchless.core.ops.ranges import linspace
 from torchless.core.primitives import return_types
 from torchless.core.primitives.ordering import insertion_points, sorted_order
-from torchless.core.primitives.pointwise import filled, positions
+from torchless.core.primitives.pointwise import filled, positions, unstored
 from torchless.core.tensor import Tensor, dtypes
 from torchless.core.tensor.layout import packed
+
+_TALLIED = 1 << 20  # values at a time, since the bin of each takes eight bytes
 
 
 def _in_common_dtype(first: Any, second: Any) -> list[Tensor]:
@@ -127,7 +130,13 @@ def unique_consecutive(
 def _tally(bins: Tensor, count: int, weights: Tensor | None, dtype: dtypes.dtype) -> Tensor:
     """Counting is done in integers, which do not stall at 2 ** 24 as float32 does."""
     addends = bins.new_ones(()).expand(bins.shape) if weights is None else weights.detach().to(dtype)
-    return addends.new_zeros(count).index_add_(0, bins, addends).to(dtype)
+    totals = addends.new_zeros(count)
+    if len(bins) <= _TALLIED:
+        return totals.index_add_(0, bins, addends).to(dtype)
+    for some, their_addends in zip(bins.split(_TALLIED), addends.split(_TALLIED), strict=True):
+        fusion.may_fold_again(bins._storage)
+        totals.index_add_(0, some.clone(), their_addends)
+    return totals.to(dtype)
 
 
 def _extremes(values: Tensor) -> list[Any]:
@@ -145,7 +154,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     if weights is not None and weights.shape != input.shape:
         raise RuntimeError("weights should be 1-d and have the same length as input")
     dtype = dtypes.int64 if weights is None else dtypes.float32 if weights.dtype is dtypes.float32 else dtypes.float64
-    return _tally(input.long(), max(limits[1] + 1, minlength), weights, dtype)
+    return _tally(unstored(input, dtypes.int64), max(limits[1] + 1, minlength), weights, dtype)
 
 
 def _outer_edges(name: str, values: Tensor, given: Sequence[float] | None) -> tuple[float, float]:
@@ -164,6 +173,7 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
         return input.new_empty(bins)
     values = input.detach().reshape(-1)
     low, high = _outer_edges("histc", values, None if min == max else (min, max))
+    values = unstored(values, values.dtype)
     if values.dtype.is_floating_point:
         left, right = values.new_full((), low), values.new_full((), high)
         places = ((values - left) * bins / (right - left)).long()

@@ -5,35 +5,80 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from torchless.core.dispatch.batching import all_samples
+from torchless.core.autograd.graph import record
+from torchless.core.dispatch.batching import all_samples, over_dims
+from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import op
 from torchless.core.ops.reductions import total
-from torchless.core.primitives.pointwise import elementwise
-from torchless.core.primitives.reducing import count_over, reduced_dims
-from torchless.core.tensor import Tensor, dtypes
-from torchless.mappings.kernels.common import reduce_loops
+from torchless.core.primitives.pointwise import elementwise, unstored
+from torchless.core.primitives.reducing import count_over, kept_shape, reduced, reduced_dims
+from torchless.core.tensor import Tensor, devices, dtypes
+from torchless.core.tensor.layout import Shape
+from torchless.mappings.kernels.common import moments
 
 
-def _dispersion_and_mean(
-    name: str, input: Tensor, dim: Any, unbiased: bool | None, keepdim: bool, correction: float | None
-) -> tuple[Tensor, Tensor]:
-    """The variance, or its root if `name` starts with `std`, and the unrounded mean with its dimensions kept."""
-    if input.dtype._kind in "bi":
-        raise RuntimeError(f"{name} only supports floating point and complex dtypes")
-    if isinstance(dim, bool):
-        dim, unbiased = None, dim
-    if unbiased is not None and correction is not None:
-        raise TypeError(f"{name}() received an invalid combination of arguments - got both unbiased and correction")
-    dims, values = reduced_dims(input, dim), input.to(dtypes.computed(input.dtype))
-    count = count_over(input, dims)
-    freedom = count - (correction if correction is not None else unbiased is None or unbiased)
-    if freedom <= 0:
-        warnings.warn(f"{name}(): degrees of freedom is <= 0.", stacklevel=2)
-    mean = total(values, dims, values.dtype, True, count)
-    squares = elementwise(reduce_loops.squared_distance)(values, mean)
-    variance = total(squares, dims, squares.dtype, keepdim, max(freedom, 0))
-    dispersion = elementwise(reduce_loops.root)(variance) if name.startswith("std") else variance
-    return dispersion.to(input.dtype.to_real()), mean
+def moments_dtype(input: Tensor) -> dtypes.dtype:
+    """Double precision on the CPU, as in PyTorch. On a GPU that is slow, or absent."""
+    dtype = input._layout.dtype
+    if input._layout.device is not devices.CPU:
+        return dtypes.computed(dtype)
+    return dtypes.complex128 if dtype.is_complex else dtypes.float64
+
+
+def _dispersion_in_aten(input: Tensor, dims: Shape, name: str, keepdim: bool, correction: float) -> Any:
+    if input.ndim and not dims:
+        return None
+    return f"{name}.correction", (input, dims), {"correction": correction, "keepdim": bool(keepdim)}
+
+
+@primitive(spelling=_dispersion_in_aten, batching=over_dims)
+def _dispersion(input: Tensor, dims: Shape, name: str, keepdim: bool, correction: float) -> Any:
+    """The variance, or its root if `name` starts with `std`. If `name` ends in `mean`, that follows."""
+    own, precise, count = input._layout, moments_dtype(input), count_over(input, dims)
+    real, root = precise.to_real(), name.startswith("std")
+    values, first, reach = unstored(input, own.dtype), None, None
+    if own.numel and precise is dtypes.computed(own.dtype):  # there are no spare digits, and no spare range
+        first = input.as_strided(kept_shape(own.shape, dims), own.strides).to(precise)
+        if real is not dtypes.float64:
+            reach = reduced("max", elementwise(moments.reach_of)(values, first), dims, real)
+    offsets = input if first is None else elementwise(moments.offset)(values, first, reach)
+    offset = reduced("sum", offsets, dims, precise, True, count)
+    squares = elementwise(moments.squared_deviation)(values, first, reach, offset)
+    result = reduced("sum", squares, dims, real, keepdim, max(count - correction, 0))
+    if reach is not None:
+        result = elementwise(moments.unscaled_dispersion, root=root)(result, reach.view(result.shape))
+    elif root:
+        result = result.sqrt()
+    result = result.to(own.dtype.to_real())
+    if not name.endswith("mean"):
+        return result
+    if reach is None:
+        mean = offset if first is None else first + offset
+    else:
+        mean = elementwise(moments.unscaled_mean)(
+            offset, first, reach, reduced("sum", input, dims, precise, True, count)
+        )
+    return result, mean.to(own.dtype).contiguous().view(result.shape)
+
+
+@_dispersion.backward
+def _record_dispersion(results: Any, input: Tensor, dims: Shape, name: str, keepdim: bool, correction: float) -> None:
+    result, mean = results if name.endswith("mean") else (results, None)
+    shape, count = input._layout.shape, count_over(input, dims)
+    kept, freedom = kept_shape(shape, dims), max(count - correction, 0)
+
+    def to_input(gradient: Tensor, input: Tensor, deviation: Tensor | None = None) -> Tensor:
+        precise = dtypes.computed(input.dtype)
+        centred = input - total(input, dims, moments_dtype(input), True, count).to(precise)
+        share = gradient.reshape(kept).to(precise.to_real()) / freedom
+        if deviation is None:
+            return centred * (share * 2)
+        is_flat = (deviation := deviation.reshape(kept)) == 0
+        return centred / deviation.masked_fill(is_flat, 1) * share.masked_fill(is_flat, 0)
+
+    record(result, name, (input, to_input, input, *([result] if name.startswith("std") else [])))
+    if mean is not None:
+        record(mean, name, (input, lambda gradient: (gradient.reshape(kept) / count).expand(shape)))
 
 
 def _serve(name: str) -> None:
@@ -45,8 +90,16 @@ def _serve(name: str) -> None:
         *,
         correction: float | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        result, mean = _dispersion_and_mean(name, input, dim, unbiased, keepdim, correction)
-        return (result, mean.view(result.shape).to(input.dtype)) if name.endswith("mean") else result
+        if input.dtype._kind in "bi":
+            raise RuntimeError(f"{name} only supports floating point and complex dtypes")
+        if isinstance(dim, bool):
+            dim, unbiased = None, dim
+        if unbiased is not None and correction is not None:
+            raise TypeError(f"{name}() received an invalid combination of arguments - got both unbiased and correction")
+        dims, lost = reduced_dims(input, dim), int(unbiased is None or unbiased) if correction is None else correction
+        if count_over(input, dims) <= lost:
+            warnings.warn(f"{name}(): degrees of freedom is <= 0.", stacklevel=2)
+        return _dispersion(input, dims, name, keepdim, lost)
 
     op(f"torch.{name}" if name.endswith("mean") else name)(dispersion)
 

@@ -458,6 +458,24 @@ def in_order(source: Tensor, order: Sequence[int]) -> Tensor:
     return copied(source, packed(own.shape, own.dtype, own.device, tuple(order)))
 
 
+def unstored(source: Tensor, dtype: dtypes.dtype) -> Tensor:
+    """`source` as `dtype`, for kernels that are launched before the op returns. Each converts it in passing, together
+    with the elementwise work on it, even if `source` is exposed. No pending result of that work may outlive the op.
+    """
+    own = source._layout
+    if own.dtype is dtype and not source._storage.exposed:
+        return source
+    if own.backend is None or active or graph.tracking(source):
+        return source.to(dtype)
+    call = _copy_call(own, memory_formats.like(own, dtype, own.device))
+    if call.immediate:
+        return source.to(dtype)
+    result = _generated(call.result, call.formula, (source._storage, own, source._offset))
+    if (pending := result._storage.pending) is not None:
+        pending.free = True  # converting again costs less than storing
+    return result
+
+
 def _copied_by_primitives(source: Tensor, layout: Layout) -> Tensor:
     source = source if source.shape == layout.shape else source.expand(layout.shape)
     for format in (memory_formats.contiguous_format, memory_formats.preserve_format):

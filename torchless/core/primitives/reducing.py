@@ -122,6 +122,7 @@ def _partial_results(kind: str, input: Tensor, dims: Shape, dtype: dtypes.dtype,
     partial = reduced(kind, body, (cut + 1, *(dim + (dim > cut) for dim in inside)), precise).squeeze(cut + 1)
     if not rest:
         return partial
+    fusion.may_fold_again(input._storage)
     joined = empty(tuple(size + (dim == cut) for dim, size in enumerate(partial.shape)), precise, layout.device)
     joined.narrow(cut, 0, parts).copy_(partial)
     joined.narrow(cut, parts, 1).copy_(reduced(kind, input.narrow(cut, parts * length, rest), (cut, *inside), precise))

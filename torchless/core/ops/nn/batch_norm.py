@@ -9,8 +9,13 @@ from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.ops import standardizing
 from torchless.core.ops.nn.common import along, functional, in_format_of, ops, widened
+from torchless.core.ops.reductions import total
+from torchless.core.ops.statistics import moments_dtype
 from torchless.core.primitives.checks import require_floats
+from torchless.core.primitives.pointwise import elementwise
+from torchless.core.primitives.reducing import count_over
 from torchless.core.tensor import Tensor, dtypes
+from torchless.mappings.kernels.common import reduce_loops
 
 
 def _standardize(
@@ -42,10 +47,13 @@ def _standardize(
     observed: list[Tensor] = []
 
     def statistics(input: Tensor) -> tuple[Tensor, Tensor]:
-        wide = widened(input)
-        variance, mean = wide.var(dims, correction=0, keepdim=True), wide.mean(dims, keepdim=True)
-        observed[:] = mean.detach(), variance.detach()
-        return mean, (variance + eps).rsqrt()
+        over, precise = tuple(dims or ()), moments_dtype(input)
+        count, computed = count_over(input, over), dtypes.computed(input.dtype)
+        mean = total(input, over, precise, True, count)
+        variance = total(elementwise(reduce_loops.squared_distance)(input, mean), over, precise, True, count)
+        centre = mean.to(computed)
+        observed[:] = centre.detach(), variance.detach().to(computed)
+        return centre, (variance + eps).rsqrt().to(computed)
 
     weight, bias = (None if values is None else by_channel(values) for values in (weight, bias))
     if dims is not None:
