@@ -56,6 +56,33 @@ def test_other_samplers_follow_the_stream(name, expect):
     expect([OTHERS[name](), torch.randint(1000, (3,))])
 
 
+FILLS = {
+    "truncated": lambda x: torch.nn.init.trunc_normal_(x, a=-1, b=1),
+    "randn": lambda x: torch.randn(x.shape, out=x),
+    "rand": lambda x: torch.rand(x.shape, out=x),
+    "randint": lambda x: torch.randint(9, x.shape, out=x),
+    "normal": lambda x: torch.normal(1.0, 2.0, x.shape, out=x),
+    "normal around tensor": lambda x: torch.normal(x.clone(), 2.0, out=x),
+    "bernoulli": lambda x: torch.bernoulli(torch.full(x.shape, 0.5), out=x),
+    "rrelu": lambda x: torch.rrelu(x, training=True),
+}
+
+
+@pytest.mark.parametrize("name", FILLS)
+def test_fills_follow_the_dtype_and_strides_of_their_target(name, expect):
+    for view in (lambda x: x, lambda x: x.t(), lambda x: x[:, ::2]):
+        base = torch.full((5, 8), -7.0, dtype=torch.float64)
+        expect([FILLS[name](view(base)), base])
+
+
+def test_out_is_resized_and_survives_an_error(expect):
+    expect([torch.randn(2, 9, out=torch.empty(0, dtype=torch.float64)), torch.randperm(5, out=torch.empty(0))])
+    out = torch.ones(3)
+    expect.raises(lambda: torch.rand(3, out=out, dtype=torch.float64))
+    expect.raises(lambda: torch.randint(5, 2, (3,), out=out))
+    expect(out)
+
+
 @pytest.mark.parametrize("count", [1, 7, 30_000])
 def test_long_runs_of_rejection_follow_the_stream(count, expect):
     torch.randn(1)  # leaves a spare normal value

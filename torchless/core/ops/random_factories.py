@@ -17,12 +17,13 @@ from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.dispatch.traits import traits
 from torchless.core.forms.registry import op
 from torchless.core.ops import creation, sampling
+from torchless.core.primitives import writing
 from torchless.core.primitives.checks import require_floats
 from torchless.core.random import rejection
 from torchless.core.random.generator import stream_for
 from torchless.core.random.twister import Twister
 from torchless.core.tensor import Tensor, dtypes, empty, memory_formats, uninitialised
-from torchless.core.tensor.layout import broadcast_shapes
+from torchless.core.tensor.layout import Shape, broadcast_shapes
 from torchless.core.tensor.limits import finfo
 
 _REJECTION_CHUNK = 1 << 15  # samples at a time, which bounds the temporaries
@@ -37,14 +38,34 @@ def _sampled(blank: Tensor, sampler: Callable[..., Tensor], *args: Any, generato
     return blank
 
 
+def _into(out: Tensor, shape: Shape, sampler: Callable[..., Tensor], *args: Any, generator: Any) -> Tensor:
+    """The values of a seed depend on the dtype and the strides that they are drawn for, so those are `out`'s."""
+    blank = out.new_empty_strided(shape, out.stride()) if out.shape == shape else out.new_empty(shape)
+    return writing.into_out(out, sampler.__name__, sampler, (blank, *args), {"generator": generator})
+
+
+def _new_sample(
+    size: Any, sampler: Callable[..., Tensor], *args: Any, generator: Any, out: Any, usual: Any = None, **options: Any
+) -> Tensor:
+    """`usual` is the dtype if none is given, and `options` are a factory's."""
+    dtype = options.pop("dtype", None)
+    if out is None:
+        return _sampled(creation.empty(*size, dtype=dtype or usual, **options), sampler, *args, generator=generator)
+    if dtype not in (None, out.dtype):
+        raise RuntimeError(f"dtype {dtype} does not match dtype of out parameter ({out.dtype})")
+    described = creation.empty(*size, dtype=out.dtype, **options)
+    _into(out, described.shape, sampler, *args, generator=generator)
+    return out.requires_grad_() if described.requires_grad else out
+
+
 @op("torch.rand")
-def rand(*size: Any, generator: Any = None, **options: Any) -> Tensor:
-    return _sampled(creation.empty(*size, **options), sampling.uniform_, generator=generator)
+def rand(*size: Any, generator: Any = None, out: Tensor | None = None, **options: Any) -> Tensor:
+    return _new_sample(size, sampling.uniform_, generator=generator, out=out, **options)
 
 
 @op("torch.randn")
-def randn(*size: Any, generator: Any = None, **options: Any) -> Tensor:
-    return _sampled(creation.empty(*size, **options), sampling.normal_, generator=generator)
+def randn(*size: Any, generator: Any = None, out: Tensor | None = None, **options: Any) -> Tensor:
+    return _new_sample(size, sampling.normal_, generator=generator, out=out, **options)
 
 
 @op("torch.rand_like")
@@ -65,13 +86,12 @@ def _bounds(name: str, given: list[Any], options: dict[str, Any]) -> list[Any]:
 
 
 @op("torch.randint")
-def randint(*args: Any, size: Any = None, generator: Any = None, dtype: Any = None, **options: Any) -> Tensor:
+def randint(*args: Any, size: Any = None, generator: Any = None, out: Tensor | None = None, **options: Any) -> Tensor:
     *given, size = args if size is None else (*args, size)
     if not isinstance(size, tuple | list):
         raise TypeError(f"randint(): argument 'size' must be tuple of ints, not {type(size).__name__}")
     bounds = _bounds("randint", given, options)
-    blank = creation.empty(size, dtype=dtype or dtypes.int64, **options)
-    return _sampled(blank, sampling.random_, *bounds, generator=generator)
+    return _new_sample([size], sampling.random_, *bounds, generator=generator, out=out, usual=dtypes.int64, **options)
 
 
 @op("torch.randint_like")
@@ -81,24 +101,34 @@ def randint_like(input: Tensor, *args: Any, generator: Any = None, **options: An
 
 
 @op("torch.randperm")
-def randperm(n: int, *, generator: Any = None, dtype: Any = None, **options: Any) -> Tensor:
+def randperm(n: int, *, generator: Any = None, out: Tensor | None = None, **options: Any) -> Tensor:
     if (n := operator.index(n)) < 0:
         raise RuntimeError(f"n must be non-negative, got {n}")
 
     def shuffle(blank: Tensor, generator: Any) -> Tensor:
         return sampling.fill(blank, generator, lambda stream, count, _: stream.permutation(count))
 
-    return _sampled(creation.empty(n, dtype=dtype or dtypes.int64, **options), shuffle, generator=generator)
+    return _new_sample([n], shuffle, generator=generator, out=out, usual=dtypes.int64, **options)
 
 
 @op("torch.normal")
-def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, generator: Any = None, **options: Any) -> Tensor:
+def normal(
+    mean: Any = 0.0,
+    std: Any = 1.0,
+    size: Any = None,
+    *,
+    generator: Any = None,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
     tensors = [value for value in (mean, std) if isinstance(value, Tensor)]
     if not tensors and size is not None:
-        return _sampled(creation.empty(size, **options), sampling.normal_, mean, std, generator=generator)
+        return _new_sample([size], sampling.normal_, mean, std, generator=generator, out=out, **options)
     if not tensors or size is not None or options:
         raise TypeError("normal() received an invalid combination of arguments - give a tensor, or numbers and a size")
-    return _normal(mean, std, generator=generator)
+    if out is None:
+        return _normal(mean, std, generator=generator)
+    return _into(out, broadcast_shapes(*(each.shape for each in tensors)), _normal_, mean, std, generator=generator)
 
 
 def _zero_gradients(name: str) -> Function:
@@ -120,6 +150,10 @@ _sampler = functools.partial(primitive, random=True, batching=batching.over_lead
 def _normal(mean: Any, std: Any, *, generator: Any) -> Tensor:
     tensors = [value for value in (mean, std) if isinstance(value, Tensor)]
     noise = empty(broadcast_shapes(*(tensor.shape for tensor in tensors)), tensors[0].dtype, tensors[0].device)
+    return _normal_(noise, mean, std, generator=generator)
+
+
+def _normal_(noise: Tensor, mean: Any, std: Any, *, generator: Any) -> Tensor:
     if isinstance(std, Tensor):
         if std.dtype.is_complex or (std.device.type != "meta" and not (std >= 0).all()):
             raise RuntimeError("normal expects all elements of std >= 0.0")
@@ -129,11 +163,20 @@ def _normal(mean: Any, std: Any, *, generator: Any) -> Tensor:
     return noise.add_(mean)
 
 
-@op("bernoulli")
+@op("Tensor.bernoulli")
 @_sampler("bernoulli.default", "bernoulli.p", backward=_zero_gradients("Bernoulli"))
 def bernoulli(input: Tensor, p: float | None = None, *, generator: Any = None) -> Tensor:
     blank = empty(input.shape, input.dtype, input.device)
     return sampling.bernoulli_(blank, input if p is None else p, generator=generator)
+
+
+@op("torch.bernoulli")
+def _bernoulli_function(
+    input: Tensor, p: float | None = None, *, generator: Any = None, out: Tensor | None = None
+) -> Tensor:
+    if out is None:
+        return bernoulli(input, generator=generator) if p is None else bernoulli(input, p, generator=generator)
+    return _into(out, input.shape, sampling.bernoulli_, input if p is None else p, generator=generator)
 
 
 def _require_distributions(weights: Tensor) -> None:

@@ -80,23 +80,23 @@ def trunc_normal_(
     low, high = tensor.new_tensor([a, b], device="cpu").tolist()
     nearest = (min(max(mean, a), b) - mean) / std
 
-    def propose_normal() -> tuple[Tensor, Tensor]:
-        values = torch.empty_like(tensor).normal_(mean, std, generator=generator)
+    def propose_normal(blank: Tensor) -> tuple[Tensor, Tensor]:
+        values = blank.normal_(mean, std, generator=generator)
         return values, (values < low) | (values > high)
 
-    def propose_uniform() -> tuple[Tensor, Tensor]:
-        values = torch.empty_like(tensor).uniform_(a, b, generator=generator)
+    def propose_uniform(blank: Tensor) -> tuple[Tensor, Tensor]:
+        values = blank.uniform_(a, b, generator=generator)
         log_density = ((values - mean) / std) ** 2 * -0.5 + 0.5 * nearest**2
         return values, torch.empty_like(tensor).uniform_(generator=generator).log() > log_density
 
     mass = (math.erf((b - mean) / std / math.sqrt(2)) - math.erf((a - mean) / std / math.sqrt(2))) / 2
     propose = propose_normal if mass > _MIN_MASS_FOR_NORMAL_PROPOSALS else propose_uniform
     with torch.no_grad():
-        result, needed = propose()
+        result, needed = propose(tensor)  # in place, since the normal values of a seed depend on the strides
         while needed.any():
-            values, rejected = propose()
+            values, rejected = propose(torch.empty_like(tensor))
             result, needed = torch.where(needed, values, result), needed & rejected
-        return tensor.copy_(result)
+        return tensor if result is tensor else tensor.copy_(result)
 
 
 def eye_(tensor: Tensor) -> Tensor:

@@ -89,7 +89,7 @@ def rrelu(
         slopes = ops.ones_like(input).masked_scatter(negative, draws.to(input.dtype))
     else:
         slopes = ops.empty_like(input).uniform_(lower, upper).where(negative, 1)
-    return input.mul_(slopes) if inplace else input * slopes
+    return input.mul_(slopes) if inplace else (input * slopes).contiguous()
 
 
 @functional
