@@ -120,6 +120,9 @@ DIFFERENTIABLE = {
     "index_fill": lambda x: x[0].index_fill(0, INDEX, x[1, 1, 1]),
     "product": lambda x: x[0].scatter_reduce(0, INDEX[:, None], x[0, :, :1], "prod"),
     "mean": lambda x: x[0].scatter_reduce(0, INDEX[:, None], x[1, :, :1], "mean", include_self=False),
+    "maxima_tied_with_what_is_left_out": lambda x: x[0].scatter_reduce(
+        0, INDEX[:, None], x[0, INDEX, :1], "amax", include_self=False
+    ),
     "tied_maxima": lambda x: x[0].scatter_reduce(0, INDEX[:, None], x[0, :, :1], "amax"),
     "masked_scatter": lambda x: x[0].masked_scatter(x[0] > 8, x[1]),
     "put": lambda x: x[0].t().put(INDEX, x[1, :, 0], accumulate=True),

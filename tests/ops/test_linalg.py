@@ -176,3 +176,10 @@ def test_batches_of_small_systems(count, size, sides, expect):
     singular = matrices.detach().index_fill(2, torch.tensor([2]), 0)
     expect(torch.linalg.solve_ex(singular, right).info[:3])
     expect.raises(lambda: torch.linalg.solve(singular, right))
+
+
+def test_gels_refuses_a_matrix_with_an_empty_column(expect):
+    A, b = torch.randn(4, 3) * torch.tensor([1, 0, 1]), torch.randn(4, 1)
+    expect.raises(lambda: linalg.lstsq(A, b, driver="gels"))
+    expect.raises(lambda: linalg.lstsq(A.mT, b[:3], driver="gels"))
+    expect([linalg.lstsq(A, b, driver="gelsd").solution, linalg.lstsq(A * 0, b, driver="gels").solution], strides=False)

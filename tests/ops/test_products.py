@@ -241,3 +241,12 @@ def test_first_and_second_gradients_of_norms(name, device, expect):
     expect(torch.autograd.grad(NORMS[name](*inputs).sin().sum(), inputs), **CLOSE, strides=False)
     first, *_ = torch.autograd.grad(NORMS[name](*inputs).sin().sum(), inputs, create_graph=True)
     expect(torch.autograd.grad(first.square().sum(), inputs), **CLOSE, strides=False)
+
+
+def test_causal_attention_never_reads_the_unwritten_part_of_a_cache(device, expect):
+    query, cache = torch.randn(1, 1, 4, 8), torch.randn(1, 1, 600, 8)
+    cache[:, :, 512:] = torch.nan
+    query, cache = (each.to(device).requires_grad_() for each in (query, cache))
+    result = F.scaled_dot_product_attention(query, cache, cache, is_causal=True)
+    of_query, of_cache = torch.autograd.grad(result.sum(), (query, cache))
+    expect([result, of_query, of_cache[:, :, :6], of_cache.isnan().any()], strides=False)

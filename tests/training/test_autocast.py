@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+import torchless
 
 BFLOAT16 = {"rtol": 2e-2, "atol": 2e-2}
 
@@ -79,3 +80,14 @@ def test_a_kernel_of_the_programs_own_is_under_autocast_and_may_switch_it(expect
         with torch.autocast("cpu"):
             expect([torch.ops.switching.products(x), x @ x])
         expect(x @ x)
+
+
+def test_a_step_inside_a_region_is_seen_at_once(expect):
+    """PyTorch does so only without its cache of cast weights, with which the second result would repeat the first."""
+    layer, x = torch.nn.Linear(3, 2), torch.ones(1, 3)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1.0)
+    with torch.autocast("cpu", cache_enabled=torchless.is_active()):
+        before = layer(x)
+        before.sum().backward()
+        optimizer.step()
+        expect([before, layer(x)])

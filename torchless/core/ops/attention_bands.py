@@ -84,6 +84,9 @@ def attention(tensors: Sequence[Any], dropout_p: float, causal: bool, scale: flo
     """Of a query, a key, a value and a mask or None, which nothing intercepts."""
     query, key, _, attn_mask = tensors
     (operands, layout), scale = _broadcast(tensors, grouped), _scale(query, scale)
+    if causal and not dropout_p and 0 < (seen := query._layout.shape[-2]) < key._layout.shape[-2]:
+        # No query sees the later keys, which may be the unwritten part of a cache, and hold NaN.
+        operands[1:] = [each.narrow(-2 if at < 2 else -1, 0, seen) for at, each in enumerate(operands[1:])]
     if not dropout_p and not tracking(*operands):
         return _attend(layout, operands, causal, scale)
     is_short = min(query.shape[-2], key.shape[-2]) < _RECOMPUTED_FROM

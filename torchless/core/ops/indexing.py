@@ -63,6 +63,11 @@ def _reduce(input: Tensor, chosen: Selection, index: Tensor, source: Tensor, kin
         limits = dtype._format.computed
         neutral = {"prod": 1, "amax": limits.min, "amin": limits.max}.get(kind, 0)
         _write(result, chosen, index, number_like(neutral, input), "assign")
+        if kind in ("amax", "amin") and graph.tracking(source):
+            # In PyTorch a value that was left out still takes a share of the gradient, if it equals the extreme.
+            former, start = input.detach(), result.detach()
+            ties = _write(start.clone(), chosen, index, source.detach(), kind) == former
+            result = former.clone().where(ties & (start != former), result)
     _write(result, chosen, index, source, "sum" if kind == "mean" else kind)
     if kind == "mean":
         counts = with_room_for(filled(include_self, packed(input._layout.shape, dtypes.int64, input.device)), index)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchless.core.autograd.graph import differentiated, record
+from torchless.core.dispatch.batching import all_samples
 from torchless.core.dispatch.primitive import primitive
 from torchless.core.dispatch.traits import autocast, traits
 from torchless.core.forms.registry import op
@@ -247,6 +248,10 @@ def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str |
     sides = b.unsqueeze(-1) if vectors else b
     if input.ndim - b.ndim not in (0, 1) or sides.shape[-2] != rows:
         raise RuntimeError(f"linalg.lstsq: incompatible shapes of A and B ({list(input.shape)} and {list(b.shape)})")
+    if driver == "gels" and input.is_cpu and input.numel():
+        is_used = (input != 0).any(-2 if rows >= columns else -1)
+        if all_samples(is_used.any(-1) & ~is_used.all(-1)).any():
+            raise LinAlgError("linalg.lstsq: the driver gels needs a matrix of full rank. Use gelsd instead.")
     cutoff, precise = 0 if driver == "gels" else rcond, dtypes.promote_types(input.dtype, dtypes.float64)
     if cutoff is None:
         cutoff = float(np.finfo(input.dtype._numpy).eps) * max(rows, columns)
