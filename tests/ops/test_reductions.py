@@ -156,6 +156,11 @@ def test_a_reduction_stores_nothing_of_its_inputs_size(name, shared):
     assert host.memory.peak_allocated - before < x.numel()
 
 
+def test_reductions_of_a_conjugate_view_of_shared_memory(expect):
+    z = torch.from_numpy(torch.rand(9001, dtype=torch.complex64).numpy()).conj()
+    expect([z.count_nonzero(), z.equal(z.clone()), z.imag.nansum(), z.imag.argmax(), torch.var_mean(z)])
+
+
 def test_long_tallies_are_taken_in_pieces(expect):
     x = (torch.arange(2_100_001) % 7).to(torch.uint8)
     expect([x.bincount(), x.bincount(x.double()), x.float().histc(5), x.flip(0).argmax(), x[1:].argmin()])

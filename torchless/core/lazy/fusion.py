@@ -45,7 +45,7 @@ class Pending:
         self.step, self.layout, self.operands = step, layout, operands
         self.steps = 1
         self.folded = False  # a kernel has computed it in passing; the next reader stores it instead of repeating that
-        self.free = True  # it reads no memory, so it may be computed any number of times
+        self.free = True  # it reads no memory or is `unstored`, so it may be computed any number of times
         self.fleeting = False
 
 

@@ -470,7 +470,7 @@ def unstored(source: Tensor, dtype: dtypes.dtype) -> Tensor:
     call = _copy_call(own, memory_formats.like(own, dtype, own.device))
     if call.immediate:
         return source.to(dtype)
-    result = _generated(call.result, call.formula, (source._storage, own, source._offset))
+    result = _generated(call.result, call.step, (source._storage, call.views[0], source._offset))
     if (pending := result._storage.pending) is not None:
         pending.free = True  # converting again costs less than storing
     return result
@@ -498,17 +498,17 @@ def filled(value: Any, layout: Layout) -> Tensor:
     number = _NUMBER_TYPES[carrier._kind](
         value.real if isinstance(value, complex) and not carrier.is_complex else value
     )
-    return _generated(layout, conversion(carrier, layout.dtype), Number(number, carrier))
+    return _generated(layout, conversion(carrier, layout.dtype).step, Number(number, carrier))
 
 
 def positions(count: int, device: devices.device) -> Tensor:
     """0, 1, 2 ... as int64. Like `filled`, it costs nothing inside another kernel."""
     layout = packed((count,), dtypes.int64, device)
-    return _generated(layout, conversion(dtypes.int64, dtypes.int64), (None, layout, 0))
+    return _generated(layout, conversion(dtypes.int64, dtypes.int64).step, (None, layout, 0))
 
 
-def _generated(layout: Layout, formula: Formula, source: Any) -> Tensor:
+def _generated(layout: Layout, step: Step, source: Any) -> Tensor:
     result = uninitialised(layout)
     if layout.backend is not None and layout.numel:
-        fusion.defer(result._storage, Pending(formula.step, layout, [source]))
+        fusion.defer(result._storage, Pending(step, layout, [source]))
     return result
