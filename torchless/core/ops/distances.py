@@ -60,9 +60,10 @@ def _norm(input: Tensor, dims: Shape, order: float, keepdim: bool) -> Tensor:
         result = reduced("max" if order > 0 else "min", values.abs(), dims, real, keepdim)
     elif order == 1 or count_over(input, dims) == 1:
         result = total(values.abs(), dims, real, keepdim)
+    elif order == -2:  # that power would square first, and overflow
+        result = total(values.abs().reciprocal().square(), dims, real, keepdim).rsqrt()
     else:
-        sizes = values.abs() if order != -2 else values.abs().reciprocal()  # that power squares first, and overflows
-        result = total(sizes ** (2 if order == -2 else order), dims, real, keepdim) ** (1 / order)
+        result = total(values.abs() ** order, dims, real, keepdim) ** (1 / order)
     return result.to(input.dtype.to_real())
 
 

@@ -12,7 +12,7 @@ from torchless.core.ops.nn.common import along, functional, in_format_of, ops, w
 from torchless.core.ops.reductions import total
 from torchless.core.ops.statistics import moments_dtype
 from torchless.core.primitives.checks import require_floats
-from torchless.core.primitives.pointwise import elementwise
+from torchless.core.primitives.pointwise import elementwise, unstored
 from torchless.core.primitives.reducing import count_over
 from torchless.core.tensor import Tensor, dtypes
 from torchless.mappings.kernels.common import reduce_loops
@@ -50,7 +50,8 @@ def _standardize(
         over, precise = tuple(dims or ()), moments_dtype(input)
         count, computed = count_over(input, over), dtypes.computed(input.dtype)
         mean = total(input, over, precise, True, count)
-        variance = total(elementwise(reduce_loops.squared_distance)(input, mean), over, precise, True, count)
+        squares = elementwise(reduce_loops.squared_distance)(unstored(input, input.dtype), mean)
+        variance = total(squares, over, precise, True, count)
         centre = mean.to(computed)
         observed[:] = centre.detach(), variance.detach().to(computed)
         return centre, (variance + eps).rsqrt().to(computed)
