@@ -39,6 +39,11 @@ def test_impossible_allocation_raises_and_the_program_goes_on(count, device):
     assert kept[-1].item() == 3
 
 
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="it limits memory as Linux does")
+def test_steps_that_are_never_stored_need_no_memory():
+    run("limited_memory")
+
+
 @pytest.fixture(scope="module")
 def filled_cache(tmp_path_factory):
     """Filled by two processes at once."""

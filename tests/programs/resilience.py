@@ -117,6 +117,38 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
 
 
+def limited_memory(device):
+    """Only what the program is given has to fit, however late or often it is read."""
+    import resource
+
+    side, x = 24_000, torch.ones(LARGE)
+    checked_step(device, 1)
+    with open("/proc/self/statm") as file:
+        limit = int(file.read().split()[5]) * resource.getpagesize() + (3 << 29)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+    assert torch.ones(side, side, dtype=torch.bool).tril()[-2].sum() == side - 1
+    values = torch.arange(float(side))
+    for later_ops in (0, 40):
+        close = torch.isclose(values[:, None], values, rtol=0, atol=1.5)  # its steps are four times its size
+        kept = [x * 2 for _ in range(later_ops)]
+        assert (close[0].sum(), close[9].sum()) == (2, 3)
+        del close, kept
+    for too_large in (
+        lambda: values[:, None] - values,
+        lambda: torch.outer(values, values),
+        lambda: torch.eye(side),
+        lambda: torch.arange(side * side),
+        lambda: values.expand(side, side).tril(),
+        lambda: torch.ops.aten.mul(values[:, None], values),
+    ):
+        try:
+            too_large()
+        except RuntimeError as error:
+            assert "can't allocate memory" in str(error)
+        else:
+            raise AssertionError(too_large)
+
+
 def full_disk(device):
     import resource
 

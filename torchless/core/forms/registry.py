@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -16,7 +18,7 @@ from torchless.core.dispatch.traits import traits_of
 from torchless.core.forms import aten_forms, torch_function
 from torchless.core.primitives import writing
 from torchless.core.primitives.pointwise import NotAnOperand
-from torchless.core.tensor import Tensor
+from torchless.core.tensor import Tensor, oversized
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Interceptor = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -143,14 +145,29 @@ class _Form:
         return self.derived(*args, **kwargs)
 
 
+def _storable(result: Any) -> Any:
+    """PyTorch would have had to allocate a result, but not the steps that one of our ops takes towards it."""
+    caller = sys._getframe(1)
+    caller = caller.f_back or caller  # a thread or an exit handler may have called the op itself
+    while caller.f_globals is vars(operators) and caller.f_back:
+        caller = caller.f_back
+    if not caller.f_globals.get("__name__", "").startswith(("torchless.core.", "torchless.extensions.")):
+        for tensor in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(tensor, Tensor) and weakref.ref(tensor._storage) in oversized and tensor._storage.pending:
+                tensor._storage.require_possible()
+    return result
+
+
 def _as_function(derived: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
     def public(*args: Any, **kwargs: Any) -> Any:
         try:
             if diverted:
-                return _intercept(public, run, args, kwargs)
-            if not kwargs:
-                return derived(*args)
-            return (derived if _SPECIAL_KEYWORDS.isdisjoint(kwargs) else run)(*args, **kwargs)
+                result = _intercept(public, run, args, kwargs)
+            elif not kwargs:
+                result = derived(*args)
+            else:
+                result = (derived if _SPECIAL_KEYWORDS.isdisjoint(kwargs) else run)(*args, **kwargs)
+            return _storable(result) if oversized else result
         except (TypeError, AttributeError) as error:
             if not _starts_overriding(given := (*args, *kwargs.values())):
                 _blame_argument(public.__name__, given, error)
@@ -165,7 +182,8 @@ def _as_function(derived: Callable[..., Any], run: Callable[..., Any]) -> Callab
 def _as_operator(derived: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
     def operator(self: Tensor, other: Any) -> Any:
         try:
-            return _intercept(operator, run, (self, other), {}) if diverted else derived(self, other)
+            result = _intercept(operator, run, (self, other), {}) if diverted else derived(self, other)
+            return _storable(result) if oversized else result
         except NotAnOperand:
             return operator(self, other) if _starts_overriding((other,)) else NotImplemented
 
@@ -194,7 +212,9 @@ def _run_overload(overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str,
         if (run := getattr(OPS.get(overload.form), "run", None) if has_out or not named else named) is None:
             raise operators.missing(overload)
         overload.implementation = run
-    return _intercept(overload, run, args, kwargs) if diverted and not state.thread.in_handler else run(*args, **kwargs)
+    is_diverted = diverted and not state.thread.in_handler
+    result = _intercept(overload, run, args, kwargs) if is_diverted else run(*args, **kwargs)
+    return _storable(result) if oversized else result
 
 
 OpOverload.run = _run_overload

@@ -39,16 +39,18 @@ View = tuple[Storage | None, Layout, int]
 class Pending:
     """What a storage will hold: a step on operands that have the shape of `layout`, which covers the storage."""
 
-    __slots__ = ("fleeting", "folded", "free", "layout", "operands", "step", "steps")
+    __slots__ = ("fleeting", "folded", "free", "layout", "operands", "step", "steps", "widest")
 
     def __init__(self, step: Step, layout: Layout, operands: Sequence[View | Number]) -> None:
         self.step, self.layout, self.operands = step, layout, operands
         self.steps = 1
+        self.widest = layout.nbytes  # of its steps
         self.folded = False  # a kernel has computed it in passing; the next reader stores it instead of repeating that
         self.free = True  # it reads no memory or is `unstored`, so it may be computed any number of times
         self.fleeting = False
 
 
+_BULKY = 1 << 26  # bytes, from which a step is computed again rather than stored for a smaller result
 _recent: collections.deque[weakref.ref[Storage]] = collections.deque()
 _lock = fork_safe_lock()  # held from deciding what to fold until the kernel has read it
 _plan = shape_cache(make_plan)
@@ -65,6 +67,8 @@ def defer(storage: Storage, pending: Pending) -> None:
                     readable(source)
                 elif earlier is not None:
                     pending.steps += earlier.steps
+                    if earlier.widest > pending.widest:
+                        pending.widest = earlier.widest
                 source.has_readers = True
                 pending.free = False
         storage.pending = pending
@@ -76,11 +80,26 @@ def defer(storage: Storage, pending: Pending) -> None:
 def _close_window() -> None:
     """The caller holds the lock."""
     while len(_recent) > compiled.thread.mode.window:
-        reference = _recent[0]
-        if (oldest := reference()) is not None and oldest.pending is not None:
-            readable(oldest)
+        _retire(reference := _recent[0])
         if _recent and _recent[0] is reference:  # a finalizer's ops may have come between
             _recent.popleft()
+
+
+def _retire(reference: weakref.ref[Storage]) -> None:
+    """Compute deferred work. A bulky step waits for its smaller readers, after which nothing may need it any more."""
+    while (storage := reference()) is not None and storage.pending is not None:
+        readable(_smallest_reader(storage) if storage.nbytes > _BULKY else storage)
+        del storage
+
+
+def _smallest_reader(storage: Storage) -> Storage:
+    """Among the storage itself and the deferred work that depends on it."""
+    found = {storage: storage.nbytes}
+    for reference in list(_recent):
+        reader = reference()
+        if reader is not None and reader.pending and any(operand[0] in found for operand in reader.pending.operands):
+            found[reader] = reader.nbytes
+    return min(found, key=found.__getitem__)
 
 
 def readable(storage: Storage) -> Block:
@@ -94,6 +113,8 @@ def readable(storage: Storage) -> Block:
                 # Computed elsewhere and then moved, so that an interruption leaves the work pending.
                 result = uninitialised(pending.layout)
                 pending.folded = False
+                if pending.widest > _BULKY and pending.widest > storage.nbytes:
+                    may_fold_again(storage)
                 launch(store, [result], wrap(storage, pending.layout), batch=len(pending.layout.shape))
                 block = readable(result._storage)
                 if storage.pending is not pending:  # a finalizer or a signal handler came between, and computed it
@@ -139,7 +160,8 @@ def _release_readers(storage: Storage, spare: Storage | None) -> None:
                 and not pending.fleeting
                 and any(operand[0] is storage for operand in pending.operands)
             ):
-                readable(reader)  # type: ignore[arg-type]
+                del reader, pending
+                _retire(reference)
         storage.has_readers = False
 
 

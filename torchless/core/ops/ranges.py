@@ -16,7 +16,7 @@ from torchless.core.lazy.plans import Step
 from torchless.core.ops.creation import checked_number
 from torchless.core.primitives.factories import factory
 from torchless.core.primitives.pointwise import filled
-from torchless.core.tensor import Tensor, devices, dtypes, uninitialised
+from torchless.core.tensor import Tensor, deferred, devices, dtypes
 from torchless.core.tensor.layout import packed
 from torchless.mappings.elementwise import progressions
 
@@ -36,7 +36,7 @@ def _step(mapping: Any, carrier: dtypes.dtype, dtype: dtypes.dtype, *options: An
 
 
 def _generate(step: Step, count: int, device: devices.device, *numbers: Number) -> Tensor:
-    result = uninitialised(packed((count,), step.dtype, device))
+    result = deferred(packed((count,), step.dtype, device))
     if device is not devices.META and count:
         positions = (None, packed((count,), dtypes.int64, device), 0)
         fusion.defer(result._storage, Pending(step, result._layout, [positions, *numbers]))

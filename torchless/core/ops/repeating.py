@@ -154,7 +154,7 @@ def _kept_triangle(name: str, input: Tensor, diagonal: int) -> Tensor:
     height, width = input._layout.shape[-2:]
     rows, columns = positions(height, input.device).unsqueeze(1), positions(width, input.device)
     diagonal = max(min(operator.index(diagonal), width), -height)
-    return _kept(columns - rows < diagonal + 1 if name == "tril" else columns - rows > diagonal - 1, input.contiguous())
+    return _kept(columns <= rows + diagonal if name == "tril" else columns >= rows + diagonal, input.contiguous())
 
 
 @op("tril", "tril_")

@@ -17,7 +17,7 @@ from torchless.core.lazy import fusion
 from torchless.core.lazy.fusion import Number, Pending
 from torchless.core.lazy.plans import Step, computes, make_plan
 from torchless.core.primitives import direct
-from torchless.core.tensor import Tensor, devices, dtypes, math_bits, memory_formats, uninitialised
+from torchless.core.tensor import Tensor, deferred, devices, dtypes, math_bits, memory_formats
 from torchless.core.tensor.layout import Layout, broadcast_shapes, expanded, packed, result_order
 from torchless.core.tensor.shape_caches import charge, shape_cache, shape_table
 from torchless.engine import signals
@@ -177,7 +177,7 @@ class Call:
         return direct.function(plan, self.result, numbers, self.record)
 
     def _run_later(self, *operands: Any) -> Tensor:
-        result = uninitialised(self.result)
+        result = deferred(self.result)
         if self.result.backend is not None and self.result.numel:
             self._defer(result, operands)
         for operand in operands:
@@ -508,7 +508,7 @@ def positions(count: int, device: devices.device) -> Tensor:
 
 
 def _generated(layout: Layout, step: Step, source: Any) -> Tensor:
-    result = uninitialised(layout)
+    result = deferred(layout)
     if layout.backend is not None and layout.numel:
         fusion.defer(result._storage, Pending(step, layout, [source]))
     return result

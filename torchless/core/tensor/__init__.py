@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, cast
@@ -103,6 +104,8 @@ class Tensor(_Base):
 
 _new = object.__new__
 _SURELY_POSSIBLE = 1 << 31  # bytes
+oversized: set[weakref.ref[Storage]] = set()
+"""The storages from `deferred` for which there is no room."""
 
 
 def wrap(storage: Storage, layout: Layout, offset: int = 0, cls: type[Tensor] = Tensor) -> Tensor:
@@ -121,6 +124,17 @@ def uninitialised(layout: Layout) -> Tensor:
     storage = Storage(layout.backend, layout.nbytes)
     if layout.nbytes > _SURELY_POSSIBLE:
         storage.require_possible()
+    return wrap(storage, layout)
+
+
+def deferred(layout: Layout) -> Tensor:
+    """For pending work. If it could never be stored, that is an error only once an op returns it to the program."""
+    storage = Storage(layout.backend, layout.nbytes)
+    if layout.nbytes > _SURELY_POSSIBLE:
+        try:
+            storage.require_possible()
+        except RuntimeError:
+            oversized.add(weakref.ref(storage, oversized.discard))
     return wrap(storage, layout)
 
 
