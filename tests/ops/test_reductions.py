@@ -157,7 +157,7 @@ def test_a_reduction_stores_nothing_of_its_inputs_size(name, shared):
 
 
 def test_reductions_of_a_conjugate_view_of_shared_memory(expect):
-    z = torch.from_numpy(torch.rand(9001, dtype=torch.complex64).numpy()).conj()
+    z = torch.from_numpy(torch.complex(*torch.randint(9, (2, 9001)).float()).numpy()).conj()
     expect([z.count_nonzero(), z.equal(z.clone()), z.imag.nansum(), z.imag.argmax(), torch.var_mean(z)])
 
 
