@@ -1,5 +1,6 @@
 """Whatever a compiled function's Python reads takes effect when it changes, and whatever it does happens each time."""
 
+import abc
 import collections
 import contextlib
 import contextvars
@@ -113,6 +114,20 @@ def first(state):
     return next(iter(state))
 
 
+def two_boxes():
+    boxes = [Box(), Box()]
+    return Box(boxes=boxes, gains={str(each): gain for gain, each in enumerate(boxes, 1)})
+
+
+def name_over_lines(state):
+    return getattr(
+        state,
+        NAMES[0],
+        1 if TABLE else 2,
+    )
+
+
+NAMES = ["a1", "b2"]
 HERE = sys.modules[__name__]
 CHANGES = {
     "global": reading(Box, lambda _: GAIN, lambda _, patch: patch.setattr(HERE, "GAIN", 3.0)),
@@ -143,6 +158,41 @@ CHANGES = {
     "vars": reading(lambda: Box(unnamed=1), lambda s: sum(vars(s).values()), setting("unnamed", 3)),
     "__dict__": reading(lambda: Box(unnamed=1), lambda s: sum(s.__dict__.values()), setting("unnamed", 3)),
     "format": reading(lambda: Box(unnamed=1), lambda s: int("{0.unnamed}".format(s)), setting("unnamed", 3)),  # noqa: UP030, UP032
+    "format from data": reading(
+        lambda: Box(text="{0.unnamed}", unnamed=1), lambda s: int(s.text.format(s)), setting("unnamed", 3)
+    ),
+    "names in a comprehension": reading(
+        lambda: Box(a1=1, b2=1), lambda s: sum([getattr(s, name) for name in NAMES]), setting("b2", 3)
+    ),
+    "names in a generator": reading(
+        lambda: Box(a1=1, b2=1), lambda s: sum(getattr(s, name, 0) for name in NAMES), setting("b2", 3)
+    ),
+    "name from an attribute": reading(lambda: Box(key="a", a1=1), lambda s: getattr(s, s.key + "1"), setting("a1", 3)),
+    "name over lines": reading(lambda: Box(a1=1), name_over_lines, setting("a1", 3)),
+    "class's member by name": reading(
+        Box, lambda s: getattr(s, "ga" + "in" * len(TABLE)), lambda _, patch: patch.setattr(Box, "gain", 3.0)
+    ),
+    "inner __getattribute__": reading(
+        lambda: [Box(a1=1)], lambda s: s[0].__getattribute__(NAMES[0]), lambda s, _: setattr(s[0], "a1", 3)
+    ),
+    "inner __dict__": reading(
+        lambda: Box(inner=Box(a1=1)), lambda s: sum(s.inner.__dict__.values()), lambda s, _: setattr(s.inner, "a1", 3)
+    ),
+    "function's vars": reading(lambda: lambda: 0, lambda s: 1 + sum(vars(s).values()), setting("unnamed", 3)),
+    "default repr": reading(two_boxes, lambda s: s.gains[str(s.boxes[0])], lambda s, _: s.boxes.reverse()),
+    "default repr by %": reading(two_boxes, lambda s: s.gains["%s" % s.boxes[0]], lambda s, _: s.boxes.reverse()),  # noqa: UP031
+    "default repr by map": reading(
+        two_boxes, lambda s: s.gains[first(map(str, s.boxes))], lambda s, _: s.boxes.reverse()
+    ),
+    "array's base": reading(
+        lambda: np.ones(8)[:2], lambda s: float(s.base[5]), lambda s, _: s.base.fill(3) or s.fill(1)
+    ),
+    "registered class": reading(
+        lambda: abc.ABCMeta("Kind", (), {}), lambda s: 1 + isinstance(TABLE, s), lambda s, _: s.register(dict)
+    ),
+    "class from a metaclass": reading(with_gain(abc.ABCMeta("Kind", (), {})), gain_of, setting("gain", 3.0)),
+    "long list": reading(lambda: [1] * 40, sum, putting(33, 2)),
+    "first hook": reading(nn.Identity, lambda s: s(1), lambda s, _: s.register_forward_hook(lambda *_: 3)),
     "__getattr__": reading(lambda: Forwarding(Box()), lambda s: s.inner_gain, lambda s, _: setattr(s.inner, "gain", 3)),
     "list's length": reading(lambda: [1], len, lambda s, _: s.append(1)),
     "nested": reading(
@@ -197,6 +247,69 @@ def test_a_change_takes_effect_at_once_and_is_then_replayed(name, monkeypatch):
     assert replay_count() == count + 1, reasons()
 
 
+UNSEEN_NAMES = {
+    "reduce": lambda s: functools.reduce(getattr, NAMES[:1], s),
+    "starred": lambda s: getattr(*[s, NAMES[0]]),
+    "result of a call": lambda s: getattr(s, first(NAMES)),
+    "either name": lambda s: getattr(s, NAMES[0] if TABLE else NAMES[1]),
+    "name that is replaced": lambda s: (getattr(s, name := first(NAMES)), name := "gain", name)[0],
+    "other name for getattr": lambda s, get=getattr: get(s, NAMES[0]),
+    "other name for a slot": lambda s, get=object.__getattribute__: get(s, NAMES[0]),
+    "bound format": lambda s, text="{0.a1}".format: int(text(s)),
+    "format of the class": lambda s: int(str.format("{0.a1}", s)),
+    "format of a result": lambda s: int(first(["{0.a1}"]).format(s)),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN_NAMES)
+def test_an_attribute_whose_name_no_survey_sees_is_not_stale(name):
+    read, state = UNSEEN_NAMES[name], Box(a1=1)
+    compiled = torch.compile(lambda x: x * read(state))
+    for _ in range(SETTLED):
+        compiled(torch.ones(1))
+    state.a1 = 3
+    assert compiled(torch.ones(1)).item() == 3
+
+
+def test_a_replay_does_not_change_what_a_bounded_cache_drops():
+    def run(wrap):
+        source = {"a": 1, "b": 0, "c": 0}
+        cached = functools.lru_cache(2)(source.get)
+        function = wrap(lambda x: x * cached("a"))
+        for key in "b" + "." * SETTLED + "b.":
+            function(torch.ones(1)) if key == "." else cached(key)
+        source["a"] = 2
+        cached("c")
+        return function(torch.ones(1)).item()
+
+    assert run(torch.compile) == run(lambda function: function) == 1
+
+
+def test_a_native_class_that_calls_itself_a_builtin_runs_each_time(tmp_path):
+    from safetensors import numpy, safe_open
+
+    @torch.compile
+    def scaled(x, path):
+        with safe_open(path, "np") as file:
+            return x * torch.tensor(file.get_tensor("gain"))
+
+    for step in range(SETTLED):
+        numpy.save_file({"gain": np.full(1, step, np.float32)}, path := str(tmp_path / "gain"))
+        assert scaled(torch.ones(1), path).item() == step
+
+
+def test_weights_whose_data_is_replaced_twice_are_followed(device):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.GELU()).requires_grad_(False).to(device), torch.ones(4, device=device)
+    compiled = settled(model, x)
+    for _ in range(5):
+        for weight in model.parameters():
+            weight.data = weight.data - 0.1
+            weight.data = weight.data + 0.2
+        before = replay_count()
+        torch.testing.assert_close(compiled(x), model(x))
+        assert replay_count() == before + 1
+
+
 @contextlib.contextmanager
 def default_dtype(dtype):
     torch.set_default_dtype(dtype)
@@ -247,7 +360,7 @@ EFFECTS = {
     "append": (list, lambda s: s.append(0), len),
     "attribute": (lambda: Box(n=0), lambda s: setattr(s, "n", s.n + 1), lambda s: s.n),
     "global": (Box, bump, lambda s: GAIN),
-    "iterator": (itertools.count, next, lambda s: next(copy.copy(s))),
+    "iterator": (itertools.count, next, repr),
     "generator": (appending, lambda s: next(s.run), lambda s: len(s.seen)),
     "array": (lambda: np.zeros(1), lambda s: s.__iadd__(1), lambda s: s[0]),
     "random": (random.Random, lambda s: s.random(), lambda s: s.getstate()),
@@ -364,6 +477,13 @@ def test_tensors_on_one_array_are_not_reordered():
     assert compiled(torch.from_numpy(array), torch.from_numpy(array)).tolist() == [4] * 4
 
 
+def test_a_moving_slice_sees_a_write_through_another_tensor_on_its_array():
+    array = np.zeros(64, np.float32)
+    whole, same = torch.from_numpy(array), torch.from_numpy(array)
+    compiled = torch.compile(lambda whole, part: (whole.add_(1), part * 2)[1])
+    assert [compiled(whole, same[at : at + 4])[0].item() for at in range(1, 10)] == list(range(2, 20, 2))
+
+
 def test_rows_of_one_tensor_share_a_recording(device):
     rows = torch.arange(120.0, device=device).view(40, 3)
     compiled, before = settled(lambda row: row * 2 + row[0], rows[33]), replay_count()
@@ -396,27 +516,6 @@ def test_random_ops_draw_what_they_would_eagerly(device):
     assert_same(*runs)
 
 
-def test_a_bad_index_is_raised_before_later_writes_or_is_caught():
-    table, count = torch.arange(3.0), torch.zeros(())
-
-    def function(index):
-        found = table[index]
-        count.add_(1)
-        return found
-
-    def forgiving(index):
-        try:
-            return table[index]
-        except IndexError:
-            return table[:1]
-
-    compiled, catching = settled(function, torch.tensor([1])), torch.compile(forgiving)
-    with pytest.raises(IndexError, match="index 5"):
-        compiled(torch.tensor([5]))
-    assert (count.item(), compiled(torch.tensor([2])).item()) == (SETTLED, 2)
-    assert [catching(torch.tensor([at])).item() for at in [1] * SETTLED + [5]] == [1] * SETTLED + [0]
-
-
 def test_threads_replay_one_function_at_once():
     layer, wrong = nn.Linear(64, 64).requires_grad_(False), []
     compiled = torch.compile(lambda x: layer(layer(x).tanh()))
@@ -429,15 +528,6 @@ def test_threads_replay_one_function_at_once():
     before, threads = replay_count(), [threading.Thread(target=work, args=(float(at),)) for at in range(3)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert not wrong and replay_count() > before
-
-
-def test_python_is_left_as_it_was_after_an_error_in_a_recording():
-    failing = Box(now=False)
-    compiled, builtin, tracer = torch.compile(lambda x: x.view(3) if failing.now else x + 1), getattr, sys.gettrace()
-    for failing.now in (False, True, False, True):
-        with pytest.raises(RuntimeError) if failing.now else contextlib.nullcontext():
-            compiled(torch.ones(2))
-        assert getattr is builtin and gc.isenabled() and sys.gettrace() is tracer and not torch.compiler.is_compiling()
 
 
 def test_asking_for_a_devices_module_does_not_stop_a_replay():
@@ -453,7 +543,7 @@ def test_like_layers_put_off_their_attempts_once_two_are_declined():
         def forward(self, x):
             if self.counts:
                 self.calls += 1
-            for _ in range(12):
+            for _ in range(200):  # enough for a replay to pay
                 x = x.cos()
             return x
 

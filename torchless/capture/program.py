@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchless.capture import memory_plan
+from torchless.capture import memory_plan, tape
 from torchless.capture.tape import Entry, Hosted, Launched, Slot
 from torchless.core.lazy import fusion
 from torchless.core.lazy.launch import arguments_of
@@ -65,6 +65,7 @@ class Program:
         used = dict.fromkeys(itertools.chain.from_iterable(uses))
         written = {slot for entry in entries for slot in entry.written}
         self.launches = sum(type(entry) is Launched for entry in entries)
+        self.has_effects, self.has_started = tape.has_effects(entries, given), False
         self._is_used = [slot in used for slot in given]
         self._is_written = [slot in written for slot in given]
         self._results = [(slot.backend, slot.nbytes) for slot in results]
@@ -104,6 +105,7 @@ class Program:
         return self._lock.acquire(waits)
 
     def release(self) -> None:
+        self.has_started = False
         self._lock.release()
 
     def run(self, given: Sequence[Storage]) -> list[Storage]:
@@ -123,7 +125,7 @@ class Program:
                 self._bind(handles)
             if self._runs == 1:  # a driver may do more at a kernel's first launch, which the plan knows about
                 self._calls, self._repacks = self._in_batches()
-            self._runs += 1
+            self._runs, self.has_started = self._runs + 1, True
             collections.deque(itertools.starmap(operator.call, self._calls), 0)  # a loop that runs no bytecode
             return results
         finally:

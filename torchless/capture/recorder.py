@@ -57,7 +57,7 @@ class Recorder:
         self.entries: list[Entry] = []
         self.given: list[Slot] = []
         self.written: set[Slot] = set()
-        self.on_check: Callable[[], None] | None = None
+        self.on_fallible_step: Callable[[], None] = lambda: None  # one that may raise halfway through a replay
         self.refusal: str | None = None
         self._on_refusal, self._thread = on_refusal, get_ident()
         self._slots: dict[int, Slot] = {}
@@ -145,9 +145,11 @@ class Recorder:
         self.written.update(written)
         return True
 
-    def _append(self, entry: Hosted) -> None:
+    def _append(self, entry: Hosted, is_fallible: bool = True) -> None:
         self.entries.append(entry)
         self.written.update(entry.written)
+        if is_fallible:
+            self.on_fallible_step()
 
     def carry(self, copy: Callable[[Storage, Storage], None], source: Storage, target: Storage) -> None:
         with observing.paused():
@@ -177,9 +179,7 @@ class Recorder:
         return result
 
     def check(self, raise_fault: Callable[[], None], is_immediate: bool) -> None:
-        self._append(Hosted(raise_fault, (), ()))
-        if is_immediate and self.on_check is not None:
-            self.on_check()
+        self._append(Hosted(raise_fault, (), ()), is_immediate)
 
 
 def _draw_into(sample: Callable[[], Tensor], target: Storage) -> None:

@@ -1,10 +1,8 @@
 """Records one call under its guard, and replays it."""
 
-import contextlib
-import gc
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torchless.capture import tape
@@ -13,7 +11,6 @@ from torchless.capture.guards import ambient, checks
 from torchless.capture.guards.checks import Values
 from torchless.capture.guards.reach import Reach, spelled
 from torchless.capture.guards.survey import Survey, Surveyor
-from torchless.capture.guards.watch import Watch
 from torchless.capture.program import Program
 from torchless.capture.recorder import Recorder, Rehearsal
 from torchless.capture.reports import Declined, Reason
@@ -23,9 +20,11 @@ from torchless.capture.training.folded import Folded
 from torchless.capture.training.template import Template
 from torchless.core.autograd import graph
 from torchless.core.lazy import fusion
+from torchless.core.primitives.index_errors import DeviceIndexError
 from torchless.core.tensor import Tensor, wrap
 from torchless.core.tensor.layout import packed
 from torchless.core.tensor.storage import Storage
+from torchless.errors import OutOfMemoryError
 from torchless.mappings.kernels.common.copy_loops import store
 
 MISSED: Any = object()
@@ -77,11 +76,10 @@ class Replay:
             (_nbytes_of, reach.storages, lambda storage: storage),
         ):
             if kept := [place for place in places if recorder.known(storage_of(values[place])) in settled]:
-                self.guard.add_stored_facts(function, kept, values)
+                self.guard.add(checks.facts(function, kept, values))
         entries = tape.shifted(recorder.entries, {slot: shift for slot, shift in shifts.items() if shift})
         made = list(results.slots)
         self.program = Program(fused(entries, made), recorder.given, made)
-        self._watch = Watch(self.guard, [*reach.storages, *results.needed, *(template.inputs if template else ())])
         if template is not None:
             slots = [*recorder.given, *made]
             template.shifts = [shifts.get(slots[at], 0) * self._itemsizes.get(slots[at], 0) for at in template.saved]
@@ -100,6 +98,8 @@ class Replay:
             views[recorder.slot(reach.values[place]._storage)].append(place)
         shifts, self._movable, self._itemsizes = {}, [], {}
         fixed = recorder.written | self._results.viewed
+        if any(slot.is_exposed for slot in recorder.written):  # which may share its memory with any other that is
+            fixed |= {slot for slot in recorder.given if slot.is_exposed}
         for position, (slot, places) in enumerate(views.items() if _SEES_STORAGES.isdisjoint(reach.names) else ()):
             tensor = reach.values[places[0]]
             itemsize = tensor._layout.dtype.itemsize
@@ -115,15 +115,21 @@ class Replay:
 
     def run(self, roots: Sequence[Any]) -> Any:
         """The call's result, or `MISSED` if its Python has to run."""
-        if (values := self._watch.values(roots)) is None or not self.program.claim():
+        if (values := self.guard.values(roots)) is None or not self.program.claim():
             return MISSED
+        storages = originals = self._storages(values)
+        for position, count in self._writes:
+            originals[position].version += count
         try:
-            storages = originals = self._storages(values)
             if list(map(_offset_of, self._movable_tensors(values))) != self._offsets:
                 storages = self._with_copies(values, list(storages))
-            for position, count in self._writes:
-                storages[position].version += count
             made = self.program.run(storages)
+        except (IndexError, RuntimeError, MemoryError):
+            if self.program.has_started and self.program.has_effects:
+                raise
+            for position, count in self._writes:
+                originals[position].version -= count
+            return MISSED  # the Python meets the error itself, inside its own handlers
         finally:
             self.program.release()
         result = self._results.make(values, made)
@@ -145,26 +151,13 @@ class Replay:
         return "another thread was replaying it" if place is None else f"{spelled(self.guard.path(place))} has changed"
 
 
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """A survey would take in the finalizers that it runs, and the many small objects of a recording set it off."""
-    was_on = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 class Attempt:
     """Runs a call's Python under a survey. With an earlier survey that covers this one, the call is also recorded.
 
     Afterwards there is a `replay`, or a `reason` why there can be none, or only the `survey`, for the next attempt.
     """
 
-    @_without_collector()
-    def __init__(self, call: Call, earlier: Survey | None) -> None:
+    def __init__(self, call: Call, earlier: Survey | None, most_values: int) -> None:
         """Raises `Declined` if no guard can cover what `earlier` saw."""
         self.replay: Replay | None = None
         self.reason: Reason | None = None
@@ -173,10 +166,10 @@ class Attempt:
         self._recorder = (Rehearsal if earlier is None else Recorder)(self._refused)
         self._surveyor = Surveyor(self._recorder.refuse)
         self.survey = self._surveyor.survey
-        self._recorder.on_check = self._require_uncaught
+        self._recorder.on_fallible_step, self._may_catch, self._is_fallible = self._note_handlers, False, False
         if earlier is not None:
             try:
-                self._reach = Reach(earlier, dict(zip(_ROOT_NAMES, call.roots())))
+                self._reach = Reach(earlier, dict(zip(_ROOT_NAMES, call.roots())), most_values)
             except checks.RACES as error:
                 raise Declined(Reason(f"uses state that changed while it was read ({error!r})")) from None
 
@@ -184,11 +177,10 @@ class Attempt:
         self.reason = self._surveyor.here(text)
         self._surveyor.stop()
 
-    def _require_uncaught(self) -> None:
-        if self._surveyor.may_catch_index_errors():
-            self._recorder.refuse("may catch the error for an index that is out of range")
+    def _note_handlers(self) -> None:
+        self._may_catch = self._may_catch or self._surveyor.may_catch((DeviceIndexError, OutOfMemoryError))
+        self._is_fallible = True
 
-    @_without_collector()
     def run(self) -> Any:
         try:
             return self._rehearse() if self._reach is None else self._record(self._reach)
@@ -211,8 +203,9 @@ class Attempt:
         with recorder.running():
             result = self._surveyor.call(*self._call)
             try:
-                if self.reason is None and self._earlier and self._earlier.covers(self.survey):
+                if self.reason is None and self._is_covered(reach):
                     self._require_unchanged(reach, before)
+                    self._require_no_skipped_handler()
                     results = Results(result, reach, recorder)
                     if any(tensor._history is not None for tensor in results.tensors.values()):
                         template = Template(results.tensors, reach, since, results.keep)
@@ -223,6 +216,20 @@ class Attempt:
             self.replay = Replay(reach, recorder, results, template, writes)
         return result
 
+    def _is_covered(self, reach: Reach) -> bool:
+        """Code that no guard reaches may have run only by chance, as a finalizer does. If it runs again, it counts."""
+        for code in reach.strays:
+            if id(code) in self.survey.lines:
+                text = f"calls {code.co_qualname}, which it finds where no guard looks"
+                raise Declined(Reason(text, code.co_filename, code.co_firstlineno))
+        return self._earlier is not None and self._earlier.covers(self.survey)
+
+    def _require_no_skipped_handler(self) -> None:
+        """A replay that fails is run again as Python, unless it may have had effects by then."""
+        may_catch = self._may_catch or (self._is_fallible and self.survey.exits_may_catch)
+        if may_catch and tape.has_effects(self._recorder.entries, self._recorder.given):
+            raise Declined(Reason("may catch an error that comes after it has written a tensor or drawn a number"))
+
     def _require_unchanged(self, reach: Reach, before: Sequence[Any]) -> None:
         roots, values = self._call.roots(), reach.values
         if ambient.obstacle() is not None:
@@ -230,7 +237,9 @@ class Attempt:
         if (after := reach.guard.values(roots)) is None:
             changed: Any = [reach.guard.mismatch(roots) or 0]
         else:
-            changed = (place for place in checks.differences(after, values) if place >= len(roots))
+            changed = (
+                place for place in reach.places.values() if place >= len(roots) and after[place] is not values[place]
+            )
         others = (place for place, state in zip(reach.tensors, before) if _hidden_state(values[place]) != state)
         if (place := next(itertools.chain(changed, others), None)) is not None:
             raise Declined(reach.reason(place, "changes {}"))

@@ -25,7 +25,6 @@ class Results:
 
     def __init__(self, result: Any, reach: Reach, recorder: Recorder) -> None:
         self.slots: dict[Slot, int] = {}  # of the new storages, with their positions
-        self.needed: list[int] = []  # the places of the guard's values that it refers to
         self.viewed: set[Slot] = set()  # given storages, of which the result has new views
         self.saved: set[Slot] = set()  # given storages that backward needs
         self.tensors: dict[int, Tensor] = {}  # the new ones, by place. Emptied by `seal`
@@ -74,7 +73,6 @@ class Results:
 
     def _add(self, value: Any) -> int:
         if (place := self._reach.places.get(id(value))) is not None:
-            self.needed.append(place)
             return place
         if id(value) not in self._places:
             self._places[id(value)] = None
@@ -91,6 +89,8 @@ class Results:
         kind = type(value)
         if object_kinds.is_constant(value) or id(value) in self._reach.constants:
             return lambda values, storages: value
+        if id(value) in self._reach.unplaced:
+            raise Declined(Reason("returns a module's own dictionary of hooks or members"))
         anatomy = object_kinds.anatomy_of(kind)
         if anatomy is None or not anatomy.is_rebuildable or object_kinds.is_known_by_identity(kind):
             raise Declined(Reason(f"returns a new {kind.__name__}, which only its own code can make"))

@@ -6,7 +6,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from torchless.capture import reports
+from torchless.capture import budget, reports
+from torchless.capture.budget import now, since
 from torchless.capture.guards import ambient
 from torchless.capture.guards.survey import Survey
 from torchless.capture.replay import MISSED, Attempt, Call, Replay
@@ -19,20 +20,21 @@ from torchless.engine import compiled
 MOST_SIGNATURES, MOST_VARIANTS = 32, 4
 """Signatures with recordings at one site, and recordings for one signature."""
 
-# An account, in calls' time, keeps the attempts that come to nothing below a twenty-fifth of the time spent in Python.
-_CREDIT, _ATTEMPT, _REPLAY, _PYTHON = 160.0, -10.0, 0.8, 0.04
+_ON_CREDIT, _ON_CREDIT_FOR_A_MODULE = 6, 4  # attempts
 _FIRST_WAIT = 128  # calls after a refusal, and four times as many after the next
 _STALE_AFTER = 8  # misses in a row
 _RARE_UNTIL = 16  # misses of one signature where others replay. Trying its modules costs more than that many calls
 _MOST_SURVEYS = 3
 _LIKE_REFUSALS = 2  # in a row among a class's modules, after which the others put off their first attempt
 _LONGEST_SLEEP = 256
+_IDLE_SLEEPS, _RARE_SLEEPS = 2, 16
 _MOST_SIGHTINGS = 256
 _LAUNCHES_FOR_A_MODULE = 12  # with fewer, a module's guard takes as long as its Python
 _KEYED_BY_VALUE = (bool, int, float, str, type(None))
 
 _sites: weakref.WeakSet["Site"] = weakref.WeakSet()
 _module_sites: dict[int, "Site"] = {}
+_module_replays = [0]
 _class_surveys: weakref.WeakKeyDictionary[type, Survey] = weakref.WeakKeyDictionary()
 _class_refusals: weakref.WeakKeyDictionary[type, dict[Hashable, int]] = weakref.WeakKeyDictionary()
 
@@ -40,14 +42,15 @@ _class_refusals: weakref.WeakKeyDictionary[type, dict[Hashable, int]] = weakref.
 class _Signature:
     """What is known of the calls with the same layouts and simple values as arguments."""
 
-    __slots__ = ("may_inherit", "misses", "refusals", "replays", "survey", "surveys", "wait")
+    __slots__ = ("losses", "may_inherit", "misses", "refusals", "replays", "survey", "surveys", "timing", "wait")
 
     def __init__(self, wait: int) -> None:
         self.wait = wait  # calls until the next attempt
-        self.misses = self.refusals = self.surveys = 0
+        self.misses = self.refusals = self.surveys = self.losses = 0
         self.may_inherit = True  # the survey of another signature, or of another module of the class
         self.replays: list[Replay] = []
         self.survey: Survey | None = None
+        self.timing = budget.Timing()
 
 
 def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -67,11 +70,14 @@ class Site:
         _sites.add(self)
 
     def reset(self) -> None:
-        self.asleep: float = 0
+        self.asleep: float = 0  # calls that run as Python with nothing looked at
+        self.module_caller: Callable[..., Any] | None = None  # for those
+        self._idle_calls, self._seen_replays = 0, -1
         self._signatures: OrderedDict[Hashable, _Signature] = OrderedDict()
         self._recorded: OrderedDict[Hashable, _Signature] = OrderedDict()
         self._survey: Survey | None = None
-        self._credit, self._misses, self._has_recorded, self._is_counting = _CREDIT, 0, False, True
+        self._misses, self._has_recorded, self._is_counting = 0, False, True
+        self._account = budget.Account(_ON_CREDIT if self._class is None else _ON_CREDIT_FOR_A_MODULE)
 
     def signatures_so_far(self) -> list[Any] | None:
         """None if it has not kept count, or is a part of another's recording."""
@@ -85,49 +91,107 @@ class Site:
             return function(*args, **kwargs)
         if self.asleep:
             self.asleep -= 1
-            self._credit += _PYTHON
-            return compiled.with_module_caller(_call_module, function, args, kwargs)
+            return compiled.with_module_caller(self.module_caller, function, args, kwargs)
         if (obstacle := ambient.obstacle()) is not None:
             reports.note_declined(self.name, Reason(obstacle, *self._where))
             return compiled.with_module_caller(None, function, args, kwargs)
         key = signature_of(args, kwargs) if self._class is None else signature_of(*args[1:])
-        if (signature := self._recorded.get(key)) is not None:
-            roots = Call(function, args, kwargs).roots()
-            for replay in signature.replays:
-                if replay.refusal is not None:
-                    self._decline(key, signature, Reason(replay.refusal))
-                    signature.replays = []
-                    break
-                if (result := replay.run(roots)) is not MISSED:
-                    reports.replays[self.name] += 1
-                    self._credit += _REPLAY
-                    self._misses = signature.misses = 0
-                    if replay is not signature.replays[0]:
-                        signature.replays = [replay, *(each for each in signature.replays if each is not replay)]
-                    return result
-        return self._miss(key, signature, Call(function, args, kwargs), records)
+        call = Call(function, args, kwargs)
+        if (signature := self._recorded.get(key)) is None:
+            return self._miss(key, signature, call, records)
+        if (timing := signature.timing).until_trial <= 0:
+            return self._on_trial(key, signature, call, records)
+        timing.until_trial -= 1
+        began = now()
+        if (result := self._replay(key, signature, call)) is MISSED:
+            return self._miss(key, signature, call, records, since(began, budget.MISS))
+        timing.hits += 1
+        # Python's time may leave out kernels that it ran ahead of, so only a trial can show a loss.
+        self._account.saved(max(timing.python - since(began, budget.REPLAY), 0.0))
+        return result
 
-    def _miss(self, key: Hashable, signature: _Signature | None, call: Call, records: bool) -> Any:
+    def _replay(self, key: Hashable, signature: _Signature, call: Call) -> Any:
+        roots = call.roots()
+        for replay in signature.replays:
+            if replay.refusal is not None:
+                self._decline(key, signature, Reason(replay.refusal))
+                self._forget(key, signature)
+                break
+            if (result := replay.run(roots)) is not MISSED:
+                reports.replays[self.name] += 1
+                _module_replays[0] += self._class is not None
+                self._misses = signature.misses = 0
+                if signature.replays and replay is not signature.replays[0]:
+                    signature.replays = [replay, *(each for each in signature.replays if each is not replay)]
+                return result
+        return MISSED
+
+    def _forget(self, key: Hashable, signature: _Signature) -> None:
+        self._recorded.pop(key, None)
+        signature.replays = []
+        signature.timing.restart()
+
+    def _on_trial(self, key: Hashable, signature: _Signature, call: Call, records: bool) -> Any:
+        replays = not signature.timing.is_pythons_turn
+        budget.drain()
+        began = now()
+        result = self._replay(key, signature, call) if replays else compiled.with_module_caller(None, *call)
+        if result is MISSED:
+            return self._miss(key, signature, call, records, since(began, budget.MISS))
+        budget.drain()
+        saved = signature.timing.tried(since(began, budget.REPLAY if replays else budget.PYTHON), replays)
+        if saved is not None and saved < 0:
+            self._account.lost_trial(-saved)
+            self._decline(key, signature, Reason("takes less time as Python than its guard and replay do"))
+            self._forget(key, signature)
+            signature.losses += 1
+        return result
+
+    def _miss(self, key: Hashable, signature: _Signature | None, call: Call, records: bool, lost: float = 0.0) -> Any:
+        """`lost` is the time of the guards that have just failed."""
         signature = signature or self._signatures.get(key) or self._first_sighting(key)
-        self._credit, self._misses = min(self._credit + _PYTHON, _CREDIT), self._misses + 1
+        timing, account = signature.timing, self._account
+        self._misses += 1
         signature.misses += 1
+        timing.lost += lost
+        account.saved(-lost)
         if signature.misses > _STALE_AFTER and signature.replays:
-            self._recorded.pop(key, signature)
-            signature.replays = []
+            self._forget(key, signature)
         if not signature.wait and not signature.refusals and self._like_refusals().get(key, 0) >= _LIKE_REFUSALS:
             self._put_off(signature)
-        if not signature.wait and self._credit > 0 and records:
-            return self._attempt(key, signature, call)
+        if not signature.wait and records and account.allows_attempt(timing):
+            return self._timed_attempt(key, signature, call)
         signature.wait = max(signature.wait - 1, 0)
         if self._misses > _STALE_AFTER and not self._recorded:  # even telling the signature costs time
-            self._is_counting = False
-            self.asleep = min(signature.wait or self._misses, _LONGEST_SLEEP)
-            signature.wait = max(signature.wait - int(self.asleep), 0)
-        is_hopeless = signature.refusals or self._misses > 4 or self._credit <= 0
+            self._sleep(signature)
+        is_hopeless = signature.refusals or self._misses > 4
         if is_hopeless and not signature.refusals and self._misses == _STALE_AFTER:
             reports.note_declined(self.name, Reason("gets other sizes, numbers or state each time", *self._where))
         is_rare = self._recorded and signature.misses <= _RARE_UNTIL
-        return compiled.with_module_caller(_call_module if is_hopeless and records and not is_rare else None, *call)
+        calls, began = 1 + self.asleep, now()
+        result = compiled.with_module_caller(_call_module if is_hopeless and records and not is_rare else None, *call)
+        timing.python, timing.runs = min(timing.python, since(began, budget.PYTHON)), timing.runs + 1
+        account.ran_python(timing.python * calls)
+        return result
+
+    def _sleep(self, signature: _Signature) -> None:
+        self._is_counting = False
+        self.asleep = calls = min(signature.wait or self._misses, _LONGEST_SLEEP)
+        signature.wait = max(signature.wait - calls, 0)
+        # Looking up each module's site costs a tenth of a small layer's time, so it becomes rare while none replays.
+        self._idle_calls = self._idle_calls + calls if self._seen_replays == _module_replays[0] else 0
+        self._seen_replays = _module_replays[0]
+        sleeps = self._idle_calls // _LONGEST_SLEEP
+        is_idle = self._class is None and sleeps >= _IDLE_SLEEPS and sleeps % _RARE_SLEEPS
+        self.module_caller = None if is_idle else _call_module
+
+    def _timed_attempt(self, key: Hashable, signature: _Signature, call: Call) -> Any:
+        began, timing = now(), signature.timing
+        try:
+            return self._attempt(key, signature, call)
+        finally:
+            timing.python = min(timing.python, seconds := since(began, budget.ATTEMPT))
+            self._account.attempted(seconds - timing.python)
 
     def _first_sighting(self, key: Hashable) -> _Signature:
         """A call that comes once is not worth recording, and the first sets up what later ones only use."""
@@ -142,14 +206,13 @@ class Site:
         if signature.may_inherit and signature.survey is None:
             inherited = self._survey or (self._class and _class_surveys.get(self._class))
         try:
-            attempt = Attempt(call, signature.survey or inherited)
+            attempt = Attempt(call, signature.survey or inherited, signature.timing.most_values())
         except Declined as refusal:
             if signature.survey is not None:
                 self._decline(key, signature, refusal.reason)
                 return compiled.with_module_caller(_call_module, *call)
-            attempt = Attempt(call, None)
+            attempt = Attempt(call, None, 0)
         change = self._change(signature, call) if self._has_recorded and reports.logs_recordings() else None
-        self._credit += _ATTEMPT if signature.survey or inherited else _ATTEMPT / 4
         result = compiled.with_module_caller(None, attempt.run, (), {})
         if attempt.reason is not None and inherited and attempt.is_recording:
             signature.may_inherit = False  # the other call's survey may be to blame
@@ -190,7 +253,7 @@ class Site:
         return {} if self._class is None else _class_refusals.setdefault(self._class, {})
 
     def _put_off(self, signature: _Signature) -> None:
-        signature.wait = _FIRST_WAIT << 2 * signature.refusals
+        signature.wait = _FIRST_WAIT << 2 * (signature.refusals + signature.losses)
         signature.refusals += 1
         signature.survey, signature.surveys = None, 0
 
@@ -207,7 +270,7 @@ class Site:
         self._recorded[key] = signature
         self._recorded.move_to_end(key)
         if len(self._recorded) > MOST_SIGNATURES:
-            self._recorded.popitem(last=False)[1].replays = []
+            self._forget(*next(iter(self._recorded.items())))
 
 
 def _call_module(run: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -218,7 +281,6 @@ def _call_module(run: Callable[..., Any], module: Any, args: tuple[Any, ...], kw
             site.asleep = float("inf")
     if site.asleep:
         site.asleep -= 1
-        site._credit += _PYTHON
         return run(module, args, kwargs)
     return site.call(run, (module, args, kwargs), {})
 

@@ -39,6 +39,12 @@ class Hosted(NamedTuple):
 Entry = Launched | Hosted
 
 
+def has_effects(entries: Sequence[Entry], given: Sequence[Slot]) -> bool:
+    """Whether running them twice can differ from running them once. The host's steps draw numbers and report faults."""
+    outside = set(given)
+    return any(entry.written if type(entry) is Hosted else not outside.isdisjoint(entry.written) for entry in entries)
+
+
 def shifted(entries: Sequence[Entry], shifts: dict[Slot, int]) -> list[Entry]:
     """For storages that lack their first elements."""
 

@@ -18,27 +18,37 @@ EAGER, COMPILED = Mode(), Mode(most_steps=24, window=64)
 
 
 class _Thread(threading.local):
-    mode = EAGER
-    is_compiling = False  # as `torch.compiler` reports it
-    # In a compiled call whose Python is running, each module is called through this, and may be replayed on its own.
-    module_caller: Callable[..., Any] | None = None
+    def __init__(self) -> None:
+        self.mode = EAGER
+        self.is_compiling = False  # as `torch.compiler` reports it
+        # In a compiled call whose Python runs, each module is called through this, and may be replayed on its own.
+        self.module_caller: Callable[..., Any] | None = None
 
 
+_SAME: Any = object()
 thread = _Thread()
 queues: list[Callable[[], None]] = []
 """For each device that queues launches, the function that submits them."""
 
 
 def call(
-    mode: Mode, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool = False
+    mode: Mode,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    is_compiling: bool = False,
+    module_caller: Any = _SAME,
 ) -> Any:
-    outer, was_compiling = thread.mode, thread.is_compiling
+    state = thread.__dict__  # one look-up of the thread, where each attribute would take its own
+    outer = state.copy()
     try:
-        thread.mode, thread.is_compiling = mode, is_compiling
+        state["mode"], state["is_compiling"] = mode, is_compiling
+        if module_caller is not _SAME:
+            state["module_caller"] = module_caller
         return function(*args, **kwargs)
     finally:
-        thread.mode, thread.is_compiling = outer, was_compiling
-        if mode.replays and not outer.replays:
+        state |= outer
+        if mode.replays and not outer["mode"].replays:
             for submit in queues:
                 submit()
 

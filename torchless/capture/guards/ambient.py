@@ -1,9 +1,11 @@
 """The settings that the core reads by itself, and that no survey therefore sees."""
 
+import abc
 import operator
+import sys
 from typing import Any
 
-from torchless.capture.guards.line_reads import IS_KNOWN_BYTECODE
+from torchless.capture.guards import bytecode
 from torchless.capture.guards.object_kinds import is_trusted_module
 from torchless.core.dispatch import state
 from torchless.core.forms import registry, torch_function
@@ -33,6 +35,7 @@ def settings_in_force() -> tuple[Any, ...]:
         len(devices.selection.entered),
         torch_function.state.subclasses,
         torch_function.state.modes,
+        abc.get_cache_token(),  # registering a class changes what `isinstance` says
     )
 
 
@@ -45,8 +48,10 @@ def interceptors() -> tuple[Any, ...]:
 
 def obstacle() -> str | None:
     """Why no call can be recorded or replayed now."""
-    if not IS_KNOWN_BYTECODE:
+    if not bytecode.IS_KNOWN:
         return "runs on a Python whose bytecode torchless cannot read yet"
+    if _is_traced():
+        return "runs under a debugger or a coverage tool"
     if state.active and (obstacle := _dispatch_obstacle()):
         return obstacle
     if mode.saved_hooks is not None and mode.enabled:
@@ -54,6 +59,14 @@ def obstacle() -> str | None:
     if mode.detects_nan and mode.enabled:
         return "runs under anomaly detection"
     return None
+
+
+def _is_traced() -> bool:
+    if sys.version_info >= (3, 12):
+        tools = sys.monitoring
+        if tools.get_tool(tools.DEBUGGER_ID) is not None or tools.get_tool(tools.COVERAGE_ID) is not None:
+            return True
+    return sys.gettrace() is not None
 
 
 def _dispatch_obstacle() -> str | None:

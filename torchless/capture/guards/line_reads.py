@@ -1,28 +1,29 @@
-"""What each line of a function's bytecode names. Only lines that ran are decoded, and not by `dis`, which is slow."""
+"""What each line of a function's bytecode names. Only lines that ran are decoded."""
 
+import dis
+import functools
+import itertools
 import opcode
-import re
-import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable
 from types import CodeType
 from typing import Any, NamedTuple
+
+from torchless.capture.guards import reflection
+from torchless.capture.guards.bytecode import Decoder, Instruction
+from torchless.capture.guards.operands import OPAQUE, Operand
+from torchless.capture.guards.reflection import Use
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _GLOBAL_ACCESS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
 _DYNAMIC_SCOPE = ("LOAD_NAME", "STORE_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "LOAD_BUILD_CLASS")
-_FLAG_BITS = {"LOAD_GLOBAL": 1, "LOAD_ATTR": int(sys.version_info >= (3, 12)), "LOAD_SUPER_ATTR": 2}  # below the index
-_CATCH_INDEX_ERRORS = {"BaseException", "Exception", "IndexError", "LookupError", "RuntimeError", "suppress"}
-_BARE_EXCEPT = bytes([opcode.opmap["PUSH_EXC_INFO"], 0, opcode.opmap["POP_TOP"]])
-_FORMATTED_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{}]*})")
-_NAMED = frozenset(opcode.hasname)
+_NAMED = frozenset(opcode.opname[each] for each in opcode.hasname)
 
-IS_KNOWN_BYTECODE = sys.version_info < (3, 15)
-WHOLE_OBJECT = frozenset(
-    "__dict__ __getattribute__ __setattr__ __delattr__ __reduce__ __reduce_ex__ __getstate__".split()
+BEYOND_GUARDS = frozenset(
+    """__globals__ __closure__ __subclasses__ __builtins__ tb_frame gi_frame tofile ctypes __array_interface__
+    cache_info""".split()
 )
-"""Through these, code reaches attributes that it does not name."""
-_BEYOND_GUARDS = frozenset("__globals__ __closure__ __subclasses__ __builtins__ tb_frame gi_frame tofile".split())
+"""Attributes that lead to state which no guard compares."""
 
 
 class Import(NamedTuple):
@@ -32,22 +33,22 @@ class Import(NamedTuple):
 
 
 class Line:
-    __slots__ = ("imports", "names", "obstacle", "opened", "paths", "stores")
+    __slots__ = ("imports", "names", "obstacle", "paths", "stores", "uses")
 
     def __init__(self) -> None:
         self.paths: list[list[str]] = []  # a global, and the attributes that are then taken from it in a row
         self.imports: list[Import] = []
         self.names: set[str] = set()  # of attributes
         self.stores: set[str] = set()
-        self.opened: set[str] = set()  # the variables whose objects it may use as a whole
+        self.uses: list[Use] = []  # what it reaches beyond those depends on values, which a survey must look at
         self.obstacle: str | None = None  # why no guard can cover it
 
 
 class Reads:
     def __init__(self, code: CodeType) -> None:
-        self._bytes, self._names, self._constants = code.co_code, code.co_names, code.co_consts
-        self._locals = code.co_varnames
-        self._variables = {*code.co_varnames, *code.co_cellvars, *code.co_freevars} - {"__class__"}
+        self._decoder = Decoder(code)
+        self._instance = Operand("variable", code.co_varnames[0]) if code.co_argcount else OPAQUE
+        self._has_handlers = bool(code.co_exceptiontable)
         self._lines: dict[int | None, Line] = {}
         self._ranges: dict[int | None, list[list[int]]] = {}
         for start, end, number in code.co_lines():
@@ -57,76 +58,77 @@ class Reads:
             else:
                 ranges.append([start, end])
         self.inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        self.opens_objects = not WHOLE_OBJECT.isdisjoint(code.co_names)
-        self.may_catch_index_errors = bool(code.co_exceptiontable) and (
-            not _CATCH_INDEX_ERRORS.isdisjoint(code.co_names) or _BARE_EXCEPT in self._bytes
-        )
 
-    def opened(self) -> set[str]:
-        return set().union(*(self.line(number).opened for number in self._ranges)) if self.opens_objects else set()
+    @functools.cached_property
+    def _labels(self) -> frozenset[int]:
+        return frozenset(dis.findlabels(self._decoder.bytes))  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def handlers(self) -> list[Operand]:
+        """The classes of each `except` clause."""
+        if not self._has_handlers:
+            return []
+        steps = list(self._decoder.instructions(0, len(self._decoder.bytes)))
+        found = [use.holder for use in self._uses(0, len(self._decoder.bytes)) if use.kind == "handler"]
+        # A clause starts where the handler does, or where the one before it did not match. A bare one drops the error.
+        starts = {after.offset for step, after in itertools.pairwise(steps) if step.name == "PUSH_EXC_INFO"}
+        starts |= {after.value for step, after in itertools.pairwise(steps) if step.name == "CHECK_EXC_MATCH"}
+        is_bare = any(step.offset in starts and step.name in ("POP_TOP", "NOP") for step in steps)
+        return found + [Operand("constant", BaseException)] * is_bare
 
     def line(self, number: int | None) -> Line:
         if number not in self._lines:
             line = Line()
             for start, end in self._ranges.get(number, ()):
-                self._decode(line, self._instructions(start, end))
+                instructions = list(self._decoder.instructions(start, end))
+                self._decode(line, instructions)
+                if any(map(reflection.is_reflective, instructions)):
+                    self._add_uses(line, self._uses(start, end))
             self._lines[number] = line
         return self._lines[number]
 
-    def _instructions(self, start: int, end: int) -> Iterator[tuple[int, int]]:
-        extension = 0
-        for operation, argument in zip(self._bytes[start:end:2], self._bytes[start + 1 : end : 2]):
-            if operation == opcode.EXTENDED_ARG:
-                extension = (extension | argument) << 8
-            elif operation:  # the others are room for the interpreter's caches
-                yield operation, extension | argument
-                extension = 0
+    def _uses(self, start: int, end: int) -> list[Use]:
+        rest = self._decoder.instructions(start, len(self._decoder.bytes))
+        return reflection.uses_in(rest, end, self._labels, self._instance)
 
-    def _decode(self, line: Line, instructions: Iterator[tuple[int, int]]) -> None:
+    def _add_uses(self, line: Line, uses: Iterable[Use]) -> None:
+        for use in uses:
+            name = use.name.value if use.kind == "attribute" and use.name.kind == "constant" else None
+            if type(name) is str and not reflection.is_reflective_attribute(name):
+                self._note_attribute(line, name)
+            elif use.kind != "handler":
+                line.uses.append(use)
+
+    def _decode(self, line: Line, instructions: Iterable[Instruction]) -> None:
         path: list[str] | None = None
         constants: list[Any] = [None, ()]
-        previous = "", 0
-        for operation, argument in instructions:
-            kind = opcode.opname[operation]
+        for _, kind, argument, value in instructions:
+            if kind == "EXTENDED_ARG":
+                continue
             path = path if kind in _ATTRIBUTE_LOADS else None
             if kind in _DYNAMIC_SCOPE:
                 line.obstacle = "defines a class"
-            elif operation in _NAMED:
-                name = self._names[argument >> _FLAG_BITS.get(kind, 0)]
+            elif kind in _NAMED:
                 if kind in _GLOBAL_ACCESS:
                     line.paths.append(path := [])
                 elif kind == "IMPORT_NAME":
-                    line.imports.append(Import(name, constants[-2], constants[-1] or ()))
+                    line.imports.append(Import(value, constants[-2], constants[-1] or ()))
                 else:
-                    self._note_attribute(line, name, *previous)
+                    self._note_attribute(line, value)
                 if path is not None:
-                    path.append(name)
+                    path.append(value)
                 if kind.startswith(("STORE", "DELETE")):
-                    line.stores.add(name)
-            elif kind in ("LOAD_CONST", "LOAD_SMALL_INT"):
-                constants.append(self._constants[argument] if kind == "LOAD_CONST" else argument)
-                line.names.update(self._names_in(constants[-1]))
+                    line.stores.add(value)
+            elif kind == "LOAD_CONST":
+                constants.append(value)
             elif kind == "MATCH_CLASS":
                 line.names.update(constants[-1])
                 line.obstacle = "matches a class's attributes by position" if argument else line.obstacle
-            previous = kind, argument
 
-    def _note_attribute(self, line: Line, name: str, previous: str, argument: int) -> None:
+    def _note_attribute(self, line: Line, name: str) -> None:
         line.names.add(name)
-        if name == "__dict__" and previous in ("LOAD_FAST", "LOAD_FAST_BORROW"):
-            line.opened.add(self._locals[argument])
-        elif name in _BEYOND_GUARDS or (
-            name == "__dict__" and "LOAD_FAST" not in previous and previous != "LOAD_DEREF"
-        ):
+        if name in BEYOND_GUARDS:
             line.obstacle = f"uses {name}"
-        elif name in WHOLE_OBJECT:
-            line.opened |= self._variables
-
-    def _names_in(self, constant: object) -> list[str]:
-        """The attributes that a string may stand for, in `"{0.size}".format` or in `object.__setattr__`."""
-        if not isinstance(constant, str):
-            return []
-        return _FORMATTED_ATTRIBUTE.findall(constant) if "{" in constant else [constant] * self.opens_objects
 
 
 _known: dict[int, Reads] = {}  # by identity, since hashing code is slow

@@ -1,14 +1,22 @@
 """What a guard can know about an object: that it never changes, where its contents are, or nothing."""
 
+import abc
+import bisect
+import builtins
+import cmath
 import collections
 import contextvars
 import functools
 import gc
+import inspect
+import itertools
+import math
 import operator
 import re
 import sys
 import threading
 import types
+import typing
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,18 +35,37 @@ LARGEST_ARRAY = 1 << 16  # bytes, which each call compares
 # Their code is not followed. Ours reports what it does to storages, and the others only read their arguments.
 _TRUSTED_PACKAGES = tuple(f"torchless.{layer}." for layer in ("core", "engine", "capture", "mappings"))
 _TRUSTED_MODULES = {"torch._submodules", "torch.profiler._recorder", "torchless.module_paths", "torchless.errors"}
-_TRUSTED_MODULES |= {"abc", "inspect", "re", "typing", "typing_extensions", "annotationlib"}
-_PURE_NATIVE_MODULES = {"builtins", "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools"}
-_PURE_NATIVE_MODULES |= {"collections", "_collections", "types", "weakref", "_weakref", "_contextvars", "_bisect"}
-_IMPURE_BUILTINS = set(
-    """print input open exec eval compile __import__ globals breakpoint memoryview attrgetter methodcaller proxy
-    getweakrefs getweakrefcount copy_context""".split()
-)
-_PURE_NUMPY = set(
-    """array asarray arange zeros ones full eye linspace concatenate stack meshgrid prod sum cumsum cumprod clip where
-    mean min max all any round outer dot reshape isscalar finfo iinfo ndim shape""".split()
-)
+_TRUSTED_LIBRARIES = {"abc", "inspect", "re", "typing", "typing_extensions", "annotationlib"}
+_TRUSTED_MODULES |= _TRUSTED_LIBRARIES
+_PURE_MODULES = (math, cmath, operator, itertools, functools, collections, types, bisect)
+_PURE_BUILTINS = """abs all any ascii bin bool bytearray bytes callable chr classmethod complex dict dir divmod
+    enumerate filter float format frozendict frozenset hex int isinstance issubclass iter len list locals map max min
+    next object oct ord pow property range repr reversed round set slice sorted staticmethod str sum super tuple type
+    zip"""
+_PURE_NUMPY = """array asarray arange zeros ones full eye linspace concatenate stack meshgrid prod sum cumsum cumprod
+    clip where mean min max all any round outer dot reshape isscalar finfo iinfo ndim shape ndarray dtype generic"""
 _PURE_INSPECT = ("signature", "unwrap", "is", "getfullargspec")
+_Memoised = type(functools.cache(len))
+
+
+def _pure_natives() -> dict[int, Any]:
+    """By identity, since any extension can claim a module's name: Rust's classes say that they are built-ins."""
+    members = [value for module in _PURE_MODULES for name, value in vars(module).items() if name[0] != "_"]
+    members += map(vars(builtins).get, _PURE_BUILTINS.split())
+    members += map(vars(np).get, _PURE_NUMPY.split())
+    members += [value for name, value in vars(inspect).items() if name.startswith(_PURE_INSPECT)]
+    errors_and_numbers = (
+        value for module in (builtins, np) for value in vars(module).values() if isinstance(value, type)
+    )
+    members += [cls for cls in errors_and_numbers if issubclass(cls, (BaseException, np.generic))]
+    members += map(type, ({}.keys(), {}.values(), {}.items()))
+    members += (weakref.ref, *weakref.ProxyTypes, contextvars.ContextVar, threading.local, re.Pattern, _Memoised)
+    members += (abc.ABCMeta, *(value for value in vars(typing).values() if isinstance(value, type)))
+    reflective = (operator.attrgetter, operator.methodcaller)
+    return {id(member): member for member in members if not any(member is each for each in reflective)}
+
+
+_PURE_NATIVES = _pure_natives()
 
 SCALARS = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Size}
 _INTERNED: tuple[type, ...] = (
@@ -54,7 +81,6 @@ _STATELESS_BASES = (object, int, float, str, bytes, types.SimpleNamespace, threa
 _NATIVE_MEMBERS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.GetSetDescriptorType)
 _DESCRIPTORS = (*_NATIVE_MEMBERS, types.MemberDescriptorType, types.ClassMethodDescriptorType)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # of `type.__flags__`
-_Memoised = type(functools.cache(len))
 
 
 def is_trusted_module(name: Any) -> bool:
@@ -114,7 +140,13 @@ def home_of(cls: type) -> str:
     name = type.__getattribute__(cls, "__module__")
     if is_facade(name) and (method := next(methods, None)) and method.__qualname__.startswith(cls.__name__ + "."):
         name = method.__globals__.get("__name__")
-    return name if isinstance(name, str) else ""
+    if not isinstance(name, str):
+        return ""
+    # A class that `abc.ABCMeta(...)` or `types.new_class` made only bears the name of that module.
+    is_foreign = name in _TRUSTED_LIBRARIES and not any(
+        each is cls for each in vars(sys.modules.get(name, sys)).values()
+    )
+    return "" if is_foreign else name
 
 
 def is_known_by_identity(cls: type) -> bool:
@@ -129,12 +161,12 @@ def is_pure_native(function: Any) -> bool:
     """Of a function or a class whose code is not followed: whether calling it has no effect, and reads nothing
     but its arguments.
     """
-    home, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
-    if home.partition(".")[0] == "numpy":
-        return name in _PURE_NUMPY or (isinstance(function, type) and issubclass(function, (np.generic, np.dtype)))
-    if home == "inspect":
-        return isinstance(function, type) or name.startswith(_PURE_INSPECT)
-    return is_trusted_module(home) or (home in _PURE_NATIVE_MODULES and name not in _IMPURE_BUILTINS)
+    return id(function) in _PURE_NATIVES
+
+
+def shows_address(cls: type) -> bool:
+    """Whether its instances' text may."""
+    return cls is types.FunctionType or (cls.__repr__ is object.__repr__ and not issubclass(cls, Storage))
 
 
 def is_python_class(cls: type) -> bool:
@@ -163,16 +195,15 @@ def is_read_unseen(cls: type) -> bool:
 
 
 def is_harmless_native_class(cls: type) -> bool:
-    return cls in (np.ndarray, threading.local, re.Pattern) or issubclass(cls, BaseException) or is_pure_native(cls)
+    return issubclass(cls, (BaseException, np.dtype)) or is_pure_native(cls) or is_trusted_module(home_of(cls))
 
 
 class Reader(NamedTuple):
     """`function(object)` gives a part of an object, or with `is_many` a collection of parts. It runs no user's code."""
 
-    function: Callable[[Any], Any]
+    function: Any
     label: str = ""
     is_many: bool = False
-    is_stored: bool = True  # it cannot change while the object's own words stay the same
 
 
 def _field(cls: type, name: str) -> Reader:
@@ -186,6 +217,10 @@ def slot_value(descriptor: Any, instance: Any) -> Any:
         return MISSING
 
 
+def slot_reader(slot: Any) -> Reader:
+    return Reader(functools.partial(slot_value, slot), f".{slot.__name__}")
+
+
 def _array_state(array: np.ndarray) -> tuple[Any, ...]:
     if array.nbytes > LARGEST_ARRAY or array.dtype.kind not in "biufc":
         return ()
@@ -193,15 +228,14 @@ def _array_state(array: np.ndarray) -> tuple[Any, ...]:
 
 
 def _memoised(wrapper: Any) -> list[Any]:
-    """The keys and results in a `functools.lru_cache`, whose own order changes as it is used."""
+    """The keys and results in a `functools.lru_cache`, in the order in which it would drop them."""
     seen = gc.get_referents(wrapper)
     tables = [part for part in seen if type(part) is dict and part is not vars(wrapper)]
     if wrapper.cache_info().maxsize is None:
         pairs = list(tables[-1].items())
     else:  # the collector sees each link as its key, its result and its type
         links = [at for at, part in enumerate(seen) if type(part) is type and part.__name__ == "_lru_list_elem"]
-        results = {id(seen[at - 2]): seen[at - 1] for at in links if at >= 2}
-        pairs = [(key, results[id(key)]) for key in tables[-1]]
+        pairs = [(seen[at - 2], seen[at - 1]) for at in links[: len(tables[-1])]]
     return [part for pair in pairs for part in pair]
 
 
@@ -227,9 +261,9 @@ _NATIVE_PARTS: dict[type, list[Reader]] = {
 }
 _NATIVE_PARTS |= dict.fromkeys((types.CellType, types.MappingProxyType, operator.itemgetter), [_REFERENTS])  # noqa: RUF024
 _NATIVE_PARTS |= {
-    weakref.ref: [Reader(weakref.ref.__call__, "()", is_stored=False)],
-    contextvars.ContextVar: [Reader(_context_value, ".get()", is_stored=False)],
-    _Memoised: [Reader(_memoised, "'s cache", is_many=True, is_stored=False)],
+    weakref.ref: [Reader(weakref.ref.__call__, "()")],
+    contextvars.ContextVar: [Reader(_context_value, ".get()")],
+    _Memoised: [Reader(_memoised, "'s cache", is_many=True)],
     np.ndarray: [],
 }
 _CONTENTS: dict[type, Any] = {int: int.__int__, float: float.hex, str: str.__str__, bytes: bytes.__bytes__}
@@ -263,10 +297,17 @@ def anatomy_of(cls: type) -> Anatomy | None:
         elif base is not Tensor and is_python_class(base):
             slots += [each for each in vars(base).values() if type(each) is types.MemberDescriptorType]
             is_rebuildable = is_rebuildable and "__del__" not in vars(base)
-    readers += [Reader(functools.partial(slot_value, slot), f".{slot.__name__}") for slot in slots]
     container = next((each for each in CONTAINERS if issubclass(cls, each)), None)
     contents = [read for base, read in _CONTENTS.items() if issubclass(cls, base)]
     return Anatomy(readers, contents, container, slots, _attributes_of(cls), is_rebuildable)
+
+
+def has_plain_dict(cls: type) -> bool:
+    """Whether `instance.__dict__`, which is the quickest way to its attributes, runs no user's code."""
+    return (
+        cls.__getattribute__ is object.__getattribute__
+        and type(next(vars(base)["__dict__"] for base in cls.__mro__ if "__dict__" in vars(base))) in _DESCRIPTORS
+    )
 
 
 def _thread_attributes(instance: Any) -> dict[str, Any]:

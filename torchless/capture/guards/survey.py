@@ -1,23 +1,22 @@
 """Follows a call's Python, to learn which lines ran and which attributes they asked for by a computed name."""
 
-import builtins
 import contextlib
+import inspect
+import re
 import sys
-from builtins import id
 from collections.abc import Callable, Iterator
-from threading import get_ident
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from torchless.capture.guards.line_reads import WHOLE_OBJECT, Line, reads_of
+from torchless.capture.guards import reflection
+from torchless.capture.guards.line_reads import BEYOND_GUARDS, Line, reads_of
 from torchless.capture.guards.object_kinds import is_constant, is_facade, is_library, is_trusted_module
+from torchless.capture.guards.operands import REGISTRIES, UNBOUND, UNKNOWN, evaluate
+from torchless.capture.guards.reflection import Use
 from torchless.capture.reports import Reason
-from torchless.engine.environment import fork_safe_lock
+from torchless.errors import OutOfMemoryError
 
 Tracer = Callable[[FrameType, str, Any], Any]
-
-SUMMARISED: dict[CodeType, tuple[str, ...]] = {}
-"""Functions that need not be followed, with all the attributes that they read. The facade adds its own."""
 
 _OBSTACLES = {
     "torchless.core.autograd.backward": "runs a backward pass",
@@ -25,21 +24,28 @@ _OBSTACLES = {
 }
 _STEADY_ENGINE = ("torchless.engine.backends.discovery", "torchless.engine.compiled")
 _IMPORTING_AGAIN = ("_handle_fromlist", "ModuleSpec.parent")
+_CHANCE_ERRORS = (MemoryError, OutOfMemoryError, KeyboardInterrupt)
+_SHOWING_ADDRESSES = ("identity", "hash", "text", "remainder")
 _UNSEEN: Any = object()
+_FORMATTED_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{}]*})")
+_PASSING_ERRORS_ON = (contextlib._GeneratorContextManager.__exit__.__code__, contextlib.nullcontext.__exit__.__code__)
 
 
 class Survey:
     def __init__(self) -> None:
         self.lines: dict[int, tuple[CodeType, set[int | None]]] = {}  # by the code's identity
         self.computed_names: set[str] = set()
-        self.opened: set[type] = set()  # their instances may have been used as a whole
-        self.identified: set[type] = set()  # `id` or `hash` was taken of their instances. `object` stands for any
+        self.opened: set[type] = set()  # their instances may have been used as a whole. `object` stands for any
+        self.identified: set[type] = set()  # `id` or `hash` was taken of their instances, or of any
+        self.makes_text = False  # of an object, which may show an address
+        self.exits_may_catch = False  # it uses a context manager that may act on an error
 
     def covers(self, other: "Survey") -> bool:
         return (
             other.computed_names <= self.computed_names
             and other.opened <= self.opened
             and other.identified <= self.identified
+            and other.makes_text <= self.makes_text
             and all(key in self.lines and ran <= self.lines[key][1] for key, (_, ran) in other.lines.items())
         )
 
@@ -47,6 +53,7 @@ class Survey:
         self.computed_names |= other.computed_names
         self.opened |= other.opened
         self.identified |= other.identified
+        self.makes_text |= other.makes_text
         for key, (code, ran) in other.lines.items():
             self.lines.setdefault(key, (code, set()))[1].update(ran)
 
@@ -58,7 +65,7 @@ class Survey:
     def names(self) -> set[str]:
         """Of every attribute that may have been read or written, on whichever object."""
         lines = (line for code, _ in self.lines.values() for _, line in self.lines_of(code))
-        return self.computed_names.union(*SUMMARISED.values(), *(line.names for line in lines))
+        return self.computed_names.union(*REGISTRIES.values(), *(line.names for line in lines))
 
     def line_that_names(self, name: str) -> tuple[str, int] | None:
         """By preference one that assigns to it, and one of the user's."""
@@ -78,23 +85,22 @@ class Surveyor:
         self.survey, self._refuse = Survey(), refuse
         self._tracers: dict[int, Tracer | None] = {}
         self._library_tracers: dict[int, Tracer] = {}
-        self._catching: set[int] = set()
         self._codes: list[CodeType] = []  # which keeps their identities
-        self._outer, self._trace = sys.gettrace(), self._call_tracer()
+        self._trace = self._call_tracer()
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with _watching_builtins(self):
-            try:
-                sys.settrace(self._trace)
-                return function(*args, **kwargs)
-            finally:
-                was_following = self.stop()
-                if not was_following:
-                    self._refuse("sets a trace function")
+        """The thread must have no trace function of its own."""
+        try:
+            sys.settrace(self._trace)
+            return function(*args, **kwargs)
+        finally:
+            was_following = self.stop()
+            if not was_following:
+                self._refuse("sets a trace function")
 
     def stop(self) -> bool:
         if is_following := sys.gettrace() is self._trace:
-            sys.settrace(self._outer)
+            sys.settrace(None)
         return is_following
 
     def _call_tracer(self) -> Tracer:
@@ -108,8 +114,6 @@ class Surveyor:
 
     def _meet(self, frame: FrameType) -> Tracer | None:
         code, module, caller = frame.f_code, str(frame.f_globals.get("__name__")), frame.f_back
-        if caller is not None and caller.f_code is _REPORTING["getattr"].__code__:
-            caller = caller.f_back
         by_user = caller is not None and (caller.f_trace is not None or caller.f_code is Surveyor.call.__code__)
         if module.startswith("torchless.engine."):
             if by_user and module not in _STEADY_ENGINE:
@@ -122,34 +126,93 @@ class Surveyor:
             pass
         elif is_library(module):
             if by_user and id(code) not in self._library_tracers:
-                self._library_tracers[id(code)] = self._line_tracer(code)
+                self._library_tracers[id(code)] = self._line_tracer(code, module)
             return self._library_tracers[id(code)] if by_user else None
         elif not by_user and _serves_engine(frame):
             return None
-        elif code not in SUMMARISED:
-            tracer = self._line_tracer(code)
+        elif code not in REGISTRIES:
+            tracer = self._line_tracer(code, module)
         self._codes.append(code)
         self._tracers[id(code)] = tracer
         return tracer
 
-    def _line_tracer(self, code: CodeType) -> Tracer:
+    def _line_tracer(self, code: CodeType, module: str) -> Tracer:
         ran: set[int | None] = {None}
         self.survey.lines[id(code)] = code, ran
-        note, opened = ran.add, self.survey.opened
-        variables = reads_of(code).opened()
-        if reads_of(code).may_catch_index_errors:
-            self._catching.add(id(code))
+        reads, plain, is_ours = reads_of(code), set[int](), is_facade(module)
+        if code.co_flags & inspect.CO_GENERATOR:  # which may be a context manager's
+            self.survey.exits_may_catch |= not is_ours and bool(reads.handlers)
+        elif code.co_name == "__exit__":
+            self.survey.exits_may_catch |= not is_ours and code not in _PASSING_ERRORS_ON
+        # No result of the facade's depends on an address, nor does one on a hash that is only returned to a dictionary.
+        ignored = _SHOWING_ADDRESSES if is_ours else ("identity", "hash") if code.co_name == "__hash__" else ()
 
         def on_line(frame: FrameType, event: str, argument: Any) -> Tracer:
-            note(frame.f_lineno)
-            return on_line
+            if event == "exception":
+                self._note_error(argument[1])
+            if (number := frame.f_lineno) in plain:
+                return on_line
+            ran.add(number)
+            if not (uses := [use for use in reads.line(number).uses if use.kind not in ignored]):
+                plain.add(number)
+            if not uses or event != "line":
+                return on_line
 
-        def on_line_that_opens(frame: FrameType, event: str, argument: Any) -> Tracer:
-            note(frame.f_lineno)
-            opened.update(map(type, map(frame.f_locals.get, variables)))
-            return on_line_that_opens
+            def after_line(frame: FrameType, event: str, argument: Any) -> Tracer:
+                """The line may itself have given its operands their values, as a comprehension does."""
+                self._note(uses, frame)
+                following = on_line(frame, event, argument)
+                return following if event == "line" else after_line
 
-        return on_line_that_opens if variables else on_line
+            self._note(uses, frame)
+            return after_line
+
+        return on_line
+
+    def _note_error(self, error: BaseException) -> None:
+        if isinstance(error, _CHANCE_ERRORS) or isinstance(error.__context__, MemoryError):
+            self._refuse(f"meets {type(error).__name__}, which may not come again")
+
+    def _note(self, uses: list[Use], frame: FrameType) -> None:
+        survey = self.survey
+        for kind, holder, name in uses:
+            if kind == "attribute":
+                self._note_attribute(evaluate(name, frame), lambda holder=holder: evaluate(holder, frame))  # type: ignore[misc]
+            elif (value := evaluate(holder, frame)) is UNBOUND:
+                pass
+            elif kind == "whole":
+                self._open(value)
+            elif kind == "template":
+                if value is UNKNOWN or value is str:
+                    self._refuse("calls format on a string that no survey can see")
+                elif issubclass(type(value), str):
+                    for each in _FORMATTED_ATTRIBUTE.findall(value):
+                        self._note_attribute(each, lambda: UNKNOWN)
+            elif kind == "remainder":
+                may_be_text = value is UNKNOWN or issubclass(type(value), (str, bytes))
+                survey.makes_text |= may_be_text and not _has_no_address(evaluate(name, frame))
+            elif not _has_no_address(value):
+                if kind == "text":
+                    survey.makes_text = True
+                else:  # a tuple's hash is made of its items'
+                    survey.identified.add(type(value) if kind == "identity" else object)
+
+    def _note_attribute(self, name: Any, holder: Callable[[], Any]) -> None:
+        if not issubclass(type(name), str):
+            if name is UNKNOWN:
+                self._refuse("asks for an attribute by a name that no survey can work out")
+            return
+        self.survey.computed_names.add(name := str.__str__(name))
+        if name in reflection.WHOLE_OBJECT:
+            self._open(holder())
+        elif name in BEYOND_GUARDS or name in reflection.BY_NAME or name in reflection.FORMATTING:
+            self._refuse(f"uses {name}")
+        elif reflection.is_reflective_attribute(name):
+            self.survey.makes_text = True
+
+    def _open(self, holder: Any) -> None:
+        if holder is not UNBOUND:
+            self.survey.opened.add(ModuleType if issubclass(type(holder), ModuleType) else type(holder))
 
     def _frames(self) -> Iterator[FrameType]:
         """Those of the call that are followed, innermost first."""
@@ -159,8 +222,13 @@ class Surveyor:
                 yield frame
             frame = frame.f_back
 
-    def may_catch_index_errors(self) -> bool:
-        return bool(self._catching) and any(id(frame.f_code) in self._catching for frame in self._frames())
+    def may_catch(self, errors: tuple[type, ...]) -> bool:
+        """Whether a function that is now running has an `except` clause for one of these."""
+        return any(
+            _may_catch(evaluate(classes, frame), errors)
+            for frame in self._frames()
+            for classes in reads_of(frame.f_code).handlers
+        )
 
     def here(self, text: str) -> Reason:
         for frame in self._frames():
@@ -179,44 +247,11 @@ def _serves_engine(frame: FrameType | None) -> bool:
     return False
 
 
-# No trace function sees a built-in's arguments, so while a survey runs these report what they are given.
-
-_lock = fork_safe_lock()
-_surveyors: dict[int, Surveyor] = {}
-WATCHED_BUILTINS = {name: getattr(builtins, name) for name in "getattr hasattr setattr delattr vars id hash".split()}
+def _has_no_address(value: Any) -> bool:
+    return value is UNBOUND or is_constant(value) or issubclass(type(value), type)
 
 
-def _reporting(original: Callable[..., Any]) -> Callable[..., Any]:
-    def report(*args: Any) -> Any:
-        caller = sys._getframe(1)
-        if not args:  # `vars()`
-            return caller.f_locals if original is WATCHED_BUILTINS["vars"] else original()
-        if caller.f_trace is not None and (surveyor := _surveyors.get(get_ident())) is not None:
-            if original.__name__ in ("id", "hash"):
-                if not is_facade(caller.f_globals.get("__name__")) and not is_constant(args[0]):
-                    surveyor.survey.identified.add(type(args[0]) if original is id else object)
-            elif len(args) == 1 or args[1] in WHOLE_OBJECT:
-                surveyor.survey.opened.add(ModuleType if isinstance(args[0], ModuleType) else type(args[0]))
-            else:
-                surveyor.survey.computed_names.add(args[1])
-        return original(*args)
-
-    return report
-
-
-_REPORTING = {name: _reporting(original) for name, original in WATCHED_BUILTINS.items()}
-
-
-@contextlib.contextmanager
-def _watching_builtins(surveyor: Surveyor) -> Iterator[None]:
-    try:
-        with _lock:
-            if not _surveyors:
-                vars(builtins).update(_REPORTING)
-            _surveyors[get_ident()] = surveyor
-        yield
-    finally:
-        with _lock:
-            _surveyors.pop(get_ident(), None)
-            if not _surveyors:
-                builtins.__dict__.update(WATCHED_BUILTINS)
+def _may_catch(classes: Any, errors: tuple[type, ...]) -> bool:
+    if type(classes) is tuple:
+        return any(_may_catch(each, errors) for each in classes)
+    return not isinstance(classes, type) or any(classes in error.__mro__ for error in errors)

@@ -41,6 +41,7 @@ class Record:
         if not self._on_cpu:
             self._unread = True
         elif self._values[0]:
+            observing.refuse("meets an index that is out of range")
             raise error(self._take_message())
 
     def check_device(self) -> None:

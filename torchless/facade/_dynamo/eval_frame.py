@@ -12,12 +12,13 @@ from torch import _inductor, compiler
 from torch._dynamo import _recompiles, config
 from torch._dynamo.exc import RecompileError
 from torch.nn import Module
-from torchless.capture.guards.survey import SUMMARISED
+from torchless.capture.guards.operands import REGISTRIES
 from torchless.capture.sites import Site, signature_of
+from torchless.core.lazy.observing import observers
 from torchless.engine import compiled as engine
 from torchless.errors import UnsupportedError
 
-SUMMARISED[Module.__getattr__.__code__] = ("_parameters", "_buffers", "_modules")
+REGISTRIES[Module.__getattr__.__code__] = ("_parameters", "_buffers", "_modules")
 
 
 class CompileContext:
@@ -62,6 +63,9 @@ class CompileContext:
                 return engine.call(mode, target, args, kwargs, True)
             if config.error_on_recompile or stance == "fail_on_recompile":
                 self._require_known(site, args, kwargs, stance)
+            elif site.asleep and not observers:  # the shortest way to the Python, for a small function's sake
+                site.asleep -= 1
+                return engine.call(mode, target, args, kwargs, True, site.module_caller)
             return engine.call(mode, site.call, (target, args, kwargs, stance != "eager_on_recompile"), {}, True)
 
         compiled._torchdynamo_orig_callable = target  # type: ignore[attr-defined]

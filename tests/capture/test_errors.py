@@ -1,0 +1,114 @@
+"""An error in a compiled call meets the function's own handlers, and leaves what the eager call would."""
+
+import contextlib
+
+import pytest
+from replays import SETTLED, reasons, replay_count, settled
+
+import torch
+
+RECOVERABLE = (IndexError, KeyError)
+
+
+def named(work, fallback):
+    try:
+        return work()
+    except RECOVERABLE:
+        return fallback
+
+
+def bare(work, fallback):
+    try:
+        return work()
+    except KeyError:
+        raise
+    except:  # noqa: E722
+        return fallback
+
+
+def suppressed(work, fallback):
+    with contextlib.suppress(LookupError):
+        return work()
+    return fallback
+
+
+@contextlib.contextmanager
+def ignoring():
+    try:  # noqa: SIM105
+        yield
+    except Exception:
+        pass
+
+
+def by_generator(work, fallback):
+    with ignoring():
+        return work()
+    return fallback
+
+
+@pytest.mark.parametrize("writes", [False, True])
+@pytest.mark.parametrize("handler", [named, bare, suppressed, by_generator])
+def test_a_handler_catches_a_bad_index(handler, writes):
+    table, count = torch.arange(3.0), torch.zeros(())
+
+    @torch.compile
+    def function(index):
+        return handler(lambda: (count.add_(1) if writes else None, table[index])[1], table[:1])
+
+    indices = [1] * SETTLED + [5] * SETTLED + [2] * SETTLED
+    assert [function(torch.tensor([at])).item() for at in indices] == [at % 5 for at in indices]
+    assert count.item() == len(indices) * writes
+
+
+def test_a_handler_for_other_errors_does_not_stop_a_replay():
+    table, count = torch.arange(3.0), torch.zeros(())
+
+    def function(index):
+        try:
+            with torch.no_grad():
+                return count.add_(1) * table[index]
+        except (TypeError, KeyError):
+            return None
+
+    settled(function, torch.tensor([1]))
+
+
+def test_a_bad_index_is_raised_before_later_writes():
+    table, count = torch.arange(3.0), torch.zeros(())
+
+    def function(index):
+        found = table[index]
+        count.add_(1)
+        return found
+
+    compiled = settled(function, torch.tensor([1]))
+    with pytest.raises(IndexError, match="index 5"):
+        compiled(torch.tensor([5]))
+    assert (count.item(), compiled(torch.tensor([2])).item()) == (SETTLED, 2)
+
+
+def test_a_handler_for_running_out_of_memory_runs_only_while_it_does(device, monkeypatch):
+    x, count = torch.ones(300, device=device), torch.zeros((), device=device)
+
+    def function(x):
+        count.add_(1)
+        try:
+            return (x[:, None] * x[None]).cumsum(0)[-1].clone()
+        except RuntimeError:
+            return -x
+
+    compiled, memory = settled(function, x), x._storage.backend.memory
+    version, allocate = count._version, memory.allocate
+
+    def refusing(nbytes):
+        if nbytes > 100_000:
+            raise MemoryError
+        return allocate(nbytes)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(memory), "allocate", lambda _, nbytes: refusing(nbytes))
+        patch.setattr(x.new_empty(300, 300)._layout, "shelf", [])
+        assert [compiled(x)[0].item() for _ in range(4)] == [-1] * 4
+    before = replay_count()
+    assert [compiled(x)[0].item() for _ in range(4)] == [300] * 4
+    assert (count.item(), count._version, replay_count()) == (SETTLED + 8, version + 8, before + 4), reasons()
