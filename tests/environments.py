@@ -7,6 +7,8 @@ import sys
 import venv
 from pathlib import Path
 
+import packaging
+
 import torchless
 
 PACKAGE = Path(torchless.__file__).parent
@@ -20,13 +22,14 @@ def run_python(*arguments, python=sys.executable, cwd=None, stdin="", **variable
 
 
 class Environment:
-    """A virtual environment that has torchless and nothing else."""
+    """A virtual environment that has torchless, and what `torchless install` needs."""
 
     def __init__(self, root):
         venv.create(root / "venv", symlinks=True)
         self.root, self.executable = root, root / "venv/bin/python"
         self.site = next(root.glob("venv/lib/*/site-packages"))
         (self.site / "torchless").symlink_to(PACKAGE)
+        (self.site / "packaging").symlink_to(Path(packaging.__file__).parent)
         shutil.copy(PACKAGE / "hook/torchless.pth", self.site)
 
     def python(self, *arguments, **variables):

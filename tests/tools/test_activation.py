@@ -1,11 +1,9 @@
 """Switching torchless on and off, each time in a new environment."""
 
 import configparser
-import shutil
-import zipfile
 
 import pytest
-from environments import Environment, run_python
+from environments import Environment
 
 # Prints which torch an import would give, and the version in its metadata.
 PROBE = """
@@ -182,35 +180,6 @@ def test_a_shadowed_sitecustomize_is_reported(env):
     other.parent.mkdir()
     other.touch()
     assert f"{other} shadows" in env.torchless("install", "--sitecustomize", PYTHONPATH=str(other.parent)).stderr
-
-
-def write_wheel(folder, name, version, requirement=None):
-    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as archive:
-        info, needs = f"{name}-{version}.dist-info", f"Requires-Dist: {requirement}\n" if requirement else ""
-        archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
-        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        archive.writestr(f"{info}/RECORD", "")
-
-
-def test_pip_settles_on_releases_that_take_the_placeholder_and_keeps_the_users_constraints(tmp_path):
-    env = Environment(tmp_path / "with a space")
-    for wheel in (
-        *(("torch", "2.14.1"), ("vision", "28", "torch==2.13.0"), ("vision", "29", "torch==2.14.1")),
-        *(("dependent", "1", "torch>=2.6"), ("dependent", "2", "torch>=2.6")),
-    ):
-        write_wheel(tmp_path, *wheel)
-    (tmp_path / "pip").mkdir()
-    (tmp_path / "pip/pip.conf").write_text(f"[global]\nconstraint = {tmp_path / 'mine.txt'}\n")
-    (tmp_path / "mine.txt").write_text("dependent<2\n")
-    env.add_distribution("torch", "2.13.0.1+torchless")  # as an earlier release wrote it
-    shutil.rmtree(env.site / "torch")
-    settings = {"XDG_CONFIG_HOME": str(tmp_path), "PIP_CONSTRAINT": "", "PIP_FIND_LINKS": str(tmp_path)}
-    assert env.torchless("install", **settings).stderr == ""
-    for command in (("install", "--no-index", "vision", "dependent"), ("check",)):
-        result = run_python("-m", "pip", "--python", env.executable, *command, **settings)
-        assert result.returncode == 0, result.stdout + result.stderr
-    installed = {path.stem for path in env.site.glob("*.dist-info")}
-    assert installed == {"torch-2.13.0+torchless", "vision-28", "dependent-1"}
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     summary = "turn torchless on for this environment, and keep pip from installing PyTorch"
     parser = commands.add_parser("install", help=summary, description=summary)
     parser.add_argument("--sitecustomize", action="store_true", help="use a block in sitecustomize.py, not a .pth file")
+    claim = "the version of torch that installers are to see (default: one that the installed packages accept)"
+    parser.add_argument("--claim", metavar="VERSION", help=claim)
     parser.set_defaults(command=install)
     summary = "undo `torchless install`"
     commands.add_parser("uninstall", help=summary, description=summary).set_defaults(command=uninstall)
@@ -37,7 +39,11 @@ def run(arguments: list[str]) -> int:
 
 
 def install(options: argparse.Namespace) -> int:
-    installation, pytorch = Installation(), real_pytorch()
+    from torchless.cli.claims import best_claim, parse_claim
+
+    installation, pytorch, claim = Installation(), real_pytorch(), options.claim and parse_claim(options.claim)
+    if pytorch and claim:
+        raise CommandError(f"--claim needs an environment without PyTorch, and this one has {pytorch}")
     if not pytorch and not _shares_pip_settings(installation):
         installation.constraint.check()
     switch = installation.add_sitecustomize() if options.sitecustomize else installation.add_pth()
@@ -48,7 +54,8 @@ def install(options: argparse.Namespace) -> int:
         print(f"Left PyTorch {pytorch} as it is. TORCHLESS=0 selects it.")
         installation.constraint.remove()
     else:
-        print(f"Wrote {installation.add_placeholder()}, so that pip installs no PyTorch.")
+        placeholder = installation.add_placeholder(claim or best_claim(installation.claimed()))
+        print(f"Wrote {placeholder}, so that pip installs no PyTorch.")
         _constrain(installation)
     if options.sitecustomize:
         first, *shadowed = installation.sitecustomize_files()
@@ -71,7 +78,7 @@ def _constrain(installation: Installation) -> None:
         _warn(f"pip's settings are shared with other environments, and were left as they are. {advice}")
         return
     constraint.add()
-    print(f"Named {constraint.file} in {constraint.config}, so that pip chooses releases that fit the placeholder.")
+    print(f"Named {constraint.file} in {constraint.config}, so that pip meets any pin on torch with a placeholder.")
     print(f"For uv, set UV_CONSTRAINT={constraint.file.as_uri()}")
     if variable := constraint.overridden_by():
         _warn(f"{variable} overrides {constraint.config}. {advice}")

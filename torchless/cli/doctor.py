@@ -54,7 +54,8 @@ def _sections(report: dict[str, Any]) -> dict[str, list[tuple[str, str]]]:
     sections = {
         "Hook": [
             ("on" if hook["on"] else "off", hook["reason"]),
-            ("placeholder", "present" if hook["placeholder"] else "absent"),
+            ("claimed", f"torch {hook['claimed']}, to pip and uv" if hook["claimed"] else "nothing: no placeholder"),
+            ("followed", f"PyTorch {hook['followed']}, which is what programs see"),
             ("real PyTorch", f"{hook['pytorch']}, used when the hook is off" if hook["pytorch"] else "not installed"),
             ("hidden when on", ", ".join(hook["hidden_extensions"]) or "nothing"),
         ],

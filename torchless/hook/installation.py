@@ -12,8 +12,8 @@ from importlib.util import cache_from_source
 from pathlib import Path
 
 from torchless.files.replacing import replacing
-from torchless.hook.metadata import TORCH_VERSION, core_metadata
 from torchless.hook.pip_constraint import PipConstraint
+from torchless.hook.placeholders import VERSIONS, is_placeholder, write_archives, write_installed
 
 # This may outlive the package (`pip uninstall torchless`), so it looks before it imports.
 _START_LINE = (
@@ -36,7 +36,7 @@ def startup_file() -> Path | None:
 def real_pytorch() -> str | None:
     """The version and place of a PyTorch that this environment has."""
     for distribution in Distribution.discover(name="torch"):
-        if not distribution.version.endswith("+torchless"):
+        if not is_placeholder(distribution):
             return f"{distribution.version} in {distribution.locate_file('')}"
     spec = PathFinder.find_spec("torch", _environment_path())
     return f"in {Path(spec.origin).parent}" if spec and spec.origin else None
@@ -93,22 +93,17 @@ class Installation:
         return list(dict.fromkeys(Path(spec.origin) for spec in specs if spec and spec.origin))
 
     def placeholders(self) -> list[Path]:
-        return sorted(self.folder.glob("torch-*+torchless.dist-info"))
+        return sorted(path for path in self.folder.glob("torch-*.dist-info") if is_placeholder(Distribution.at(path)))
 
-    def add_placeholder(self) -> Path:
-        """Write metadata with no code, which tells pip and uv that `torch` is installed."""
+    def claimed(self) -> str | None:
+        """The version that installers take `torch` to have."""
+        return next((Distribution.at(path).version for path in self.placeholders()), None)
+
+    def add_placeholder(self, version: str) -> Path:
+        """Write metadata with no code, which tells pip and uv that `torch` is installed, and offer them the others."""
         self.remove_placeholders()
-        folder = self.folder / f"torch-{TORCH_VERSION}.dist-info"
-        files = {
-            "METADATA": core_metadata(TORCH_VERSION, "A placeholder. `torchless uninstall` removes it."),
-            "WHEEL": "Wheel-Version: 1.0\nGenerator: torchless\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-            "INSTALLER": "torchless\n",
-        }
-        files["RECORD"] = "".join(f"{folder.name}/{name},,\n" for name in [*files, "RECORD"])
-        folder.mkdir()
-        for name, text in files.items():
-            (folder / name).write_text(text)
-        return folder
+        write_archives(self.constraint.archives, {*VERSIONS, version})
+        return write_installed(self.folder, version)
 
     def remove_placeholders(self) -> list[Path]:
         found = self.placeholders()

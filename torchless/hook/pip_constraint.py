@@ -1,14 +1,14 @@
-"""The constraint that makes pip settle on releases which accept the placeholder, instead of replacing it."""
+"""The constraints file that makes pip and uv meet every requirement on `torch` with a placeholder."""
 
 import configparser
 import os
+import shutil
 import sys
 from pathlib import Path
 
 from torchless.errors import CommandError
 from torchless.files.replacing import replacing
 from torchless.hook import pip_config
-from torchless.hook.metadata import TORCH_VERSION
 
 _CONFIG_NAME = "pip.ini" if os.name == "nt" else "pip.conf"
 _SETTING = "install", "constraint"
@@ -19,11 +19,14 @@ class PipConstraint:
 
     def __init__(self, folder: Path) -> None:
         self.file = folder / "torchless-constraints.txt"
+        self.archives = folder / "torchless-placeholders"
         self.config = Path(sys.prefix, _CONFIG_NAME)
         self._entry = self.file.as_uri()  # pip splits the setting at spaces, which a URI has none of
 
     def write_file(self) -> None:
-        self.file.write_text(f"# Written by `torchless install`.\ntorch=={TORCH_VERSION}\n")
+        # These options also reach the environments in which packages are built, as a constraint would not.
+        options = f"--no-binary torch\n--find-links {self.archives.as_uri()}\n"
+        self.file.write_text(f"# Written by `torchless install`.\n{options}")
 
     def add(self) -> None:
         kept = pip_config.without_entry(_text(self.config), self._entry)
@@ -56,6 +59,9 @@ class PipConstraint:
         if self.file.exists():
             self.file.unlink()
             removed.append(str(self.file))
+        if self.archives.exists():
+            shutil.rmtree(self.archives)
+            removed.append(str(self.archives))
         return removed
 
     def overridden_by(self) -> str | None:

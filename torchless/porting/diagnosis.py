@@ -10,6 +10,7 @@ from torchless import hook
 from torchless.errors import DeviceError
 from torchless.hook.extensions import hidden_extensions
 from torchless.hook.installation import Installation, real_pytorch, startup_file
+from torchless.hook.metadata import TORCH_RELEASE
 
 _PACKAGES = ("torch", "tinygrad", "llvmlite", "numpy", "safetensors", "accelerate", "diffusers", "transformers")
 
@@ -62,7 +63,8 @@ def _hook(problems: list[str]) -> dict[str, Any]:
     placeholders = installation.placeholders()
     if pytorch and placeholders:
         problems.append(f"{placeholders[0]} is beside a real PyTorch. Run `torchless uninstall`, then install again.")
-    return {"on": hook.is_active(), "reason": reason, "placeholder": bool(placeholders), "pytorch": pytorch}
+    state = {"on": hook.is_active(), "reason": reason, "placeholder": bool(placeholders), "pytorch": pytorch}
+    return state | {"claimed": installation.claimed(), "followed": TORCH_RELEASE}
 
 
 def _versions() -> dict[str, str | None]:
