@@ -18,6 +18,7 @@ from torchless.core.primitives.untyped_storage import UntypedStorage
 from torchless.core.tensor import Tensor, devices, dtypes, limits, uninitialised
 from torchless.core.tensor.layout import Layout, Size, packed, sizes_of, strided
 
+_NUMPY_WRAPS = np.__version__.startswith("1.")  # an integer that does not fit, where later releases raise
 _PYTHON_NUMBERS = {bool, int, float, complex}
 
 
@@ -132,6 +133,11 @@ def _plain(data: Any, found: set[Any]) -> Any:
     return [_plain(item, found) for item in data]
 
 
+def _require_range(values: np.ndarray, limits: np.iinfo) -> None:
+    if values.size and not limits.min <= int(values.min()) <= int(values.max()) <= limits.max:
+        raise OverflowError
+
+
 def _from_data(data: Any, dtype: dtypes.dtype | None, device: devices.device) -> Tensor:
     if isinstance(data, np.ndarray):
         numpy_dtype(data)
@@ -145,6 +151,8 @@ def _from_data(data: Any, dtype: dtypes.dtype | None, device: devices.device) ->
     inferred = dtypes.result_type(kinds or [dtypes.default], [], [])  # type: ignore[arg-type]
     target = dtype or inferred
     try:
+        if _NUMPY_WRAPS and target._kind == "i" and target is not dtypes.int64:
+            _require_range(np.array(data), np.iinfo(target._numpy))
         with np.errstate(over="ignore"):
             values = np.array(data, dtypes.computed(target)._numpy)
             values = values.astype(target._numpy or values.dtype, copy=False)

@@ -18,6 +18,7 @@ from torchless.core.tensor import Tensor, devices, dtypes
 _CPU, _CUDA, _PINNED = 1, 2, 3  # DLPack's kinds of device
 _UNSIGNED, _BFLOAT = 1, 4  # and its type codes
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"  # whether numpy knows DLPack 1.0
 _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -61,11 +62,19 @@ def to_capsule(input: Tensor, *, stream: Any = None, **options: Any) -> Any:
             raise BufferError(f"a tensor on {input.device} cannot be exported to the CPU without a copy")
         return to_capsule(input.cpu(), **options)
     bits = input.view(dtypes.uint16) if input.dtype is dtypes.bfloat16 else input
-    capsule = numpy(bits).__dlpack__(**options) if input.device is devices.CPU else _on_gpu(bits, stream, **options)
+    capsule = _exported(numpy(bits), **options) if input.device is devices.CPU else _on_gpu(bits, stream, **options)
     head = _head(capsule)
     head.kind, head.index = place
     head.code = head.code if bits is input else _BFLOAT
     return capsule
+
+
+def _exported(array: np.ndarray, max_version: Any = None, dl_device: Any = None, copy: bool | None = None) -> Any:
+    if _HAS_VERSIONS:
+        return array.__dlpack__(max_version=max_version, dl_device=dl_device, copy=copy)
+    if dl_device not in (None, (_CPU, 0)):
+        raise BufferError(f"a tensor on the CPU cannot be exported to DLPack's device {dl_device}")
+    return (array.copy() if copy else array).__dlpack__()
 
 
 def _on_gpu(input: Tensor, stream: Any, dl_device: Any = None, copy: bool | None = None, **options: Any) -> Any:
@@ -80,7 +89,7 @@ def _on_gpu(input: Tensor, stream: Any, dl_device: Any = None, copy: bool | None
     interface = sharing.exported(input)
     if stream not in (None, -1, sharing.LEGACY_STREAM):
         gpu.mark().wait()
-    return sharing.described(interface, input._storage).__dlpack__(**options)
+    return _exported(sharing.described(interface, input._storage), **options)
 
 
 def _cuda_array_interface(input: Tensor) -> dict[str, Any]:
@@ -124,10 +133,10 @@ def _imported(source: Any) -> Tensor:
             sharing.gpu_at(place)
         options = {"stream": sharing.LEGACY_STREAM} if place[0] == _CUDA else {}
         try:
-            source = source.__dlpack__(max_version=(1, 0), **options)
+            source = source.__dlpack__(max_version=(1, 0) if _HAS_VERSIONS else None, **options)
         except TypeError:  # a producer from before DLPack had versions
             source = source.__dlpack__(**options)
-    head = _head(source)
+    head, is_versioned = _head(source), _name_of(source) != b"dltensor"
     place, pointer, is_bfloat = (head.kind, head.index), head.data, head.code == _BFLOAT
     if on_gpu := place[0] not in (_CPU, _PINNED):
         sharing.gpu_at(place)  # a capsule that is refused stays as it was
@@ -138,5 +147,7 @@ def _imported(source: Any) -> Tensor:
         (head.kind, head.index), head.code = place, _BFLOAT if is_bfloat else head.code
         raise
     head.kind, head.index = place  # for its deleter
+    if not is_versioned and array.size:  # such a capsule cannot say that it is read-only, and numpy assumes so
+        array = sharing.described(array.__array_interface__ | {"data": (array.ctypes.data, False)}, array)
     tensor = sharing.imported(array, place, pointer) if on_gpu else from_numpy(array, warn=False)
     return tensor.view(dtypes.bfloat16) if is_bfloat else tensor

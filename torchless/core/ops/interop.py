@@ -91,7 +91,7 @@ def numpy(input: Tensor, *, force: bool = False) -> np.ndarray:
 
 @op("Tensor.__array__")
 def array(input: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-    return np.array(numpy(input), dtype, copy=copy)
+    return np.asarray(numpy(input), dtype) if copy is None else np.array(numpy(input), dtype, copy=copy)
 
 
 @op("Tensor.__array_wrap__")

@@ -151,7 +151,8 @@ class Twister(Stream):
         stored_low, stored_high = _stored(low, dtype), _stored(high, dtype)
 
         def draw(count: int) -> np.ndarray:
-            values = _stored(units(count) if (low, high) == (0, 1) else units(count) * width + start, dtype)
+            drawn = units(count)
+            values = _stored(drawn if (low, high) == (0, 1) else drawn.astype(np.float64) * width + start, dtype)
             values[values == stored_high] = stored_low
             return values
 

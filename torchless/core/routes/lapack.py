@@ -52,6 +52,8 @@ def row_order(swaps: np.ndarray, rows: int) -> np.ndarray:
 
 def solve(matrices: np.ndarray, right_sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The solutions, NaN for a singular matrix, and each matrix's first zero pivot."""
+    if right_sides.ndim < matrices.ndim:  # or numpy 1 could take them for vectors
+        right_sides = np.expand_dims(right_sides, tuple(range(matrices.ndim - right_sides.ndim)))
     try:
         return np.linalg.solve(matrices, right_sides), np.zeros(matrices.shape[:-2], np.int32)
     except np.linalg.LinAlgError:

@@ -154,7 +154,7 @@ def attention(tiles: AttentionTiles, parts: int, out: Layout, layouts: Sequence[
 def _try_attention(out: Layout, tiles: AttentionTiles, parts: int, causal: bool, *layouts: Layout) -> None:
     (query, key, value, *mask), tensors = _drawn(*layouts)
     scale = 0.5 / math.sqrt(query.shape[-1])
-    weights = np.exp((query @ key.mT).astype(np.float64) * scale + sum(mask))
+    weights = np.exp((query @ key.swapaxes(-1, -2)).astype(np.float64) * scale + sum(mask))
     weights = np.tril(weights) if causal else weights
     got = tile_plans.attention(tiles, parts, out, layouts, causal)(scale, *tensors)
     slack = 2 * _ROUNDING if out.dtype is not dtypes.computed(out.dtype) else 1e-4  # its weights may be rounded

@@ -21,7 +21,7 @@ class dtype:
     def __init__(self, name: str, kind: str, itemsize: int, label: str) -> None:
         self._name, self._kind, self._label = name, kind, label
         self._rank = KINDS.index(kind)
-        self._numpy = np.dtype(name) if hasattr(np, name) else None
+        self._numpy = np.dtype(name) if name == "bool" or hasattr(np, name) else None  # numpy 1 has no np.bool
         self.itemsize = itemsize
         self.is_floating_point, self.is_complex = kind == "f", kind == "c"
         self.is_signed = kind != "b" and not name.startswith("uint") and name != "float8_e8m0fnu"

@@ -18,7 +18,7 @@ def nms(dets: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     order = scores.sort(descending=True, stable=True).indices
     boxes, kept = widened(dets)[order].t().contiguous(), order.new_ones(total, dtype=torch.bool)
     if boxes.dtype is torch.float32 and float(nearest := np.float32(iou_threshold)) > iou_threshold:
-        iou_threshold = float(np.nextafter(nearest, -np.inf))  # compares as the float64 threshold would
+        iou_threshold = float(np.nextafter(nearest, np.float32(-np.inf)))  # compares as the float64 threshold would
     threshold, block = Number(float(iou_threshold), boxes.dtype), 512 if dets.is_cpu else 64
     for first in range(0, total, block):
         count = min(block, total - first)

@@ -175,7 +175,8 @@ class Blas:
 
 @functools.cache
 def find() -> Blas | None:
-    extension = importlib.import_module("numpy._core._multiarray_umath").__file__
+    core = "core" if np.__version__.startswith("1.") else "_core"
+    extension = importlib.import_module(f"numpy.{core}._multiarray_umath").__file__
     bundled = Path(np.__file__).parent.with_name("numpy.libs").glob("*openblas*")
     for path in (extension, *bundled):
         library = ctypes.CDLL(str(path))
