@@ -84,6 +84,17 @@ def expect(request):
     return (Recorder if request.config.option.record else Checker)(RECORDINGS, request.node)
 
 
+@pytest.fixture
+def two_threads():
+    """With one thread, no kernel is left to run behind Python."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     result = yield

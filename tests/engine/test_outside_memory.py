@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import torch
 
+pytestmark = pytest.mark.usefixtures("two_threads")
 SIDE = 1024  # a kernel on SIDE squared values far outlasts the Python that follows it
 NBYTES = 4 * SIDE * SIDE
 
@@ -43,14 +44,6 @@ SOURCES = {
     "memmap": lambda path: torch.from_numpy(np.memmap(raw(path), np.float32, "c")),
     "dlpack": lambda path: torch.from_dlpack(np.memmap(raw(path), np.float32, "r+")),
 }
-
-
-@pytest.fixture(autouse=True)
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("source", SOURCES)

@@ -13,15 +13,8 @@ import torch
 from torchless.engine.backends.cpu.cpu_device import pool
 from torchless.engine.backends.cpu.kernel_queue import CELLS
 
+pytestmark = pytest.mark.usefixtures("two_threads")
 SIDE, ROUNDS = 1024, 300  # a kernel on SIDE squared values far outlasts the Python that follows it
-
-
-@pytest.fixture(autouse=True)
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
 
 
 def promised():

@@ -74,7 +74,7 @@ def full(size: Any, fill_value: Any, *, dtype: Any, device: Any) -> Tensor:
     if not isinstance(size, tuple | list):
         raise TypeError(f"full(): argument 'size' must be tuple of ints, not {type(size).__name__}")
     value = checked_number(fill_value)
-    return _full(packed(sizes_of(size), dtype or dtypes.of_number(type(value)), device), value)
+    return _full(packed(sizes_of(size), dtype or dtypes.of_number(type(value)), device), value)  # type: ignore[arg-type]
 
 
 def _full(layout: Layout, fill_value: Any) -> Tensor:

@@ -60,7 +60,7 @@ class Graph:
         operands = [(layout.shape, tuple(layout.order()), tinygrad_dtype(layout.dtype)) for layout in layouts]
         with using_tinygrad():
             traced = scheduler.trace(self._function, operands)[1]
-        result = packed(traced.shape, FROM_TINYGRAD[traced.dtype], layouts[0].device)
+        result = packed(tuple(map(int, traced.shape)), FROM_TINYGRAD[traced.dtype], layouts[0].device)
         if result.backend is None or not result.numel:
             return result, None
         return result, scheduler.GraphPlan(result.backend, self._key, self._function, operands, searches)

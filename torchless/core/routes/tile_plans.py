@@ -80,7 +80,7 @@ def _multiplying(
     @functools.cache
     def plan(*is_aligned: bool) -> Launch:
         own = tuple(Reading(along, chunks and aligned) for (along, chunks), aligned in zip(readings, is_aligned))
-        return fusion.stored_plan(kernel, *entries, batch=len(batch), work=None, tiling=tiling, readings=own, **options)  # type: ignore[return-value, arg-type]
+        return fusion.stored_plan(kernel, *entries, batch=len(batch), work=None, tiling=tiling, readings=own, **options)  # type: ignore[return-value]
 
     def run(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         storage, added = Storage(out.backend, whole.nbytes), () if bias is None else (bias,)

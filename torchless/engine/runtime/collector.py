@@ -30,7 +30,7 @@ class _Spec(ctypes.Structure):
 
 def _base(name: str, is_collectible: Any) -> Any:
     """Only the C API can set `tp_is_gc`. Unlike untracking each instance, that costs nothing when one is made."""
-    slots = (_Slot * 2)((_PY_TP_IS_GC, ctypes.cast(is_collectible, ctypes.c_void_p)))
+    slots = (_Slot * 2)(_Slot(_PY_TP_IS_GC, ctypes.cast(is_collectible, ctypes.c_void_p)))
     keep_forever(spec := _Spec(f"{__name__}.{name}".encode(), 0, 0, _PY_TPFLAGS_BASETYPE, slots))
     from_spec = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(_Spec))(("PyType_FromSpec", ctypes.pythonapi))
     return from_spec(spec)

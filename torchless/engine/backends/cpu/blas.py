@@ -183,6 +183,8 @@ def find() -> Blas | None:
         for prefix, suffix, bits in _SPELLINGS:
             found = {name: getattr(library, f"{prefix}{name}{suffix}", None) for name in (*_ROUTINES, *_CONTROLS)}
             if found["cblas_sgemm"] and found["cblas_dgemm"]:
-                addresses = {name: ctypes.cast(routine, ctypes.c_void_p).value or 0 for name, routine in found.items()}
+                addresses = {
+                    name: ctypes.cast(routine or 0, ctypes.c_void_p).value or 0 for name, routine in found.items()
+                }
                 return Blas(addresses, bits)
     return None
