@@ -1,7 +1,7 @@
 """Runs seeded random programs on torchless and on real PyTorch, at sizes where torchless fuses and tiles.
 
 Program N depends only on N and its family, so `--seed N --count 1` repeats it. A program that differs is shortened and
-saved as a script, and the exit status is then 1.
+saved as a script, and the exit status is then 1. So it is with `--compile` if too few calls were replayed.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import layer_programs
 import view_programs
 from execution import PRELUDE, execute
 from judging import Mismatch, first_mismatch
+from replaying import ROUNDS, execute_rounds
 
 _MAKERS = (
     view_programs.views,
@@ -32,6 +33,7 @@ _MAKERS = (
 )
 FAMILIES = {maker.__name__: maker for maker in _MAKERS}
 _PATIENCE, _SHORTENING_TIME = 300, 15  # seconds
+_LEAST_REPLAYED = 0.8  # of the calls that could be
 _REFUSED = Mismatch("refused", "PyTorch refuses it")
 
 
@@ -95,24 +97,34 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--family", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--device", default="none", help="a value of TORCHLESS_DEVICE, to run on `cuda`")
-    parser.add_argument("--compile", action="store_true", help="run each program inside torch.compile")
+    parser.add_argument("--compile", action="store_true", help=f"call each program {ROUNDS} times under torch.compile")
     parser.add_argument("--out", type=Path, default=Path("found"), help="the folder for programs that differ")
     return parser.parse_args()
 
 
 def main() -> int:
-    options, tally = parse(), Counter[str]()
+    options, tally, counts = parse(), Counter[str](), Counter[str]()
     reference = Worker(options.reference, TORCHLESS="0", TORCHLESS_DEVICE="none", OMP_NUM_THREADS="1")
     product = Worker(sys.executable, TORCHLESS="1", TORCHLESS_DEVICE=options.device)
 
-    def judge(lines: list[str]) -> Mismatch | None:
-        if isinstance(theirs := reference.call(execute, lines), str):
-            return _REFUSED
-        exact = theirs if family == "views" else reference.call(execute, lines, True)
-        ours = product.call(execute, lines, False, options.compile)
+    def compare(lines: list[str], ours: Any, round_: int) -> Mismatch | None:
+        if isinstance(theirs := reference.call(execute, lines, False, round_), str):
+            return None if round_ else _REFUSED
+        exact = theirs if family == "views" else reference.call(execute, lines, True, round_)
         # A convolution's strides depend on the library that PyTorch picks.
         with_strides = options.device == "none" and family != "conv"
         return first_mismatch(ours, theirs, theirs if isinstance(exact, str) else exact, "\n".join(lines), with_strides)
+
+    def judge(lines: list[str]) -> Mismatch | None:
+        if not options.compile:
+            return compare(lines, product.call(execute, lines), 0)
+        if isinstance(rounds := product.call(execute_rounds, lines), str):
+            return compare(lines, rounds, 0)
+        counts.update(calls=rounds.calls, replays=rounds.replays)
+        for round_, ours in enumerate(rounds.runs):
+            if found := compare(lines, ours, round_):
+                return found if found is _REFUSED else found._replace(words=f"compiled, round {round_}: {found.words}")
+        return None
 
     for seed in range(options.seed, options.seed + options.count):
         family = options.family[seed % len(options.family)]
@@ -130,7 +142,9 @@ def main() -> int:
     reference.close()
     product.close()
     print(", ".join(f"{count} {verdict}" for verdict, count in tally.items()))
-    return int(tally["differ"] > 0 or not tally["agree"])
+    if options.compile:
+        print(f"{counts['replays']} of {counts['calls']} later calls were replayed, and {_LEAST_REPLAYED:.0%} must be")
+    return int(tally["differ"] > 0 or not tally["agree"] or counts["replays"] < _LEAST_REPLAYED * counts["calls"])
 
 
 if __name__ == "__main__":
