@@ -11,7 +11,7 @@ from execution import MAKERS, Value, fresh_names, results
 
 ROUNDS = 7
 _FIRST_REPLAY = 3  # after a plain call, a survey and a recording
-_NEEDS_PYTHON = re.compile(r"\.item\(\)|\.numpy\(\)|autograd\.grad|\.backward\(|\[[^]]*whole\([^)]*boolean")
+_NEEDS_PYTHON = re.compile(r"\.(item|numpy|unique|nonzero|backward|grad)\(| > 0]|\[[^]]*whole\([^)]*boolean")
 
 
 class Rounds(NamedTuple):
