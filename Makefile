@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 REFERENCE ?= .venv-reference
+NEWEST_PYTHON ?= python3.15
+NEWEST := .venv-newest
 # Where PyTorch publishes its CPU builds. The default one for Linux brings several GB of CUDA.
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 TORCH := torch==2.13.0
@@ -9,7 +11,7 @@ SCHEMAS := torchless/core/dispatch/aten_schemas.txt
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
-.PHONY: demo test test-opencl lint record coverage sweep opinfo fuzz conformance-slice check-installs clean
+.PHONY: demo test test-opencl test-newest-python lint record coverage sweep opinfo fuzz conformance-slice check-installs clean
 .PHONY: check-kernels oclgrind check-ranks check-nodes benchmark-ranks
 
 demo: $(VENV)/.libraries
@@ -22,6 +24,10 @@ test: $(VENV)/.tools
 # Needs an OpenCL driver. PoCL will do where there is no GPU.
 test-opencl: $(VENV)/.tools
 	TORCHLESS_DEVICE=CL $(PYTEST) --device cuda $(ARGS)
+
+# torch.compile reads bytecode, which changes with every Python.
+test-newest-python: $(NEWEST)/.ready
+	$(NEWEST)/bin/python -m pytest tests/capture $(ARGS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check
@@ -54,6 +60,7 @@ fuzz: $(VENV)/.libraries $(REFERENCE)/.torch
 conformance-slice: $(VENV)/.libraries $(REFERENCE)/.torch
 	$(MAKE) opinfo RECORD='--share 0.04 --samples 2' ARGS='--jobs 2 --modes forward,grad,errors,jvp,vmap --strict'
 	$(MAKE) fuzz ARGS='--count 10'
+	$(MAKE) fuzz ARGS='--count 10 --compile'
 
 # Four ranks, the libraries, and checkpoints to and from PyTorch, which takes several minutes.
 check-ranks: $(VENV)/.tools $(REFERENCE)/.ready
@@ -79,7 +86,7 @@ check-installs:
 	PYTHON=$(PYTHON) .ci/check-installs
 
 clean:
-	rm -rf $(VENV) $(REFERENCE) dist out.png
+	rm -rf $(VENV) $(REFERENCE) $(NEWEST) dist out.png
 
 $(VENV)/.libraries: pyproject.toml examples/requirements.txt
 	$(PYTHON) -m venv $(VENV)
@@ -91,6 +98,11 @@ $(VENV)/.libraries: pyproject.toml examples/requirements.txt
 
 $(VENV)/.tools: $(VENV)/.libraries tests/requirements.txt
 	$(BIN)/pip install --quiet --editable '.[cuda,dev,mpi]' --requirement tests/requirements.txt
+	touch $@
+
+$(NEWEST)/.ready: pyproject.toml
+	$(NEWEST_PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --editable . pytest pytest-timeout
 	touch $@
 
 # A wheel that pip finds on disk (PIP_FIND_LINKS) saves the download.

@@ -53,6 +53,18 @@ def test_shapes_that_seldom_come_again_cost_little(monkeypatch):
     assert clock.now < 1.1 * calls
 
 
+def test_a_shape_that_keeps_coming_is_recorded_after_others_that_did_not(monkeypatch):
+    Clock(monkeypatch, python=1.0, replayed=0.1)
+    compiled = torch.compile(wave)
+    for size in range(3, 13):
+        for _ in range(3):
+            compiled(torch.ones(size))
+    before = replay_count()
+    for _ in range(100):
+        compiled(torch.ones(2))
+    assert replay_count() - before > 70
+
+
 def test_savings_pay_for_more_recordings(monkeypatch):
     Clock(monkeypatch, python=1.0, replayed=0.1)
     compiled, before = torch.compile(wave), replay_count()

@@ -14,6 +14,7 @@ PYTHON, ATTEMPT, REPLAY, MISS = 1e-3, 1e-2, 2e-4, 1e-4
 
 _SHARE_OF_PYTHON, _SHARE_OF_SAVINGS = 0.02, 0.75  # which may be spent on attempts
 _ATTEMPTS_SAVED_UP = 8
+_FIRST_PATIENCE = 16  # runs of one signature's Python
 _FIRST_TRIAL, _TRIAL_GROWTH = 64, 8  # uses of a signature's guards
 _TRIAL_SECONDS, _MOST_RUNS = 0.01, 16  # of the Python in a trial
 _NOISE = 1.03
@@ -37,18 +38,22 @@ def drain() -> None:
 
 
 class Account:
-    """The seconds that one site may spend on surveys and recordings. Its first attempts may go into debt."""
+    """The seconds that one site may spend on surveys and recordings.
 
-    __slots__ = ("_balance", "_costliest", "_on_credit")
+    Its first attempts may go into debt. So may one for a signature that keeps coming, after twice as long each time.
+    """
+
+    __slots__ = ("_balance", "_costliest", "_on_credit", "_patience")
 
     def __init__(self, on_credit: int) -> None:
-        self._balance, self._costliest, self._on_credit = 0.0, 0.0, on_credit
+        self._balance, self._costliest, self._on_credit, self._patience = 0.0, 0.0, on_credit, _FIRST_PATIENCE
 
     def allows_attempt(self, timing: "Timing") -> bool:
         """A signature's first run also plans its launches, so savings are not reckoned from that one."""
-        return self._on_credit > 0 or (self._balance > 0 and timing.runs > 1)
+        return self._on_credit > 0 or timing.runs >= (2 if self._balance > 0 else self._patience)
 
     def attempted(self, seconds: float) -> None:
+        self._patience = _FIRST_PATIENCE if self._on_credit > 0 or self._balance > 0 else 2 * self._patience
         self._on_credit -= 1
         self._costliest = max(self._costliest, seconds)
         self._balance = min(self._balance, _ATTEMPTS_SAVED_UP * self._costliest) - seconds

@@ -168,9 +168,9 @@ class Site:
         if is_hopeless and not signature.refusals and self._misses == _STALE_AFTER:
             reports.note_declined(self.name, Reason("gets other sizes, numbers or state each time", *self._where))
         is_rare = self._recorded and signature.misses <= _RARE_UNTIL
-        calls, began = 1 + self.asleep, now()
+        calls, began = 1 + int(self.asleep), now()
         result = compiled.with_module_caller(_call_module if is_hopeless and records and not is_rare else None, *call)
-        timing.python, timing.runs = min(timing.python, since(began, budget.PYTHON)), timing.runs + 1
+        timing.python, timing.runs = min(timing.python, since(began, budget.PYTHON)), timing.runs + calls
         account.ran_python(timing.python * calls)
         return result
 
