@@ -93,7 +93,7 @@ def test_extensions_are_hidden_only_while_on(env):
     assert env.output("-c", code, TORCHLESS="1") == "False"
 
 
-@pytest.mark.parametrize("release, found", [("0.25.0", False), ("0.28.0+cpu", True), ("0.29.2", False)])
+@pytest.mark.parametrize("release, found", [("0.9.1", False), ("0.19.1+cpu", True), ("0.40.0", False)])
 def test_only_the_releases_whose_operators_are_served_are_found(env, release, found):
     env.add_distribution("torchvision", release)
     code = "import importlib.util; print(*(bool(importlib.util.find_spec('torchvision')) for _ in range(2)))"
@@ -103,7 +103,7 @@ def test_only_the_releases_whose_operators_are_served_are_found(env, release, fo
 @pytest.mark.parametrize("name", ["triton", "xformers", "torchaudio"])
 def test_using_an_extension_says_why_it_cannot_work(env, name):
     env.add_distribution("triton", "3.9.0")
-    env.add_distribution("torchaudio", "2.8.0")
+    env.add_distribution("torchaudio", "0.13.1")
     reason = f"{name} cannot work under torchless"
     caught = f"try: import {name}.ops\nexcept ModuleNotFoundError as error: print(error.name, error)"
     said = env.output("-c", caught, TORCHLESS="1")

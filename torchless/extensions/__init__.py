@@ -11,7 +11,9 @@ from torchless.errors import UnloadableLibraryError
 
 _SERVED = {
     "torchvision/_C": "vision",
+    "torchvision/_C_stable": "vision",
     "torchvision/image": "image",
+    "torchvision/image_stable": "image",
     "torchaudio/lib/_torchaudio": "audio",
     "torchaudio/lib/libtorchaudio": "audio",
 }

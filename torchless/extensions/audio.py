@@ -1,12 +1,14 @@
 """torchaudio's operators."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchless.core.lazy.fusion import launch
-from torchless.extensions.serving import refused, require_alike, serve
+from torchless.extensions.audio_build import cuda_version, is_align_available
+from torchless.extensions.serving import refused, release_of, require_alike, serve
 from torchless.mappings.kernels.common import feedback
 
 
@@ -22,6 +24,37 @@ def recursive_filter(signal: Tensor, flipped: Tensor, out: Tensor) -> Tensor:
         raise RuntimeError(f"lfilter cannot fit sizes {[list(each.shape) for each in (signal, flipped, out)]} together")
     launch(feedback.recursive_filter, [out], signal, flipped[:, :order], work=signal.numel() * 4 * flipped.shape[1])
     return out
+
+
+class _Feedback(torch.autograd.Function):
+    """Its transpose is the same filter, run backwards in time."""
+
+    @staticmethod
+    def forward(ctx: Any, signal: Tensor, poles: Tensor) -> Tensor:
+        order = poles.shape[1] - 1
+        padded = signal.new_zeros(*signal.shape[:2], signal.shape[2] + order)
+        result = recursive_filter(signal, poles.flip(1), padded)[..., order:]
+        ctx.save_for_backward(poles, result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        poles, result = ctx.saved_tensors
+        of_signal = _Feedback.apply(grad.flip(2), poles).flip(2)
+        if not ctx.needs_input_grad[1]:
+            return of_signal, None
+        windows = F.pad(result, (poles.shape[1] - 1, 0)).unfold(2, poles.shape[1], 1)
+        return of_signal, -(of_signal.unsqueeze(2) @ windows).sum((0, 2)).flip(1)
+
+
+def whole_filter(waveform: Tensor, poles: Tensor, zeros: Tensor) -> Tensor:
+    """`lfilter`, which the package itself puts together from 2.9 on."""
+    require_alike("lfilter", waveform, poles, zeros)
+    if waveform.dim() != 3 or poles.dim() != 2 or poles.shape != zeros.shape or not poles.shape[1]:
+        raise RuntimeError(f"lfilter cannot fit sizes {[list(each.shape) for each in (waveform, poles, zeros)]}")
+    weights = (zeros / poles[:, :1]).flip(1).unsqueeze(1)
+    signal = F.conv1d(F.pad(waveform, (poles.shape[1] - 1, 0)), weights, groups=len(poles))
+    return _Feedback.apply(signal, poles / poles[:, :1])
 
 
 def overdrive(waveform: Tensor, clipped: Tensor, last_in: Tensor, last_out: Tensor, out: Tensor) -> tuple[Tensor, ...]:
@@ -58,10 +91,19 @@ def forced_align(
     path, taken = [len(states) - 1 - int(scores[-1] <= scores[-2])], steps.cpu().numpy()
     for frame in range(frames - 1, 0, -1):
         path.append(path[-1] - int(taken[frame, path[-1]]))
-    return states[path[::-1]][None], log_probs.clone()
+    chosen = states[path[::-1]][None]
+    if release_of("torchaudio") < (2, 9):  # later, the package picks these out itself
+        return chosen, log_probs.detach().gather(2, chosen.long()[..., None])[..., 0]
+    return chosen, log_probs.clone()
 
 
-serve("_torchaudio", {"cuda_version() -> int?": lambda: None, "is_align_available() -> bool": lambda: True})
+_LOSS = (
+    "(Tensor logits, Tensor targets, Tensor logit_lengths, Tensor target_lengths, int blank, float clamp, "
+    "bool fused_log_softmax) -> (Tensor, Tensor)"
+)
+_no_loss = refused("torchaudio's rnnt_loss is not supported. Run this step under PyTorch, with TORCHLESS=0.")
+
+serve("_torchaudio", {"cuda_version() -> int?": cuda_version, "is_align_available() -> bool": is_align_available})
 serve(
     "torchaudio",
     {
@@ -71,9 +113,8 @@ serve(
         "Tensor(c!) output_waveform) -> (Tensor(a!), Tensor(b!), Tensor(c!))": overdrive,
         "forced_align(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank) "
         "-> (Tensor, Tensor)": forced_align,
-        "rnnt_loss_forward(Tensor logits, Tensor targets, Tensor logit_lengths, Tensor target_lengths, int blank, "
-        "float clamp, bool fused_log_softmax) -> (Tensor, Tensor)": refused(
-            "torchaudio's rnnt_loss is not supported. Run this step under PyTorch, with TORCHLESS=0."
-        ),
+        "_lfilter(Tensor waveform, Tensor a_coeffs, Tensor b_coeffs) -> Tensor": whole_filter,
+        f"rnnt_loss{_LOSS}": _no_loss,
+        f"rnnt_loss_forward{_LOSS}": _no_loss,
     },
 )

@@ -1,6 +1,8 @@
 """Declares operators through `torch.library`, as a package's binary does."""
 
+import functools
 from collections.abc import Callable
+from importlib import metadata
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +17,12 @@ def serve(namespace: str, operators: dict[str, Callable[..., Any]]) -> None:
     for schema, function in operators.items():
         library.define(schema)
         library.impl(schema.partition("(")[0], function, "CompositeExplicitAutograd")
+
+
+@functools.cache
+def release_of(package: str) -> tuple[int, ...]:
+    """Its first two numbers. The package is still being imported, and has no `__version__` yet."""
+    return tuple(map(int, metadata.version(package).split(".")[:2]))
 
 
 def refused(message: str) -> Callable[..., NoReturn]:

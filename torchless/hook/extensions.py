@@ -22,7 +22,10 @@ EXTENSIONS = {
 }
 """Each package, with what to do without it."""
 
-SERVED_RELEASES = {"torchvision": ("0.27", "0.28"), "torchaudio": ("2.11",)}
+SERVED_RELEASES = {
+    "torchvision": [f"0.{minor}" for minor in range(16, 30)],
+    "torchaudio": [f"2.{minor}" for minor in range(1, 12)],
+}
 """torchless has the operators that these expect. Others would fail to import, or silently give no gradients."""
 
 _hidden: set[str] = set()
@@ -45,8 +48,8 @@ def _is_another_release(name: str) -> bool:
 def explanation(name: str) -> str:
     if releases := SERVED_RELEASES.get(name):
         return (
-            f"the installed {name} cannot work under torchless, which has the operators of {' and '.join(releases)}. "
-            f"Instead, run pip install '{name}=={releases[-1]}.*'."
+            f"the installed {name} cannot work under torchless, which has the operators of {releases[0]} to "
+            f"{releases[-1]}. Instead, run pip install '{name}=={releases[-1]}.*'."
         )
     return (
         f"{name} cannot work under torchless, even when installed, because it needs PyTorch's compiled code. "

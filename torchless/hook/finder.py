@@ -5,7 +5,7 @@ import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 
 from torchless.hook.extensions import is_hidden, look_for
-from torchless.hook.location import FACADE
+from torchless.hook.location import BINARY_MODULES, FACADE
 
 TYPE_CHECKING = False  # importing typing would slow every start of Python
 if TYPE_CHECKING:
@@ -41,6 +41,8 @@ class TorchFinder:
             # Python asks in the same way for an import and for a probe, which must not raise.
             asker = sys._getframe(1).f_back
             look_for(name, importing=asker is not None and asker.f_code.co_name == "_find_and_load_unlocked")
+        if source := BINARY_MODULES.get(name):
+            return ModuleSpec(name, SourceFileLoader(name, source), origin=source)
         if name != "torch":
             return None
         origin = os.path.join(FACADE, "__init__.py")

@@ -1,5 +1,7 @@
-"""Where the package that is served as `torch` lies."""
+"""Where the code lies that is served under other names."""
 
 import os
 
-FACADE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "facade")
+PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+FACADE = os.path.join(PACKAGE, "facade")
+BINARY_MODULES = {"torchaudio.lib._torchaudio": os.path.join(PACKAGE, "extensions", "audio_build.py")}

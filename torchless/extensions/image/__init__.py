@@ -20,8 +20,9 @@ import torch
 from torch import Tensor
 from torchless.extensions.image import exif, gif, jpeg, png, webp
 from torchless.extensions.image.modes import UNCHANGED
-from torchless.extensions.serving import serve
+from torchless.extensions.serving import release_of, serve
 
+_RELEASE = release_of("torchvision")
 # Each format's first bytes, and the function that gives a file's pixels and its EXIF block.
 _FORMATS = {
     "JPEG": (rb"\xff\xd8", jpeg.decode),
@@ -62,10 +63,11 @@ def read_file(filename: str) -> Tensor:
     return _from_bytes(content)
 
 
-def write_file(filename: str, data: Tensor) -> None:
+def write_file(filename: str, data: Tensor) -> Tensor | None:
     content = _bytes_of(data)
     with _as_runtime_error("The file cannot be written"):
         Path(filename).write_bytes(content)
+    return data if _RELEASE >= (0, 29) else None
 
 
 def _decoder(*formats: str) -> Any:
@@ -80,6 +82,21 @@ def _decoder(*formats: str) -> Any:
         return exif.upright(picture, tiff) if apply_exif_orientation else picture
 
     return decode
+
+
+def _decode_jpeg_to(data: Tensor, mode: int, device: torch.device) -> Tensor:
+    return _decode_jpeg(data, mode).to(device).contiguous()
+
+
+def _in_8_bits(picture: Tensor) -> Tensor:
+    if picture.dtype is not torch.uint8:
+        raise RuntimeError("Before 0.20, torchvision decodes pictures of at most 8 bits")
+    return picture
+
+
+def _decode_early_png(data: Tensor, mode: int, allow_16_bits: bool, apply_exif_orientation: bool = False) -> Tensor:
+    picture = _decoder("PNG")(data, mode, apply_exif_orientation)
+    return picture.int() if allow_16_bits and picture.dtype is torch.uint16 else _in_8_bits(picture)
 
 
 def _encode(picture: Tensor, format: str, **options: int) -> Tensor:
@@ -104,20 +121,30 @@ def encode_jpeg(picture: Tensor, quality: int) -> Tensor:
 
 
 _decode_jpeg, _DECODING = _decoder("JPEG"), "(Tensor data, int mode, bool apply_exif_orientation=False) -> Tensor"
+_decode_any = _decoder(*_FORMATS)
+if _RELEASE >= (0, 20):
+    serve("image", {f"decode_image{_DECODING}": _decode_any, f"decode_png{_DECODING}": _decoder("PNG")})
+else:
+    serve(
+        "image",
+        {
+            f"decode_image{_DECODING}": lambda *arguments: _in_8_bits(_decode_any(*arguments)),
+            f"decode_png{_DECODING.replace('mode,', 'mode, bool allow_16_bits,')}": _decode_early_png,
+            "decode_jpeg_cuda(Tensor data, int mode, Device device) -> Tensor": _decode_jpeg_to,
+        },
+    )
 serve(
     "image",
     {
         "read_file(str filename) -> Tensor": read_file,
-        "write_file(str filename, Tensor data) -> ()": write_file,
-        f"decode_image{_DECODING}": _decoder("JPEG", "PNG", "WEBP", "GIF"),
-        f"decode_png{_DECODING}": _decoder("PNG"),
+        f"write_file(str filename, Tensor data) -> {'Tensor' if _RELEASE >= (0, 29) else '()'}": write_file,
         f"decode_jpeg{_DECODING}": _decode_jpeg,
         "decode_webp(Tensor encoded_data, int mode) -> Tensor": _decoder("WEBP"),
         "decode_gif(Tensor encoded_data) -> Tensor": _decoder("GIF"),
         "encode_png(Tensor data, int compression_level) -> Tensor": encode_png,
         "encode_jpeg(Tensor data, int quality) -> Tensor": encode_jpeg,
         "decode_jpegs_cuda(Tensor[] encoded_images, int mode, Device device) -> Tensor[]": (
-            lambda files, mode, device: [_decode_jpeg(data, mode).to(device).contiguous() for data in files]
+            lambda files, mode, device: [_decode_jpeg_to(data, mode, device) for data in files]
         ),
         "encode_jpegs_cuda(Tensor[] decoded_images, int quality) -> Tensor[]": (
             lambda pictures, quality: [encode_jpeg(each.cpu(), quality).to(each.device) for each in pictures]

@@ -1,7 +1,7 @@
-"""torchvision's operators. The package itself adds their gradient, autocast and `meta` rules."""
+"""torchvision's operators. The package itself adds their `meta` rules, and from 0.27 on all the others."""
 
-from torchless.extensions.serving import refused, serve
-from torchless.extensions.vision import boxes, deform_conv, roi
+from torchless.extensions.serving import refused, release_of, serve
+from torchless.extensions.vision import boxes, deform_conv, roi, rules
 
 _REGIONS = "Tensor rois, float spatial_scale, SymInt pooled_height, SymInt pooled_width"
 _MAPPED = _REGIONS.replace("rois,", "rois, Tensor channel_mapping,")
@@ -43,3 +43,5 @@ serve(
         "bool aligned) -> Tensor": _no_quantised,
     },
 )
+if release_of("torchvision") < (0, 27):
+    rules.register()
