@@ -38,6 +38,7 @@ lint: $(VENV)/.tools
 record: $(VENV)/.libraries $(REFERENCE)/.extensions
 	TORCHLESS=0 $(REFERENCE)/bin/python -m pytest --record $(ARGS)
 	TORCHLESS=0 $(REFERENCE)/bin/python tools/list_pytorch_names.py
+	TORCHLESS=0 $(REFERENCE)/bin/python tools/record_inventory.py
 	$(BIN)/torchless run tools/aten_schemas.py | TORCHLESS=0 $(REFERENCE)/bin/python tools/aten_schemas.py $(SCHEMAS)
 
 coverage: $(VENV)/.libraries

@@ -4,14 +4,13 @@ from math import e, inf, nan, pi
 from typing import Any
 
 import torch  # as in PyTorch, where libraries have come to write `torch.torch.Tensor`
+import torch._unserved  # first, since it finds the other modules
 import torchless.core.ops
 from torch import _C, _legacy_types, _tensor, _utils, multiprocessing, storage, version
 from torch._gpus import get_device_module
 from torch._legacy_types import set_default_tensor_type
-from torch._refusal import missing_op as _missing_op
 from torch._settings import *
 from torch._streams import Event, Stream
-from torch._submodules import import_on_access
 from torch._symbolic import *
 from torch._tensor_str import set_printoptions
 from torch.autograd import enable_grad, inference_mode, no_grad, set_grad_enabled
@@ -68,21 +67,19 @@ _HOMES |= dict.fromkeys(
     ),
     "amp",
 )
-_HOMES |= dict.fromkeys(("qint8", "quint8", "qint32"), "ao.quantization")
-_submodule = import_on_access(__name__, otherwise=_missing_op(__name__))
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
-        return _submodule(name)
-    return globals().setdefault(name, getattr(_submodule(_HOMES[name]), name))  # where a replay's guard finds it
+        raise AttributeError(name)
+    return globals().setdefault(name, getattr(getattr(torch, _HOMES[name]), name))  # where a replay's guard finds it
 
+
+torch._unserved.add_fallback(torch)
 
 globals().update(_legacy_types.on("cpu") | {kind.__name__: kind for kind in storage.NAMED_TYPES.values()})
 # Last, because these shadow builtins such as `bool`, `sum` and `range`.
 globals().update(_dtypes.BY_NAME | _dtypes.ALIASES | _formats.LAYOUTS | _dispatch.namespace("torch"))
 __all__ = [
-    name
-    for name in (*globals(), *_HOMES)
-    if not name.startswith("_") and name not in ("Any", "import_on_access", "torch", "torchless")
+    name for name in (*globals(), *_HOMES) if not name.startswith("_") and name not in ("Any", "torch", "torchless")
 ]

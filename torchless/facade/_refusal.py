@@ -1,39 +1,28 @@
 """Names that libraries import or test with `isinstance`, for features that torchless lacks."""
 
-from collections.abc import Callable
+from types import GenericAlias
 from typing import Any, NoReturn
 
 from torchless.errors import UnsupportedError
 
 
-class _Refusing(type):
-    """The type of a class that has no instances and no members."""
-
-    _advice: str
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError(f"{cls.__module__}.{cls.__name__} is not supported: {cls._advice}")
-
-    def __getattr__(cls, name: str) -> NoReturn:
-        if name.startswith("_"):
-            raise AttributeError(f"type object {cls.__name__!r} has no attribute {name!r}")
-        raise UnsupportedError(f"{cls.__module__}.{cls.__name__}.{name} is not supported: {cls._advice}")
+def refusal(name: str, advice: str) -> UnsupportedError:
+    return UnsupportedError(f"{name} is not supported by torchless: {advice}")
 
 
-def refusing(module: str, name: str, advice: str) -> type:
-    """A stand-in for a class or a function that raises `UnsupportedError`, with `advice`, when it is used."""
-    return _Refusing(name, (), {"__module__": module, "_advice": advice})
+def refusing(module: str, name: str, advice: str, /, **members: Any) -> type:
+    """A stand-in for a class or a function that raises `UnsupportedError`, with `advice`, when it is used.
+
+    Its type is `type`, so that it can be a base beside any other.
+    """
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise refusal(f"{module}.{name}", advice)
+
+    body = {"__module__": module, "__doc__": str(refusal(name, advice)), "_refuses": True}
+    body |= {"__new__": refuse, "__init__": refuse, "__class_getitem__": classmethod(GenericAlias)}
+    return type(name, (), body | {"__init_subclass__": lambda cls, **options: None} | members)
 
 
 def is_refusing(value: object) -> bool:
-    return isinstance(value, _Refusing)
-
-
-def missing_op(module: str) -> Callable[[str], Any]:
-    """A module-level `__getattr__` for a module of ops, whose error says what can be done."""
-
-    def __getattr__(name: str) -> Any:
-        advice = "" if name.startswith("_") else ". If it is an op of PyTorch's, torchless.register_op can add it"
-        raise AttributeError(f"module {module!r} has no attribute {name!r}{advice}")
-
-    return __getattr__
+    return any("_refuses" in getattr(owner, "__dict__", ()) for owner in (value, type(value)))

@@ -11,7 +11,7 @@ _TOOLKITS = {"cuda": "cuda", "hip": "hip", "rocm": "hip"}
 def __getattr__(name: str) -> str | None:
     """Looking for GPUs loads their drivers, so it waits until a program asks."""
     if name not in _TOOLKITS:
-        raise AttributeError(f"module 'torch.version' has no attribute {name!r}")
+        raise AttributeError(name)
     from torchless.engine.backends import discovery
 
     toolkit = discovery.toolkit()

@@ -42,6 +42,7 @@ class Stream:
 
 
 manual_seed_all = manual_seed
-is_initialized = is_available
+is_initialized = is_current_stream_capturing = is_available
 max_memory_allocated = memory_reserved = max_memory_reserved = memory_allocated
 current_device = current_stream = get_device_name = get_device_properties = synchronize = _needs_a_device
+reset_peak_memory_stats = _needs_a_device

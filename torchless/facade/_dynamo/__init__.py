@@ -4,10 +4,7 @@ from typing import Any
 
 from torch._dynamo import _recompiles, config
 from torch._dynamo.eval_frame import OptimizedModule
-from torch._submodules import import_on_access
 from torch.compiler import _refuse, allow_in_graph, assume_constant_result, disable, is_compiling, list_backends, reset
-
-__getattr__ = import_on_access(__name__)
 
 
 def mark_dynamic(t: Any, index: Any = None, **hints: Any) -> None:

@@ -3,10 +3,8 @@
 from typing import Any
 
 from torch._inductor import config
-from torch._submodules import import_on_access
 from torch.compiler import cudagraph_mark_step_begin
 
-__getattr__ = import_on_access(__name__)
 _MODES: dict[str, dict[str, bool]] = {
     "default": {},
     "lite": {},

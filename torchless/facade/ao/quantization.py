@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch._refusal import refusing
 
 
 class _Stub(nn.Module):
@@ -20,10 +19,3 @@ class QuantStub(_Stub): ...
 
 
 class DeQuantStub(_Stub): ...
-
-
-_ADVICE = "there are no quantised tensors; keep the model in floating point"
-for _name in ("convert", "prepare", "prepare_qat", "quantize_dynamic"):
-    globals()[_name] = refusing(__name__, _name, _ADVICE)
-for _name in ("qint8", "quint8", "qint32"):
-    globals()[_name] = refusing("torch", _name, _ADVICE)  # the name that they are pickled by

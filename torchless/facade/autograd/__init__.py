@@ -1,6 +1,5 @@
 """Automatic differentiation."""
 
-from torch._submodules import import_on_access
 from torch.autograd.anomaly_mode import detect_anomaly, set_detect_anomaly
 from torch.autograd.function import Function
 from torch.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
@@ -22,4 +21,3 @@ __all__ = [
     "set_detect_anomaly",
     "set_grad_enabled",
 ]
-__getattr__ = import_on_access(__name__)

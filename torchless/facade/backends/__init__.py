@@ -8,7 +8,6 @@ import sys
 from types import ModuleType
 
 from torch import _precision
-from torch._submodules import import_on_access
 
 
 class _Backends(ModuleType):
@@ -16,4 +15,3 @@ class _Backends(ModuleType):
 
 
 sys.modules[__name__].__class__ = _Backends
-__getattr__ = import_on_access(__name__)

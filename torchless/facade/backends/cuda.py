@@ -3,7 +3,7 @@
 import functools
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import _precision
 from torch._gpus import is_available as is_built
@@ -30,6 +30,23 @@ def sdp_kernel(**values: Any) -> AbstractContextManager[None]:
 def is_flash_attention_available() -> bool:
     return False
 
+
+class SDPAParams(NamedTuple):
+    query: Any
+    key: Any
+    value: Any
+    attn_mask: Any
+    dropout: float
+    is_causal: bool
+    enable_gqa: bool
+
+
+def can_use_flash_attention(params: SDPAParams, debug: bool = False) -> bool:
+    """Those who ask go on to call PyTorch's kernel by its own name, and there is none of the three here."""
+    return False
+
+
+can_use_efficient_attention = can_use_cudnn_attention = can_use_flash_attention
 
 _math_sdp = {"in_half_precision": False}
 allow_fp16_bf16_reduction_math_sdp = functools.partial(_math_sdp.__setitem__, "in_half_precision")

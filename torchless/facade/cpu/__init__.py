@@ -5,13 +5,11 @@ from typing import Any
 
 import torch
 from torch._streams import StreamContext
-from torch._submodules import import_on_access
 from torchless.core.lazy import fusion
 from torchless.engine import signals
 from torchless.engine.backends.cpu.cpu_device import host
 
 stream = StreamContext
-__getattr__ = import_on_access(__name__)
 
 
 class Stream(torch.Stream):

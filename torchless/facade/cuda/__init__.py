@@ -10,7 +10,6 @@ from torch._gpus import current_device, device_count, is_available, set_device, 
 from torch._streams import GpuEvent as Event
 from torch._streams import GpuStream as Stream
 from torch._streams import StreamContext, current_stream, default_stream, set_stream
-from torch._submodules import import_on_access
 from torch.cuda.graphs import CUDAGraph, graph, graph_pool_handle, is_current_stream_capturing, make_graphed_callables
 from torch.cuda.memory import *
 from torch.cuda.random import *
@@ -19,7 +18,6 @@ from torchless.engine.backends import discovery
 from torchless.errors import OutOfMemoryError
 
 stream = StreamContext
-_submodule = import_on_access(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +85,7 @@ def device_of(obj: torch.Tensor) -> device:
 def __getattr__(name: str) -> Any:
     if name == "default_generators":
         return tuple(default_for(_gpus.resolve(index)) for index in range(device_count()))
-    return _submodule(name)
+    raise AttributeError(name)
 
 
 globals().update(_legacy_types.on("cuda"))

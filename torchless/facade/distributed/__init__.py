@@ -1,11 +1,8 @@
 """Several processes working together. Every backend name is served by MPI."""
 
-from torch._submodules import import_on_access
 from torch.distributed import _mpiexec
 from torch.distributed._buckets import GradBucket
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.distributed_c10d import *
-
-__getattr__ = import_on_access(__name__)
 
 _mpiexec.adopt_environment()

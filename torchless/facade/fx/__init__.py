@@ -1,6 +1,5 @@
 """Trace a module into a graph, edit the graph, and run it as Python."""
 
-from torch._submodules import import_on_access
 from torch.fx._symbolic_trace import Tracer, symbolic_trace, wrap
 from torch.fx.graph import Graph
 from torch.fx.graph_module import GraphModule
@@ -23,4 +22,3 @@ __all__ = [
     "symbolic_trace",
     "wrap",
 ]
-__getattr__ = import_on_access(__name__)

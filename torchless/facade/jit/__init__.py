@@ -33,7 +33,7 @@ def annotate(the_type: Any, the_value: Value) -> Value:
 
 def __getattr__(name: str) -> Any:
     if name != "isinstance":  # which would shadow the builtin in this module
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        raise AttributeError(name)
     return annotations._fits
 
 

@@ -1,9 +1,7 @@
 """`torch.nn.functional`, served from the registry of ops."""
 
-from torch._refusal import missing_op as _missing_op
 from torch.nn._multi_head import _canonical_mask, _none_or_dtype, multi_head_attention_forward  # noqa: F401
 from torch.nn._scaled_products import ScalingType, SwizzleType, scaled_grouped_mm, scaled_mm  # noqa: F401
 from torchless.core.forms.registry import namespace
 
 globals().update(namespace(__name__))
-__getattr__ = _missing_op(__name__)

@@ -1,6 +1,5 @@
 """Optimizers and learning-rate schedules."""
 
-from torch._submodules import import_on_access
 from torch.optim import lr_scheduler
 from torch.optim.adadelta import Adadelta
 from torch.optim.adafactor import Adafactor
@@ -36,4 +35,3 @@ __all__ = [
     "Rprop",
     "lr_scheduler",
 ]
-__getattr__ = import_on_access(__name__)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
+from torch._refusal import is_refusing
 from torchless.errors import UnsupportedError
 
 _QUANTISED = re.compile(r"torch\.(_utils\._rebuild_qtensor|Q\w+Storage|qu?int\w+|per_(tensor|channel)_\w+|ao\.nn\..+)")
@@ -18,7 +19,8 @@ class LackingGlobal(UnsupportedError, pickle.UnpicklingError):
 def _is_lacking(module: str, name: str) -> bool:
     """Found without importing the module, since the file chose it."""
     if module in sys.modules:
-        return not hasattr(sys.modules[module], name.partition(".")[0])
+        owner, member = sys.modules[module], name.partition(".")[0]
+        return not hasattr(owner, member) or is_refusing(getattr(owner, member))
     source = Path(torch.__path__[0], *module.split(".")[1:])
     return not source.is_dir() and not Path(f"{source}.py").exists()
 

@@ -10,6 +10,8 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
+import torch
+from torch._refusal import is_refusing
 from torch.serialization._allowed import Refusal, WeightsUnpickler
 from torch.serialization._lacking import refuse_if_lacking
 from torch.serialization._locations import MAP_LOCATION, restore
@@ -89,10 +91,13 @@ class Reader:
 
         def find_class(unpickler: Any, module: str, name: str) -> Any:
             try:
-                return base.find_class(unpickler, module, name)
+                found = base.find_class(unpickler, module, name)
             except (Refusal, ImportError, AttributeError):
                 refuse_if_lacking(module, name)
                 raise
+            if is_refusing(found) and found not in (torch.qint8, torch.quint8, torch.qint32):
+                refuse_if_lacking(module, name)
+            return found
 
         methods = {"find_class": find_class, "persistent_load": staticmethod(self._persistent_load)}
         unpickler = type("Unpickler", (base,), methods)

@@ -2,11 +2,8 @@
 
 import weakref
 
-from torch._submodules import import_on_access
 from torchless.core.autograd import graph
 from torchless.core.tensor import Tensor
-
-__getattr__ = import_on_access(__name__)
 
 
 def swap_tensors(t1: Tensor, t2: Tensor) -> None:

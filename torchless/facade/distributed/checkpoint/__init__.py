@@ -1,6 +1,5 @@
 """Checkpoints to which each rank writes its shards, and which any number of ranks can load."""
 
-from torch._submodules import import_on_access
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
@@ -13,5 +12,3 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.state_dict_loader import load, load_state_dict
 from torch.distributed.checkpoint.state_dict_saver import async_save, save, save_state_dict
-
-__getattr__ = import_on_access(__name__)

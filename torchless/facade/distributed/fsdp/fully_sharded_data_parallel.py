@@ -3,18 +3,11 @@
 import enum
 from dataclasses import dataclass
 
-from torch._refusal import refusing
-
 __all__ = [
-    "BackwardPrefetch", "CPUOffload", "FullOptimStateDictConfig", "FullStateDictConfig", "FullyShardedDataParallel",
-    "MixedPrecision", "OptimStateDictConfig", "ShardedOptimStateDictConfig", "ShardedStateDictConfig",
+    "BackwardPrefetch", "FullOptimStateDictConfig", "FullStateDictConfig",
+    "OptimStateDictConfig", "ShardedOptimStateDictConfig", "ShardedStateDictConfig",
     "ShardingStrategy", "StateDictConfig", "StateDictType",
 ]  # fmt: skip
-
-_ADVICE = "use fully_shard, which is `fsdp_version: 2` in accelerate's configuration."
-FullyShardedDataParallel = refusing("torch.distributed.fsdp", "FullyShardedDataParallel", _ADVICE)
-CPUOffload = refusing("torch.distributed.fsdp", "CPUOffload", _ADVICE)
-MixedPrecision = refusing("torch.distributed.fsdp", "MixedPrecision", _ADVICE)
 
 
 class StateDictType(enum.Enum):

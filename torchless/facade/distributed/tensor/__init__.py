@@ -1,6 +1,5 @@
 """Tensors that are spread over the ranks of a mesh."""
 
-from torch._submodules import import_on_access
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import _dispatch
 from torch.distributed.tensor._api import DTensor
@@ -15,5 +14,3 @@ from torch.distributed.tensor._factories import (
     zeros,
 )
 from torch.distributed.tensor.placement_types import Partial, Placement, Replicate, Shard
-
-__getattr__ = import_on_access(__name__)

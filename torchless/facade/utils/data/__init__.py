@@ -1,6 +1,5 @@
 """Datasets, samplers and the DataLoader."""
 
-from torch._submodules import import_on_access
 from torch.utils.data._utils.collate import default_collate, default_convert
 from torch.utils.data._utils.worker import get_worker_info
 from torch.utils.data.dataloader import DataLoader, _DatasetKind
@@ -45,4 +44,3 @@ __all__ = [
     "get_worker_info",
     "random_split",
 ]
-__getattr__ = import_on_access(__name__)

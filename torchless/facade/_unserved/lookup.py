@@ -1,0 +1,129 @@
+"""Answers for a name that the facade lacks: another name of something served, a stand-in, or an error that says why."""
+
+import contextlib
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from types import FrameType, ModuleType
+from typing import Any
+
+from torch._refusal import is_refusing
+from torch._unserved import Fallback, add_fallback, askers, inventory, is_ours, policy, swallowed
+from torch._unserved.stand_ins import stand_in
+from torchless.engine.signals import import_whole
+
+_made: dict[tuple[str, str], Any] = {}  # by home, so that all the names of an object give the same one
+
+
+def attribute(module: ModuleType, name: str, asker: FrameType) -> Any:
+    owner, full_name = module.__name__, f"{module.__name__}.{name}"
+    if name == "__all__":
+        return _exported(module)
+    entry = inventory.entries(owner).get(name)
+    if entry is None and not inventory.has_module(full_name):
+        advice = ". If it is an op of PyTorch's, torchless.register_op can add it" * policy.holds_ops(full_name)
+        raise AttributeError(f"module {owner!r} has no attribute {name!r}{advice}", name=name, obj=module)
+    is_former = entry.is_former if entry else inventory.is_former_module(full_name)
+    if reason := _why_absent(full_name, is_former, asker):
+        if askers.is_taking_from_module(asker):  # Python would put its own words in place of an AttributeError's
+            raise swallowed.noted(ImportError(f"cannot import name {name!r} from {owner!r}: {reason}", name=owner))
+        raise swallowed.noted(AttributeError(f"module {owner!r} has no attribute {name!r}: {reason}"))
+    if entry is None:
+        return import_whole(full_name)
+    value = _object(entry.home, full_name)
+    if not is_refusing(value):  # a stand-in stays out of `dir` and `vars`, where programs look for what they can use
+        vars(module)[name] = value
+    return value
+
+
+def _why_absent(name: str, is_former: bool, asker: FrameType) -> str | None:
+    asker = askers.program_frame(asker)
+    if program := policy.withheld_for(name):
+        return f"PyTorch has {name} and torchless does not. It is left out because {program} would take it to work."
+    if (is_former or "._" in name) and not is_ours(asker) and askers.is_probing(asker):
+        return f"PyTorch {'had' if is_former else 'has'} {name} and torchless does not."
+    return None
+
+
+def _object(home: tuple[str, str], shown: str) -> Any:
+    module, name = home
+    if not name or not inventory.has_module(module):
+        owner = import_whole(module)
+        return getattr(owner, name) if name else owner
+    if home not in _made:
+        entry = inventory.entries(module).get(name) or inventory.Entry(home, "value", "", False, False)
+        if entry.home != home:  # an earlier release defined it here
+            return _object(entry.home, shown)
+        places = [home] if entry.kind in ("constant", "settings", "patch") else [home, *inventory.aliases(home)]
+        found = (value for place in places if (value := _served(*place)) is not Fallback)
+        value = next(found, Fallback)
+        _made.setdefault(home, stand_in(entry, shown) if value is Fallback else value)
+    return _made[home]
+
+
+def _served(module: str, name: str) -> Any:
+    if _has_source(module):
+        with contextlib.suppress(ImportError):  # it needs an optional package
+            members = vars(import_whole(module))
+            fallback = members.get("__getattr__")
+            if name in members or not isinstance(fallback, Fallback):
+                value = members.get(name, Fallback)
+            else:
+                value = fallback.served(name)
+            return Fallback if isinstance(value, ModuleType) else value
+    return Fallback
+
+
+def _has_source(module: str) -> bool:
+    folders = sys.modules["torch"].__path__
+    for part in module.split(".")[1:]:
+        if not (spec := PathFinder.find_spec(part, folders)) or not spec.loader:
+            return False
+        folders = spec.submodule_search_locations or []
+    return True
+
+
+def _exported(module: ModuleType) -> list[str]:
+    """What a star import takes."""
+    entries = inventory.entries(module.__name__)
+    names = [name for name, entry in entries.items() if entry.is_exported]
+    names = names or [name for name, entry in entries.items() if not (name.startswith("_") or entry.is_former)]
+    own = [name for name in vars(module) if not name.startswith("_")]
+    return [name for name in dict.fromkeys(own + names) if not policy.withheld_for(f"{module.__name__}.{name}")]
+
+
+def module_spec(name: str, asker: FrameType) -> ModuleSpec | None:
+    if not inventory.has_module(name):
+        return None
+    is_import = asker.f_back is not None and asker.f_back.f_code.co_name == "_find_and_load_unlocked"
+    reason = _why_absent(name, inventory.is_former_module(name), asker)
+    if reason and is_import:
+        raise swallowed.noted(ModuleNotFoundError(f"No module named {name!r}: {reason}", name=name))
+    if reason or (not is_import and "._" in name):  # `find_spec` is a probe, and must not raise
+        return None
+    return ModuleSpec(name, _Loader(), is_package=inventory.is_package(name))  # type: ignore[arg-type]
+
+
+class _Loader:
+    """Makes a module that has only the inventory's names."""
+
+    def create_module(self, spec: ModuleSpec) -> None: ...
+
+    def exec_module(self, module: ModuleType) -> None:
+        add_fallback(module)
+        vars(module)["__dir__"] = lambda: [*vars(module), *_exported(module)]
+        package, _, name = module.__name__.rpartition(".")
+        if (entry := inventory.entries(package).get(name)) and entry.home != (module.__name__, ""):
+            _keep_attribute(sys.modules[package], name)
+
+
+def _keep_attribute(package: ModuleType, name: str) -> None:
+    """Python is about to bind a submodule over the function of the same name, which in PyTorch is bound later."""
+    kind: Any = type(package)
+
+    def ignore_once(self: ModuleType, key: str, value: object) -> None:
+        if key == name:
+            kind.__setattr__(self, "__class__", kind)
+        else:
+            kind.__setattr__(self, key, value)
+
+    package.__class__ = type(kind.__name__, (kind,), {"__setattr__": ignore_once})

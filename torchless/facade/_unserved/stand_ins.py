@@ -1,0 +1,135 @@
+"""Objects that bear what a library does with a name while it is imported, and raise `UnsupportedError` on use."""
+
+import ast
+import builtins
+import enum
+import sys
+import typing
+from collections.abc import Callable
+from types import FunctionType, GenericAlias, SimpleNamespace
+from typing import Any, NoReturn
+
+from torch._refusal import refusal, refusing
+from torch._switches import patcher
+from torch._unserved import askers, policy, swallowed
+from torch._unserved.inventory import Entry
+
+_ADDITIONS = ("add", "append", "extend", "insert", "update", "setdefault", "discard", "clear")
+
+
+def stand_in(entry: Entry, shown: str) -> Any:
+    """`shown` is the name by which the program knows it."""
+    module, name = entry.home
+    details = entry.details.split(",") if entry.details else []
+    match entry.kind:
+        case "function":
+            return _function(module, name, shown)
+        case "class":
+            return _class(module, name, shown, details)
+        case "enum":
+            return enum.Enum(name, details, module=module)
+        case "error":
+            return type(name, (getattr(builtins, entry.details, Exception),), {"__module__": module})
+        case "typevar":
+            return typing.TypeVar(name)
+        case "constant":
+            return ast.literal_eval(entry.details)
+        case "settings":
+            pairs = (each.split("=") for each in details)
+            return SimpleNamespace(**{key: ast.literal_eval(value) for key, value in pairs})
+        case "patch":
+            return patcher(vars(sys.modules[module]))
+    return Value(module, name, shown)
+
+
+def _refuse(module: str, shown: str) -> NoReturn:
+    raise swallowed.noted(refusal(shown, policy.advice(module, shown)))
+
+
+def _unchanged(target: Any, *args: Any, **kwargs: Any) -> Any:
+    return target
+
+
+def _function(module: str, name: str, shown: str) -> Callable[..., Any]:
+    is_inert = policy.is_inert(module)
+
+    def decorate(target: Any) -> Any:
+        """What the decorator would have made refuses in its turn."""
+        if is_inert:
+            return target
+        label = f"{shown}, which decorates {getattr(target, '__name__', 'a function')},"
+        make = _class if isinstance(target, type) else _function
+        return make(module, getattr(target, "__name__", name), label)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        is_definition = len(args) == 1 and isinstance(args[0], FunctionType | type)
+        if "register" in name:
+            if is_inert:
+                return args[0] if is_definition else _unchanged
+        elif (when := askers.decorating(sys._getframe(1))) == "next":
+            return decorate
+        elif when == "now" and args:
+            return decorate(args[0])
+        if is_inert and "." in name and askers.is_importing(sys._getframe(1)):  # such as `Observer.with_args(...)`
+            return Value(module, name, shown)
+        _refuse(module, shown)
+
+    function.__module__, function.__qualname__, function.__name__ = module, name, name.rpartition(".")[2]
+    function.__doc__ = str(refusal(shown, policy.advice(module, shown)))
+    vars(function)["_refuses"] = True
+    return function
+
+
+def _class(module: str, name: str, shown: str, members: list[str] | None = None) -> type:
+    def new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        if policy.is_inert(module) and askers.is_importing(sys._getframe(1)):  # a default, or an entry of a table
+            return Value(module, name, shown)
+        _refuse(module, shown)
+
+    body = {each: staticmethod(_function(module, f"{name}.{each}", f"{shown}.{each}")) for each in members or ()}
+    return refusing(module, name, policy.advice(module, shown), **body, __new__=new)
+
+
+class Value:
+    """Stands for a table, a flag, a type's alias or an instance. It can be named and passed on, and not read."""
+
+    _refuses = True
+
+    def __init__(self, module: str, name: str, shown: str) -> None:
+        self.__module__, self.__qualname__, self._shown = module, name, shown
+
+    def __repr__(self) -> str:
+        return f"<{self._shown}, which torchless does not serve>"
+
+    def __reduce__(self) -> str:
+        return self.__qualname__
+
+    def _use(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse(self.__module__, self._shown)
+
+    __call__ = __bool__ = __iter__ = __len__ = __contains__ = __index__ = __float__ = __fspath__ = _use
+    __enter__ = __exit__ = __lt__ = __le__ = __gt__ = __ge__ = __add__ = __radd__ = _use
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if policy.is_inert(self.__module__):
+            if name in _ADDITIONS or "register" in name:
+                return lambda *args, **kwargs: _unchanged
+            if askers.is_importing(sys._getframe(1)):
+                return _function(self.__module__, f"{self.__qualname__}.{name}", f"{self._shown}.{name}")
+        self._use()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not policy.is_inert(self.__module__):
+            self._use()
+
+    def __getitem__(self, key: Any) -> Any:
+        if not self.__qualname__.lstrip("_")[:1].isupper() or self.__qualname__.isupper():
+            self._use()
+        return GenericAlias(self, key)  # type: ignore[arg-type]  # it is named as a type is
+
+    def __or__(self, other: Any) -> Any:
+        return typing.Union[self, other]  # noqa: UP007
+
+    __ror__ = __or__
