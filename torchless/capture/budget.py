@@ -50,7 +50,9 @@ class Account:
 
     def allows_attempt(self, timing: "Timing") -> bool:
         """A signature's first run also plans its launches, so savings are not reckoned from that one."""
-        return self._on_credit > 0 or timing.runs >= (2 if self._balance > 0 else self._patience)
+        if self._on_credit > 0 or (self._balance > 0 and timing.runs > 1):
+            return True
+        return timing.runs >= self._patience and not timing.has_lost
 
     def attempted(self, seconds: float) -> None:
         self._patience = _FIRST_PATIENCE if self._on_credit > 0 or self._balance > 0 else 2 * self._patience
@@ -71,10 +73,11 @@ class Account:
 class Timing:
     """What the calls of one signature take. Now and then a trial has them run as Python and then replayed."""
 
-    __slots__ = ("_interval", "_trial", "hits", "lost", "python", "runs", "until_trial")
+    __slots__ = ("_interval", "_trial", "has_lost", "hits", "lost", "python", "runs", "until_trial")
 
     def __init__(self) -> None:
         self.python, self.runs = math.inf, 0  # the quickest run of its Python, and how many there were
+        self.has_lost = False  # a trial
         self.restart()
 
     def restart(self, interval: int = _FIRST_TRIAL) -> None:
@@ -101,6 +104,6 @@ class Timing:
         if not python or len(replayed) < len(python):  # another thread may have just ended one
             return None
         saved = self.hits * (_NOISE * min(python) - min(replayed)) - self.lost
-        self.python = min(python)
+        self.python, self.has_lost = min(python), saved < 0
         self.restart(self._interval * _TRIAL_GROWTH)
         return saved

@@ -42,11 +42,11 @@ _class_refusals: weakref.WeakKeyDictionary[type, dict[Hashable, int]] = weakref.
 class _Signature:
     """What is known of the calls with the same layouts and simple values as arguments."""
 
-    __slots__ = ("losses", "may_inherit", "misses", "refusals", "replays", "survey", "surveys", "timing", "wait")
+    __slots__ = ("may_inherit", "misses", "refusals", "replays", "survey", "surveys", "timing", "wait")
 
     def __init__(self, wait: int) -> None:
         self.wait = wait  # calls until the next attempt
-        self.misses = self.refusals = self.surveys = self.losses = 0
+        self.misses = self.refusals = self.surveys = 0
         self.may_inherit = True  # the survey of another signature, or of another module of the class
         self.replays: list[Replay] = []
         self.survey: Survey | None = None
@@ -144,7 +144,6 @@ class Site:
             self._account.lost_trial(-saved)
             self._decline(key, signature, Reason("takes less time as Python than its guard and replay do"))
             self._forget(key, signature)
-            signature.losses += 1
         return result
 
     def _miss(self, key: Hashable, signature: _Signature | None, call: Call, records: bool, lost: float = 0.0) -> Any:
@@ -253,7 +252,7 @@ class Site:
         return {} if self._class is None else _class_refusals.setdefault(self._class, {})
 
     def _put_off(self, signature: _Signature) -> None:
-        signature.wait = _FIRST_WAIT << 2 * (signature.refusals + signature.losses)
+        signature.wait = _FIRST_WAIT << 2 * signature.refusals
         signature.refusals += 1
         signature.survey, signature.surveys = None, 0
 

@@ -16,8 +16,9 @@ from torchless.core.primitives.pinning import pin
 from torchless.core.primitives.transfer import from_array
 from torchless.core.tensor import Tensor, devices, dtypes, wrap
 from torchless.core.tensor.layout import packed
-from torchless.core.tensor.storage import Storage, borrow, pinned
+from torchless.core.tensor.storage import Storage, borrow, on_block, pinned
 from torchless.engine.backends.cpu.host_memory import host_block
+from torchless.engine.backends.cpu.mapped_parts import Mapping
 from torchless.files.holders import SNAPSHOT
 from torchless.files.mapping import map_file
 
@@ -53,6 +54,11 @@ def of(tensor: Tensor) -> UntypedStorage:
 def on_memory(memory: Any) -> UntypedStorage:
     """A storage on anything that has the buffer protocol."""
     return handle(borrow(np.frombuffer(memory, np.uint8)), devices.CPU)
+
+
+def _on_file(descriptor: int, nbytes: int, shared: bool) -> UntypedStorage:
+    memory = map_file(descriptor, nbytes, shared)
+    return on_memory(memory) if shared else handle(on_block(Mapping(memory)), devices.CPU)
 
 
 def _memory_file(nbytes: int) -> int:
@@ -98,7 +104,7 @@ class UntypedStorage:
                 if not shared:
                     raise RuntimeError(f"file <{filename}> size <{size}> is smaller than the mapping size <{nbytes}>")
                 os.ftruncate(descriptor, nbytes)
-            result = on_memory(map_file(descriptor, nbytes, shared)) if nbytes else cls()
+            result = _on_file(descriptor, nbytes, shared) if nbytes else cls()
             if shared:
                 result.filename = filename
                 keep_descriptor(result._storage, os.dup(descriptor))
@@ -140,6 +146,8 @@ class UntypedStorage:
         if index.step not in (None, 1) or self.device is not devices.CPU:
             raise RuntimeError("only a CPU storage can be sliced, and only with a step of 1")
         self._storage.fix()
+        if type(self._storage.block) is Mapping:
+            return handle(on_block(self._storage.block.part(index)), devices.CPU)
         return on_memory(fusion.expose(self._storage).array[: self.nbytes()][index])
 
     def __setitem__(self, index: Any, value: int) -> None:

@@ -139,8 +139,12 @@ pinned: weakref.WeakSet[Storage] = weakref.WeakSet()
 
 def borrow(memory: np.ndarray) -> Storage:
     """A CPU storage on outside memory, given as a flat array of bytes."""
-    storage = Storage(host, memory.nbytes)
+    return on_block(host_block(memory))
+
+
+def on_block(block: Block) -> Storage:
+    storage = Storage(host, block.size)
     storage.exposed = True
     storage.fix()
-    storage.block = host_block(memory)
+    storage.block = block
     return storage

@@ -41,13 +41,13 @@ def hold_memory_for(finish: Callable[[], Any]) -> None:
     HostBlock.__del__ = staticmethod(finish)  # type: ignore[attr-defined]
 
 
-def _address(array: np.ndarray) -> int:
+def address_of(array: np.ndarray) -> int:
     return int(array.__array_interface__["data"][0])
 
 
 def host_block(array: np.ndarray) -> HostBlock:
     """Wrap bytes that already exist."""
-    return HostBlock(SharedAddress(_address(array)), array.nbytes, array)
+    return HostBlock(SharedAddress(address_of(array)), array.nbytes, array)
 
 
 def new_block(size: int) -> HostBlock:
@@ -55,6 +55,6 @@ def new_block(size: int) -> HostBlock:
         padded = np.empty(size + _ALIGNMENT, np.uint8)
     except (ValueError, OverflowError) as error:
         raise MemoryError(str(error)) from None
-    address = _address(padded)
+    address = address_of(padded)
     skipped = -address % _ALIGNMENT
     return HostBlock(address + skipped, size, padded[skipped : skipped + size])
