@@ -1,7 +1,7 @@
 """What `importlib.metadata` reports for `torch` while torchless is on."""
 
 import os
-from importlib.metadata import Distribution
+from importlib.metadata import PathDistribution
 from pathlib import Path
 
 from torchless.hook.location import FACADE
@@ -10,17 +10,11 @@ TORCH_RELEASE = "2.13.0"
 TORCH_VERSION = f"{TORCH_RELEASE}+torchless"
 
 
-def core_metadata(version: str, summary: str) -> str:
-    return f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\nSummary: {summary}\n"
+class FacadeDistribution(PathDistribution):
+    """It has a folder on disk, since PyInstaller copies that."""
 
-
-class FacadeDistribution(Distribution):
-    def read_text(self, filename: str) -> str | None:
-        files = {
-            "METADATA": core_metadata(TORCH_VERSION, "PyTorch's API, served by torchless"),
-            "top_level.txt": "torch\n",
-        }
-        return files.get(filename)
+    def __init__(self) -> None:
+        super().__init__(Path(__file__).with_name("torch.dist-info"))
 
     def locate_file(self, path: str | os.PathLike[str]) -> Path:
         parts = Path(path).parts

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from importlib.metadata import Distribution
 from pathlib import Path
 
-from torchless.hook.metadata import TORCH_RELEASE, core_metadata
+from torchless.hook.metadata import TORCH_RELEASE
 
 # The last patch of PyTorch 2.0, 2.1 and so on.
 _LAST_PATCHES = (1, 2, 2, 1, 1, 1, 0, 1, 0, 1, 0, 0, 1, 0, 1, 0, 0)
@@ -86,7 +86,7 @@ def write_archives(folder: Path, versions: Iterable[str]) -> None:
     for version in versions:
         name, wheel = f"torch-{version}-py3-none-any.whl", _zipped(_dist_info(version))
         source = {
-            "PKG-INFO": core_metadata(version, _SUMMARY).encode(),
+            "PKG-INFO": _metadata(version).encode(),
             "pyproject.toml": _PYPROJECT.encode(),
             "backend.py": _BACKEND.format(wheel=name).encode(),
             name: wheel,
@@ -95,8 +95,12 @@ def write_archives(folder: Path, versions: Iterable[str]) -> None:
         (folder / f"torch-{version}.tar.gz").write_bytes(_tarred(f"torch-{version}", source))
 
 
+def _metadata(version: str) -> str:
+    return f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\nSummary: {_SUMMARY}\n"
+
+
 def _dist_info(version: str, **more: str) -> dict[str, bytes]:
-    folder, texts = f"torch-{version}.dist-info", {"METADATA": core_metadata(version, _SUMMARY), "WHEEL": _WHEEL}
+    folder, texts = f"torch-{version}.dist-info", {"METADATA": _metadata(version), "WHEEL": _WHEEL}
     files = {f"{folder}/{name}": text.encode() for name, text in (texts | more).items()}
     record = "".join(f"{name},sha256={_digest(content)},{len(content)}\n" for name, content in files.items())
     return files | {f"{folder}/RECORD": f"{record}{folder}/RECORD,,\n".encode()}

@@ -60,6 +60,20 @@ class _Loader(SourceFileLoader):
         add_fallback(module)
 
 
+class _AroundLoader:
+    """The same for a loader of another kind, as in a frozen application."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        add_fallback(module)
+
+
 class Finder:
     """Finds the submodules of `torch`, on disk or else in the inventory."""
 
@@ -72,6 +86,8 @@ class Finder:
             return import_whole("torch._unserved.lookup").module_spec(name, sys._getframe(1))
         if type(spec.loader) is SourceFileLoader:
             spec.loader = _Loader(name, spec.loader.path)
+        else:
+            spec.loader = _AroundLoader(spec.loader)  # type: ignore[assignment]
         return spec
 
 

@@ -1,0 +1,3 @@
+"""Takes the place of the hook for PyTorch."""
+
+hiddenimports = ["torchless"]
