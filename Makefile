@@ -4,6 +4,7 @@ VENV ?= .venv
 REFERENCE ?= .venv-reference
 NEWEST_PYTHON ?= python3.15
 NEWEST := .venv-newest
+LOWEST := .venv-lowest
 # Where PyTorch publishes its CPU builds. The default one for Linux brings several GB of CUDA.
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 TORCH := torch==2.13.0
@@ -12,6 +13,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 .PHONY: demo test test-opencl test-newest-python lint record coverage sweep opinfo fuzz conformance-slice check-installs clean
+.PHONY: test-lowest test-lowest-slice check-releases check-frozen
 .PHONY: check-kernels oclgrind check-ranks check-nodes benchmark-ranks
 
 demo: $(VENV)/.libraries
@@ -28,6 +30,21 @@ test-opencl: $(VENV)/.tools
 # torch.compile reads bytecode, which changes with every Python.
 test-newest-python: $(NEWEST)/.ready
 	$(NEWEST)/bin/python -m pytest tests/capture $(ARGS)
+
+# The lowest versions that we declare. Today's Hugging Face libraries reject them, so their tests are left out.
+test-lowest: $(LOWEST)/.ready
+	$(LOWEST)/bin/python -m pytest --numprocesses auto --maxprocesses 4 \
+		--ignore tests/training/test_training.py --ignore tests/tools $(ARGS)
+
+test-lowest-slice: $(LOWEST)/.ready
+	$(LOWEST)/bin/python -m pytest $(patsubst %,tests/tensor/test_%.py,numpy_releases sharing serialization) \
+		tests/engine/test_blas.py tests/extensions $(ARGS)
+
+check-releases: $(VENV)/.tools
+	.ci/check-releases $(BIN)/python $(ARGS)
+
+check-frozen:
+	PYTHON=$(PYTHON) .ci/check-frozen
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check
@@ -87,7 +104,7 @@ check-installs:
 	PYTHON=$(PYTHON) .ci/check-installs
 
 clean:
-	rm -rf $(VENV) $(REFERENCE) $(NEWEST) dist out.png
+	rm -rf $(VENV) $(LOWEST) $(REFERENCE) $(NEWEST) dist out.png
 
 $(VENV)/.libraries: pyproject.toml examples/requirements.txt
 	$(PYTHON) -m venv $(VENV)
@@ -104,6 +121,14 @@ $(VENV)/.tools: $(VENV)/.libraries tests/requirements.txt
 $(NEWEST)/.ready: pyproject.toml
 	$(NEWEST_PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/pip install --quiet --editable . pytest pytest-timeout
+	touch $@
+
+$(LOWEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet --no-compile --editable '.[mpi]' pytest pytest-timeout pytest-xdist pillow \
+		$$(sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",.*/\1==\2/p' $<)
+	$(LOWEST)/bin/torchless install
+	$(LOWEST)/bin/pip install --quiet --no-compile torchvision==0.16.0 torchaudio==2.1.0
 	touch $@
 
 # A wheel that pip finds on disk (PIP_FIND_LINKS) saves the download.

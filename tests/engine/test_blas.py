@@ -11,7 +11,8 @@ import torch
 from torchless.engine.backends.cpu import blas
 from torchless.engine.backends.cpu.cpu_device import host
 
-numpy_threads = getattr(ctypes.CDLL(np._core._multiarray_umath.__file__), "scipy_openblas_get_num_threads64_", None)
+CORE, PREFIX = (np.core, "") if np.__version__.startswith("1.") else (np._core, "scipy_")
+numpy_threads = getattr(ctypes.CDLL(CORE._multiarray_umath.__file__), f"{PREFIX}openblas_get_num_threads64_", None)
 pytestmark = pytest.mark.skipif(numpy_threads is None, reason="numpy has another BLAS")
 SIDES = [24, 90, 150]  # one call, bands of rows, and a batch
 

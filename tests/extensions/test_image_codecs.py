@@ -7,7 +7,17 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image, ImageFile
-from torchvision.io import decode_image, decode_png, encode_jpeg, encode_png, read_file, read_image, write_png
+from releases import RELEASE, since
+from torchvision.io import (
+    ImageReadMode,
+    decode_image,
+    decode_png,
+    encode_jpeg,
+    encode_png,
+    read_file,
+    read_image,
+    write_png,
+)
 
 import torch
 
@@ -45,6 +55,7 @@ def patched_animation(disposal):
     return saved(frames[0], "GIF", save_all=True, append_images=frames[1:], disposal=disposal, transparency=2)
 
 
+MODES = {**ImageReadMode.__members__, "RGBA": ImageReadMode.RGB_ALPHA}
 ALL, OPAQUE = ("UNCHANGED", "GRAY", "GRAY_ALPHA", "RGB", "RGBA"), ("UNCHANGED", "GRAY", "RGB")
 FILES = {
     **{f"png_{count}x{bits}": (png(count, bits), ALL) for count in (1, 2, 3, 4) for bits in (8, 16)},
@@ -63,9 +74,22 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_decoding(name, expect):
     data, modes = FILES[name]
-    expect({mode: decode_image(data, mode).numpy() for mode in modes})
+    if RELEASE < 20 and name.endswith(("x16", "gamma")):
+        pytest.skip("needs torchvision 0.20")
+    expect({mode: decode_image(data, MODES[mode]).numpy() for mode in modes})
 
 
+@pytest.mark.skipif(RELEASE >= 20, reason="later releases give uint16")
+def test_early_releases_read_16_bits_only_when_asked():
+    data = png(1, 16)
+    pixels = torch.ops.image.decode_png(data, 0, True)
+    assert pixels.dtype is torch.int32
+    assert pixels[0].tolist() == np.array(Image.open(io.BytesIO(data.numpy().tobytes()))).tolist()
+    with pytest.raises(RuntimeError, match="8 bits"):
+        decode_image(data)
+
+
+@since(18)
 @pytest.mark.parametrize("format", ["PNG", "JPEG"])
 def test_exif_orientation(format, expect):
     for orientation in range(9):
@@ -75,20 +99,21 @@ def test_exif_orientation(format, expect):
 
 def test_encoding_and_files(tmp_path, expect):
     picture = torch.from_numpy(PIXELS[..., :3]).permute(2, 0, 1)
-    write_png(picture[:1], tmp_path / "é.png")
-    expect([read_image(tmp_path / "é.png"), decode_png(encode_png(picture)).stride()])
+    write_png(picture[:1], str(tmp_path / "é.png"))
+    expect([read_image(str(tmp_path / "é.png")), decode_png(encode_png(picture)).stride()])
     expect(decode_image(encode_jpeg(picture, 60)))
-    expect.raises(lambda: read_file(tmp_path / "absent.png"))
+    expect.raises(lambda: read_file(str(tmp_path / "absent.png")))
     expect.raises(lambda: encode_png(picture.float()))
     expect.raises(lambda: decode_png(encode_jpeg(picture)))
     expect.raises(lambda: decode_image(encode_png(picture)[:60]))
-    expect.raises(lambda: decode_image(encode_jpeg(picture), "RGBA"))
+    expect.raises(lambda: decode_image(encode_jpeg(picture), MODES["RGBA"]))
 
 
 def inserted(data, at, content):
     return torch.cat([data[:at], as_tensor(content), data[at:]])
 
 
+@since(18)
 def test_only_the_first_exif_block_turns_a_picture(expect):
     (exif := Image.Exif())[0x0112] = 6
     xmp, gray = b'<rdf:Description tiff:Orientation="6"/>', PICTURE.convert("L")

@@ -1,6 +1,7 @@
 """torchvision runs unmodified on the operators that torchless serves for it."""
 
 import pytest
+from releases import since
 from torchvision import ops
 from torchvision.models.feature_extraction import create_feature_extractor
 from torchvision.transforms import v2
@@ -51,6 +52,7 @@ def test_suppression(device, expect):
     expect.raises(lambda: ops.nms(many, scores[1:], 0.5))
 
 
+@since(17)
 def test_the_packages_own_autocast_and_meta_rules_apply(expect):
     x, rois = torch.randn(2, 18, 7, 9).bfloat16(), torch.tensor(REGIONS)
     with torch.autocast("cpu"):
@@ -65,6 +67,7 @@ def test_the_packages_own_autocast_and_meta_rules_apply(expect):
     expect.raises(lambda: ops.nms(rois[:, 1:].to("meta"), rois[:, 0].to("meta"), 0.5))
 
 
+@since(27)
 def test_rotated_boxes(device, expect):
     turned = torch.cat([torch.rand(6, 2) * 4, torch.rand(6, 2) * 5 + 1, torch.randn(6, 1) * 90], 1)
     square = torch.tensor([[2.0, 2, 2, 2, 0], [2, 2, 2, 2, 90], [4, 2, 2, 2, 0], [3, 2, 2, 2, 0], [2, 2, 0, 2, 0]])
@@ -83,6 +86,7 @@ def test_deformable_convolution(moved, device, expect):
     expect.raises(lambda: ops.deform_conv2d(x, offset, weight))
 
 
+@since(17)
 def test_transforms_and_feature_extraction(expect):
     picture = torch.randint(256, (3, 20, 24), dtype=torch.uint8)
     steps = [v2.ToImage(), v2.Resize(9), v2.Resize(13, v2.InterpolationMode.BICUBIC), v2.RandomCrop(8)]

@@ -51,7 +51,7 @@ def binomial(stream: Twister, count: np.ndarray, chance: np.ndarray) -> np.ndarr
 
 
 def gamma(stream: Twister, shape: np.ndarray) -> np.ndarray:
-    result = np.where(shape >= 0, shape, np.float64(math.nan))
+    result = np.where(shape >= 0, shape.astype(np.float64), math.nan)
     _sample_into(result, (shape > 0) & (shape < math.inf), stream, "gamma", shape)
     return result
 
