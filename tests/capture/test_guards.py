@@ -534,6 +534,15 @@ def test_asking_for_a_devices_module_does_not_stop_a_replay():
     settled(lambda x: x * torch.get_device_module("cpu").device_count(), torch.ones(2))
 
 
+def test_asking_for_names_that_are_absent_or_imported_late_does_not_stop_a_replay():
+    def function(x):
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        return x * (hasattr(torch, "npu") + hasattr(torch.backends, "other") + isinstance(x, FullyShardedDataParallel))
+
+    settled(function, torch.ones(2))
+
+
 def test_like_layers_put_off_their_attempts_once_two_are_declined():
     class Layer(torch.nn.Module):
         def __init__(self, counts):

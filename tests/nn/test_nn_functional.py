@@ -127,3 +127,15 @@ ERRORS = {
 @pytest.mark.parametrize("name", ERRORS)
 def test_bad_arguments_raise(name, expect):
     expect.raises(ERRORS[name])
+
+
+@pytest.mark.parametrize("fill", [3.3, -9999.9, 1000000.1])
+def test_norms_of_equal_values_are_zero(fill, device, expect):
+    x = torch.full((2, 8, 12, 8), fill).to(device)
+    expect(F.layer_norm(x, x.shape[1:]), rtol=0, atol=0)
+    expect(F.group_norm(x, 2), rtol=0, atol=0)
+
+
+def test_a_group_norm_of_equal_values_is_zero_with_channels_last():
+    """PyTorch's own is not."""
+    assert not F.group_norm(torch.full((2, 8, 12, 8), -9999.9).contiguous(memory_format=torch.channels_last), 2).any()

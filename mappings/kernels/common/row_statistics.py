@@ -81,7 +81,15 @@ def statistics(k: Kernel, scale: Array, mean: Array, source: Array, eps: UOp, *,
         return k.settle(total / k.settle(math.prod([*outer, width]), dtype))
 
     with k.teams(rows) as row:
-        centre = average(lambda *at: source[*row, *at]) if centred else UOp.const(0, dtype)
+        centre = UOp.const(0, dtype)
+        if centred:  # Summed as offsets from the first value, equal values give exactly their mean.
+            first = k.fold(
+                "sum",
+                dtype,
+                [size.minimum(1) if isinstance(size, UOp) else min(size, 1) for size in (*outer, width)],
+                lambda *at: source[*row, *at],
+            )
+            centre = k.settle(first + average(lambda *at: source[*row, *at] - first))
         variance = average(lambda *at: (source[*row, *at] - centre).square())
         with k.leader():
             mean[row], scale[row] = centre, 1 / (variance + eps).sqrt()
@@ -116,12 +124,12 @@ def statistics_across(
             total = k.fold("sum", dtype, [channels], lambda at: totals[group * channels + at])
             return k.settle(total / k.settle(channels * pixels, dtype))
 
-        with k.loop(width) as at:
-            centres[at] = 0
+        with k.loops([count, channels]) as (group, at):
+            centres[group * channels + at] = source[image, first + group, 0, 0].cast(dtype) if centred else 0
         if centred:
             add_up(lambda value: value)
             with k.loop(count) as group:
-                centre = average(group)
+                centre = k.settle(centres[group * channels] + average(group))
                 with k.loop(channels) as at:
                     centres[group * channels + at] = centre
         add_up(UOp.square)

@@ -34,7 +34,8 @@ LARGEST_ARRAY = 1 << 16  # bytes, which each call compares
 
 # Their code is not followed. Ours reports what it does to storages, and the others only read their arguments.
 _TRUSTED_PACKAGES = tuple(f"torchless.{layer}." for layer in ("core", "engine", "capture", "mappings"))
-_TRUSTED_MODULES = {"torch._submodules", "torch.profiler._recorder", "torchless.module_paths", "torchless.errors"}
+_TRUSTED_PACKAGES += ("torch._unserved.",)
+_TRUSTED_MODULES = {"torch._refusal", "torch.profiler._recorder", "torchless.module_paths", "torchless.errors"}
 _TRUSTED_LIBRARIES = {"abc", "inspect", "re", "typing", "typing_extensions", "annotationlib"}
 _TRUSTED_MODULES |= _TRUSTED_LIBRARIES
 _PURE_MODULES = (math, cmath, operator, itertools, functools, collections, types, bisect)

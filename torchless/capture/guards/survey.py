@@ -22,7 +22,7 @@ _OBSTACLES = {
     "torchless.core.autograd.backward": "runs a backward pass",
     "torchless.core.autograd.handles": "registers a hook",
 }
-_STEADY_ENGINE = ("torchless.engine.backends.discovery", "torchless.engine.compiled")
+_STEADY_ENGINE = ("torchless.engine.backends.discovery", "torchless.engine.compiled", "torchless.engine.signals")
 _IMPORTING_AGAIN = ("_handle_fromlist", "ModuleSpec.parent")
 _CHANCE_ERRORS = (MemoryError, OutOfMemoryError, KeyboardInterrupt)
 _SHOWING_ADDRESSES = ("identity", "hash", "text", "remainder")
