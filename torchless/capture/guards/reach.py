@@ -415,6 +415,9 @@ class Reach:
             self._refuse(place, "a module, all of whose members it may read")
         self._members_of(type(module))
         self.guard.require(place, "len({0}) == {1}", table, len(table))
+        if object_kinds.is_trusted_module(type(fallback := table.get("__getattr__")).__module__):
+            # The facade's fallback is not followed, but calls the module's own function, which is.
+            self._look_up(vars(fallback), "__wrapped__", f"{table.get('__name__')}.__getattr__")
         for name in self.names.intersection(table):
             if name not in ("__spec__", "__loader__", "__builtins__"):
                 self._look_up(table, name, f"{table.get('__name__')}.{name}", self._sources.get(place))

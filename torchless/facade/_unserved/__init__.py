@@ -19,13 +19,13 @@ class Fallback:
     """The `__getattr__` of every module of `torch`. It tries the module's own, its submodules, then the inventory."""
 
     def __init__(self, module: ModuleType) -> None:
-        self._module, self._own = module, vars(module).get("__getattr__")
+        self._module, self.__wrapped__ = module, vars(module).get("__getattr__")
 
     def served(self, name: str) -> Any:
         """What the module has code for, or else `Fallback` itself."""
-        if self._own:
+        if self.__wrapped__:
             try:
-                return self._own(name)
+                return self.__wrapped__(name)
             except AttributeError as error:
                 if error.args != (name,):
                     raise
