@@ -53,3 +53,22 @@ def test_optimizers_group_their_tensors(expect):
             [params, [], [None, *params[1:]]], with_indices
         )
         expect(dict(groups))
+
+
+def test_enumerations_of_the_compiled_core_convert_to_their_numbers(expect):
+    enumerations = [
+        torch.nn.attention.SDPBackend,
+        F.ScalingType,
+        F.SwizzleType,
+        torch.profiler.ProfilerActivity,
+        torch._C._functorch.TransformType,
+        torch.Tag,
+    ]
+    for enumeration in enumerations:
+        members = sorted(enumeration.__members__.items())
+        expect([f"{name} {int(each)} {each.value} {range(30)[each]} {isinstance(each, int)}" for name, each in members])
+    expect(int(torch.distributed.ReduceOp.MAX))
+
+
+def test_amp_is_ruled_out_only_without_a_gpu():
+    assert torch.cuda.amp.common.amp_definitely_not_available() is not torch.cuda.is_available()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar
 
+from torchless.core.dispatch.native_enum import NativeEnum
 from torchless.core.dispatch.schema import Call, Schema
 from torchless.errors import UnsupportedError
 
@@ -22,12 +22,13 @@ COMPOSITE = "composite"
 NUMBERS_AS_TENSORS = "numbers_as_tensors"
 """Among the tags: a number is passed for a tensor, though there is an overload for numbers."""
 
-Tag = enum.Enum(
+Tag = NativeEnum(  # type: ignore[call-arg]
     "Tag",
     "core cudagraph_unsafe data_dependent_output dynamic_output_shape flexible_layout generated inplace inplace_view "
     "maybe_aliasing_or_mutating needs_contiguous_strides needs_exact_strides needs_fixed_stride_order "
     "nondeterministic_bitwise nondeterministic_seeded out out_variant pointwise pt2_compliant_tag reduction view_copy",
     module="torch",
+    start=0,
 )
 
 implementations: dict[str, Callable[..., Any]] = {}

@@ -1,13 +1,15 @@
 """What libraries ask before they take a path that `vmap` or `jvp` could not follow."""
 
-import enum
 from typing import NamedTuple
 
 from torchless.core.dispatch import state
 from torchless.core.dispatch.batching import Batch, Batched
+from torchless.core.dispatch.native_enum import NativeEnum
 from torchless.core.tensor import Tensor
 
-TransformType = enum.Enum("TransformType", "Torch Vmap Grad Jvp Functionalize")
+
+class TransformType(NativeEnum):
+    Torch, Vmap, Grad, Jvp, Functionalize = range(5)
 
 
 class _Interpreter(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -16,11 +15,12 @@ from torch import Tensor
 from torch.distributed._groups import Group, GroupMember, place_in, resolve
 from torch.distributed._staging import Staged, reduced_as, source, target
 from torch.distributed._work import Disagreement, Work
+from torchless.core.dispatch.native_enum import NativeEnum
 
 NOTHING = np.empty(0, np.uint8)
 
 
-class ReduceOp(enum.Enum):
+class ReduceOp(NativeEnum):
     SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR, BXOR = range(8)
 
 

@@ -1,20 +1,20 @@
 """Products of float8 matrices, with the way of scaling named."""
 
-import enum
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._refusal import refusing
+from torchless.core.dispatch.native_enum import NativeEnum
 from torchless.core.tensor import Tensor, dtypes
 from torchless.errors import UnsupportedError
 
 
-class ScalingType(enum.Enum):
+class ScalingType(NativeEnum):
     TensorWise, RowWise, BlockWise1x16, BlockWise1x32, BlockWise1x128, BlockWise128x128 = range(6)
 
 
-class SwizzleType(enum.Enum):
+class SwizzleType(NativeEnum):
     NO_SWIZZLE, SWIZZLE_32_4_4 = range(2)
 
 

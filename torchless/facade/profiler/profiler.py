@@ -12,9 +12,14 @@ from typing import Any
 
 from torch.profiler._events import Average, Averages, Event
 from torch.profiler._recorder import Recorder
+from torchless.core.dispatch.native_enum import NativeEnum
 from torchless.engine.backends import discovery
 
-ProfilerActivity = enum.Enum("ProfilerActivity", ["CPU", "XPU", "MTIA", "CUDA", "HPU", "PrivateUse1"], start=0)
+
+class ProfilerActivity(NativeEnum):
+    CPU, XPU, CUDA, HPU, MTIA, PrivateUse1 = range(6)
+
+
 ProfilerAction = enum.Enum("ProfilerAction", ["NONE", "WARMUP", "RECORD", "RECORD_AND_SAVE"], start=0)
 _RECORDING = (ProfilerAction.RECORD, ProfilerAction.RECORD_AND_SAVE)
 

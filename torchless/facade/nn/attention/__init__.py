@@ -1,13 +1,14 @@
 """Choosing among PyTorch's attention kernels. They all compute the same values, and torchless has one for them all."""
 
 import contextlib
-import enum
 from collections.abc import Iterator
+
+from torchless.core.dispatch.native_enum import NativeEnum
 
 __all__ = ["SDPBackend", "sdpa_kernel"]
 
 
-class SDPBackend(enum.Enum):
+class SDPBackend(NativeEnum):
     ERROR = -1
     MATH = 0
     FLASH_ATTENTION = 1
