@@ -128,6 +128,12 @@ def test_a_build_from_source_gets_a_placeholder(installer):
     assert installer.install("built") == {"built-1", "torch-2.13.0+torchless"}
 
 
+def test_a_build_can_import_torch_although_pip_hides_site_packages():
+    hide = "import site, sys; sys.path[:] = [folder for folder in sys.path if folder not in site.getsitepackages()]"
+    result = run_python("-c", f"{hide}; import torch; print(torch.ones(2).sum().item())", TORCHLESS="1")
+    assert result.stdout == "2.0\n", result.stderr
+
+
 def test_any_other_version_can_be_claimed(installer):
     installer.set_up("--claim", "2.99.0")
     assert installer.install("torch==2.99.0") == {"torch-2.99.0+torchless"}

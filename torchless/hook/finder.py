@@ -2,7 +2,7 @@
 
 import os
 import sys
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 
 from torchless.hook.extensions import is_hidden, look_for
 from torchless.hook.location import BINARY_MODULES, FACADE
@@ -13,11 +13,21 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 
+def _reach_dependencies() -> None:
+    """pip takes site-packages off the path while it builds a package, whose setup.py may import torch."""
+    if "tinygrad" not in sys.modules and not PathFinder.find_spec("tinygrad"):
+        import site
+
+        folders = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
+        sys.path += [folder for folder in folders if PathFinder.find_spec("tinygrad", [folder])]
+
+
 class _FacadeLoader(SourceFileLoader):
     def exec_module(self, module: "ModuleType") -> None:
         """Loading makes many objects and no garbage, so the collector's passes would only slow it."""
         import gc
 
+        _reach_dependencies()
         was_collecting = gc.isenabled()
         gc.disable()
         try:

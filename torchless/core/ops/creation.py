@@ -152,7 +152,7 @@ def _from_data(data: Any, dtype: dtypes.dtype | None, device: devices.device) ->
     target = dtype or inferred
     try:
         if _NUMPY_WRAPS and target._kind == "i" and target is not dtypes.int64:
-            _require_range(np.array(data), np.iinfo(target._numpy))
+            _require_range(np.array(data), np.iinfo(target._name))
         with np.errstate(over="ignore"):
             values = np.array(data, dtypes.computed(target)._numpy)
             values = values.astype(target._numpy or values.dtype, copy=False)
