@@ -101,3 +101,11 @@ def test_a_forward_derivative_of_a_custom_op_is_refused():
 def test_the_kernels_of_aten_cannot_be_replaced():
     with pytest.raises(NotImplementedError, match="TorchDispatchMode"):
         torch.library.Library("aten", "IMPL").impl("mm", torch.add, "CPU")
+
+
+def test_a_tensor_may_default_to_none_without_being_optional(expect):
+    @torch.library.custom_op("trial::shifted", mutates_args=())
+    def shifted(x: torch.Tensor, offset: torch.Tensor = None) -> torch.Tensor:
+        return x + (1 if offset is None else offset)
+
+    expect([shifted(x := torch.ones(2)), shifted(x, x * 3), shifted._init_fn.__name__])

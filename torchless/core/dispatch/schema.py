@@ -73,7 +73,7 @@ class Argument:
             raise RuntimeError(f"cannot read {text.strip()!r} as an argument of a schema")
         self._element, alias, optional, length, optional_list, self.name, default = parts.groups()
         self._is_list, self._element_is_optional = length is not None, bool(optional)
-        self._is_optional = bool(optional_list if self._is_list else optional)
+        self._is_optional = bool(optional_list if self._is_list else optional) or default == "None"
         self.N, self.kwarg_only = int(length) if length else None, kwarg_only
         self.type = f"{self._element}{optional}{'[]' * self._is_list}{optional_list}"
         sets = frozenset(re.findall(r"\w+", alias or ""))

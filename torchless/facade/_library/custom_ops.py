@@ -38,6 +38,7 @@ class CustomOpDef:
     def __init__(self, operator: Operator, function: Function) -> None:
         functools.update_wrapper(self, function)
         self._opoverload = self.default = operator
+        self._init_fn = function
         self._name, self._signature = operator._schema.name, inspect.signature(function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,1 +1,1 @@
-"""What float models need of PyTorch's quantisation, so that they can be built and run."""
+"""Dynamic quantisation, and what float models need of the rest, so that they can be built and run."""

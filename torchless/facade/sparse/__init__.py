@@ -11,7 +11,8 @@ from torch.sparse._coo import SparseTensor, from_parts, to_sparse
 __all__ = ["addmm", "mm", "sum"]
 
 SparseSemiStructuredTensor, SparseSemiStructuredTensorCUSPARSELT = (
-    refusing(__name__, f"SparseSemiStructuredTensor{kind}", "keep the weight dense") for kind in ("", "CUSPARSELT")
+    refusing(__name__, f"SparseSemiStructuredTensor{kind}", "keep the weight dense", _DEFAULT_ALG_ID=0)
+    for kind in ("", "CUSPARSELT")
 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torchless.core.autograd import backward, graph
@@ -38,13 +39,21 @@ def sweep(
         states = _at_once(mode, backwards, rows.unflatten(0, (len(sizes), -1)), weight, bias, *state)
         later = states[:-1] if backwards else states[1:]
         return later[:, :, 0].flatten(0, 1), states[0 if backwards else -1].unbind(1)
+
+    def advance(from_input: Tensor, state: State) -> State:
+        state = step(mode, from_input, F.linear(state[0], weight, bias), state)
+        return state if projection is None else (F.linear(state[0], projection), state[1])
+
+    return stepwise(advance, backwards, sizes, rows, state)
+
+
+def stepwise(
+    advance: Callable[[Tensor, State], State], backwards: bool, sizes: list[int], rows: Tensor, state: State
+) -> tuple[Tensor, State]:
     order, outputs = slice(None, None, -1 if backwards else 1), []
     for from_input in rows.split(sizes)[order]:
         count = len(from_input)
-        running = tuple(part[:count] for part in state)
-        running = step(mode, from_input, F.linear(running[0], weight, bias), running)
-        if projection is not None:
-            running = F.linear(running[0], projection), running[1]
+        running = advance(from_input, tuple(part[:count] for part in state))
         outputs.append(running[0])
         state = running if count == sizes[0] else tuple(ops.cat([new, old[count:]]) for new, old in zip(running, state))
     return ops.cat(outputs[order]), state

@@ -148,10 +148,13 @@ class RNNBase(_Recurrent):
         widths = (self.proj_size or self.hidden_size, self.hidden_size)[: 2 if self.mode == "LSTM" else 1]
         return self._first_state(hx, like, [(len(self._all_weights), *batch, width) for width in widths])
 
-    def _run_padded(self, input: Tensor, hx: Any) -> tuple[Tensor, State]:
-        self._check_features(input, 2, 3)
+    def _check_input_dtype(self, input: Tensor) -> None:
         if input.dtype != self.weight_hh_l0.dtype and not torch.is_autocast_enabled(input.device.type):
             raise ValueError(f"input must have the type {self.weight_hh_l0.dtype}, got type {input.dtype}")
+
+    def _run_padded(self, input: Tensor, hx: Any) -> tuple[Tensor, State]:
+        self._check_features(input, 2, 3)
+        self._check_input_dtype(input)
         if input.dim() == 2:
             state = tuple(part[:, None] for part in self.__start(hx, input, ()))
             output, state = self.__run(input, [1] * len(input), state)
@@ -183,13 +186,13 @@ class RNNBase(_Recurrent):
             outputs = []
             for direction in self._directions:
                 start = tuple(part[len(finals)] for part in state)
-                output, final = self.__sweep(f"_l{layer}{direction}", rows, sizes, start, backwards=bool(direction))
+                output, final = self._sweep_layer(f"_l{layer}{direction}", rows, sizes, start, backwards=bool(direction))
                 outputs.append(output)
                 finals.append(final)
             rows = torch.cat(outputs, 1)
         return rows, tuple(torch.stack(parts) for parts in zip(*finals))
 
-    def __sweep(
+    def _sweep_layer(
         self, suffix: str, rows: Tensor, sizes: list[int], state: State, backwards: bool
     ) -> tuple[Tensor, State]:
         roles = "weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr"
