@@ -72,3 +72,14 @@ def test_enumerations_of_the_compiled_core_convert_to_their_numbers(expect):
 
 def test_amp_is_ruled_out_only_without_a_gpu():
     assert torch.cuda.amp.common.amp_definitely_not_available() is not torch.cuda.is_available()
+
+
+def test_quantised_dtypes_are_dtypes(expect):
+    kinds = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2)
+    expect([[str(kind), isinstance(kind, torch.dtype), kind.itemsize, kind.is_floating_point] for kind in kinds])
+    expect([[torch.iinfo(kind).min, torch.iinfo(kind).max] for kind in kinds[:3]])
+
+
+def test_normal_takes_scalar_tensors_beside_a_size(expect):
+    expect(torch.normal(torch.tensor(1.0), torch.tensor(2.0), (3,), device="cpu"))
+    expect.raises(lambda: torch.normal(torch.ones(3), 1.0, (3,)))

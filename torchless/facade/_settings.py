@@ -24,6 +24,7 @@ __all__ = [
     "set_flush_denormal",
     "set_num_interop_threads",
     "set_num_threads",
+    "set_vital",
     "typename",
     "use_deterministic_algorithms",
 ]
@@ -117,4 +118,9 @@ def set_float32_matmul_precision(precision: str) -> None:
 
 def set_flush_denormal(mode: bool) -> bool:
     """Returns whether the mode is supported, which it is not."""
+    return False
+
+
+def set_vital(name: str, attribute: str, value: str) -> bool:
+    """Earlier releases noted this for a report at exit, if that was asked for. torchdata calls it."""
     return False

@@ -122,7 +122,8 @@ def normal(
     **options: Any,
 ) -> Tensor:
     tensors = [value for value in (mean, std) if isinstance(value, Tensor)]
-    if not tensors and size is not None:
+    if size is not None and not any(each.ndim or each.requires_grad for each in tensors):
+        mean, std = (value.item() if isinstance(value, Tensor) else value for value in (mean, std))
         return _new_sample([size], sampling.normal_, mean, std, generator=generator, out=out, **options)
     if not tensors or size is not None or options:
         raise TypeError("normal() received an invalid combination of arguments - give a tensor, or numbers and a size")

@@ -24,7 +24,7 @@ class dtype:
         self._numpy = np.dtype(name) if name == "bool" or hasattr(np, name) else None  # numpy 1 has no np.bool
         self.itemsize = itemsize
         self.is_floating_point, self.is_complex = kind == "f", kind == "c"
-        self.is_signed = kind != "b" and not name.startswith("uint") and name != "float8_e8m0fnu"
+        self.is_signed = kind != "b" and not name.startswith(("uint", "quint")) and name != "float8_e8m0fnu"
         BY_NAME[name] = self
 
     @property
@@ -67,6 +67,8 @@ for _name in (
 for _bits in range(1, 8):  # as in PyTorch, labels for quantisers, with no arithmetic
     dtype(f"int{_bits}", "i", 1, f"Int{_bits}")
     dtype(f"uint{_bits}", "i", 1, f"UInt{_bits}")
+for _label in ("QInt8", "QUInt8", "QInt32", "QUInt4x2", "QUInt2x4"):  # libraries list them among the dtypes
+    dtype(_label.lower(), "i", 4 if _label == "QInt32" else 1, _label)
 
 ALIASES = {"half": float16, "float": float32, "double": float64, "short": int16, "int": int32, "long": int64}
 ALIASES |= {"chalf": complex32, "cfloat": complex64, "cdouble": complex128}

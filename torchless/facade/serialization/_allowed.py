@@ -62,7 +62,6 @@ def _built_in() -> dict[str, Any]:
     rebuilders = [_tensor._rebuild_from_type_v2, torch.serialization._get_layout]
     classes = [*_CONTAINERS, complex, torch.device, torch.Tensor, torch.nn.Parameter, TypedStorage, UntypedStorage]
     classes += [*NAMED_TYPES.values(), *_legacy_types.on("cpu").values(), *_legacy_types.on("cuda").values()]
-    classes += [torch.qint8, torch.quint8, torch.qint32]  # a configuration may name one, and hold no such tensor
     named = _by_name(rebuilders + classes)
     # By the names that they stand under, since programs replace them.
     named |= {f"torch._utils.{name}": each for name, each in vars(_utils).items() if name.startswith("_rebuild_")}

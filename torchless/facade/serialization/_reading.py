@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-import torch
 from torch._refusal import is_refusing
 from torch.serialization._allowed import Refusal, WeightsUnpickler
 from torch.serialization._lacking import refuse_if_lacking
@@ -95,7 +94,7 @@ class Reader:
             except (Refusal, ImportError, AttributeError):
                 refuse_if_lacking(module, name)
                 raise
-            if is_refusing(found) and found not in (torch.qint8, torch.quint8, torch.qint32):
+            if is_refusing(found):
                 refuse_if_lacking(module, name)
             return found
 

@@ -186,7 +186,9 @@ class RNNBase(_Recurrent):
             outputs = []
             for direction in self._directions:
                 start = tuple(part[len(finals)] for part in state)
-                output, final = self._sweep_layer(f"_l{layer}{direction}", rows, sizes, start, backwards=bool(direction))
+                output, final = self._sweep_layer(
+                    f"_l{layer}{direction}", rows, sizes, start, backwards=bool(direction)
+                )
                 outputs.append(output)
                 finals.append(final)
             rows = torch.cat(outputs, 1)
