@@ -24,12 +24,17 @@ import torch
 
 Inventory = dict[str, dict[str, str]]  # module, name, and the entry that describes it
 
+_ROOT = Path(torch.__file__).parent
 _FOLDER = Path(__file__).parents[1] / "torchless/facade/_unserved"
 # Scripts, test suites, vendored packages, and the depths of the compiler and the exporters.
 _LEFT_OUT = re.compile(
     r".*\.(__main__|_?examples?|benchmarks|_?vendor(ed)?)\b|torch\.(ops|classes|_numpy|_native|_C\._VariableFunctions)\b"
     r"|torch\.(testing\._internal|onnx\._internal|_export\.(db|serde)|_dynamo\.(polyfills|repro))\."
     r"|torch\._inductor\.(codegen|kernel|fx_passes|autoheuristic|template_heuristics|heuristics|analysis|runtime\.\w+)\."
+)
+# What a private module in these merely imports is left out too.
+_DEPTHS = re.compile(
+    r"torch\.(_inductor|_dynamo|_export|_functorch\.\w+|_higher_order_ops|ao|onnx|fx|export|distributed)\."
 )
 _CONSTANT = re.compile(r"None|True|False|-?\d[\d.e+-]*|'[\w.:-]{0,40}'")
 _ABOUT_THE_BUILD = re.compile(r"HAS_|AVAILABLE|^_?(IS|USE|TEST)_|VERSION|_HOME|_PATH")
@@ -44,10 +49,13 @@ def _is_torch(module: object) -> bool:
     return isinstance(module, str) and module.partition(".")[0] == "torch"
 
 
+def _sources() -> list[str]:
+    paths = (path.relative_to(_ROOT.parent).with_suffix("") for path in sorted(_ROOT.rglob("*.py")))
+    return [".".join(path.parts).removesuffix(".__init__") for path in paths]
+
+
 def _modules() -> dict[str, ModuleType]:
-    root = Path(torch.__file__).parent
-    for path in sorted(root.rglob("*.py")):
-        name = ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
+    for name in _sources():
         if not _LEFT_OUT.match(name):
             with contextlib.suppress(Exception, SystemExit):  # it needs a package or a device that is not here
                 importlib.import_module(name)
@@ -98,6 +106,8 @@ def _description(name: str, value: object) -> str:
         return f":error({next(base for base in value.__mro__ if base.__module__ == 'builtins').__name__})"
     if issubclass(value, enum.Enum) or isinstance(getattr(value, "__members__", None), dict):
         return f":enum({','.join(name.strip(',') for name in value.__members__)})"
+    if value in _BASES:
+        return f":class({','.join(name for name in dir(value) if not name.startswith('__'))})"
     bases = [base for base in value.__mro__ if _is_torch(base.__module__) and base not in _BASES]
     members = {name for base in bases for name in vars(base) if _is_public(name)}
     if len(members) > 30 or not _is_public(f"{value.__module__}.{name}"):  # then only those that need no instance
@@ -129,7 +139,7 @@ def inventory() -> Inventory:
 
     def entry(module: str, name: str, value: object) -> str | None:
         origin, everywhere = _origin(value), places.get(id(value), [(module, name)])
-        is_plain_import = not (_is_public(module) or hasattr(modules[module], "__path__") or module.count(".") < 2)
+        is_plain_import = _DEPTHS.match(module) and not (_is_public(module) or hasattr(modules[module], "__path__"))
         if origin and not _is_torch(origin[0]) and origin[0] != "builtins":
             is_at_hand = origin[0].partition(".")[0] in {*sys.stdlib_module_names, "numpy"}
             if not (is_at_hand and _is_public(module)):
@@ -158,7 +168,13 @@ def inventory() -> Inventory:
         found[module] = {
             name: "*" * (name in exported) + name + each for name, each in entries.items() if each is not None
         }
-    return found
+    # A CPU build lacks the binary's functions for GPUs, which its stubs list.
+    for name in re.findall(
+        r"^def (_(?:cuda|cudnn|mps|xpu)_\w+)", (_ROOT / "_C/__init__.pyi").read_text(), re.MULTILINE
+    ):
+        found["torch._C"].setdefault(name, name)
+    left_out = (name for name in _sources() if _LEFT_OUT.match(name) and name.rpartition(".")[0] in found)
+    return found | {"torch.classes": {}} | {f"!{name}": {} for name in left_out}
 
 
 def _additions(pythons: list[str]) -> Inventory:
@@ -168,7 +184,7 @@ def _additions(pythons: list[str]) -> Inventory:
         release, other = json.loads(subprocess.check_output([python, __file__, "--print"]).splitlines()[-1])
         mark = "~" * (torch.__version__ > release)
         for module, entries in other.items():
-            if mark and not _is_public(module) and module.count(".") > 2:
+            if module.startswith("!") or (mark and not _is_public(module) and module.count(".") > 2):
                 continue
             if module not in known:
                 known[module] = {}
@@ -185,7 +201,7 @@ def _write(name: str, found: Inventory) -> None:
     wrapper = textwrap.TextWrapper(120, break_long_words=False, break_on_hyphens=False)
     paragraphs = (
         "\n".join([module, *wrapper.wrap(" ".join(entry for _, entry in sorted(found[module].items())))])
-        for module in sorted(found, key=lambda module: module.lstrip("~"))
+        for module in sorted(found, key=lambda module: module.lstrip("~!"))
     )
     (_FOLDER / name).write_text("\n\n".join(paragraphs) + "\n")
 

@@ -9,6 +9,14 @@ class UnloadableLibraryError(UnsupportedError, OSError):
     """A binary for PyTorch. Packages that can do without theirs catch `OSError`."""
 
 
+class UnsupportedImportError(UnsupportedError, ImportError):
+    """Raised while a module is imported. Programs that can do without that module catch `ImportError`."""
+
+
+class UnsupportedAttributeError(UnsupportedError, AttributeError):
+    """Raised in code that is ready for a name to be missing."""
+
+
 class DeviceError(RuntimeError):
     """The device that `TORCHLESS_DEVICE` asks for is unknown or unusable."""
 

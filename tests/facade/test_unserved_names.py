@@ -35,7 +35,7 @@ def test_every_recorded_name_imports(tmp_path):
 
         count = 0
         for name in (heading.lstrip("~") for heading in inventory._paragraphs()):
-            if name and not policy.withheld_for(name) and "tensorboard" not in name:
+            if name.startswith("torch") and not policy.withheld_for(name) and "tensorboard" not in name:
                 module = importlib.import_module(name)
                 for member in inventory.entries(name):
                     if not policy.withheld_for(f"{name}.{member}"):
@@ -114,7 +114,7 @@ def test_stand_ins_bear_what_libraries_do_while_imported():
     class Settings:
         wrapper: Wrapper | None = None
         reference: RRef[int] | None = None
-        chosen: None | QConfigAny | list[QConfigAny] = default_qconfig
+        chosen: int | QConfigAny | list[QConfigAny] = default_qconfig
 
     assert Wrapper is torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel
     assert issubclass(Mine, Wrapper)
@@ -174,8 +174,40 @@ def test_a_private_name_is_there_only_for_code_that_cannot_do_without():
         message = str(error)
     assert "PyTorch has torch._C._jit_pass_inline and torchless does not" in message
     with torch.no_grad():
-        from torch._C import _jit_pass_inline  # noqa: F811
+        from torch._C import _jit_pass_inline
     assert _jit_pass_inline is torch._C._jit_pass_inline
+
+
+def test_code_that_can_do_without_gets_the_error_that_it_expects(tmp_path):
+    program = """
+        import torch
+        try:
+            import library
+        except ImportError as error:
+            print(type(error).__name__)
+        try:
+            torch.cuda.temperature()
+        except AttributeError as error:
+            print(type(error).__name__)
+    """
+    result = run(tmp_path, program, library="import torch.distributed.rpc; torch.distributed.rpc.get_worker_info()")
+    assert result.stdout.split() == ["UnsupportedImportError", "UnsupportedAttributeError"], result.stderr
+
+
+def test_names_of_other_releases():
+    from torch.compiler import nonstrict_trace  # since 2.14
+    from torch.onnx import dynamo_export  # gone from 2.13
+
+    assert callable(nonstrict_trace)
+    assert callable(dynamo_export)
+    assert not hasattr(torch.onnx, "dynamo_export")
+
+
+def test_what_stays_absent_says_that_pytorch_has_it(tmp_path):
+    with pytest.raises(ModuleNotFoundError, match=r"PyTorch has torch\.testing\._internal\.common_utils and"):
+        import torch.testing._internal.common_utils  # noqa: F401
+    errors = run(tmp_path, "import torch; torch.nn.Parameter().int_repr()").stderr
+    assert "PyTorch has torch.Tensor.int_repr and torchless does not" in errors
 
 
 def test_a_withheld_name_says_who_asks():

@@ -6,7 +6,7 @@ from typing import Any
 import torch  # as in PyTorch, where libraries have come to write `torch.torch.Tensor`
 import torch._unserved  # first, since it finds the other modules
 import torchless.core.ops
-from torch import _C, _legacy_types, _tensor, _utils, multiprocessing, storage, version
+from torch import _C, _implied_imports, _legacy_types, _tensor, _utils, multiprocessing, storage, version
 from torch._gpus import get_device_module
 from torch._legacy_types import set_default_tensor_type
 from torch._settings import *
@@ -17,6 +17,7 @@ from torch.autograd import enable_grad, inference_mode, no_grad, set_grad_enable
 from torch.autograd.anomaly_mode import is_anomaly_enabled
 from torch.autograd.grad_mode import is_grad_enabled, is_inference_mode_enabled
 from torch.compiler import compile
+from torch.compiler import disable as _disable_dynamo
 from torch.random import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
 from torch.storage import TypedStorage, is_storage
 from torch.torch_version import __version__

@@ -9,7 +9,15 @@ import torch
 from torchless.core.ops import joining
 from torchless.core.tensor import Tensor
 
-__all__ = ["ExceptionWrapper", "_flatten_dense_tensors", "_get_device_index", "_unflatten_dense_tensors"]
+__all__ = [
+    "ExceptionWrapper",
+    "_flatten_dense_tensors",
+    "_get_all_device_indices",
+    "_get_available_device_type",
+    "_get_device_index",
+    "_unflatten_dense_tensors",
+    "is_compiling",
+]
 
 
 class ExceptionWrapper:
@@ -54,3 +62,15 @@ def _get_device_index(device: Any, optional: bool = False, allow_cpu: bool = Fal
     from torch.cuda import current_device, is_available
 
     return current_device() if is_available() else -1
+
+
+def _get_available_device_type() -> str | None:
+    return "cuda" if torch.cuda.is_available() else None
+
+
+def _get_all_device_indices() -> list[int] | None:
+    return list(range(torch.cuda.device_count())) or None
+
+
+def is_compiling() -> bool:
+    return torch.compiler.is_compiling()

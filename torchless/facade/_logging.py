@@ -13,3 +13,7 @@ def set_logs(
     is_all = any(others.get(name) is not None and others[name] <= logging.DEBUG for name in ("dynamo", "all"))
     reports.set_log("graph_breaks", graph_breaks or is_all)
     reports.set_log("recompiles", recompiles or recompiles_verbose or is_all)
+
+
+def getArtifactLogger(module_qname: str, artifact_name: str) -> logging.Logger:
+    return logging.getLogger(f"{module_qname}.__{artifact_name}")

@@ -1,6 +1,7 @@
 """Sets a module's switches for the length of a block."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +22,9 @@ def patcher(switches: dict[str, Any]) -> Callable[..., Any]:
     """A settings module's `patch`, which takes a name and a value, a dictionary, or keywords."""
 
     def patch(first: Any = (), second: Any = None, **keywords: Any) -> Any:
-        return switched(switches, dict({first: second} if isinstance(first, str) else first, **keywords))
+        values = dict({first: second} if isinstance(first, str) else first, **keywords)
+        for name in values.keys() - switches.keys():  # PyTorch's other settings get their defaults on first use
+            getattr(sys.modules[switches["__name__"]], name)
+        return switched(switches, values)
 
     return patch

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from torchless.core.forms import registry, torch_function
+from torchless.core.tensor import Tensor
 
 
 def is_tensor_like(inp: object) -> bool:
@@ -78,3 +79,8 @@ class TorchFunctionMode:
 class BaseTorchFunctionMode(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **(kwargs or {}))
+
+
+def get_default_nowrap_functions() -> set[Callable[..., Any]]:
+    """Reads of a tensor's fields, whose results a subclass's `__torch_function__` leaves as they are."""
+    return {Tensor._base.__get__, Tensor.grad.__get__, Tensor._grad.__get__}

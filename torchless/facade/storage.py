@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import copyreg
 import io
+import sys
 from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
@@ -13,6 +14,7 @@ from torchless.core.ops import creation
 from torchless.core.primitives import untyped_storage
 from torchless.core.primitives.untyped_storage import UntypedStorage
 from torchless.core.tensor import Tensor, dtypes
+from torchless.errors import UnsupportedError
 
 _FORWARDED = ("_cdata", "data_ptr", "device", "filename", "get_device", "is_cuda", "is_pinned", "is_shared", "nbytes")
 
@@ -41,6 +43,17 @@ class TypedStorage:
     @classmethod
     def from_file(cls, filename: str, shared: bool = False, size: int = 0) -> TypedStorage:
         return cls(wrap_storage=UntypedStorage.from_file(filename, shared, size * cls.dtype.itemsize))
+
+    @classmethod
+    def from_buffer(cls, buffer: Any, byte_order: str = "native", count: int = -1, offset: int = 0) -> TypedStorage:
+        """A copy of the bytes."""
+        if byte_order not in ("native", sys.byteorder) and cls.dtype.itemsize > 1:
+            raise UnsupportedError("A storage is read only in this machine's byte order. Swap the bytes with numpy.")
+        data = bytearray(buffer)[offset:]
+        size = len(data) if count < 0 else count * cls.dtype.itemsize
+        if size > len(data) or size % cls.dtype.itemsize:
+            raise ValueError(f"{len(data)} bytes do not hold the {cls.dtype} values that were asked for")
+        return cls(wrap_storage=untyped_storage.on_memory(data[:size]))
 
     def __getattr__(self, name: str) -> Any:
         if name not in _FORWARDED:

@@ -67,3 +67,15 @@ def _cuda_getCurrentRawStream(index: int) -> int:
     from torch.cuda import current_stream
 
     return current_stream(index).cuda_stream  # type: ignore[attr-defined]
+
+
+def _cuda_clearCublasWorkspaces() -> None:
+    """Workspaces come from the pool that `empty_cache` trims."""
+
+
+def _get_privateuse1_backend_name() -> str:
+    return "privateuseone"
+
+
+def _is_tracing() -> bool:
+    return False

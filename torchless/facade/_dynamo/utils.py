@@ -1,5 +1,6 @@
 """What libraries ask before they call `torch.compile`."""
 
+import contextlib
 import functools
 import warnings
 
@@ -13,3 +14,8 @@ def is_compile_supported(device_type: str) -> bool:
 @functools.cache
 def warn_once(msg: str, stacklevel: int = 1) -> None:
     warnings.warn(msg, stacklevel=stacklevel + 1)
+
+
+def disable_cache_limit() -> contextlib.AbstractContextManager[None]:
+    """No setting limits recordings."""
+    return contextlib.nullcontext()

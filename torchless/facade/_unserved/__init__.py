@@ -3,6 +3,7 @@
 This file is all that `import torch` loads: the inventory is read when a name is first missed.
 """
 
+import atexit
 import sys
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import FrameType, ModuleType
@@ -44,7 +45,7 @@ class Fallback:
             pass
         elif (value := self.served(name)) is not Fallback:
             return value
-        elif name == "__all__" or not name.startswith("__"):
+        elif name == "__all__" or not name.endswith("__"):
             return import_whole("torch._unserved.lookup").attribute(self._module, name, asker)
         raise AttributeError(f"module {self._module.__name__!r} has no attribute {name!r}")
 
@@ -89,6 +90,12 @@ class Finder:
         else:
             spec.loader = _AroundLoader(spec.loader)  # type: ignore[assignment]
         return spec
+
+
+@atexit.register  # and not `sys.excepthook`, which belongs to the program
+def _explain_failure() -> None:
+    if getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1"):
+        import_whole("torch._unserved.swallowed").explain(sys.last_value)
 
 
 sys.meta_path.insert(0, Finder)

@@ -2,10 +2,14 @@
 
 import dis
 import itertools
+import sys
+import traceback
 from functools import lru_cache
 from types import CodeType, FrameType
 
-_ABSENCE_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError", "Exception", "BaseException"}
+from torch._unserved import is_ours
+
+_ABSENCE_ERRORS = ("ImportError", "ModuleNotFoundError", "AttributeError", "Exception", "BaseException", "")  # or bare
 _STATEMENTS = ("IMPORT_NAME", "IMPORT_FROM", "LOAD_ATTR", "LOAD_METHOD")
 
 
@@ -13,6 +17,14 @@ def program_frame(frame: FrameType) -> FrameType:
     """The first frame, from this one outwards, that is not of the import system."""
     while frame.f_back and frame.f_code.co_filename.startswith("<frozen importlib"):
         frame = frame.f_back
+    return frame
+
+
+def user_frame() -> FrameType:
+    """The innermost frame that is neither ours nor the import system's."""
+    frame = sys._getframe(1)
+    while frame.f_back and is_ours(frame):
+        frame = program_frame(frame.f_back)
     return frame
 
 
@@ -37,6 +49,14 @@ def is_importing(frame: FrameType) -> bool:
     return frame.f_code.co_name == "<module>" and getattr(frame.f_globals.get("__spec__"), "_initializing", False)
 
 
+def is_inside_import(frame: FrameType) -> bool:
+    return any(is_importing(each) for each, _ in traceback.walk_stack(frame))
+
+
+def expects_attribute_error(frame: FrameType) -> bool:
+    return _asks(frame.f_code, frame.f_lasti) or "AttributeError" in _caught(frame.f_code, frame.f_lasti)
+
+
 def is_probing(frame: FrameType) -> bool:
     """Whether it is ready for the name to be missing: `hasattr`, `getattr` with a default, `find_spec`, or a `try`."""
     return _is_probe(frame.f_code, frame.f_lasti)
@@ -44,10 +64,15 @@ def is_probing(frame: FrameType) -> bool:
 
 @lru_cache(1024)
 def _is_probe(code: CodeType, offset: int) -> bool:
-    current = _current(code, offset)
-    if current.opname in _STATEMENTS:
-        return _catches_absence(code, offset)
+    if _current(code, offset).opname in _STATEMENTS:
+        return not _caught(code, offset).isdisjoint(_ABSENCE_ERRORS)
+    return _asks(code, offset)
+
+
+@lru_cache(1024)
+def _asks(code: CodeType, offset: int) -> bool:
     # A call starts at the same place in the source as the expression that gives its function.
+    current = _current(code, offset)
     callee = {each.argval for each in _instructions(code) if "LOAD" in each.opname and _start(each) == _start(current)}
     return bool(callee & {"hasattr", "find_spec"}) or ("getattr" in callee and current.arg == 3)
 
@@ -56,17 +81,22 @@ def _start(instruction: dis.Instruction) -> object:
     return instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
 
 
-def _catches_absence(code: CodeType, offset: int) -> bool:
+@lru_cache(1024)
+def _caught(code: CodeType, offset: int) -> set[object]:
+    """The names in the first `except` clause of each `try` around an instruction. A bare one gives `""`."""
     for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
         if entry.start <= offset < entry.end:
+            outer = _caught(code, entry.target) if entry.target > offset else set()
             first, *handler = (each for each in _instructions(code) if each.offset >= entry.target)
-            if first.opname == "PUSH_EXC_INFO":
-                clause = list(itertools.takewhile(lambda each: each.opname.startswith(("LOAD", "BUILD")), handler))
-                is_bare = handler[0].opname == "POP_TOP"
-                if is_bare or any(each.argval in _ABSENCE_ERRORS for each in clause):
-                    return True
-            return entry.target > offset and _catches_absence(code, entry.target)
-    return False
+            if first.opname != "PUSH_EXC_INFO":
+                return outer
+            clause = itertools.takewhile(lambda each: each.opname.startswith(("LOAD", "BUILD")), handler)
+            return outer | (
+                {""}
+                if handler[0].opname == "POP_TOP"
+                else {each.argval for each in clause if "CONST" not in each.opname}
+            )
+    return set()
 
 
 def decorating(frame: FrameType) -> str | None:

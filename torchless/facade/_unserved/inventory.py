@@ -7,6 +7,7 @@ Each paragraph of the text files is a module, followed by its entries:
     name=module[:original]    the same object as that one. `module:` is the module itself
     *name                     it is in `__all__`
     ~name                     only earlier releases have it. A module may be marked so too
+    !module                   it is too deep inside PyTorch to be offered, and its names are not listed
 """
 
 import re
@@ -44,8 +45,12 @@ def is_former_module(module: str) -> bool:
     return f"~{module}" in _paragraphs()
 
 
+def is_left_out(module: str) -> bool:
+    return f"!{module}" in _paragraphs()
+
+
 def is_package(module: str) -> bool:
-    return any(heading.lstrip("~").startswith(f"{module}.") for heading in _paragraphs())
+    return any(heading.lstrip("~!").startswith(f"{module}.") for heading in _paragraphs())
 
 
 @cache

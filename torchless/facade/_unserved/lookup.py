@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch._refusal import is_refusing
@@ -19,7 +19,7 @@ def attribute(module: ModuleType, name: str, asker: FrameType) -> Any:
     if name == "__all__":
         return _exported(module)
     entry = inventory.entries(owner).get(name)
-    if entry is None and not inventory.has_module(full_name):
+    if entry is None and not (inventory.has_module(full_name) or inventory.is_left_out(full_name)):
         advice = ". If it is an op of PyTorch's, torchless.register_op can add it" * policy.holds_ops(full_name)
         raise AttributeError(f"module {owner!r} has no attribute {name!r}{advice}", name=name, obj=module)
     is_former = entry.is_former if entry else inventory.is_former_module(full_name)
@@ -39,6 +39,8 @@ def _why_absent(name: str, is_former: bool, asker: FrameType) -> str | None:
     asker = askers.program_frame(asker)
     if program := policy.withheld_for(name):
         return f"PyTorch has {name} and torchless does not. It is left out because {program} would take it to work."
+    if inventory.is_left_out(name):
+        return f"PyTorch has {name} and torchless does not."
     if (is_former or "._" in name) and not is_ours(asker) and askers.is_probing(asker):
         return f"PyTorch {'had' if is_former else 'has'} {name} and torchless does not."
     return None
@@ -46,9 +48,11 @@ def _why_absent(name: str, is_former: bool, asker: FrameType) -> str | None:
 
 def _object(home: tuple[str, str], shown: str) -> Any:
     module, name = home
-    if not name or not inventory.has_module(module):
-        owner = import_whole(module)
-        return getattr(owner, name) if name else owner
+    if module.partition(".")[0] != "torch":
+        with contextlib.suppress(ImportError, AttributeError):  # another Python or numpy may lack it
+            return getattr(import_whole(module), name) if name else import_whole(module)
+    elif not name:
+        return import_whole(module)
     if home not in _made:
         entry = inventory.entries(module).get(name) or inventory.Entry(home, "value", "", False, False)
         if entry.home != home:  # an earlier release defined it here
@@ -91,8 +95,18 @@ def _exported(module: ModuleType) -> list[str]:
     return [name for name in dict.fromkeys(own + names) if not policy.withheld_for(f"{module.__name__}.{name}")]
 
 
+def serves_nothing(module: ModuleType) -> bool:
+    """Whether it is only in the inventory, and has no name of its own for something served."""
+    if not isinstance(module.__loader__, _Loader):
+        return False
+    name = module.__name__
+    own = (entry for entry in inventory.entries(name).values() if entry.is_exported or entry.home[0] == name)
+    values = (_object(entry.home, ".".join(entry.home)) for entry in own)
+    return not any(isinstance(value, FunctionType) and not is_refusing(value) for value in values)
+
+
 def module_spec(name: str, asker: FrameType) -> ModuleSpec | None:
-    if not inventory.has_module(name):
+    if not (inventory.has_module(name) or inventory.is_left_out(name)):
         return None
     is_import = asker.f_back is not None and asker.f_back.f_code.co_name == "_find_and_load_unlocked"
     reason = _why_absent(name, inventory.is_former_module(name), asker)

@@ -43,6 +43,8 @@ _INERT = re.compile(
 # Programs take these names' presence as a promise, and have a working way otherwise.
 _WITHHELD = {
     "torch.cpu.get_capabilities": "torchao",
+    "torch.cuda.utilization": "SimpleTuner",
+    "torch.mps.compile_shader": "x-transformers",
 }
 
 

@@ -13,6 +13,7 @@ from torch._refusal import refusal, refusing
 from torch._switches import patcher
 from torch._unserved import askers, policy, swallowed
 from torch._unserved.inventory import Entry
+from torchless.errors import UnsupportedAttributeError, UnsupportedImportError
 
 _ADDITIONS = ("add", "append", "extend", "insert", "update", "setdefault", "discard", "clear")
 
@@ -43,7 +44,13 @@ def stand_in(entry: Entry, shown: str) -> Any:
 
 
 def _refuse(module: str, shown: str) -> NoReturn:
-    raise swallowed.noted(refusal(shown, policy.advice(module, shown)))
+    """Code that can do without a name expects the error that its absence would raise, so this is that one too."""
+    error, frame = refusal(shown, policy.advice(module, shown)), askers.user_frame()
+    if askers.expects_attribute_error(frame):
+        error = UnsupportedAttributeError(*error.args)
+    elif askers.is_inside_import(frame):
+        error = UnsupportedImportError(*error.args)
+    raise swallowed.noted(error)
 
 
 def _unchanged(target: Any, *args: Any, **kwargs: Any) -> Any:

@@ -187,6 +187,10 @@ class Function:
         return _apply(cls, ctx, args, kwargs)
 
 
+class InplaceFunction(Function):
+    """An older base class, which adds nothing to `apply`."""
+
+
 def _apply(cls: type[Function], ctx: FunctionCtx, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     level = state.level_of(state.tensors_in(args)) if state.active else None
     if isinstance(level, Dual):

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import copy
-import functools
-import inspect
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any, Self
 
+from torch.utils._contextlib import _DecoratorContextManager, _NoParamDecoratorContextManager
 from torchless.core.tensor import thread_state
 
 
@@ -19,12 +18,8 @@ def is_inference_mode_enabled() -> bool:
     return thread_state.mode.inference
 
 
-class _Switch:
+class _Switch(_NoParamDecoratorContextManager):
     _outer: tuple[tuple[bool, bool], ...] = ()  # the settings to go back to, innermost last
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        used_as_bare_decorator = len(args) == 1 and callable(args[0])
-        return cls()(args[0]) if used_as_bare_decorator else super().__new__(cls)
 
     def _apply(self) -> None:
         raise NotImplementedError
@@ -38,28 +33,6 @@ class _Switch:
 
     def clone(self) -> Self:
         return copy.copy(self)
-
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with self.clone():
-                return function(*args, **kwargs)
-
-        def iterate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-            """The switch holds while the generator runs, and not while its consumer does."""
-            generator = function(*args, **kwargs)
-            resume, message = generator.send, None
-            while True:
-                try:
-                    with self.clone():
-                        item = resume(message)
-                except StopIteration as end:
-                    return end.value
-                try:
-                    resume, message = generator.send, (yield item)
-                except BaseException as error:
-                    resume, message = generator.throw, error
-
-        return functools.wraps(function)(iterate if inspect.isgeneratorfunction(function) else call)
 
 
 class no_grad(_Switch):
@@ -104,3 +77,17 @@ class inference_mode(_Switch):
 
     def _apply(self) -> None:
         thread_state.mode.enabled, thread_state.mode.inference = not self.mode, self.mode
+
+
+class set_multithreading_enabled(_DecoratorContextManager):
+    """Backward always runs on the thread that calls it, which either mode allows."""
+
+    def __init__(self, mode: bool) -> None:
+        self.mode = mode
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *exception: object) -> None: ...
+
+    def clone(self) -> Self:
+        return self

@@ -4,6 +4,7 @@ They only permit a faster or less precise method. Those for TF32 and for determi
 others keep their values and change nothing.
 """
 
+import contextlib
 import sys
 from types import ModuleType
 
@@ -15,3 +16,10 @@ class _Backends(ModuleType):
 
 
 sys.modules[__name__].__class__ = _Backends
+
+
+def flags_frozen() -> bool:
+    return False
+
+
+__allow_nonbracketed_mutation = contextlib.nullcontext

@@ -58,3 +58,7 @@ def flags(enabled: bool = False, **values: Any) -> Iterator[None]:
     finally:
         for name, value in before.items():
             setattr(module, name, value)
+
+
+def is_acceptable(tensor: Any) -> bool:
+    return False

@@ -12,3 +12,6 @@ allow_tf32 = deterministic = False
 
 def flags(enabled: bool = False, **values: Any) -> AbstractContextManager[None]:
     return switched(globals(), {"enabled": enabled, **values})
+
+
+is_acl_available = is_available

@@ -56,3 +56,6 @@ def _asks_for(feature: str) -> Callable[[], bool]:
 _is_avx2_supported, _is_avx512_supported = _asks_for("avx2"), _asks_for("avx512f")
 _is_avx512_bf16_supported, _is_vnni_supported = _asks_for("avx512bf16"), _asks_for("avx512vnni")
 _is_amx_tile_supported, _is_amx_fp16_supported = _asks_for("amx-tile"), _asks_for("amx-fp16")
+
+
+is_initialized = is_available

@@ -10,6 +10,7 @@ from torchless.engine.runtime.memory_pool import MemoryPool
 __all__ = [
     "empty_cache",
     "get_allocator_backend",
+    "get_per_process_memory_fraction",
     "max_memory_allocated",
     "max_memory_cached",
     "max_memory_reserved",
@@ -19,6 +20,7 @@ __all__ = [
     "memory_reserved",
     "memory_stats",
     "memory_summary",
+    "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",
     "reset_max_memory_cached",
     "reset_peak_memory_stats",
@@ -83,6 +85,10 @@ def reset_peak_memory_stats(device: Any = None) -> None:
     pool.peak_allocated, pool.peak_reserved = pool.allocated, pool.reserved
 
 
+def reset_accumulated_memory_stats(device: Any = None) -> None:
+    """`memory_stats` has no running totals."""
+
+
 reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
 memory_cached, max_memory_cached = memory_reserved, max_memory_reserved
 
@@ -99,3 +105,7 @@ def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
     _pool(device).limit = fraction * mem_get_info(device)[1]
+
+
+def get_per_process_memory_fraction(device: Any = None) -> float:
+    return min(_pool(device).limit / mem_get_info(device)[1], 1.0)

@@ -2,6 +2,7 @@
 `PYTORCH_JIT=0`, and traced code is compiled.
 """
 
+import contextlib
 from typing import Any, Final, TypeVar
 
 from torch._refusal import refusing
@@ -43,3 +44,11 @@ class TracerWarning(Warning):
 
 for _name in ("save", "load"):
     globals()[_name] = refusing(__name__, _name, "there are no TorchScript files; keep the model's code and state_dict")
+
+
+def optimized_execution(should_optimize: bool) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
+def enable_onednn_fusion(enabled: bool) -> None:
+    """Like `optimized_execution`, it chooses how TorchScript is optimised."""

@@ -236,3 +236,11 @@ def _default_to_fused_or_foreach(params: Any, differentiable: bool, use_fused: b
 
 def _get_capturable_supported_devices(supports_xla: bool = True) -> list[str]:
     return ["cuda"]
+
+
+def _get_value(x: Any) -> Any:
+    return x.item() if isinstance(x, torch.Tensor) else x
+
+
+def _get_scalar_dtype(is_fused: bool | None = None) -> torch.dtype:
+    return torch.float64 if torch.get_default_dtype() == torch.float64 and not is_fused else torch.float32

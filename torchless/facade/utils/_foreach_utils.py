@@ -24,3 +24,20 @@ def _group_tensors_by_device_and_dtype(
         )
         for key, indices in places.items()
     }
+
+
+def _get_foreach_kernels_supported_devices() -> list[str]:
+    return ["cuda"]
+
+
+def _get_fused_kernels_supported_devices() -> list[str]:
+    return ["cuda", "cpu"]
+
+
+def _device_has_foreach_support(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda")
+
+
+def _has_foreach_support(tensors: Sequence[Any], device: torch.device) -> bool:
+    plain = (torch.Tensor, torch.nn.Parameter, type(None))
+    return _device_has_foreach_support(device) and all(type(tensor) in plain for tensor in tensors)

@@ -5,4 +5,4 @@ def has_triton() -> bool:
     return False
 
 
-has_triton_package = has_triton
+has_triton_package = has_triton_tma = has_triton_tma_device = has_triton_stable_tma_api = has_triton

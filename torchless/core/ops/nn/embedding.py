@@ -15,6 +15,9 @@ from torchless.core.primitives import selection
 from torchless.core.primitives.selection import Selection
 from torchless.core.tensor import Tensor, dtypes
 
+sparse_rows: dict[int, list[Tensor]] = {}
+"""For each weight that `SparseAdam` steps, by its id: the indices that a sparse gradient would have listed."""
+
 
 def _check_lookup(input: Tensor, weight: Tensor, padding_idx: int | None) -> int | None:
     """Returns `padding_idx`, counted from the start."""
@@ -51,9 +54,13 @@ def embedding(
     padding_idx = _check_lookup(input, weight, padding_idx)
     if max_norm is not None:
         embedding_renorm_(weight, input, max_norm, norm_type)
+    result = _look_up(weight, input, -1 if padding_idx is None else padding_idx, bool(scale_grad_by_freq))
     if sparse and tracking(weight):
-        warnings.warn("torchless has no sparse tensors, so this embedding's gradient is dense.", stacklevel=2)
-    return _look_up(weight, input, -1 if padding_idx is None else padding_idx, bool(scale_grad_by_freq))
+        if (rows := sparse_rows.get(id(weight))) is None:
+            warnings.warn("torchless makes no sparse gradients, so this embedding's gradient is dense.", stacklevel=2)
+        else:
+            result.register_hook(lambda _: rows.append(input))
+    return result
 
 
 def _rows(indices: Tensor, width: int) -> Selection:

@@ -1,5 +1,8 @@
 """FlexAttention as uncompiled PyTorch runs it: the whole mask is made, so no block is skipped."""
 
+import functools
+import inspect
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -44,6 +47,37 @@ def _everywhere(mod: Mod, shape: Sequence[int], device: Any, *scores: Tensor) ->
     for dim in reversed(range(4)):
         mod = torch.vmap(mod, in_dims=(*[0] * len(scores), *(0 if other == dim else None for other in range(4))))
     return mod(*scores, *(torch.arange(size, device=device) for size in shape))
+
+
+def noop_mask(batch: Tensor, head: Tensor, token_q: Tensor, token_kv: Tensor) -> Tensor:
+    return batch.new_ones((), dtype=torch.bool)
+
+
+def _joined(join: Callable[[Tensor, Tensor], Tensor], start: bool, mask_mods: Sequence[Mod]) -> Mod:
+    if not all(map(callable, mask_mods)):
+        raise RuntimeError(f"Each mask must be a function, unlike some of {mask_mods}")
+
+    def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        masks = (each(b, h, q_idx, kv_idx) for each in mask_mods)
+        return functools.reduce(join, masks, b.new_full((), start, dtype=torch.bool))
+
+    return mask_mod
+
+
+def and_masks(*mask_mods: Mod) -> Mod:
+    return _joined(operator.and_, True, mask_mods)
+
+
+def or_masks(*mask_mods: Mod) -> Mod:
+    return _joined(operator.or_, False, mask_mods)
+
+
+def create_mask(mod_fn: Mod, B: int | None, H: int | None, Q_LEN: int, KV_LEN: int, device: Any = None) -> Tensor:
+    """Of a function of scores, the mask is where it leaves them finite."""
+    shape, device = (B or 1, H or 1, Q_LEN, KV_LEN), device or torch.accelerator.current_accelerator() or "cpu"
+    if sum(each.default is each.empty for each in inspect.signature(mod_fn).parameters.values()) == 4:
+        return _everywhere(mod_fn, shape, device)
+    return ~_everywhere(mod_fn, shape, device, torch.zeros(shape, device=device)).isneginf()
 
 
 def create_block_mask(

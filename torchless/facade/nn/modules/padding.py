@@ -75,37 +75,49 @@ class ZeroPad3d(_ZeroPad, ConstantPad3d):
     pass
 
 
-class ReflectionPad1d(_Pad):
-    _spatial_rank, _pad_mode = 1, "reflect"
+class _ReflectionPadNd(_Pad):
+    _pad_mode = "reflect"
 
 
-class ReflectionPad2d(_Pad):
-    _spatial_rank, _pad_mode = 2, "reflect"
+class ReflectionPad1d(_ReflectionPadNd):
+    _spatial_rank = 1
 
 
-class ReflectionPad3d(_Pad):
-    _spatial_rank, _pad_mode = 3, "reflect"
+class ReflectionPad2d(_ReflectionPadNd):
+    _spatial_rank = 2
 
 
-class ReplicationPad1d(_Pad):
-    _spatial_rank, _pad_mode = 1, "replicate"
+class ReflectionPad3d(_ReflectionPadNd):
+    _spatial_rank = 3
 
 
-class ReplicationPad2d(_Pad):
-    _spatial_rank, _pad_mode = 2, "replicate"
+class _ReplicationPadNd(_Pad):
+    _pad_mode = "replicate"
 
 
-class ReplicationPad3d(_Pad):
-    _spatial_rank, _pad_mode = 3, "replicate"
+class ReplicationPad1d(_ReplicationPadNd):
+    _spatial_rank = 1
 
 
-class CircularPad1d(_Pad):
-    _spatial_rank, _pad_mode = 1, "circular"
+class ReplicationPad2d(_ReplicationPadNd):
+    _spatial_rank = 2
 
 
-class CircularPad2d(_Pad):
-    _spatial_rank, _pad_mode = 2, "circular"
+class ReplicationPad3d(_ReplicationPadNd):
+    _spatial_rank = 3
 
 
-class CircularPad3d(_Pad):
-    _spatial_rank, _pad_mode = 3, "circular"
+class _CircularPadNd(_Pad):
+    _pad_mode = "circular"
+
+
+class CircularPad1d(_CircularPadNd):
+    _spatial_rank = 1
+
+
+class CircularPad2d(_CircularPadNd):
+    _spatial_rank = 2
+
+
+class CircularPad3d(_CircularPadNd):
+    _spatial_rank = 3

@@ -165,6 +165,8 @@ class TransformerEncoder(Module):
     def _zeroes_padding(self, src: Tensor, padding: Tensor) -> bool:
         """Whether PyTorch would run on nested tensors, which leaves zeros at the padded positions."""
         first = self.layers[0]
+        if not torch.backends.mha.get_fastpath_enabled():
+            return False
         if not self.use_nested_tensor or first.training or src.dim() != 3 or torch.is_autocast_enabled():
             return False
         if src.is_meta or (torch.is_grad_enabled() and any(t.requires_grad for t in (src, *first.parameters()))):

@@ -13,6 +13,7 @@ from torch.cuda.memory import (
     memory_allocated,
     memory_reserved,
     memory_stats,
+    reset_accumulated_memory_stats,
     reset_peak_memory_stats,
 )
 from torch.cuda.memory import mem_get_info as get_memory_info
@@ -20,3 +21,6 @@ from torch.cuda.memory import mem_get_info as get_memory_info
 
 def current_accelerator(check_available: bool = False) -> torch.device | None:
     return torch.device("cuda") if is_available() else None
+
+
+current_device_idx, set_device_idx = current_device_index, set_device_index

@@ -1,0 +1,5 @@
+"""KleidiAI is never used."""
+
+
+def is_available() -> bool:
+    return False

@@ -1,0 +1,5 @@
+"""MKL is never used."""
+
+
+def is_available() -> bool:
+    return False
