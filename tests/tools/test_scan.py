@@ -79,6 +79,20 @@ def test_a_name_that_only_refuses_is_unsupported(scan):
     assert lines(report) == [("torch.distributed.fsdp.CPUOffload", [1])]
     _, report = scan({"a.py": "from torch.utils.cpp_extension import load"})
     assert lines(report) == [("torch.utils.cpp_extension.load", [1])]
+    _, report = scan({"a.py": "import torch.package, torch.functional, torch.gone"})
+    assert {each["name"]: each["imports"] for each in report["findings"]} == {
+        "torch.package": True,
+        "torch.gone": False,
+    }
+
+
+def test_only_imports_that_always_run_are_followed(scan):
+    harmless = '''"""It's:\nimport triton\n"""\nx = "\\"'" # """\nif x:\n    import triton\nimport os'''
+    needy = 'x = \'"""\'\nfrom os import (  # (a)\n    sep,\n)\nimport json, \\\n    triton\ny = \'"""\''
+    _, report = scan({"a.py": "import harmless\nimport needy", "harmless.py": harmless, "needy.py": needy})
+    assert [each["name"] for each in report["findings"] if "which" in each["name"]] == [
+        "import needy (which imports triton)"
+    ]
 
 
 def test_guarded_names_and_possible_methods_do_not_fail_the_scan(scan):

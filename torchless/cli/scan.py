@@ -28,10 +28,13 @@ def scan(options: argparse.Namespace) -> int:
 
     Reads Python files and notebooks without running them. Exits with 1 if something is unsupported.
     """
+    from tqdm import tqdm
+
     from torchless.porting import scan as scanner
     from torchless.porting.scan.sources import find_sources
 
-    result = scanner.scan(dict.fromkeys(path for target in options.targets for path in find_sources(target)))
+    paths = dict.fromkeys(path for target in options.targets for path in find_sources(target))
+    result = scanner.scan(tqdm(paths, "Scanning", unit=" files", leave=False, disable=None))  # only on a terminal
     if result.files == sum(problem.place.cell is None for problem in result.unreadable):
         raise CommandError(f"nothing could be read: {result.unreadable[0].place}: {result.unreadable[0].reason}")
     unsupported = sum(finding.status == "unsupported" for finding in result.findings)
@@ -48,7 +51,7 @@ def scan(options: argparse.Namespace) -> int:
         for finding in result.findings:
             if finding.status == status:
                 first, *others = (str(place).removeprefix(folder) for place in finding.places)
-                rows.append((len(finding.places), finding.name, first))
+                rows.append((len(finding.places), finding.name + " (raises on use)" * finding.imports, first))
                 rows += [("", "", place) for place in others if options.all]
         if rows:
             print_heading(heading)

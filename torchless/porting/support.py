@@ -13,6 +13,7 @@ from torchless import hook
 class Support(Enum):
     SUPPORTED = "supported"
     LEAVES_GPU = "leaves_gpu"
+    REFUSING = "refusing"  # it imports, and raises when it is used
     UNSUPPORTED = "unsupported"
 
 
@@ -23,14 +24,19 @@ def support_of(name: str) -> Support:
     """`name` is dotted and starts with `torch`. What follows a function or a value in it is not checked."""
     hook.activate()
     from torch._refusal import is_refusing
+    from torch._unserved.lookup import serves_nothing
 
     value: object = import_module("torch")
     for part in name.split(".")[1:]:
         if not isinstance(value, ModuleType | type):
             break
         value = _member(value, part)
-        if value is _ABSENT or is_refusing(value):
+        if value is _ABSENT:
             return Support.UNSUPPORTED
+        if is_refusing(value):
+            return Support.REFUSING
+    if isinstance(value, ModuleType) and serves_nothing(value):
+        return Support.REFUSING
     return Support.LEAVES_GPU if _may_leave_gpu(value) else Support.SUPPORTED
 
 

@@ -38,6 +38,7 @@ class Finding:
     name: str
     status: str  # "unsupported", "leaves_gpu", "possibly_unsupported" (if the object is a tensor) or "guarded"
     places: list[Place]
+    imports: bool = False  # an unsupported name that raises only when it is used
 
 
 @dataclass
@@ -67,6 +68,7 @@ def scan(paths: Iterable[Path]) -> Scan:
         gc.enable()
 
     places_of: dict[tuple[str, str], list[Place]] = defaultdict(list)
+    refusing: set[str] = set()
     for (name, guarded), places in uses.items():
         missing = "guarded" if guarded else "unsupported"
         if name.startswith("."):
@@ -74,6 +76,8 @@ def scan(paths: Iterable[Path]) -> Scan:
                 continue
             name, missing = f"torch.Tensor{name}", "possibly_unsupported"
         support = Support.UNSUPPORTED if name.startswith("import ") else support_of(name)
+        if support is Support.REFUSING:
+            refusing.add(name)
         statuses = {Support.SUPPORTED: "supported", Support.LEAVES_GPU: "leaves_gpu"}
         places_of[name, statuses.get(support, missing)] += places
     for (name, status), places in sorted(places_of.items(), key=lambda entry: (-len(entry[1]), entry[0])):
@@ -81,7 +85,7 @@ def scan(paths: Iterable[Path]) -> Scan:
             result.supported_names += 1
         else:
             in_order = sorted(places, key=lambda place: (place.file, place.cell or 0, place.line or 0))
-            result.findings.append(Finding(name, status, in_order))
+            result.findings.append(Finding(name, status, in_order, name in refusing))
     return result
 
 

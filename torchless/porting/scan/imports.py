@@ -2,63 +2,84 @@
 
 import ast
 import functools
+import itertools
+import re
 import sys
-import warnings
 from collections.abc import Iterator
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import NamedTuple
 
 from torchless.hook.extensions import is_hidden
 
 _ALWAYS_FINE = {*sys.stdlib_module_names, "torch", "torchless", "numpy", "tinygrad"}
+# Parsing thousands of dependencies' files would take minutes. An import at the start of a line is unconditional, once
+# strings and comments are passed over.
+_IMPORT = r"\n((?:import|from)\b(?:\\\n|\((?:#.*+|[^)#])*+\)|[^\n(#])*+)"
+_STRINGS = (rf"{q * 3}(?:[^{q}\\]++|\\[\s\S]|{q}(?!{q * 2}))*+{q * 3}|{q}(?:[^{q}\\\n]++|\\[\s\S])*+{q}" for q in "\"'")
+_TOKEN = re.compile("|".join([_IMPORT, "#.*", *_STRINGS]))
+
+
+class _Module(NamedTuple):
+    name: str
+    folder: str | None  # of the script, if the module lies there and not on `sys.path`
 
 
 class ImportFollower:
     """Only a module's unconditional imports count: those run whenever it is imported."""
 
     def __init__(self) -> None:
-        self._needs: dict[str, list[str]] = {}
+        self._harmless: set[_Module] = set()
         self._is_hidden = functools.cache(is_hidden)
+        self._find, self._needs = functools.cache(self._find_file), functools.cache(self._read_needs)
 
     def refused(self, name: str, folder: str | None) -> str | None:
         """The hidden package that an import of `name` by a script in `folder` stops at. `name` may end in a member."""
-        if self._is_hidden(top := name.partition(".")[0]):
-            return top
-        if not top:  # the importer's own package, which is scanned by itself
+        if name.startswith("."):  # the importer's own package, which is scanned by itself
             return None
-        folders = [folder, *sys.path] if folder else sys.path
-        waiting, seen = [name], {name}
+        waiting = [self._module(name, folder)]
+        seen = set(waiting)
         while waiting:
-            if self._is_hidden(top := (wanted := waiting.pop()).partition(".")[0]):
+            if self._is_hidden(top := (module := waiting.pop()).name.partition(".")[0]):
                 return top
-            for spec in () if top in _ALWAYS_FINE else _specs(wanted, folders):
-                waiting += (new := set(self._needed_by(spec)) - seen)
-                seen |= new
+            if top not in _ALWAYS_FINE and module not in self._harmless:
+                waiting += (new := [each for each in self._needs(module) if each not in seen])
+                seen.update(new)
+        self._harmless |= seen
         return None
 
-    def _needed_by(self, spec: ModuleSpec) -> list[str]:
-        if not (path := spec.origin or "").endswith(".py"):
-            return []
-        if path not in self._needs:
-            self._needs[path] = list(_unconditional_imports(Path(path), spec.parent or ""))
-        return self._needs[path]
+    def _module(self, name: str, folder: str | None) -> _Module:
+        is_beside = folder is not None and self._find(_Module(name.partition(".")[0], folder)) is not None
+        return _Module(name, folder if is_beside else None)
 
+    def _find_file(self, module: _Module) -> tuple[str, list[str]] | None:
+        """Its source, if it has any, and the folders of its submodules."""
+        package, _, last = module.name.rpartition(".")
+        if package:
+            _, folders = self._find(module._replace(name=package)) or ("", [])
+        else:
+            folders = [module.folder] if module.folder else sys.path
+        if (spec := PathFinder.find_spec(last, folders)) is None:
+            return None
+        if spec.origin is None and not package and module.folder and PathFinder.find_spec(last):
+            return None  # a plain folder does not shadow an installed package
+        return spec.origin or "", list(spec.submodule_search_locations or ())
 
-def _specs(name: str, folders: list[str]) -> Iterator[ModuleSpec]:
-    """Of the packages that lead to a module, and of the module."""
-    parts = name.split(".")
-    for count, part in enumerate(parts, 1):
-        if (spec := PathFinder.find_spec(part, folders)) is None:
-            return
-        folders, spec.name = list(spec.submodule_search_locations or ()), ".".join(parts[:count])
-        yield spec
+    def _read_needs(self, module: _Module) -> list[_Module]:
+        """Its package, and what it imports."""
+        package = module.name.rpartition(".")[0]
+        path, folders = self._find(module) or ("", [])
+        names = _unconditional_imports(Path(path), module.name if folders else package) if path.endswith(".py") else ()
+        return [self._module(name, module.folder) for name in dict.fromkeys((package, *names)) if name]
 
 
 def _unconditional_imports(path: Path, package: str) -> Iterator[str]:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            statements = ast.parse(path.read_bytes()).body
-    except (OSError, SyntaxError, ValueError, RecursionError):
+        text = "\n" + path.read_text("utf-8-sig", "replace")
+        last = max(text.rfind("\nimport "), text.rfind("\nfrom "))
+        tokens = itertools.takewhile(lambda token: token.start() <= last, _TOKEN.finditer(text))
+        statements = ast.parse("\n".join(token[1] for token in tokens if token[1])).body
+    except (OSError, SyntaxError, ValueError):
         return  # Python will say so; it is no matter of PyTorch's
     for node in statements:
         if isinstance(node, ast.Import):
