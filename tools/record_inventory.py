@@ -105,7 +105,9 @@ def _description(name: str, value: object) -> str:
     if issubclass(value, BaseException):
         return f":error({next(base for base in value.__mro__ if base.__module__ == 'builtins').__name__})"
     if issubclass(value, enum.Enum) or isinstance(getattr(value, "__members__", None), dict):
-        return f":enum({','.join(name.strip(',') for name in value.__members__)})"
+        numbers = {name.strip(","): repr(member.value) for name, member in value.__members__.items()}
+        pairs = (f"{name}={number}" if _CONSTANT.fullmatch(number) else name for name, number in numbers.items())
+        return f":enum({','.join(pairs)})"
     if value in _BASES:
         return f":class({','.join(name for name in dir(value) if not name.startswith('__'))})"
     bases = [base for base in value.__mro__ if _is_torch(base.__module__) and base not in _BASES]

@@ -45,7 +45,7 @@ class Fallback:
             pass
         elif (value := self.served(name)) is not Fallback:
             return value
-        elif name == "__all__" or not name.endswith("__"):
+        elif name == "__all__" or not name[:2] == name[-2:] == "__":
             return import_whole("torch._unserved.lookup").attribute(self._module, name, asker)
         raise AttributeError(f"module {self._module.__name__!r} has no attribute {name!r}")
 

@@ -2,7 +2,6 @@
 
 import ast
 import builtins
-import enum
 import sys
 import typing
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from torch._refusal import refusal, refusing
 from torch._switches import patcher
 from torch._unserved import askers, policy, swallowed
 from torch._unserved.inventory import Entry
+from torchless.core.dispatch.native_enum import NativeEnum
 from torchless.errors import UnsupportedAttributeError, UnsupportedImportError
 
 _ADDITIONS = ("add", "append", "extend", "insert", "update", "setdefault", "discard", "clear")
@@ -28,7 +28,9 @@ def stand_in(entry: Entry, shown: str) -> Any:
         case "class":
             return _class(module, name, shown, details)
         case "enum":
-            return enum.Enum(name, details, module=module)
+            pairs = (each.partition("=") for each in details)
+            members = [(key, ast.literal_eval(value) if value else key) for key, _, value in pairs]
+            return NativeEnum(name, members, module=module)  # type: ignore[call-arg]
         case "error":
             return type(name, (getattr(builtins, entry.details, Exception),), {"__module__": module})
         case "typevar":
