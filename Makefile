@@ -38,7 +38,8 @@ test-lowest: $(LOWEST)/.ready
 
 test-lowest-slice: $(LOWEST)/.ready
 	$(LOWEST)/bin/python -m pytest $(patsubst %,tests/tensor/test_%.py,numpy_releases sharing serialization) \
-		tests/engine/test_blas.py tests/extensions $(ARGS)
+		tests/engine/test_blas.py tests/engine/test_instruction_sets.py::test_the_installed_llvm_compiles_the_widest_kernels \
+		tests/extensions $(ARGS)
 
 check-releases: $(VENV)/.tools
 	.ci/check-releases $(BIN)/python $(ARGS)

@@ -175,10 +175,22 @@ class FloatIntrinsicsRenderer(CpuRenderer):
     code_for_op = CpuRenderer.code_for_op | dict.fromkeys(_INTRINSICS, lambda: None)
 
 
+def _require_recent_llvmlite() -> None:
+    """numba pins llvmlite, and an installer that meets that pin later goes below our own requirement."""
+    from llvmlite import __version__
+
+    if (found := re.match(r"0\.(\d+)", __version__)) and int(found[1]) < 45:
+        raise RuntimeError(
+            f"torchless needs llvmlite 0.45 or later, and {__version__} is installed. An older numba holds it back: "
+            "run `pip install 'numba>=0.62'`, or without numba `pip install --upgrade llvmlite`."
+        )
+
+
 @functools.cache
 def _target_machine() -> Any:
     import llvmlite.binding as llvm
 
+    _require_recent_llvmlite()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()

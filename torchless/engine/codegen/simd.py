@@ -43,6 +43,17 @@ def _constants(kind: str, numbers: Sequence[int]) -> str:
     return f"<{len(numbers)} x {kind}> <{', '.join(f'{kind} {number}' for number in numbers)}>"
 
 
+def _has_older_signatures() -> bool:
+    """LLVM 22 changed the operands of masked loads and of x86's dot products of bytes."""
+    from llvmlite.binding import llvm_version_info
+
+    return bool(llvm_version_info < (22,))
+
+
+def _aligned_address() -> str:
+    return "{0}, i32 4" if _has_older_signatures() else "align 4 {0}"
+
+
 class VectorInstructions(Instructions):
     def __init__(self, renderer: Renderer, index_dtype: DType) -> None:
         super().__init__(renderer, index_dtype)
@@ -76,7 +87,7 @@ class VectorInstructions(Instructions):
         lanes = _constants("i64", range(width))
         offsets = self._result(f"mul {lanes}, {{0}}", [self._splat(self.value(stride, dtypes.int64), width)], 0)
         places = self._result(f"getelementptr float, ptr {{0}}, <{width} x i64> {{1}}", [address, offsets], 0)
-        operands = f"<{width} x ptr> align 4 {{0}}, {flags} {{1}}, {floats} {{2}}"
+        operands = f"<{width} x ptr> {_aligned_address()}, {flags} {{1}}, {floats} {{2}}"
         text = f"call {floats} @llvm.masked.gather.v{width}f32.v{width}p0({operands})"
         return self._result(text, [places, self._mask(width, 1, first, end), rest], width)
 
@@ -86,7 +97,7 @@ class VectorInstructions(Instructions):
         wanted = self._mask(width, stride, first, end)
         spread = _constants("i32", [at // stride for at in range(count)])
         rest = self._result(f"shufflevector <{width} x float> {{0}}, <{width} x float> poison, {spread}", [rest], 0)
-        operands = f"ptr align 4 {{0}}, <{count} x i1> {{1}}, {floats} {{2}}"
+        operands = f"ptr {_aligned_address()}, <{count} x i1> {{1}}, {floats} {{2}}"
         values = self._result(f"call {floats} @llvm.masked.load.v{count}f32.p0({operands})", [address, wanted, rest], 0)
         picked = _constants("i32", range(0, count, stride))
         return self._result(f"shufflevector {floats} {{0}}, {floats} poison, {picked}", [values], width)
@@ -135,7 +146,9 @@ class VectorInstructions(Instructions):
         return self._on_words(_PAIR_DOTS[self._widths[total]], "float", (total, left, right), 2, "bfloat")
 
     def add_quads(self, total: UOp, left: UOp, right: UOp) -> UOp:
-        return self._on_words(_QUAD_DOTS[self._widths[total]], "i32", (total, left, right), 4, "i8")
+        intrinsic = _QUAD_DOTS[self._widths[total]]
+        parts = (1, "i32") if intrinsic.startswith("x86") and _has_older_signatures() else (4, "i8")
+        return self._on_words(intrinsic, "i32", (total, left, right), *parts)
 
     def add_integers(self, left: UOp, right: UOp) -> UOp:
         width = self._widths[left]

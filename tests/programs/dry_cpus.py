@@ -1,0 +1,36 @@
+"""Compiles the kernels of a CPU with AVX-512 and AMX on any x86 CPU, and prints the intrinsics that they call.
+
+No kernel runs.
+"""
+
+import re
+from unittest import mock
+
+import llvmlite.binding
+
+import torch
+import torch.nn.functional as F
+from torchless.engine.backends.cpu import amx
+from torchless.engine.backends.cpu.cpu_device import CpuDevice
+from torchless.engine.codegen import llvm
+
+FEATURES = frozenset({"avx", "avx2", "fma", "f16c", "avx512f", "avx512_bf16", "avx512_vnni"})
+llvm._target_machine()
+machine = llvmlite.binding.Target.from_triple("x86_64-none-unknown-elf").create_target_machine("sapphirerapids")
+called = set()
+
+
+def compile_only(device, blueprint):
+    with mock.patch.object(llvm, "_target_machine", lambda: machine):
+        llvm.LlvmliteCompiler().compile(blueprint.source)
+    called.update(re.findall(r"@llvm\.([\w.]+)", blueprint.source))
+    return device.load_source(f"define {llvm.ABI}void @kernel(ptr %cells, i64 %first, i64 %end) {{ ret void }}")
+
+
+llvm.cpu_features, amx.is_usable, CpuDevice.load = lambda: FEATURES, lambda: True, compile_only
+torch._int_mm(torch.empty(64, 256, dtype=torch.int8), torch.empty(128, 256, dtype=torch.int8).t())
+for columns in (128, 130):
+    F.linear(torch.empty(128, 256, dtype=torch.bfloat16), torch.empty(columns, 256, dtype=torch.bfloat16))
+for stride in (2, 3):
+    F.conv2d(torch.empty(1, 32, 64, 64), torch.empty(64, 32, 3, 3), stride=stride, padding=1)
+print(*sorted(called))
