@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import functools
 import gc
+import inspect
 import itertools
 import operator
 import os
@@ -191,6 +192,10 @@ CHANGES = {
         lambda: abc.ABCMeta("Kind", (), {}), lambda s: 1 + isinstance(TABLE, s), lambda s, _: s.register(dict)
     ),
     "class from a metaclass": reading(with_gain(abc.ABCMeta("Kind", (), {})), gain_of, setting("gain", 3.0)),
+    "signature": reading(
+        lambda: lambda a=1: 0, lambda s: inspect.signature(s).parameters["a"].default, setting("__defaults__", (3,))
+    ),
+    "class's text": reading(lambda: type("Kind", (), {}), lambda s: len(repr(s)), setting("__qualname__", "a")),
     "long list": reading(lambda: [1] * 40, sum, putting(33, 2)),
     "first hook": reading(nn.Identity, lambda s: s(1), lambda s, _: s.register_forward_hook(lambda *_: 3)),
     "__getattr__": reading(lambda: Forwarding(Box()), lambda s: s.inner_gain, lambda s, _: setattr(s.inner, "gain", 3)),
@@ -255,6 +260,7 @@ UNSEEN_NAMES = {
     "name that is replaced": lambda s: (getattr(s, name := first(NAMES)), name := "gain", name)[0],
     "other name for getattr": lambda s, get=getattr: get(s, NAMES[0]),
     "other name for a slot": lambda s, get=object.__getattribute__: get(s, NAMES[0]),
+    "descriptor": lambda s, field=vars(Box)["__dict__"]: sum(field.__get__(s).values()),
     "bound format": lambda s, text="{0.a1}".format: int(text(s)),
     "format of the class": lambda s: int(str.format("{0.a1}", s)),
     "format of a result": lambda s: int(first(["{0.a1}"]).format(s)),

@@ -45,8 +45,9 @@ _NESTING = (tuple, list, dict)
 _IMPLIED_NAMES = {"__wrapped__", "__signature__", "__getattr__", "__call__", "implementation"}
 _METHODS = (classmethod, staticmethod, property, functools.partial, type(None))
 _REFLECTIVE_BUILTINS = {id(getattr(builtins, name)): kind for name, kind in reflection.BUILTINS.items()}
-_REFLECTIVE_METHODS = reflection.WHOLE_OBJECT | reflection.BY_NAME | reflection.FORMATTING
+_REFLECTIVE_METHODS = reflection.WHOLE_OBJECT | reflection.BY_NAME | reflection.FORMATTING | {"__get__", "__set__"}
 _TOO_MANY = "and so reaches more Python values than can be compared in the time that it takes"
+_FIELDS, _DESCRIPTOR_METHODS = (types.MemberDescriptorType, types.GetSetDescriptorType), ("__get__", "__set__")
 _WRAPPERS = (types.BuiltinFunctionType, types.MethodWrapperType)
 
 
@@ -179,6 +180,8 @@ class Reach:
             return self._operator
         if kind in (types.WrapperDescriptorType, types.MethodDescriptorType):
             return self._method
+        if kind in _FIELDS and not self.names.isdisjoint(_DESCRIPTOR_METHODS):
+            return lambda place, _: self._refuse(place, "through which it may reach an attribute that no line names")  # type: ignore[return-value]
         if issubclass(kind, (np.number, np.bool_)) or object_kinds.is_known_by_identity(kind):
             return self._constant
         if kind is type(compiled.thread):
@@ -355,7 +358,7 @@ class Reach:
         self._attribute(place, "__dict__", visit, "")
         has_run = id(function.__code__) in self._survey.lines
         for position, name in enumerate(_FUNCTION_FIELDS):
-            if name in self.names or (has_run and position < 3):
+            if name in self.names or (has_run and position < 3) or (name == "__qualname__" and self._makes_text):
                 self._attribute(place, name)
         if has_run:
             self._attribute(place, "__globals__", self._constant)
@@ -459,7 +462,8 @@ class Reach:
         return id(member.__code__) in self._survey.lines or not object_kinds.is_followed(member)
 
     def _class_itself(self, place: int, cls: type) -> None:
-        self.guard.require(place, "{x}.__mro__ == {0} and {x}.__name__ == {1}", cls.__mro__, cls.__name__)
+        facts = cls.__mro__, cls.__name__, cls.__qualname__
+        self.guard.require(place, "{x}.__mro__ == {0} and {x}.__name__ == {1} and {x}.__qualname__ == {2}", *facts)
         self.guard.require(place, "[*{0}] == {1}", vars(cls), list(vars(cls)))
 
 

@@ -24,6 +24,10 @@ _OBSTACLES = {
 }
 _STEADY_ENGINE = ("torchless.engine.backends.discovery", "torchless.engine.compiled", "torchless.engine.signals")
 _IMPORTING_AGAIN = ("_handle_fromlist", "ModuleSpec.parent")
+_READ_BY_TRUSTED = {  # functions of `inspect` and `typing`, with the attributes that they read
+    "_signature_from_function": ("__defaults__", "__kwdefaults__"),
+    **dict.fromkeys(("annotation", "return_annotation", "get_type_hints"), ("__annotations__",)),
+}
 _CHANCE_ERRORS = (MemoryError, OutOfMemoryError, KeyboardInterrupt)
 _SHOWING_ADDRESSES = ("identity", "hash", "text", "remainder")
 _UNSEEN: Any = object()
@@ -123,7 +127,7 @@ class Surveyor:
         if module in _OBSTACLES:
             self._refuse(_OBSTACLES[module])
         elif is_trusted_module(module) or package == "numpy" or code.co_qualname in _IMPORTING_AGAIN:
-            pass
+            self.survey.computed_names.update(_READ_BY_TRUSTED.get(code.co_name, ()))
         elif is_library(module):
             if by_user and id(code) not in self._library_tracers:
                 self._library_tracers[id(code)] = self._line_tracer(code, module)
