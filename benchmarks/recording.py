@@ -1,10 +1,11 @@
-"""Times what torch.compile costs: the calls up to the first replay, and a function that cannot be replayed.
+"""Times what torch.compile costs: the calls up to the first replay, and calls that cannot be replayed.
 
 TORCHLESS=1 python benchmarks/recording.py
 
 Run it twice, since the first run also compiles kernels.
 """
 
+import random
 import time
 from collections.abc import Callable
 
@@ -34,6 +35,18 @@ def warm_up(name: str, call: Callable[[], object]) -> None:
     print(f"{name}: the first calls take {each} eager ones, which adds {sum(times) - len(times):.1f}")
 
 
+def with_new_lengths(model: Callable[[torch.Tensor], object], calls: int = 2000) -> float:
+    """Over the same Python with `is_compiling()` true, under which transformers takes another path."""
+    plain, compiled, lengths = torch.compile(model, backend="eager"), torch.compile(model), random.Random(0)
+    totals = [0.0, 0.0]
+    for _ in range(calls):
+        plain(prompt := torch.zeros(1, lengths.randrange(2, 150), dtype=torch.long))
+        torch.cpu.synchronize()
+        for at, function in enumerate((plain, compiled)):
+            totals[at] += seconds(lambda: (function(prompt), torch.cpu.synchronize()))  # noqa: B023
+    return totals[1] / totals[0]
+
+
 def branches_on_data() -> torch.Tensor:
     x = torch.ones(256)
     for _ in range(50):
@@ -50,3 +63,5 @@ warm_up("Llama", lambda: llama(tokens).logits)
 warm_up("UNet", lambda: unet(image, step, text).sample)
 plain, declined = best_of_each(branches_on_data, torch.compile(branches_on_data))
 print(f"A function that cannot be replayed takes {declined / plain:.2f} of its eager time")
+short = LlamaForCausalLM(LlamaConfig(num_hidden_layers=4, vocab_size=256, use_cache=False, **sizes)).eval()
+print(f"Prompts of random lengths take {with_new_lengths(short):.2f} of their eager time")

@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from torchless.capture import budget, reports
@@ -14,6 +14,7 @@ from torchless.capture.replay import MISSED, Attempt, Call, Replay
 from torchless.capture.reports import Declined, Reason
 from torchless.core.lazy.observing import current, observers
 from torchless.core.tensor import Tensor
+from torchless.core.tensor.layout import Layout
 from torchless.core.tensor.thread_state import mode
 from torchless.engine import compiled
 
@@ -22,7 +23,7 @@ MOST_SIGNATURES, MOST_VARIANTS = 32, 4
 
 _ON_CREDIT, _ON_CREDIT_FOR_A_MODULE = 6, 4  # attempts
 _FIRST_WAIT = 128  # calls after a refusal, and four times as many after the next
-_STALE_AFTER = 8  # misses in a row
+_HOPELESS_AFTER, _STALE_AFTER = 4, 8  # misses in a row
 _RARE_UNTIL = 16  # misses of one signature where others replay. Trying its modules costs more than that many calls
 _MOST_SURVEYS = 3
 _LIKE_REFUSALS = 2  # in a row among a class's modules, after which the others put off their first attempt
@@ -32,11 +33,13 @@ _MOST_SIGHTINGS = 256
 _LAUNCHES_FOR_A_MODULE = 12  # with fewer, a module's guard takes as long as its Python
 _KEYED_BY_VALUE = (bool, int, float, str, type(None))
 
+Key = tuple[Any, ...]  # of a signature
+
 _sites: weakref.WeakSet["Site"] = weakref.WeakSet()
 _module_sites: dict[int, "Site"] = {}
 _module_replays = [0]
 _class_surveys: weakref.WeakKeyDictionary[type, Survey] = weakref.WeakKeyDictionary()
-_class_refusals: weakref.WeakKeyDictionary[type, dict[Hashable, int]] = weakref.WeakKeyDictionary()
+_class_refusals: weakref.WeakKeyDictionary[type, dict[Key, int]] = weakref.WeakKeyDictionary()
 
 
 class _Signature:
@@ -73,8 +76,10 @@ class Site:
         self.asleep: float = 0  # calls that run as Python with nothing looked at
         self.module_caller: Callable[..., Any] | None = None  # for those
         self._idle_calls, self._seen_replays = 0, -1
-        self._signatures: OrderedDict[Hashable, _Signature] = OrderedDict()
-        self._recorded: OrderedDict[Hashable, _Signature] = OrderedDict()
+        self._layouts: list[Layout] = []  # of the last miss's arguments
+        self._steady = 0  # how many misses before it had the same
+        self._signatures: OrderedDict[Key, _Signature] = OrderedDict()
+        self._recorded: OrderedDict[Key, _Signature] = OrderedDict()
         self._survey: Survey | None = None
         self._misses, self._has_recorded, self._is_counting = 0, False, True
         self._account = budget.Account(_ON_CREDIT if self._class is None else _ON_CREDIT_FOR_A_MODULE)
@@ -110,7 +115,7 @@ class Site:
         self._account.saved(max(timing.python - since(began, budget.REPLAY), 0.0))
         return result
 
-    def _replay(self, key: Hashable, signature: _Signature, call: Call) -> Any:
+    def _replay(self, key: Key, signature: _Signature, call: Call) -> Any:
         roots = call.roots()
         for replay in signature.replays:
             if replay.refusal is not None:
@@ -126,12 +131,12 @@ class Site:
                 return result
         return MISSED
 
-    def _forget(self, key: Hashable, signature: _Signature) -> None:
+    def _forget(self, key: Key, signature: _Signature) -> None:
         self._recorded.pop(key, None)
         signature.replays = []
         signature.timing.restart()
 
-    def _on_trial(self, key: Hashable, signature: _Signature, call: Call, records: bool) -> Any:
+    def _on_trial(self, key: Key, signature: _Signature, call: Call, records: bool) -> Any:
         replays = not signature.timing.is_pythons_turn
         budget.drain()
         began = now()
@@ -146,12 +151,14 @@ class Site:
             self._forget(key, signature)
         return result
 
-    def _miss(self, key: Hashable, signature: _Signature | None, call: Call, records: bool, lost: float = 0.0) -> Any:
+    def _miss(self, key: Key, signature: _Signature | None, call: Call, records: bool, lost: float = 0.0) -> Any:
         """`lost` is the time of the guards that have just failed."""
         signature = signature or self._signatures.get(key) or self._first_sighting(key)
         timing, account = signature.timing, self._account
         self._misses += 1
         signature.misses += 1
+        layouts = [part for part in key if type(part) is Layout]
+        self._steady, self._layouts = self._steady + 1 if layouts == self._layouts else 0, layouts
         timing.lost += lost
         account.saved(-lost)
         if signature.misses > _STALE_AFTER and signature.replays:
@@ -161,19 +168,23 @@ class Site:
         if not signature.wait and records and account.allows_attempt(timing):
             return self._timed_attempt(key, signature, call)
         signature.wait = max(signature.wait - 1, 0)
+        # If it is the shapes that keep changing, its modules' would too.
+        tries_modules = bool(signature.refusals) or min(self._misses, self._steady + 1) > _HOPELESS_AFTER
         if self._misses > _STALE_AFTER and not self._recorded:  # even telling the signature costs time
-            self._sleep(signature)
-        is_hopeless = signature.refusals or self._misses > 4
-        if is_hopeless and not signature.refusals and self._misses == _STALE_AFTER:
+            self._sleep(signature, tries_modules)
+        if not signature.refusals and self._misses == _STALE_AFTER:
             reports.note_declined(self.name, Reason("gets other sizes, numbers or state each time", *self._where))
         is_rare = self._recorded and signature.misses <= _RARE_UNTIL
         calls, began = 1 + int(self.asleep), now()
-        result = compiled.with_module_caller(_call_module if is_hopeless and records and not is_rare else None, *call)
-        timing.python, timing.runs = min(timing.python, since(began, budget.PYTHON)), timing.runs + calls
+        result = compiled.with_module_caller(_call_module if tries_modules and records and not is_rare else None, *call)
+        timing.python, timing.runs = (
+            min(timing.python, since(began, budget.PYTHON)),
+            timing.runs + (calls if self._steady else 1),
+        )
         account.ran_python(timing.python * calls)
         return result
 
-    def _sleep(self, signature: _Signature) -> None:
+    def _sleep(self, signature: _Signature, tries_modules: bool) -> None:
         self._is_counting = False
         self.asleep = calls = min(signature.wait or self._misses, _LONGEST_SLEEP)
         signature.wait = max(signature.wait - calls, 0)
@@ -182,9 +193,9 @@ class Site:
         self._seen_replays = _module_replays[0]
         sleeps = self._idle_calls // _LONGEST_SLEEP
         is_idle = self._class is None and sleeps >= _IDLE_SLEEPS and sleeps % _RARE_SLEEPS
-        self.module_caller = None if is_idle else _call_module
+        self.module_caller = _call_module if tries_modules and not is_idle else None
 
-    def _timed_attempt(self, key: Hashable, signature: _Signature, call: Call) -> Any:
+    def _timed_attempt(self, key: Key, signature: _Signature, call: Call) -> Any:
         began, timing = now(), signature.timing
         try:
             return self._attempt(key, signature, call)
@@ -192,7 +203,7 @@ class Site:
             timing.python = min(timing.python, seconds := since(began, budget.ATTEMPT))
             self._account.attempted(seconds - timing.python)
 
-    def _first_sighting(self, key: Hashable) -> _Signature:
+    def _first_sighting(self, key: Key) -> _Signature:
         """A call that comes once is not worth recording, and the first sets up what later ones only use."""
         signature = self._signatures[key] = _Signature(wait=1)
         if len(self._signatures) > _MOST_SIGHTINGS:
@@ -200,7 +211,7 @@ class Site:
             self._is_counting = False
         return signature
 
-    def _attempt(self, key: Hashable, signature: _Signature, call: Call) -> Any:
+    def _attempt(self, key: Key, signature: _Signature, call: Call) -> Any:
         inherited = None
         if signature.may_inherit and signature.survey is None:
             inherited = self._survey or (self._class and _class_surveys.get(self._class))
@@ -227,6 +238,7 @@ class Site:
             if signature.survey is not None:
                 attempt.survey.absorb(signature.survey)
             signature.survey, signature.surveys = attempt.survey, signature.surveys + 1
+            self._survey = self._survey or attempt.survey
             if self._class is not None:
                 _class_surveys[self._class] = attempt.survey
         return result
@@ -239,7 +251,7 @@ class Site:
             f"its arguments are now ({', '.join(map(_brief, shown))}), with grad mode {'on' if mode.enabled else 'off'}"
         )
 
-    def _decline(self, key: Hashable, signature: _Signature, reason: Reason) -> None:
+    def _decline(self, key: Key, signature: _Signature, reason: Reason) -> None:
         reports.note_declined(self.name, reason if reason.file else Reason(reason.text, *self._where))
         counts = self._like_refusals()
         if len(counts) > _MOST_SIGHTINGS:
@@ -247,7 +259,7 @@ class Site:
         counts[key] = counts.get(key, 0) + 1
         self._put_off(signature)
 
-    def _like_refusals(self) -> dict[Hashable, int]:
+    def _like_refusals(self) -> dict[Key, int]:
         """By signature. A model's layers are alike, and a guard for each costs far more than the layer's call."""
         return {} if self._class is None else _class_refusals.setdefault(self._class, {})
 
@@ -256,7 +268,7 @@ class Site:
         signature.refusals += 1
         signature.survey, signature.surveys = None, 0
 
-    def _keep(self, key: Hashable, signature: _Signature, replay: Replay, survey: Any) -> None:
+    def _keep(self, key: Key, signature: _Signature, replay: Replay, survey: Any) -> None:
         if self._class is not None and replay.recorded_launches < _LAUNCHES_FOR_A_MODULE:
             self.asleep = float("inf")
             return
