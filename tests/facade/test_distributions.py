@@ -27,6 +27,11 @@ SCALAR = {
     "NegativeBinomial": lambda a, b: D.NegativeBinomial(a, logits=b),
     "Poisson": lambda a, b: D.Poisson(a * 5),
     "RelaxedBernoulli": lambda a, b: D.RelaxedBernoulli(torch.tensor(2.0), logits=a),
+    "ContinuousBernoulli": lambda a, b: D.ContinuousBernoulli(logits=(a - 1.5) * b),
+    "FisherSnedecor": lambda a, b: D.FisherSnedecor(b * 2, a * 2),
+    "GeneralizedPareto": lambda a, b: D.GeneralizedPareto(b, b, (a - 1.5) / 3),
+    "InverseGamma": lambda a, b: D.InverseGamma(a, b),
+    "VonMises": lambda a, b: D.VonMises(a, b),
     "Transformed": lambda a, b: D.TransformedDistribution(
         D.Normal(a / 4, b / 4), [D.TanhTransform(), D.AffineTransform(1, -2), D.SoftplusTransform()]
     ),
@@ -41,6 +46,9 @@ VECTOR = {
     "Mixture": lambda a, b: D.MixtureSameFamily(D.Categorical(a), D.Normal(a, b)),
     "MultivariateNormal": lambda a, b: D.MultivariateNormal(a, b.diag() + 0.3),
     "MultivariateNormal by precision": lambda a, b: D.MultivariateNormal(a, precision_matrix=b.diag() + 0.3),
+    "LowRankMultivariateNormal": lambda a, b: D.LowRankMultivariateNormal(a, torch.stack([a, -b], 1), b),
+    "LogisticNormal": lambda a, b: D.LogisticNormal(a, b),
+    "LKJCholesky": lambda a, b: D.LKJCholesky(3, a),
     "Wishart": lambda a, b: D.Wishart(a.sum() + 2, b.diag() + 0.3),
 }
 ALL = SCALAR | VECTOR
@@ -110,3 +118,32 @@ def test_transforms_reach_a_constrained_set_and_come_back(expect):
         transform = D.biject_to(constraint)
         y = transform(x)
         expect([y, transform.inv(y), transform.log_abs_det_jacobian(x, y)], **CLOSE)
+
+
+def test_kumaraswamy(expect):
+    distribution = D.Kumaraswamy(*parameters())
+    sample = distribution.rsample()
+    expect([sample, distribution.log_prob(sample), distribution.variance, distribution.entropy()], **CLOSE)
+
+
+def test_matrices_of_a_low_rank_normal(expect):
+    normal = VECTOR["LowRankMultivariateNormal"](*parameters())
+    expect([normal.covariance_matrix, normal.scale_tril, normal.precision_matrix], **CLOSE, strides=False)
+
+
+def test_transforms_that_change_the_shape(expect):
+    x = torch.randn(2, 6)
+    onto = [D.biject_to(each) for each in (D.constraints.simplex, D.constraints.corr_cholesky)]
+    for transform in (*onto, D.ReshapeTransform((6,), (2, 3))):
+        y = transform(x)
+        expect([y, transform.inv(y), transform.log_abs_det_jacobian(x, y)], **CLOSE, strides=False)
+        expect([transform.codomain.check(y), transform.forward_shape(x.shape), transform.inverse_shape(y.shape)])
+    expect(D.transform_to(D.constraints.positive_definite)(x[:, :2]), **CLOSE)
+    pair = [D.constraints.positive, D.constraints.less_than(0)]
+    expect([D.constraints.cat(pair, 1, [2, 4]).check(x), D.constraints.stack(pair).check(x)], strides=False)
+
+
+def test_a_star_import_takes_what_pytorch_exports(expect):
+    """Pyro reads each constraint that it gets in this way."""
+    exec("from torch.distributions.constraints import *", names := {})
+    expect(sorted(names))

@@ -8,11 +8,14 @@ from torch.distributions import constraints
 from torch.distributions.transforms import (
     AffineTransform,
     ComposeTransform,
+    CorrCholeskyTransform,
     ExpTransform,
     IndependentTransform,
     LowerCholeskyTransform,
+    PositiveDefiniteTransform,
     SigmoidTransform,
     SoftmaxTransform,
+    StickBreakingTransform,
     Transform,
     identity_transform,
 )
@@ -56,6 +59,7 @@ def _with_bijections() -> ConstraintRegistry:
         constraints.less_than: lambda bounds: _from_bound(bounds.upper_bound, -1),
         constraints.interval: _between,
         constraints.half_open_interval: _between,
+        constraints._CorrCholesky: lambda _: CorrCholeskyTransform(),
     }
     return registry
 
@@ -63,3 +67,6 @@ def _with_bijections() -> ConstraintRegistry:
 biject_to, transform_to = _with_bijections(), _with_bijections()
 transform_to.register(constraints.simplex, lambda _: SoftmaxTransform())
 transform_to.register(constraints.lower_cholesky, lambda _: LowerCholeskyTransform())
+transform_to.register(constraints.positive_definite, lambda _: PositiveDefiniteTransform())
+transform_to.register(constraints.positive_semidefinite, lambda _: PositiveDefiniteTransform())
+biject_to.register(constraints.simplex, lambda _: StickBreakingTransform())

@@ -1,6 +1,6 @@
 """The sets in which parameters and samples must lie."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -171,6 +171,40 @@ class _LowerCholesky(_LowerTriangular):
         return super().check(value) & (value.diagonal(0, -2, -1) > 0).all(-1)
 
 
+class _CorrCholesky(_LowerCholesky):
+    def check(self, value: Tensor) -> Tensor:
+        slack = 10 * value.shape[-1] * torch.finfo(value.dtype).eps
+        return super().check(value) & ((value.detach().norm(dim=-1) - 1).abs() <= slack).all(-1)
+
+
+class _Joined(Constraint):
+    """One constraint for each part of a dimension."""
+
+    def __init__(self, cseq: Sequence[Constraint], dim: int = 0) -> None:
+        self.cseq, self.dim = list(cseq), dim
+        self.is_discrete = any(each.is_discrete for each in self.cseq)
+        self.event_dim = max(each.event_dim for each in self.cseq)
+
+
+class _Cat(_Joined):
+    def __init__(self, cseq: Sequence[Constraint], dim: int = 0, lengths: Sequence[int] | None = None) -> None:
+        super().__init__(cseq, dim)
+        self.lengths = [1] * len(self.cseq) if lengths is None else list(lengths)
+
+    def check(self, value: Tensor) -> Tensor:
+        parts = value.split(self.lengths, self.dim)
+        return torch.cat([each.check(part) for each, part in zip(self.cseq, parts, strict=True)], self.dim)
+
+
+class _Stack(_Joined):
+    def __init__(self, cseq: Sequence[Constraint], dim: int = 0) -> None:
+        super().__init__(cseq, dim)
+        self.event_dim += self.event_dim + dim < 0
+
+    def check(self, value: Tensor) -> Tensor:
+        return torch.stack([each.check(part) for each, part in zip(self.cseq, value.unbind(self.dim))], self.dim)
+
+
 class _Symmetric(_Square):
     def check(self, value: Tensor) -> Tensor:
         is_square = super().check(value)
@@ -192,7 +226,7 @@ class _PositiveDefinite(_Symmetric):
 dependent, dependent_property, independent = _Dependent(), _DependentProperty, _IndependentConstraint
 greater_than, greater_than_eq, less_than = _GreaterThan, _GreaterThanEq, _LessThan
 interval, half_open_interval, integer_interval = _Interval, _HalfOpenInterval, _IntegerInterval
-multinomial = _Multinomial
+multinomial, cat, stack, corr_cholesky = _Multinomial, _Cat, _Stack, _CorrCholesky()
 boolean, one_hot, real, simplex = _Boolean(), _OneHot(), _Real(), _Simplex()
 real_vector = independent(real, 1)
 positive, nonnegative, unit_interval = greater_than(0.0), greater_than_eq(0.0), interval(0.0, 1.0)

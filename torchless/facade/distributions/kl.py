@@ -13,6 +13,7 @@ from torch.distributions.bernoulli import Bernoulli
 from torch.distributions.beta import Beta
 from torch.distributions.categorical import Categorical
 from torch.distributions.cauchy import Cauchy
+from torch.distributions.continuous_bernoulli import ContinuousBernoulli
 from torch.distributions.dirichlet import Dirichlet
 from torch.distributions.distribution import Distribution
 from torch.distributions.exponential import Exponential
@@ -21,6 +22,7 @@ from torch.distributions.geometric import Geometric
 from torch.distributions.gumbel import Gumbel
 from torch.distributions.independent import Independent
 from torch.distributions.laplace import Laplace
+from torch.distributions.lowrank_multivariate_normal import LowRankMultivariateNormal
 from torch.distributions.multivariate_normal import MultivariateNormal
 from torch.distributions.normal import Normal
 from torch.distributions.one_hot_categorical import OneHotCategorical
@@ -144,8 +146,16 @@ def _geometric(p: Geometric, q: Geometric) -> Tensor:
     return _bernoulli(p, q) / p.probs
 
 
+@register_kl(ContinuousBernoulli, ContinuousBernoulli)
+def _continuous_bernoulli(p: ContinuousBernoulli, q: ContinuousBernoulli) -> Tensor:
+    return -p.entropy() - q.log_prob(p.mean)  # a log-density is linear in the value
+
+
+@register_kl(LowRankMultivariateNormal, LowRankMultivariateNormal)
+@register_kl(LowRankMultivariateNormal, MultivariateNormal)
+@register_kl(MultivariateNormal, LowRankMultivariateNormal)
 @register_kl(MultivariateNormal, MultivariateNormal)
-def _multivariate_normal(p: MultivariateNormal, q: MultivariateNormal) -> Tensor:
+def _multivariate_normal(p: Any, q: Any) -> Tensor:
     if p.event_shape != q.event_shape:
         raise ValueError("KL(p || q) needs both to have the same event shape")
     own, other = p._unbroadcasted_scale_tril, q._unbroadcasted_scale_tril

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 from torch.distributions._family import forwarded
-from torch.distributions.utils import Shape, _sum_rightmost, broadcast_all
+from torch.distributions.utils import Shape, _sum_rightmost, broadcast_all, tril_matrix_to_vec, vec_to_tril_matrix
 from torch.nn import functional as F
 
 
@@ -340,8 +340,120 @@ class LowerCholeskyTransform(_BuiltIn):
         return y.tril(-1) + y.diagonal(0, -2, -1).log().diag_embed()
 
 
+class PositiveDefiniteTransform(_BuiltIn):
+    domain, codomain = LowerCholeskyTransform.domain, constraints.positive_definite
+
+    def _call(self, x: Tensor) -> Tensor:
+        factor = LowerCholeskyTransform()(x)
+        return factor @ factor.mT
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return LowerCholeskyTransform().inv(torch.linalg.cholesky(y))
+
+
+def _remainders(shares: Tensor) -> Tensor:
+    """What is left of a unit stick before each share of the rest is broken off, and after the last."""
+    return F.pad((1 - shares).cumprod(-1), (1, 0), value=1)
+
+
+class StickBreakingTransform(_BuiltIn):
+    """Zeros give equal parts."""
+
+    domain, codomain = constraints.real_vector, constraints.simplex
+    bijective = True
+
+    @staticmethod
+    def _shift(x: Tensor) -> Tensor:
+        return torch.arange(x.shape[-1], 0, -1).to(x).log()
+
+    def _call(self, x: Tensor) -> Tensor:
+        shares = _inside_unit_interval((x - self._shift(x)).sigmoid())
+        return F.pad(shares, (0, 1), value=1) * _remainders(shares)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        parts = y[..., :-1]
+        return parts.log() - (1 - parts.cumsum(-1)).clamp(min=torch.finfo(y.dtype).tiny).log() + self._shift(parts)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return (F.logsigmoid(self._shift(x) - x) + y[..., :-1].log()).sum(-1)
+
+    def forward_shape(self, shape: Shape) -> Shape:
+        return torch.Size((*shape[:-1], shape[-1] + 1))
+
+    def inverse_shape(self, shape: Shape) -> Shape:
+        return torch.Size((*shape[:-1], shape[-1] - 1))
+
+
+class CorrCholeskyTransform(_BuiltIn):
+    """The squares of each row break a stick, by the shares `tanh(x) ** 2`."""
+
+    domain, codomain = constraints.real_vector, constraints.corr_cholesky
+    bijective = True
+
+    def _call(self, x: Tensor) -> Tensor:
+        margin = 1 - torch.finfo(x.dtype).eps
+        signed = vec_to_tril_matrix(x.tanh().clamp(-margin, margin), -1)
+        return (signed + torch.eye(signed.shape[-1]).to(x)) * _remainders(signed[..., :-1] ** 2).sqrt()
+
+    @staticmethod
+    def _left_before(y: Tensor) -> Tensor:
+        return tril_matrix_to_vec(F.pad(1 - y[..., :-1].square().cumsum(-1), (1, 0), value=1), -1)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return (tril_matrix_to_vec(y, -1) * self._left_before(y).rsqrt()).atanh()
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return (self._left_before(y).log() / 2 + TanhTransform().log_abs_det_jacobian(x, y)).sum(-1)
+
+    def forward_shape(self, shape: Shape) -> Shape:
+        return vec_to_tril_matrix(torch.empty(shape), -1).shape
+
+    def inverse_shape(self, shape: Shape) -> Shape:
+        return torch.Size((*shape[:-2], math.comb(shape[-1], 2)))
+
+
+class ReshapeTransform(_BuiltIn):
+    bijective = True
+
+    def __init__(self, in_shape: Shape, out_shape: Shape, cache_size: int = 0) -> None:
+        super().__init__(cache_size)
+        self.in_shape, self.out_shape = torch.Size(in_shape), torch.Size(out_shape)
+        if self.in_shape.numel() != self.out_shape.numel():
+            raise ValueError(f"{self.in_shape} and {self.out_shape} hold different numbers of values")
+
+    @property
+    def domain(self) -> constraints.Constraint:
+        return constraints.independent(constraints.real, len(self.in_shape))
+
+    @property
+    def codomain(self) -> constraints.Constraint:
+        return constraints.independent(constraints.real, len(self.out_shape))
+
+    def _call(self, x: Tensor) -> Tensor:
+        return x.reshape(self.forward_shape(x.shape))
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return y.reshape(self.inverse_shape(y.shape))
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return x.new_zeros(x.shape[: x.ndim - len(self.in_shape)])
+
+    def forward_shape(self, shape: Shape) -> Shape:
+        return _with_ending(shape, self.in_shape, self.out_shape)
+
+    def inverse_shape(self, shape: Shape) -> Shape:
+        return _with_ending(shape, self.out_shape, self.in_shape)
+
+
+def _with_ending(shape: Shape, old: Shape, new: Shape) -> Shape:
+    if tuple(shape[(cut := max(len(shape) - len(old), 0)) :]) != old:
+        raise ValueError(f"{shape} does not end in {old}")
+    return torch.Size((*shape[:cut], *new))
+
+
 __all__ = [
-    "AbsTransform", "AffineTransform", "ComposeTransform", "ExpTransform", "IndependentTransform",
-    "LowerCholeskyTransform", "PowerTransform", "SigmoidTransform", "SoftmaxTransform", "SoftplusTransform",
-    "TanhTransform", "Transform", "identity_transform",
+    "AbsTransform", "AffineTransform", "ComposeTransform", "CorrCholeskyTransform", "ExpTransform",
+    "IndependentTransform", "LowerCholeskyTransform", "PositiveDefiniteTransform", "PowerTransform", "ReshapeTransform",
+    "SigmoidTransform", "SoftmaxTransform", "SoftplusTransform", "StickBreakingTransform", "TanhTransform", "Transform",
+    "identity_transform",
 ]  # fmt: skip

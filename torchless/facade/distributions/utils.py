@@ -1,5 +1,6 @@
 """Helpers that distributions share."""
 
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,6 +42,22 @@ def logits_to_probs(logits: Tensor, is_binary: bool = False) -> Tensor:
 def probs_to_logits(probs: Tensor, is_binary: bool = False) -> Tensor:
     probs = clamp_probs(probs)
     return probs.log() - (-probs).log1p() if is_binary else probs.log()
+
+
+def tril_matrix_to_vec(mat: Tensor, diag: int = 0) -> Tensor:
+    rows, columns = torch.tril_indices(mat.shape[-2], mat.shape[-1], diag, device=mat.device)
+    return mat[..., rows, columns]
+
+
+def vec_to_tril_matrix(vec: Tensor, diag: int = 0) -> Tensor:
+    """`diag` is 0 or below."""
+    side = (math.isqrt(8 * vec.shape[-1] + 1) - 1) // 2 - diag
+    rows, columns = torch.tril_indices(side, side, diag, device=vec.device)
+    if len(rows) != vec.shape[-1]:
+        raise ValueError(f"{vec.shape[-1]} values do not fill a triangle")
+    matrix = vec.new_zeros((*vec.shape[:-1], side, side))
+    matrix[..., rows, columns] = vec
+    return matrix
 
 
 class lazy_property:
