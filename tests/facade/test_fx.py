@@ -156,3 +156,8 @@ def test_an_assertion_about_a_traced_value_is_checked_when_the_graph_runs(expect
     traced = torch.fx.symbolic_trace(checked)
     expect(traced(torch.ones(2)))
     expect.raises(lambda: traced(torch.ones(3)))
+
+
+def test_einsum_takes_its_operands_out_of_their_list(expect):
+    traced = torch.fx.symbolic_trace(lambda a, b: torch.einsum("i,i", (a, b)))
+    expect([len(node.args) for node in traced.graph.nodes])

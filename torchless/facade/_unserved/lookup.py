@@ -90,9 +90,10 @@ def _exported(module: ModuleType) -> list[str]:
     """What a star import takes."""
     entries = inventory.entries(module.__name__)
     names = [name for name, entry in entries.items() if entry.is_exported]
-    names = names or [name for name, entry in entries.items() if not (name.startswith("_") or entry.is_former)]
-    own = [name for name in vars(module) if not name.startswith("_")]
-    return [name for name in dict.fromkeys(own + names) if not policy.withheld_for(f"{module.__name__}.{name}")]
+    if not names:
+        names = [name for name, entry in entries.items() if not entry.is_former]
+        names = [name for name in dict.fromkeys([*vars(module), *names]) if not name.startswith("_")]
+    return [name for name in names if not policy.withheld_for(f"{module.__name__}.{name}")]
 
 
 def serves_nothing(module: ModuleType) -> bool:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+import torch
 from torch.fx.node import Node, map_aggregate
 from torch.overrides import is_tensor_method_or_property
 
@@ -83,6 +84,8 @@ class Proxy:
         tracer = first_proxy((args, kwargs)).tracer  # type: ignore[union-attr]
         if is_tensor_method_or_property(orig_method):
             return tracer.create_proxy("call_method", orig_method.__name__, args, kwargs or {})
+        if orig_method is torch.einsum and len(args) == 2 and isinstance(args[1], tuple | list):
+            args = (args[0], *args[1])  # as in PyTorch's graphs, where opt_einsum_fx reads the operands
         return tracer.create_proxy("call_function", orig_method, args, kwargs or {})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
