@@ -80,6 +80,11 @@ def test_switches_keep_their_values(expect):
     expect([torch._dynamo.config.specialize_int, torch._disable_dynamo(lambda x: -x)(2), torch._utils.is_compiling()])
 
 
+def test_the_tracers_decorators_keep_results(expect):
+    double = torch._dynamo.optimize("eager")(torch._dynamo.dont_skip_tracing(lambda x: 2 * x))
+    expect([double(torch.ones(2)), torch._dynamo.nonstrict_trace(lambda x: -x)(torch.ones(2))])
+
+
 def test_walks_over_trees(expect):
     tree, seen = {"a": [1, 2.5], "b": ("c", 4)}, []
     expect(pytree.tree_map_only_(int, seen.append, tree) is tree)

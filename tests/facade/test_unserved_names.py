@@ -127,6 +127,9 @@ def test_stand_ins_bear_what_libraries_do_while_imported():
     assert issubclass(torch._dynamo.exc.UserError, RuntimeError)
     exec("from torch.distributed.rpc import *; from torch.ao.quantization import *", names := {})
     assert {"RRef", "QuantStub", "prepare"} <= names.keys()
+    exec("from torch.distributions.transforms import *", names := {})
+    assert "CatTransform" in names
+    assert "torch" not in names
 
 
 def test_decorators_and_registrations(tmp_path):
@@ -143,6 +146,9 @@ def test_decorators_and_registrations(tmp_path):
         @register_decomposition(torch.ops.aten.add)
         @compatibility(is_backward_compatible=False)
         def kept(): return 3
+
+        @torch.utils.data.functional_datapipe("mine")
+        class Pipe(torch.utils.data.IterDataPipe): ...
 
         @decorator
         def bare(): ...

@@ -4,7 +4,17 @@ from typing import Any
 
 from torch._dynamo import _recompiles, config
 from torch._dynamo.eval_frame import OptimizedModule
-from torch.compiler import _refuse, allow_in_graph, assume_constant_result, disable, is_compiling, list_backends, reset
+from torch.compiler import (
+    _refuse,
+    allow_in_graph,
+    assume_constant_result,
+    compile,
+    disable,
+    is_compiling,
+    list_backends,
+    nested_compile_region,
+    reset,
+)
 
 
 def mark_dynamic(t: Any, index: Any = None, **hints: Any) -> None:
@@ -22,4 +32,11 @@ def graph_break(msg: str = "") -> None:
     _refuse("calls graph_break" + (f": {msg}" if msg else ""))
 
 
-maybe_mark_dynamic = mark_dynamic
+def optimize(backend: Any = "inductor", *, nopython: bool = False, disable: bool = False, dynamic: Any = None) -> Any:
+    """`torch.compile`'s older spelling."""
+    return compile(backend=backend, fullgraph=nopython, disable=disable, dynamic=dynamic)
+
+
+maybe_mark_dynamic = mark_unbacked = mark_dynamic
+dont_skip_tracing = nested_compile_region  # a recording sees every op, however a tracer would have reached it
+nonstrict_trace = allow_in_graph

@@ -21,6 +21,7 @@ class Fallback:
 
     def __init__(self, module: ModuleType) -> None:
         self._module, self.__wrapped__ = module, vars(module).get("__getattr__")
+        self._exported = vars(module).pop("__all__", ())  # a program's star import takes the stand-ins too
 
     def served(self, name: str) -> Any:
         """What the module has code for, or else `Fallback` itself."""
@@ -41,11 +42,14 @@ class Fallback:
         if name == "__path__":  # A file here may be a package in PyTorch. Every `from` import asks too.
             if asker.f_code.co_name in ("_find_and_load_unlocked", "find_spec"):
                 return []
-        elif name == "__all__" and is_ours(asker):
-            pass
+        elif name == "__all__":
+            if not is_ours(asker):
+                return import_whole("torch._unserved.lookup").exported(self._module, self._exported)
+            if self._exported:
+                return self._exported
         elif (value := self.served(name)) is not Fallback:
             return value
-        elif name == "__all__" or not name[:2] == name[-2:] == "__":
+        elif not name[:2] == name[-2:] == "__":
             return import_whole("torch._unserved.lookup").attribute(self._module, name, asker)
         raise AttributeError(f"module {self._module.__name__!r} has no attribute {name!r}")
 

@@ -12,6 +12,7 @@ Each paragraph of the text files is a module, followed by its entries:
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -63,11 +64,10 @@ def entries(module: str) -> dict[str, Entry]:
     return found
 
 
-def aliases(home: tuple[str, str]) -> list[tuple[str, str]]:
-    """The other places where PyTorch has the object that `home` defines."""
-    module, name = home
-    spellings = f"{name}={module}", f"={module}:{name}"
-    holders = [each.lstrip("~") for each, text in _paragraphs().items() if spellings[0] in text or spellings[1] in text]
+def aliases(home: tuple[str, str], modules: Iterable[str]) -> list[tuple[str, str]]:
+    """The other places, in those modules, where PyTorch has the object that `home` defines."""
+    mention = f"={home[0]}"
+    holders = (each for each in modules if home[1] in (text := _paragraphs().get(each, "")) and mention in text)
     return [
         (each, key) for each in holders for key, entry in entries(each).items() if entry.home == home != (each, key)
     ]

@@ -2,7 +2,10 @@
 
 import contextlib
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
+from collections.abc import Iterable
+from functools import cache
+from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -16,8 +19,6 @@ _made: dict[tuple[str, str], Any] = {}  # by home, so that all the names of an o
 
 def attribute(module: ModuleType, name: str, asker: FrameType) -> Any:
     owner, full_name = module.__name__, f"{module.__name__}.{name}"
-    if name == "__all__":
-        return _exported(module)
     entry = inventory.entries(owner).get(name)
     if entry is None and not (inventory.has_module(full_name) or inventory.is_left_out(full_name)):
         advice = ". If it is an op of PyTorch's, torchless.register_op can add it" * policy.holds_ops(full_name)
@@ -51,13 +52,13 @@ def _object(home: tuple[str, str], shown: str) -> Any:
     if module.partition(".")[0] != "torch":
         with contextlib.suppress(ImportError, AttributeError):  # another Python or numpy may lack it
             return getattr(import_whole(module), name) if name else import_whole(module)
-    elif not name:
+    elif not name and inventory.has_module(module):
         return import_whole(module)
     if home not in _made:
         entry = inventory.entries(module).get(name) or inventory.Entry(home, "value", "", False, False)
         if entry.home != home:  # an earlier release defined it here
             return _object(entry.home, shown)
-        places = [home] if entry.kind in ("constant", "settings", "patch") else [home, *inventory.aliases(home)]
+        places = [home, *inventory.aliases(home, _modules_with_code())]
         found = (value for place in places if (value := _served(*place)) is not Fallback)
         value = next(found, Fallback)
         _made.setdefault(home, stand_in(entry, shown) if value is Fallback else value)
@@ -65,7 +66,7 @@ def _object(home: tuple[str, str], shown: str) -> Any:
 
 
 def _served(module: str, name: str) -> Any:
-    if _has_source(module):
+    if module in _modules_with_code():
         with contextlib.suppress(ImportError):  # it needs an optional package
             members = vars(import_whole(module))
             fallback = members.get("__getattr__")
@@ -77,22 +78,20 @@ def _served(module: str, name: str) -> Any:
     return Fallback
 
 
-def _has_source(module: str) -> bool:
-    folders = sys.modules["torch"].__path__
-    for part in module.split(".")[1:]:
-        if not (spec := PathFinder.find_spec(part, folders)) or not spec.loader:
-            return False
-        folders = spec.submodule_search_locations or []
-    return True
+@cache
+def _modules_with_code() -> list[str]:
+    facade = Path(sys.modules["torch"].__path__[0])
+    paths = (path.relative_to(facade).with_suffix("") for path in facade.rglob("*.py"))
+    return sorted(".".join(("torch", *path.parts)).removesuffix(".__init__") for path in paths)
 
 
-def _exported(module: ModuleType) -> list[str]:
-    """What a star import takes."""
+def exported(module: ModuleType, own: Iterable[str] = ()) -> list[str]:
+    """What a star import takes. `own` is the module's own `__all__`."""
     entries = inventory.entries(module.__name__)
     names = [name for name, entry in entries.items() if entry.is_exported]
     if not names:
         names = [name for name, entry in entries.items() if not entry.is_former]
-        names = [name for name in dict.fromkeys([*vars(module), *names]) if not name.startswith("_")]
+        names = [name for name in dict.fromkeys([*(own or vars(module)), *names]) if not name.startswith("_")]
     return [name for name in names if not policy.withheld_for(f"{module.__name__}.{name}")]
 
 
@@ -125,7 +124,7 @@ class _Loader:
 
     def exec_module(self, module: ModuleType) -> None:
         add_fallback(module)
-        vars(module)["__dir__"] = lambda: [*vars(module), *_exported(module)]
+        vars(module)["__dir__"] = lambda: [*vars(module), *exported(module)]
         package, _, name = module.__name__.rpartition(".")
         if (entry := inventory.entries(package).get(name)) and entry.home != (module.__name__, ""):
             _keep_attribute(sys.modules[package], name)

@@ -4,8 +4,8 @@ import ast
 import builtins
 import sys
 import typing
-from collections.abc import Callable
-from types import FunctionType, GenericAlias, SimpleNamespace
+from collections.abc import Callable, Iterable
+from types import FrameType, FunctionType, GenericAlias, SimpleNamespace
 from typing import Any, NoReturn
 
 from torch._refusal import refusal, refusing
@@ -59,27 +59,29 @@ def _unchanged(target: Any, *args: Any, **kwargs: Any) -> Any:
     return target
 
 
+def _decoration(module: str, shown: str, args: tuple[Any, ...], caller: FrameType) -> Any:
+    """The answer to a call that is part of a decorator, and None to any other call."""
+
+    def decorate(target: Any) -> Any:
+        if policy.is_inert(module):
+            return target
+        name = getattr(target, "__name__", "a function")  # what the decorator would have made refuses in its turn
+        return (_class if isinstance(target, type) else _function)(module, name, f"{shown}, which decorates {name},")
+
+    when = askers.decorating(caller)
+    return decorate if when == "next" else decorate(args[0]) if when == "now" and args else None
+
+
 def _function(module: str, name: str, shown: str) -> Callable[..., Any]:
     is_inert = policy.is_inert(module)
 
-    def decorate(target: Any) -> Any:
-        """What the decorator would have made refuses in its turn."""
-        if is_inert:
-            return target
-        label = f"{shown}, which decorates {getattr(target, '__name__', 'a function')},"
-        make = _class if isinstance(target, type) else _function
-        return make(module, getattr(target, "__name__", name), label)
-
     def function(*args: Any, **kwargs: Any) -> Any:
-        is_definition = len(args) == 1 and isinstance(args[0], FunctionType | type)
         if "register" in name:
             if is_inert:
-                return args[0] if is_definition else _unchanged
-        elif (when := askers.decorating(sys._getframe(1))) == "next":
-            return decorate
-        elif when == "now" and args:
-            return decorate(args[0])
-        if is_inert and "." in name and askers.is_importing(sys._getframe(1)):  # such as `Observer.with_args(...)`
+                return args[0] if len(args) == 1 and isinstance(args[0], FunctionType | type) else _unchanged
+        elif (answer := _decoration(module, shown, args, sys._getframe(1))) is not None:
+            return answer
+        elif is_inert and "." in name and askers.is_importing(sys._getframe(1)):  # such as `Observer.with_args(...)`
             return Value(module, name, shown)
         _refuse(module, shown)
 
@@ -89,13 +91,15 @@ def _function(module: str, name: str, shown: str) -> Callable[..., Any]:
     return function
 
 
-def _class(module: str, name: str, shown: str, members: list[str] | None = None) -> type:
+def _class(module: str, name: str, shown: str, members: Iterable[str] = ()) -> type:
     def new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        if (answer := _decoration(module, shown, args, sys._getframe(1))) is not None:
+            return answer
         if policy.is_inert(module) and askers.is_importing(sys._getframe(1)):  # a default, or an entry of a table
             return Value(module, name, shown)
         _refuse(module, shown)
 
-    body = {each: staticmethod(_function(module, f"{name}.{each}", f"{shown}.{each}")) for each in members or ()}
+    body = {each: staticmethod(_function(module, f"{name}.{each}", f"{shown}.{each}")) for each in members}
     return refusing(module, name, policy.advice(module, shown), **body, __new__=new)
 
 

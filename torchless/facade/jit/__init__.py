@@ -5,7 +5,6 @@
 import contextlib
 from typing import Any, Final, TypeVar
 
-from torch._refusal import refusing
 from torch.compiler import allow_in_graph as _unchanged
 from torch.compiler import is_exporting as _never
 from torch.jit import annotations
@@ -40,10 +39,6 @@ def __getattr__(name: str) -> Any:
 
 class TracerWarning(Warning):
     """Scripts filter it."""
-
-
-for _name in ("save", "load"):
-    globals()[_name] = refusing(__name__, _name, "there are no TorchScript files; keep the model's code and state_dict")
 
 
 def optimized_execution(should_optimize: bool) -> contextlib.AbstractContextManager[None]:

@@ -1,1 +1,0 @@
-"""DataPipes are not supported; accelerate imports one of them to test for it."""
