@@ -83,4 +83,4 @@ class BaseTorchFunctionMode(TorchFunctionMode):
 
 def get_default_nowrap_functions() -> set[Callable[..., Any]]:
     """Reads of a tensor's fields, whose results a subclass's `__torch_function__` leaves as they are."""
-    return {Tensor._base.__get__, Tensor.grad.__get__, Tensor._grad.__get__}
+    return {getattr(Tensor, name).__get__ for name in ("_base", "grad", "_grad")}

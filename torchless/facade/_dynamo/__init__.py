@@ -32,9 +32,9 @@ def graph_break(msg: str = "") -> None:
     _refuse("calls graph_break" + (f": {msg}" if msg else ""))
 
 
-def optimize(backend: Any = "inductor", *, nopython: bool = False, disable: bool = False, dynamic: Any = None) -> Any:
+def optimize(backend: Any = "inductor", *, nopython: bool = False, **options: Any) -> Any:
     """`torch.compile`'s older spelling."""
-    return compile(backend=backend, fullgraph=nopython, disable=disable, dynamic=dynamic)
+    return compile(backend=backend, fullgraph=nopython, **options)
 
 
 maybe_mark_dynamic = mark_unbacked = mark_dynamic

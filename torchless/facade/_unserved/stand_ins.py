@@ -28,9 +28,7 @@ def stand_in(entry: Entry, shown: str) -> Any:
         case "class":
             return _class(module, name, shown, details)
         case "enum":
-            pairs = (each.partition("=") for each in details)
-            members = [(key, ast.literal_eval(value) if value else key) for key, _, value in pairs]
-            return NativeEnum(name, members, module=module)  # type: ignore[call-arg]
+            return NativeEnum(name, _values(details), module=module)  # type: ignore[call-arg]
         case "error":
             return type(name, (getattr(builtins, entry.details, Exception),), {"__module__": module})
         case "typevar":
@@ -38,11 +36,16 @@ def stand_in(entry: Entry, shown: str) -> Any:
         case "constant":
             return ast.literal_eval(entry.details)
         case "settings":
-            pairs = (each.split("=") for each in details)
-            return SimpleNamespace(**{key: ast.literal_eval(value) for key, value in pairs})
+            return SimpleNamespace(**_values(details))
         case "patch":
             return patcher(vars(sys.modules[module]))
     return Value(module, name, shown)
+
+
+def _values(details: list[str]) -> dict[str, Any]:
+    """A member whose value was not recorded stands for itself."""
+    pairs = (each.partition("=") for each in details)
+    return {key: ast.literal_eval(value) if value else key for key, _, value in pairs}
 
 
 def _refuse(module: str, shown: str) -> NoReturn:

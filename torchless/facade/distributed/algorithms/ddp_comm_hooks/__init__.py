@@ -1,3 +1,3 @@
 """Other ways for DistributedDataParallel to average a bucket."""
 
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
