@@ -12,6 +12,13 @@ from typing import Any
 from torchless.engine.signals import import_whole
 
 
+def program_frame(frame: FrameType) -> FrameType:
+    """The first frame, from this one outwards, that is not of the import system."""
+    while frame.f_back and frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    return frame
+
+
 def is_ours(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "torchless")
 
@@ -43,7 +50,7 @@ class Fallback:
             if asker.f_code.co_name in ("_find_and_load_unlocked", "find_spec"):
                 return []
         elif name == "__all__":
-            if not is_ours(asker):
+            if not is_ours(program_frame(asker)):
                 return import_whole("torch._unserved.lookup").exported(self._module, self._exported)
             if self._exported:
                 return self._exported

@@ -7,17 +7,10 @@ import traceback
 from functools import lru_cache
 from types import CodeType, FrameType
 
-from torch._unserved import is_ours
+from torch._unserved import is_ours, program_frame
 
 _ABSENCE_ERRORS = ("ImportError", "ModuleNotFoundError", "AttributeError", "Exception", "BaseException", "")  # or bare
 _STATEMENTS = ("IMPORT_NAME", "IMPORT_FROM", "LOAD_ATTR", "LOAD_METHOD")
-
-
-def program_frame(frame: FrameType) -> FrameType:
-    """The first frame, from this one outwards, that is not of the import system."""
-    while frame.f_back and frame.f_code.co_filename.startswith("<frozen importlib"):
-        frame = frame.f_back
-    return frame
 
 
 def user_frame() -> FrameType:

@@ -10,7 +10,7 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch._refusal import is_refusing
-from torch._unserved import Fallback, add_fallback, askers, inventory, is_ours, policy, swallowed
+from torch._unserved import Fallback, add_fallback, askers, inventory, is_ours, policy, program_frame, swallowed
 from torch._unserved.stand_ins import stand_in
 from torchless.engine.signals import import_whole
 
@@ -37,7 +37,7 @@ def attribute(module: ModuleType, name: str, asker: FrameType) -> Any:
 
 
 def _why_absent(name: str, is_former: bool, asker: FrameType) -> str | None:
-    asker = askers.program_frame(asker)
+    asker = program_frame(asker)
     if program := policy.withheld_for(name):
         return f"PyTorch has {name} and torchless does not. It is left out because {program} would take it to work."
     if inventory.is_left_out(name):
