@@ -26,6 +26,16 @@ def files_of(package: str, *endings: str) -> list[tuple[str, str]]:
     return [(str(source), str(path.parent)) for source, path in _files(package) if path.name.endswith(endings)]
 
 
+def empty_binaries(package: str, scratch: str) -> list[tuple[str, str]]:
+    """They must exist, and are never loaded. The real ones would bring the libraries that they link to."""
+    found = []
+    for source, folder in files_of(package, ".so", ".pyd"):
+        (empty := Path(scratch, "torchless", folder, Path(source).name)).parent.mkdir(parents=True, exist_ok=True)
+        empty.touch()
+        found.append((str(empty), folder))
+    return found
+
+
 def cuda_compiler_files() -> list[tuple[str, str]]:
     """What the `cuda` extra has installed, if anything."""
     found = (

@@ -1,7 +1,8 @@
 """torchaudio looks for its binaries before it asks torchless to load them, and its release decides what is served."""
 
+from PyInstaller.config import CONF
 from PyInstaller.utils.hooks import copy_metadata
 
-from torchless.freezing import files_of
+from torchless.freezing import empty_binaries
 
-datas = [*files_of("torchaudio", ".so", ".pyd"), *copy_metadata("torchaudio")]
+datas = [*empty_binaries("torchaudio", CONF["workpath"]), *copy_metadata("torchaudio")]

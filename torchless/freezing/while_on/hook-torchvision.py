@@ -1,7 +1,8 @@
 """torchvision looks for its binaries before it asks torchless to load them, and its release decides what is served."""
 
+from PyInstaller.config import CONF
 from PyInstaller.utils.hooks import copy_metadata
 
-from torchless.freezing import files_of
+from torchless.freezing import empty_binaries
 
-datas = [*files_of("torchvision", ".so", ".pyd"), *copy_metadata("torchvision")]
+datas = [*empty_binaries("torchvision", CONF["workpath"]), *copy_metadata("torchvision")]
