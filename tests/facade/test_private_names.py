@@ -2,6 +2,8 @@
 
 from typing import Optional
 
+import pytest
+
 import torch
 import torch.nn.functional as F
 from torch.ao.quantization import QuantStub
@@ -83,3 +85,27 @@ def test_quantised_dtypes_are_dtypes(expect):
 def test_normal_takes_scalar_tensors_beside_a_size(expect):
     expect(torch.normal(torch.tensor(1.0), torch.tensor(2.0), (3,), device="cpu"))
     expect.raises(lambda: torch.normal(torch.ones(3), 1.0, (3,)))
+
+
+def test_sizes_may_be_passed_by_keyword(expect):
+    """Keras passes them so."""
+    expect([make(size=(2, 1)) for make in (torch.rand, torch.randn, torch.zeros, torch.ones, torch.ones(1).new_ones)])
+    x = torch.arange(2.0)[None]
+    expect([x.expand(size=(2, 2)), x.view(size=(2,)), x.reshape(shape=(2,)), x.repeat(repeats=(2, 1))])
+    expect([x.permute(dims=(1, 0)), x.tile(dims=(2,)), x.flip(dims=(1,)), x.clone().resize_(size=(1,))])
+
+
+def test_a_checkpoint_of_ones_own_may_check_its_inputs():
+    from torch.utils.checkpoint import check_backward_validity
+
+    with pytest.warns(UserWarning, match="requires_grad"):
+        check_backward_validity([1, torch.ones(1)])
+
+
+def test_hooks_for_sharded_tensors_leave_a_plain_module_alone(expect):
+    from torch.distributed._shard.sharded_tensor import pre_load_state_dict_hook, state_dict_hook
+
+    model = torch.nn.Linear(1, 1)
+    model._register_state_dict_hook(state_dict_hook)
+    model._register_load_state_dict_pre_hook(pre_load_state_dict_hook, True)
+    expect([str(model.load_state_dict(model.state_dict())), dict(model.state_dict())])

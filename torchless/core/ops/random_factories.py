@@ -45,7 +45,14 @@ def _into(out: Tensor, shape: Shape, sampler: Callable[..., Tensor], *args: Any,
 
 
 def _new_sample(
-    size: Any, sampler: Callable[..., Tensor], *args: Any, generator: Any, out: Any, usual: Any = None, **options: Any
+    size: Any,
+    sampler: Callable[..., Tensor],
+    /,
+    *args: Any,
+    generator: Any,
+    out: Any,
+    usual: Any = None,
+    **options: Any,
 ) -> Tensor:
     """`usual` is the dtype if none is given, and `options` are a factory's."""
     dtype = options.pop("dtype", None)

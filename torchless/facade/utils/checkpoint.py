@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -79,13 +79,17 @@ def detach_variable(inputs: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in inputs)
 
 
+def check_backward_validity(inputs: Iterable[Any]) -> None:
+    if not any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+        warnings.warn("None of the inputs have requires_grad=True. Gradients will be None", stacklevel=7)
+
+
 class CheckpointFunction(torch.autograd.Function):
     """The reentrant kind: one node, whose backward runs the function and then a backward pass of its own."""
 
     @staticmethod
     def forward(ctx: Any, run_function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
-        if not any(ctx.needs_input_grad):
-            warnings.warn("None of the inputs have requires_grad=True. Gradients will be None", stacklevel=6)
+        check_backward_validity(args)
         ctx.run_function, ctx.circumstances = run_function, _Circumstances(args, preserve_rng_state)
         ctx.others = [None if isinstance(arg, Tensor) else arg for arg in args]
         ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
