@@ -103,6 +103,10 @@ def test_a_weak_table_of_tensors(expect):
     expect([len(table), table[first], torch.ones(2) in table, next(iter(table)) is first])
 
 
+def test_distributions_have_docstrings(expect):
+    expect([bool(kind.__doc__) for kind in (torch.distributions.Chi2, torch.distributions.Normal)])
+
+
 def test_a_storage_from_bytes(expect):
     expect(torch.ByteTensor(torch.ByteStorage.from_buffer(b"abc")))
     expect(torch.ShortStorage.from_buffer(b"abcdef", "little", 1, 2).tolist())

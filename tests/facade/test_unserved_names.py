@@ -153,6 +153,16 @@ def test_decorators_and_registrations(tmp_path):
         @decorator
         def bare(): ...
 
+        try:
+            decorator(lambda: None)
+        except ImportError:
+            print("refused")
+
+        def own(function): return torch.distributed.rpc.api._require_initialized(function)
+
+        @own
+        def passed_on(): ...
+
         @decorator(1, group=None)
         def called(): ...
     """
@@ -160,14 +170,14 @@ def test_decorators_and_registrations(tmp_path):
         import library, torchless
 
         print(library.kept())
-        for use in (library.bare, library.called, lambda: library.DEFAULT.weight, lambda: library.decorator(len)):
+        for use in (library.bare, library.called, library.passed_on, lambda: library.DEFAULT.weight):
             try:
                 use()
             except torchless.UnsupportedError:
                 print("refused")
     """
     result = run(tmp_path, program, library=library)
-    assert result.stdout.split() == ["3", *["refused"] * 4], result.stderr
+    assert result.stdout.split() == ["refused", "3", *["refused"] * 4], result.stderr
 
 
 def test_a_private_name_is_there_only_for_code_that_cannot_do_without():

@@ -92,6 +92,12 @@ def _caught(code: CodeType, offset: int) -> set[object]:
     return set()
 
 
+def keeps_result(frame: FrameType) -> bool:
+    """Of the call that it is making."""
+    following = next(each for each in _instructions(frame.f_code) if each.offset > frame.f_lasti)
+    return following.opname != "POP_TOP"
+
+
 def decorating(frame: FrameType) -> str | None:
     """`"now"` at the call that `@decorator` makes, and `"next"` at the first call of `@decorator(...)`."""
     current = _current(frame.f_code, frame.f_lasti)

@@ -65,13 +65,15 @@ def _unchanged(target: Any, *args: Any, **kwargs: Any) -> Any:
 def _decoration(module: str, shown: str, args: tuple[Any, ...], caller: FrameType) -> Any:
     """The answer to a call that is part of a decorator, and None to any other call."""
 
-    def decorate(target: Any) -> Any:
-        if policy.is_inert(module):
-            return target
+    def wrap(target: Any) -> Any:
         name = getattr(target, "__name__", "a function")  # what the decorator would have made refuses in its turn
         return (_class if isinstance(target, type) else _function)(module, name, f"{shown}, which decorates {name},")
 
+    decorate = _unchanged if policy.is_inert(module) else wrap
     when = askers.decorating(caller)
+    takes_function = when is None and len(args) == 1 and isinstance(args[0], FunctionType)
+    if takes_function and askers.keeps_result(caller) and askers.is_inside_import(caller):
+        return wrap(args[0])  # a library's own decorator passes its function on
     return decorate if when == "next" else decorate(args[0]) if when == "now" and args else None
 
 

@@ -46,3 +46,7 @@ from torch.distributions.uniform import Uniform
 from torch.distributions.von_mises import VonMises
 from torch.distributions.weibull import Weibull
 from torch.distributions.wishart import Wishart
+
+for _kind in list(globals().values()):  # Pyro joins each distribution's docstring to its own
+    if isinstance(_kind, type) and issubclass(_kind, Distribution):
+        _kind.__doc__ = _kind.__doc__ or f"The {_kind.__name__} distribution."
