@@ -22,14 +22,14 @@ COMPOSITE = "composite"
 NUMBERS_AS_TENSORS = "numbers_as_tensors"
 """Among the tags: a number is passed for a tensor, though there is an overload for numbers."""
 
-Tag = NativeEnum(  # type: ignore[call-arg]
-    "Tag",
-    "core cudagraph_unsafe data_dependent_output dynamic_output_shape flexible_layout generated inplace inplace_view "
-    "maybe_aliasing_or_mutating needs_contiguous_strides needs_exact_strides needs_fixed_stride_order "
-    "nondeterministic_bitwise nondeterministic_seeded out out_variant pointwise pt2_compliant_tag reduction view_copy",
-    module="torch",
-    start=0,
-)
+
+class Tag(NativeEnum):
+    __module__ = "torch"
+    core, cudagraph_unsafe, data_dependent_output, dynamic_output_shape, flexible_layout = range(5)
+    generated, inplace, inplace_view, maybe_aliasing_or_mutating, needs_contiguous_strides = range(5, 10)
+    needs_exact_strides, needs_fixed_stride_order, nondeterministic_bitwise, nondeterministic_seeded = range(10, 14)
+    out, out_variant, pointwise, pt2_compliant_tag, reduction, view_copy = range(14, 20)
+
 
 implementations: dict[str, Callable[..., Any]] = {}
 """For an ATen name such as `sum` or `sum.default`, the function that takes its arguments, if no public form does."""
