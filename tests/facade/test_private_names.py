@@ -109,3 +109,17 @@ def test_hooks_for_sharded_tensors_leave_a_plain_module_alone(expect):
     model._register_state_dict_hook(state_dict_hook)
     model._register_load_state_dict_pre_hook(pre_load_state_dict_hook, True)
     expect([str(model.load_state_dict(model.state_dict())), dict(model.state_dict())])
+
+
+def test_a_backward_pass_tells_whether_a_checkpoint_can_run_in_it(expect):
+    x, answers = torch.ones((), requires_grad=True), []
+    (y := x * 2).register_hook(lambda _: answers.append(torch.autograd._is_checkpoint_valid()))
+    torch.autograd.grad(y, x, retain_graph=True)
+    y.backward()
+    expect([answers, torch.clear_autocast_cache()])
+
+
+def test_the_parts_that_torchdata_builds_its_loader_of(expect):
+    batches, parts = iter(torch.utils.data.DataLoader([1])), torch.utils.data._utils
+    expect([batches._world_size, batches._rank, batches._shared_seed, parts.python_exit_status, parts.HAS_NUMPY])
+    expect([parts.worker.ManagerWatchdog().is_alive(), parts.worker._ResumeIteration(3).seed])

@@ -65,6 +65,7 @@ _HOMES |= dict.fromkeys(
         "is_autocast_cpu_enabled",
         "is_autocast_cache_enabled",
         "set_autocast_dtype",
+        "clear_autocast_cache",
     ),
     "amp",
 )

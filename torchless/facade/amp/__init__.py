@@ -2,6 +2,7 @@
 
 from torch.amp.autocast_mode import (
     autocast,
+    clear_autocast_cache,
     custom_bwd,
     custom_fwd,
     get_autocast_cpu_dtype,

@@ -52,6 +52,10 @@ def is_autocast_cache_enabled() -> bool:
     return state.cache_enabled
 
 
+def clear_autocast_cache() -> None:
+    """`autocast` keeps no casts."""
+
+
 def set_autocast_dtype(device_type: str, dtype: torch.dtype) -> None:
     state.dtypes[_checked(device_type)] = dtype
 

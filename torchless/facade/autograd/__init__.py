@@ -6,6 +6,7 @@ from torch.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_g
 from torch.autograd.gradcheck import gradcheck, gradgradcheck
 from torch.autograd.variable import Variable
 from torchless.core.autograd.backward import backward, grad
+from torchless.core.tensor import thread_state as _thread_state
 
 __all__ = [
     "Function",
@@ -21,3 +22,8 @@ __all__ = [
     "set_detect_anomaly",
     "set_grad_enabled",
 ]
+
+
+def _is_checkpoint_valid() -> bool:
+    """Whether every backward pass that is running accumulates into all leaves, as a reentrant checkpoint needs."""
+    return all(each.targets is None for each in _thread_state.mode.passes)

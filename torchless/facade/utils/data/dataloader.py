@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import multiprocessing
 import os
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -158,6 +159,13 @@ class _BaseDataLoaderIter:
         # Drawn even without workers, since PyTorch's random stream advances here.
         self._base_seed = _draw_seed(loader.generator)
         self._pin_memory = loader.pin_memory and torch.cuda.is_available()
+        self._pin_memory_device = "cuda" if self._pin_memory else None
+        distributed = sys.modules.get("torch.distributed")
+        is_distributed = distributed and distributed.is_initialized()
+        self._world_size, self._rank = (
+            (torch.distributed.get_world_size(), torch.distributed.get_rank()) if is_distributed else (1, 0)
+        )
+        self._shared_seed = None  # of DataPipes
 
     def _fetcher_arguments(self) -> tuple[Any, ...]:
         return self._dataset_kind, self._dataset, self._auto_collation, self._collate_fn, self._drop_last

@@ -1,5 +1,6 @@
 """What a DataLoader's worker process knows of itself."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,24 @@ class WorkerInfo:
     num_workers: int
     seed: int
     dataset: Any
+
+
+@dataclass(frozen=True)
+class _IterableDatasetStopIteration:
+    worker_id: int
+
+
+@dataclass(frozen=True)
+class _ResumeIteration:
+    seed: int | None = None
+
+
+class ManagerWatchdog:
+    def __init__(self) -> None:
+        self.manager_pid = os.getppid()
+
+    def is_alive(self) -> bool:
+        return os.getppid() == self.manager_pid
 
 
 _worker_info: WorkerInfo | None = None

@@ -1,0 +1,13 @@
+"""PyTorch learns of a dead worker from SIGCHLD. A loader that calls these also polls its workers, which is enough."""
+
+
+def _set_worker_signal_handlers() -> None: ...
+
+
+def _set_SIGCHLD_handler() -> None: ...
+
+
+def _set_worker_pids(key: int, pids: tuple[int, ...]) -> None: ...
+
+
+def _remove_worker_pids(key: int) -> None: ...
