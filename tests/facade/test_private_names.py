@@ -123,3 +123,18 @@ def test_the_parts_that_torchdata_builds_its_loader_of(expect):
     batches, parts = iter(torch.utils.data.DataLoader([1])), torch.utils.data._utils
     expect([batches._world_size, batches._rank, batches._shared_seed, parts.python_exit_status, parts.HAS_NUMPY])
     expect([parts.worker.ManagerWatchdog().is_alive(), parts.worker._ResumeIteration(3).seed])
+
+
+def test_functorch_is_the_older_name_of_torch_func(expect):
+    from functorch import FunctionalModule, grad, vmap
+
+    expect([vmap(grad(torch.sin))(torch.arange(2.0)), isinstance(torch.nn.ReLU(), FunctionalModule)])
+
+
+def test_a_plain_tensor_may_be_swapped_for_a_parameter(expect):
+    from torch.nn.modules.module import _global_parameter_registration_hooks
+    from torch.nn.utils._named_member_accessor import swap_tensor
+
+    layer = torch.nn.Linear(1, 1)
+    expect([swap_tensor(layer, "bias", torch.ones(1)), layer.bias, len(_global_parameter_registration_hooks)])
+    expect.raises(lambda: swap_tensor(layer, "absent", torch.ones(1)))

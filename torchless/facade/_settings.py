@@ -121,6 +121,5 @@ def set_flush_denormal(mode: bool) -> bool:
     return False
 
 
-def set_vital(name: str, attribute: str, value: str) -> bool:
-    """Earlier releases noted this for a report at exit, if that was asked for. torchdata calls it."""
-    return False
+def set_vital(name: str, attribute: str, value: str) -> None:
+    """Deprecated, and without effect. torchdata calls it."""

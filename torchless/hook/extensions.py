@@ -15,7 +15,7 @@ EXTENSIONS = {
     "torchcodec": "read sound with soundfile and video with av, and pass arrays or tensors",
     **dict.fromkeys("causal_conv1d mamba_ssm".split(), _LAYERS),
     **dict.fromkeys(
-        "apex deepspeed functorch intel_extension_for_pytorch natten torch_cluster torch_mlu torch_musa torch_npu "
+        "apex deepspeed intel_extension_for_pytorch natten torch_cluster torch_mlu torch_musa torch_npu "
         "torch_scatter torch_sparse torch_tensorrt torch_xla torchtext".split(),
         "run this step under PyTorch, with TORCHLESS=0",
     ),

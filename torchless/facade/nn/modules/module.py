@@ -15,8 +15,11 @@ from torch.nn.modules._hooks import (
     Hooks,
     _global_backward_hooks,
     _global_backward_pre_hooks,
+    _global_buffer_registration_hooks,  # noqa: F401
     _global_forward_hooks,
     _global_forward_pre_hooks,
+    _global_module_registration_hooks,  # noqa: F401
+    _global_parameter_registration_hooks,  # noqa: F401
     add_hook,
     call_with_hooks,
     register_module_backward_hook,

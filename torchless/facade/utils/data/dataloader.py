@@ -166,6 +166,7 @@ class _BaseDataLoaderIter:
             (torch.distributed.get_world_size(), torch.distributed.get_rank()) if is_distributed else (1, 0)
         )
         self._shared_seed = None  # of DataPipes
+        self._IterableDataset_len_called = loader._IterableDataset_len_called
 
     def _fetcher_arguments(self) -> tuple[Any, ...]:
         return self._dataset_kind, self._dataset, self._auto_collation, self._collate_fn, self._drop_last
