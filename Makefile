@@ -14,7 +14,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 .PHONY: demo test test-opencl test-newest-python lint record coverage sweep opinfo fuzz conformance-slice check-installs clean
 .PHONY: test-lowest test-lowest-slice check-releases check-frozen
-.PHONY: check-kernels oclgrind check-ranks check-nodes benchmark-ranks
+.PHONY: applications check-kernels oclgrind check-ranks check-nodes benchmark-ranks
 
 demo: $(VENV)/.libraries
 	$(BIN)/python examples/ddim_cifar10.py
@@ -72,6 +72,11 @@ opinfo: $(VENV)/.libraries $(REFERENCE)/.torch
 	rm -rf $(REFERENCE)/opinfo
 	TORCHLESS=0 $(REFERENCE)/bin/python conformance/opinfo/record.py $(REFERENCE)/opinfo $(RECORD)
 	$(BIN)/python conformance/opinfo/replay.py $(REFERENCE)/opinfo $(ARGS)
+
+# Installs, imports and runs packages that depend on torch. A job is compared if REFERENCE has what it needs.
+applications: $(VENV)/.tools $(REFERENCE)/.torch
+	-$(MAKE) $(REFERENCE)/.extensions
+	$(BIN)/python conformance/applications/applications.py $(REFERENCE)/bin/python $(VENV)/applications $(ARGS)
 
 fuzz: $(VENV)/.libraries $(REFERENCE)/.torch
 	$(BIN)/python conformance/fuzz/fuzz.py $(REFERENCE)/bin/python $(ARGS)
