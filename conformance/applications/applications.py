@@ -28,7 +28,6 @@ HEADING = "| Rank | Package | Version | Installs | Modules that import | Runs | 
 TOLERANCE = 1e-3  # of a result's largest value
 TIME_LIMIT = 900
 UV = (sys.executable, "-m", "uv", "--quiet")
-PYTORCH_PARTS = ("torch", "torchgen", "functorch", "torchvision", "torchaudio")
 SWITCHES = {
     **dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "YOLO_OFFLINE", "DO_NOT_TRACK", "OMP_NUM_THREADS"), "1"),
     "PYANNOTE_METRICS_ENABLED": "0",
@@ -126,15 +125,17 @@ def probe(package: Package, folder: Path, side: str, command: list[object], modu
 
 
 def reference_command(reference: Path, venv: Path) -> list[object]:
-    """PyTorch's own packages come first, then the package's environment, and last what PyTorch requires."""
-    site, links = site_packages(reference), venv / "pytorch"
+    """PyTorch's own packages come first, and then the package's environment."""
+    site, own, links = site_packages(reference), site_packages(venv / "bin/python"), venv / "pytorch"
     links.mkdir()
-    required = ("sympy", "mpmath", "networkx", "filelock", "fsspec", "typing_extensions", "setuptools")
-    own = site_packages(venv / "bin/python")
-    has = {path.name.partition("-")[0].removesuffix(".py") for path in own.iterdir()} | {"torchgen", "functorch"}
+    names = {
+        "torch",
+        "torchgen",
+        "functorch",
+        *(name for name in ("torchvision", "torchaudio") if (own / name).exists()),
+    }
     for path in site.iterdir():
-        name = path.name.partition("-")[0].removesuffix(".py")
-        if name in (PYTORCH_PARTS if name in has else required):
+        if path.name.partition("-")[0] in names:
             (links / path.name).symlink_to(path)
     return [reference, "-S", HERE / "probe.py", "--path", links, "--path", own]
 

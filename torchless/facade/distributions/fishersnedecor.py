@@ -27,7 +27,7 @@ class FisherSnedecor(Family):
 
     @property
     def mode(self) -> Tensor:
-        return (1 - 2 / self.df1).where(self.df1 > 2, math.nan) / (1 + 2 / self.df2)
+        return torch.where(self.df1 > 2, 1 - 2 / self.df1, math.nan) / (1 + 2 / self.df2)
 
     @property
     def variance(self) -> Tensor:

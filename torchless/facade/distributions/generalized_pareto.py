@@ -28,11 +28,11 @@ class GeneralizedPareto(Family):
 
     @property
     def mean(self) -> Tensor:
-        return self.loc + self.scale / (1 - self.concentration).where(self.concentration < 1, math.nan)
+        return self.loc + self.scale / torch.where(self.concentration < 1, 1 - self.concentration, math.nan)
 
     @property
     def variance(self) -> Tensor:
-        return (self.mean - self.loc) ** 2 / (1 - 2 * self.concentration).where(self.concentration < 0.5, math.nan)
+        return (self.mean - self.loc) ** 2 / torch.where(self.concentration < 0.5, 1 - 2 * self.concentration, math.nan)
 
     def _bent(self, function: Any, x: Tensor) -> Tensor:
         """`function(c * x) / c` for the concentration c, which tends to x."""
@@ -44,7 +44,7 @@ class GeneralizedPareto(Family):
         return -self._bent(torch.log1p, (self._checked(value) - self.loc) / self.scale)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        power = 1 + self.concentration
+        power = self.concentration + 1
         return (power * self.log_survival_function(value)).where(power != 0, 0) - self.scale.log()
 
     def cdf(self, value: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ class Kumaraswamy(TransformedDistribution):
         super().__init__(Uniform(torch.zeros_like(a), torch.ones_like(a), validate_args), steps, validate_args)
 
     def _moment(self, order: int) -> Tensor:
-        x, b = 1 + order / self.concentration1, self.concentration0
+        x, b = self.concentration1.reciprocal() * order + 1, self.concentration0
         return (x.lgamma() + (b + 1).lgamma() - (x + b).lgamma()).exp()
 
     @property

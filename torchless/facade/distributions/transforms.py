@@ -353,7 +353,7 @@ class PositiveDefiniteTransform(_BuiltIn):
 
 def _remainders(shares: Tensor) -> Tensor:
     """What is left of a unit stick before each share of the rest is broken off, and after the last."""
-    return F.pad((1 - shares).cumprod(-1), (1, 0), value=1)
+    return F.pad(torch.cumprod(1 - shares, -1), (1, 0), value=1)
 
 
 class StickBreakingTransform(_BuiltIn):
