@@ -362,7 +362,7 @@ class Reach:
                 self._attribute(place, name)
         if has_run:
             self._attribute(place, "__globals__", self._constant)
-            self._code(function.__code__, function.__globals__, function.__builtins__)  # type: ignore[attr-defined]
+            self._code(function.__code__, function.__globals__, function.__builtins__)
 
     # What is matched by identity, and whose parts are therefore in tables that are known now.
 
