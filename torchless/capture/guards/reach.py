@@ -40,6 +40,7 @@ _TENSOR_FACTS: dict[str, Callable[[Tensor], Any]] = {
 _TENSOR_FACTS |= {"is_pinned": lambda tensor: tensor._storage in pinned, "grad_fn": _TENSOR_FACTS["is_leaf"]}
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__closure__", "__name__", "__qualname__", "__module__")
 _FUNCTION_FIELDS += ("__doc__", "__annotations__")  # type: ignore[assignment]
+_BUILTINS_OF = operator.attrgetter("__builtins__")
 _NESTING = (tuple, list, dict)
 # Trusted code asks for these.
 _IMPLIED_NAMES = {"__wrapped__", "__signature__", "__getattr__", "__call__", "implementation"}
@@ -362,7 +363,7 @@ class Reach:
                 self._attribute(place, name)
         if has_run:
             self._attribute(place, "__globals__", self._constant)
-            self._code(function.__code__, function.__globals__, function.__builtins__)
+            self._code(function.__code__, function.__globals__, _BUILTINS_OF(function))
 
     # What is matched by identity, and whose parts are therefore in tables that are known now.
 
