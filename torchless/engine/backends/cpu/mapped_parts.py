@@ -107,8 +107,14 @@ class _Part(HostBlock):
         address = address_of(copy)
         if self._uses == uses and self.may_move:  # no other thread has come for it meanwhile
             self._address, self.owner, self.may_move, self._file = address, copy, False, None
+            self.__class__ = _Moved
             _count(copy)
             _release(file.memory, self._start, self.size)
+
+
+class _Moved(_Part):
+    __slots__ = ()
+    handle = vars(_Part)["_address"]  # the slot itself, so that a launch runs no Python for it
 
 
 _UNHELD = _Part(_File(_probe := mmap.mmap(-1, 1), Mapping(_probe)), 0, 1)._holders()
