@@ -465,7 +465,7 @@ def unstored(source: Tensor, dtype: dtypes.dtype) -> Tensor:
     own = source._layout
     if own.dtype is dtype and not source._storage.exposed:
         return source
-    if own.backend is None or active or graph.tracking(source):
+    if own.backend is None or (active and intercepts(source)) or graph.tracking(source):
         return source.to(dtype)
     call = _copy_call(own, memory_formats.like(own, dtype, own.device))
     if call.immediate:
