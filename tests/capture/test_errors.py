@@ -106,7 +106,7 @@ def test_a_handler_for_running_out_of_memory_runs_only_while_it_does(device, mon
         return allocate(nbytes)
 
     with monkeypatch.context() as patch:
-        patch.setattr(type(memory), "allocate", lambda _, nbytes: refusing(nbytes))
+        patch.setattr(memory, "allocate", refusing)
         patch.setattr(x.new_empty(300, 300)._layout, "shelf", [])
         assert [compiled(x)[0].item() for _ in range(4)] == [-1] * 4
     before = replay_count()

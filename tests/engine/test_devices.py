@@ -1,5 +1,6 @@
 """Finding GPUs, and what `torch.cuda` says about them. Discovery happens once a process, so most tests start one."""
 
+import gc
 import textwrap
 
 import pytest
@@ -102,6 +103,7 @@ def test_two_devices_have_their_own_selection_streams_and_generators():
 def gpu(device):
     if device == "cpu":
         pytest.skip("needs TORCHLESS_DEVICE")
+    gc.collect()  # or an earlier test's garbage may be freed between two readings
     torch.cuda.empty_cache()
     yield device
     torch.cuda.set_per_process_memory_fraction(1.0)
