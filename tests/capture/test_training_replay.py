@@ -203,3 +203,22 @@ def test_a_replayed_convolution_checks_each_calls_values():
     assert replay_count() > before, reasons()
     assert [int(each.count_nonzero()) for each in found] == [32 * 6, 32, 32 * 32]
     assert_close(found, step(eager, gradient), rtol=0, atol=0)
+
+
+def test_backward_follows_data_that_was_set_after_a_replay(device):
+    def scaled(x, weight):
+        return (x * weight).sin()
+
+    def gradient(function, swaps):
+        x, weight = torch.ones(3, device=device, requires_grad=True), torch.full((3,), 2.0, device=device)
+        result = function(x, weight)
+        if swaps:
+            weight.data = weight.data + 1
+        return torch.autograd.grad(result.sum(), x)[0]
+
+    compiled = torch.compile(scaled)
+    for _ in range(SETTLED):
+        gradient(compiled, swaps=False)
+    before = replay_count()
+    torch.testing.assert_close(gradient(compiled, swaps=True), gradient(scaled, swaps=True))
+    assert replay_count() > before and not torch.equal(gradient(scaled, swaps=True), gradient(scaled, swaps=False))

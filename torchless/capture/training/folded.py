@@ -35,6 +35,8 @@ class Folded(Node):
         super().__init__("CompiledFunctionBackward", edges, len(template.exits))
         self._template, self._saved, self._originals = template, saved, originals
         self._versions = list(map(_version_of, originals))
+        self._sources = {place: weakref.ref(values[place]) for place in template.sources}
+        self._source_storages = [id(values[place]._storage) for place in self._sources]  # `originals` holds them
         self._released: list[int] = []
         self._freed = passes.Freed([], [])
         template.uses += 1
@@ -56,7 +58,12 @@ class Folded(Node):
         if mode.enabled or mode.detects_nan or observing.current() or ambient.obstacle() or ambient.interceptors():
             return False
         is_intact = not self._released and list(map(_version_of, self._originals)) == self._versions
-        return is_intact and self._template.refusal is None and passes.are_plain(gradients)
+        return is_intact and self._template.refusal is None and passes.are_plain(gradients) and not self._is_rebound()
+
+    def _is_rebound(self) -> bool:
+        """Whether a saved input's `.data` was set since the forward pass."""
+        pairs = zip(map(operator.call, self._sources.values()), self._source_storages)
+        return any(tensor is not None and id(tensor._storage) != storage for tensor, storage in pairs)
 
     def apply(self, gradients: list[Tensor | None]) -> Sequence[Any]:
         wanted = list(map(graph.is_wanted, self.edges))
@@ -81,7 +88,7 @@ class Folded(Node):
                 )
             ]
             ends = [edge[:2] for edge in self.edges if edge]
-            nodes = self._template.instance(ends, saved, self.sequence, dict(fronts))
+            nodes = self._template.instance(ends, saved, self.sequence, dict(fronts), self._sources)
             for front in fronts.values():
                 del front.folded
         self._template.note_unfolding()

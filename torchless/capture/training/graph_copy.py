@@ -34,9 +34,17 @@ class GraphCopy:
     """Raises `Declined` for a graph that holds a program's own code, which no guard covers during backward."""
 
     def __init__(
-        self, ends: Mapping[Place, Place], substitute: Callable[[Storage], Substitute], since: float = -1
+        self,
+        ends: Mapping[Place, Place],
+        substitute: Callable[[Storage], Substitute],
+        since: float = -1,
+        source: Callable[[Any], Any] = lambda source: None,
     ) -> None:
-        """Each edge must lead to one of `ends`, or to a node whose sequence number is above `since`."""
+        """Each edge must lead to one of `ends`, or to a node whose sequence number is above `since`.
+
+        `source` gives a copy's `Saved.source` for the original's.
+        """
+        self._source = source
         self.nodes: dict[Node, Node] = {}  # the copies. One that is put here beforehand becomes the copy
         self.reached: dict[Place, None] = {}
         self._ends, self._substitute, self._since = ends, substitute, since
@@ -141,7 +149,7 @@ class GraphCopy:
             _refuse("overwrites a tensor that backward needs")
         copy = object.__new__(Saved)
         copy.values, copy.origin, copy.restore = self._copy(saved.values), self._copy(saved.origin), None
-        copy.source = None
+        copy.source = None if saved.source is None else self._source(saved.source)
         copy.version = self._substitute(saved.values._storage).version
         return copy
 

@@ -71,7 +71,7 @@ def _step_by_step(
 ) -> tuple[Gradients, Freed]:
     ends = [(Node("input", ()), 0) for _ in wanted]
     substitutes = [Substitute(storage, storage.version, shift) for storage, shift in zip(saved, template.shifts)]
-    nodes = template.instance(ends, substitutes, Node("first", ()).sequence, {})
+    nodes = template.instance(ends, substitutes, Node("first", ()).sequence, {}, {})
     released: list[int] = []
     for position, node in enumerate(nodes):
         vars(node)["release"] = functools.partial(released.append, position)

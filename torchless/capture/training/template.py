@@ -40,7 +40,16 @@ class Template:
         inputs = _inputs_by_edge(reach)
         ends = {end: (Node("input", ()), 0) for end in inputs}
         blanks: dict[Storage, Substitute] = {}
-        copy = GraphCopy(ends, lambda storage: blanks.setdefault(storage, Substitute(Storage(None, 0))), since)
+        self.sources: set[int] = set()  # the places of the inputs that are saved themselves, whose `.data` may be set
+
+        def place_of(source: Callable[[], Tensor | None]) -> int | None:
+            if (place := reach.places.get(id(source()))) is not None:
+                self.sources.add(place)
+            return place
+
+        copy = GraphCopy(
+            ends, lambda storage: blanks.setdefault(storage, Substitute(Storage(None, 0))), since, place_of
+        )
         roots = copy.of([history.node for history in histories.values() if history.node])
         self.nodes = sorted(copy.nodes.values(), key=lambda node: node.sequence)
         reached = sorted(copy.reached, key=lambda end: end[0].sequence)
@@ -65,10 +74,20 @@ class Template:
         return first + (position + 1) / (len(self.nodes) + 1)
 
     def instance(
-        self, ends: Sequence[Place], saved: Sequence[Substitute], first: float, reused: dict[int, Node]
+        self,
+        ends: Sequence[Place],
+        saved: Sequence[Substitute],
+        first: float,
+        reused: dict[int, Node],
+        sources: dict[int, Any],
     ) -> list[Node]:
-        """A graph like the recorded one. The nodes in `reused` turn into those at their positions."""
-        copy = GraphCopy(dict(zip(self._ends, ends)), dict(zip(self._blanks, saved)).__getitem__, -math.inf)
+        """A graph like the recorded one. The nodes in `reused` turn into those at their positions.
+
+        `sources` has weak references to the inputs, by place.
+        """
+        copy = GraphCopy(
+            dict(zip(self._ends, ends)), dict(zip(self._blanks, saved)).__getitem__, -math.inf, sources.get
+        )
         copy.nodes |= {self.nodes[position]: node for position, node in reused.items()}
         nodes = copy.of(self.nodes)
         for position, node in enumerate(nodes):
