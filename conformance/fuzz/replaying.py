@@ -11,7 +11,9 @@ from execution import MAKERS, Value, fresh_names, results
 
 ROUNDS = 7
 _FIRST_REPLAY = 3  # after a plain call, a survey and a recording
-_NEEDS_PYTHON = re.compile(r"\.(item|numpy|unique|nonzero|backward|grad)\(| > 0]|\[[^]]*whole\([^)]*boolean")
+_NEEDS_PYTHON = re.compile(
+    r"\.(item|numpy|data_ptr|sort|argsort|unique|nonzero|backward|grad)\(| > 0]|\[[^]]*whole\([^)]*boolean"
+)
 
 
 class Rounds(NamedTuple):
