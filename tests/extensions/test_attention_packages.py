@@ -3,6 +3,7 @@
 import importlib.metadata
 import itertools
 import math
+from functools import partial
 
 import flash_attn
 import pytest
@@ -13,6 +14,7 @@ from flash_attn.layers import rotary
 from xformers.ops import fmha
 
 import torch
+import torch.utils.flop_counter
 from torchless import UnsupportedError
 from torchless.extensions.attention import calls
 
@@ -87,6 +89,61 @@ def test_packed_sequences_with_alibi_and_a_soft_cap(drawn, device):
     close(out, torch.cat([each[0] for each in wanted]), inputs)
 
 
+def _varlen(q, k, v, lengths, **options):
+    return flash_attn.flash_attn_varlen_func(
+        q, k, v, *(starts(*each).to(q.device) for each in lengths), 0, 0, **options
+    )
+
+
+def _block_diagonal(q, k, v, lengths):
+    bias = fmha.BlockDiagonalMask.from_seqlens(*([*each, len(x) - sum(each)] for each, x in zip(lengths, (q, k))))
+    return xformers.ops.memory_efficient_attention(q[None], k[None], v[None], bias)[0]
+
+
+def _under_vmap(q, k, v, lengths):
+    return torch.vmap(lambda *operands: _varlen(*operands, lengths))(q[None], k[None], v[None])[0]
+
+
+def check_that_sequences_stay_apart(attend, device="cpu", lengths=((70, 3, 0, 4, 9, 5), (66, 5, 4, 0, 7, 3)), size=8):
+    """Each operand in turn is spoilt in the second and the last sequence, and in the padding after that."""
+    counts = [[*each, 2] for each in (lengths[0], lengths[1], lengths[1], lengths[0])]
+    spoilt = [torch.arange(len(own)).repeat_interleave(torch.tensor(own)) for own in counts]
+    spoilt = [(owners == 1) | (owners >= len(lengths[0]) - 1) for owners in spoilt]
+
+    def results(which=None, bad=None):
+        torch.manual_seed(0)
+        operands = [torch.randn(len(rows), 2, size) for rows in spoilt]
+        if bad:
+            operands[which][spoilt[which]] = bad
+        *inputs, gradient = (each.to(device).requires_grad_() for each in operands)
+        out = attend(*inputs, lengths)
+        return [each.cpu() for each in (*torch.autograd.grad(out, inputs, gradient), out)]
+
+    clean = results()
+    for which, bad in enumerate((math.nan, math.inf, math.nan, -math.inf)):
+        found = results(which, bad)
+        assert not found[0].isfinite().all()
+        for got, wanted, rows in zip(found, clean, spoilt):
+            assert torch.equal(got[~rows], wanted[~rows])
+
+
+def test_nan_stays_in_its_packed_sequence(device):
+    check_that_sequences_stay_apart(_varlen, device)
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [_block_diagonal, _under_vmap, partial(_varlen, dropout_p=0.3), partial(_varlen, window_size=(2, 1))],
+    ids=["xformers", "vmap", "dropout", "window"],
+)
+def test_nan_stays_in_its_packed_sequence_by_every_route(attend):
+    check_that_sequences_stay_apart(attend)
+
+
+def test_nan_stays_in_its_packed_sequence_without_blas():
+    check_that_sequences_stay_apart(_varlen, lengths=((1, 1, 1), (4, 3, 5)), size=1)
+
+
 @pytest.mark.parametrize("lengths", [(21, 21), (21, 13)])
 def test_padding_is_taken_out_and_put_back(lengths, drawn):
     (qkv,), mask = drawn((2, 21, 3, 2, 8)), (torch.arange(21) < torch.tensor(lengths)[:, None])
@@ -133,6 +190,8 @@ def test_a_cache_is_extended_and_its_unwritten_part_is_not_read(paged, drawn):
         keys, values = (torch.cat([old[at, :length].cpu(), new.cpu()]) for old, new in zip(caches, (key, v[at])))
         close(out[at], plain(query, keys, values, (-1, 0))[0])
         close((given[0].flip(0).view(2, 12, 2, 8) if paged else given[0])[at, : length + 2], keys)
+    with torch.utils.flop_counter.FlopCounterMode(display=False):  # which takes no fused kernel
+        assert flash_attn.flash_attn_with_kvcache(q, *caches, cache_seqlens=torch.tensor(held)).isfinite().all()
     with pytest.raises(RuntimeError, match="have 12 positions"):
         flash_attn.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=11)
 
@@ -144,6 +203,8 @@ def test_the_separate_passes_that_ring_attention_calls(drawn):
     flash_attn_interface._wrapped_flash_attn_backward(out.cos(), *inputs, out, lse, *found, *options, False)
     for pair in zip(found, torch.autograd.grad(batched(*inputs, window=(3, 5))[0].sin().sum(), inputs)):
         close(*pair)
+    with pytest.raises(RuntimeError, match="return_softmax is only supported when p_dropout > 0"):
+        flash_attn_interface._wrapped_flash_attn_forward(*inputs, *options, True)
 
 
 def test_backward_draws_the_same_dropout(drawn, monkeypatch):

@@ -1,7 +1,8 @@
 """How attention's kernels turn the product of a query and a key into a score, and which keys a query sees."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tinygrad import UOp, dtypes
@@ -15,9 +16,10 @@ Terms = dict[str, UOp]
 
 
 class Variant(NamedTuple):
-    """What is compiled into a kernel. Each but the first adds an argument after the scale: see `problems.Attention`."""
+    """What is compiled into a kernel. From `softcap` on, each adds an argument: see `problems.Attention`."""
 
     causal: bool
+    packed: bool
     softcap: bool
     mask: bool
     spans: bool
@@ -37,12 +39,30 @@ class Scoring:
     def __init__(self, k: Kernel, variant: Variant, queries: Index, keys: Index, scale: UOp, *arguments: Any) -> None:
         self._k, self._causal, self._queries, self._keys, self.scale = k, variant.causal, queries, keys, scale
         given = iter(arguments)
-        optional: list[Any] = [next(given) if has else None for has in variant[1:]]
+        optional: list[Any] = [next(given) if has else None for has in variant[2:]]
         self._cap, self.mask, self.spans, self._slopes = optional
-        self.only_scales = variant.only_scales
+        self.only_scales, self._packed = variant.only_scales, variant.packed
 
     def _bound(self, batch: Sequence[UOp], query: UOp, which: int) -> UOp:
         return self.spans[*batch, query.minimum(self._queries - 1), which]
+
+    @contextlib.contextmanager
+    def each_sequence(self, batch: Sequence[UOp], first: UOp, count: Any) -> Iterator[tuple[UOp, Any]]:
+        """The first and the count of these queries in each packed sequence, or all of them if there is no packing.
+
+        A tile must not mix sequences: a weight of 0 does not hide a value that is infinite or NaN.
+        """
+        if not self._packed:
+            yield first, count
+            return
+        k, end = self._k, self._k.settle((first + count).minimum(self._queries))
+        numbers = [self._bound(batch, query, 3).cast(k.index_dtype) for query in (first, (end - 1).maximum(0))]
+        following = k.scratch(k.index_dtype)
+        following[0] = first
+        with k.plain_loop((first < end).where(numbers[1] - numbers[0] + 1, 0)):
+            start = following[0]
+            following[0] = stop = k.settle(self._bound(batch, start, 4).cast(k.index_dtype).minimum(end))
+            yield start, k.settle(stop - start)
 
     def key_range(self, batch: Sequence[UOp], first: UOp, last: UOp) -> tuple[UOp, UOp]:
         """From the first key that the query `first` sees, to after the last that `last` sees."""

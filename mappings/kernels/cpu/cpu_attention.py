@@ -26,7 +26,10 @@ def attend(k: CpuKernel, out: Array, *arrays: Any, variant: Variant, with_logsum
     query, key, value, *arguments = arrays
     (*batch_shape, queries, head_dim), (keys, value_dim), dtype = query.shape, value.shape[-2:], out.format.opmath
     scoring = Scoring(k, variant, queries, keys, *arguments)
-    with k.tiles([*batch_shape, queries], QUERIES) as (batch, first, rows):
+    with (
+        k.tiles([*batch_shape, queries], QUERIES) as (batch, *tile),
+        scoring.each_sequence(batch, *tile) as (first, rows),
+    ):
         scores, softmax = k.scratch(dtype, QUERIES * KEYS), OnlineSoftmax(k, dtype, QUERIES)
 
         def multiply(row: UOp, factor: UOp) -> None:
@@ -98,7 +101,8 @@ def attention_gradients(k: CpuKernel, dq: Array, dk: Array, dv: Array, *arrays: 
             with k.loops(array.shape[-2:]) as index:
                 array[*batch, *index] = UOp.const(0, dtype)
         with (
-            strips(k, 0, queries, QUERIES) as (first, rows),
+            strips(k, 0, queries, QUERIES) as tile,
+            scoring.each_sequence(batch, *tile) as (first, rows),
             strips(k, *scoring.key_range(batch, first, first + rows - 1), KEYS) as (start, count),
         ):
             q_tile, do_tile, dq_tile = (matrix(array, (*batch, first, 0)) for array in (query, do, dq))

@@ -73,9 +73,12 @@ def flash_attention(
     shares_query = tiles.repeats_operands and head_dims[0] > (128 if scoring.only_scales else 64)
     scales_late = scoring.only_scales and not shares_query
     bands = (queries + tiles.queries - 1) // tiles.queries
-    with k.grid([*batch_shape, splits, bands], threads) as (*batch, split, band):
-        warps, top = multiplier(k, threads, query.format, tiles.mma), k.settle(band * tiles.queries)
-        first, (begin, end) = k.settle(top + warps.warp * 16), scoring.key_range(batch, top, top + tiles.queries - 1)
+    with (
+        k.grid([*batch_shape, splits, bands], threads) as (*batch, split, band),
+        scoring.each_sequence(batch, k.settle(band * tiles.queries), tiles.queries) as (top, rows),
+    ):
+        warps = multiplier(k, threads, query.format, tiles.mma)
+        first, (begin, end) = k.settle(top + warps.warp * 16), scoring.key_range(batch, top, top + rows - 1)
         begin = k.settle(begin + split * split_keys)
         end = k.settle(end.minimum(begin + split_keys))
         # All of the warp's queries see these keys.
@@ -141,7 +144,7 @@ def flash_attention(
             warps.multiply(acc, p, value_tile.transposed())
         warps.wait_for_loads(0)
         warps.reduce_rows(softmax.sums, acc.thread_rows, UOp.add)
-        with acc.rows() as (row, m), k.when(first + m < queries):
+        with acc.rows() as (row, m), k.when(first + m < (top + rows if variant.packed else queries)):
             normaliser = softmax.normaliser(row)
             with acc.columns() as (column, n), k.when(n < value_dim):
                 out[*batch, split, first + m, n] = acc[row, column] * normaliser

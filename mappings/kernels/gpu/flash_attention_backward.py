@@ -14,7 +14,7 @@ from torchless.mappings.kernels.common.online_softmax import finite
 from torchless.mappings.kernels.common.scoring import Scoring, Variant
 from torchless.mappings.kernels.gpu.flash_attention import LOG2_E, AttentionTiles, in_shared, load_rows, value_or_zero
 from torchless.mappings.kernels.gpu.multipliers import multiplier
-from torchless.mappings.kernels.gpu.warps import Access, SharedTile, warp_size
+from torchless.mappings.kernels.gpu.warps import Access, Accumulator, SharedTile, warp_size
 from torchless.mappings.language.gpu_kernel import GpuKernel
 
 
@@ -40,53 +40,69 @@ def flash_attention_backward(
     with k.grid([*batch_shape, (length + tiles.queries - 1) // tiles.queries], threads) as (*batch, band):
         warps, top = multiplier(k, threads, query.format, tiles.mma), k.settle(band * tiles.queries)
         first = k.settle(top + warps.warp * 16)
-        begin, end = (scoring.query_range if keeps_keys else scoring.key_range)(batch, top, top + tiles.queries - 1)
 
-        def load(start: UOp, stage: UOp | int) -> None:
-            for tile in shared:
-                load_rows(warps, tile, stage, batch, start, end)
-            warps.commit_loads()
-
-        if stages == 2:
-            load(begin, 0)
-        held: list[Any] = []
-        for array, head_dim in zip(kept[: 1 if wanted == "v" else 2], head_dims):
-            if tiles.repeats_operands and (held or not scoring.only_scales):
-                tile = SharedTile(k, array, Access(True, vectorised), tiles.mma, tiles.queries, head_dim)
-                held.append(in_shared(k, warps, tile, batch, top))
-            else:
-                held.append(warps.a_from_values(functools.partial(value_or_zero, array, batch, first), head_dim))
-        accs = {name: warps.accumulator(16, head_dims[name == "v"]) for name in wanted}
-        with k.loop((end - begin + tiles.keys - 1) // tiles.keys) as step:
-            start, stage = k.settle(begin + step * tiles.keys), k.settle(step & (stages - 1))
-            warps.wait_for_loads(0)
-            load(start + (stages - 1) * tiles.keys, stages - 1 - stage)
-            if stages == 1:
-                warps.wait_for_loads(0)
-            p, *dp = products = [warps.accumulator(16, tiles.keys) for _ in held]
-            for product, a, tile in zip(products, held, shared):
-                warps.multiply(product, a, tile, stage)
-            each_query, each_key = (p.columns, p.rows) if keeps_keys else (p.rows, p.columns)
-            with each_query() as (query_slot, query_offset):
-                row = k.settle(((start if keeps_keys else first) + query_offset).minimum(queries - 1))
-                largest, log_sum = (k.settle(finite(logsumexp[*batch, row, term])) for term in (0, 1))
-                terms, mean = scoring.terms(batch, row), delta[*batch, row, 0]
-                with each_key() as (key_slot, key_offset):
-                    slot = (key_slot, query_slot) if keeps_keys else (query_slot, key_slot)
-                    column = k.settle((first if keeps_keys else start) + key_offset)
-                    score, derivative = scoring.scaled(p[slot])
-                    score = scoring.biased(score, terms, column, scoring.entry(*batch, row, column.minimum(keys - 1)))
-                    exists = start + (query_offset if keeps_keys else key_offset) < end
-                    score = exists.where(scoring.in_span(score, terms, column), -math.inf)
-                    p[slot] = weight = warps.exp2((score - largest - log_sum) * LOG2_E)
-                    for ds in dp:
-                        ds[slot] = weight * (ds[slot] - mean) * derivative
+        def store(accs: dict[str, Accumulator], seen: tuple[UOp, UOp] | None = None) -> None:
             for name, acc in accs.items():
-                weights, tile = (p, shared[1]) if name == "v" else (dp[0], shared[0])
-                warps.multiply(acc, warps.a_from_accumulator(weights), tile.transposed(), stage)
-        warps.wait_for_loads(0)
-        for name, acc in accs.items():
-            with acc.rows() as (row, m), acc.columns() as (column, n):
-                is_inside = (first + m < length) & (n < gradients[name].shape[-1])
-                with k.when(is_inside):
-                    gradients[name][*batch, first + m, n] = acc[row, column]
+                with acc.rows() as (row, m), acc.columns() as (column, n):
+                    is_inside = (first + m < length) & (n < gradients[name].shape[-1])
+                    with k.when(is_inside & (first + m >= seen[0]) & (first + m < seen[1]) if seen else is_inside):
+                        gradients[name][*batch, first + m, n] = acc[row, column]
+
+        def zeros() -> dict[str, Accumulator]:
+            return {name: warps.accumulator(16, head_dims[name == "v"]) for name in wanted}
+
+        if variant.packed and keeps_keys:
+            store(zeros())  # for the keys that no query sees
+        bottom = top + tiles.queries
+        lowest, after = scoring.query_range(batch, top, bottom - 1) if keeps_keys else (top, bottom)
+        with scoring.each_sequence(batch, lowest, after - lowest) as (lowest, count):
+            of_queries = lowest, k.settle(lowest + count)
+            of_keys = scoring.key_range(batch, lowest, lowest + count - 1)
+            of_kept, (begin, end) = (of_keys, of_queries) if keeps_keys else (of_queries, of_keys)
+            last_query = (end if keeps_keys else queries) - 1
+
+            def load(start: UOp, stage: UOp | int) -> None:
+                for tile in shared:
+                    load_rows(warps, tile, stage, batch, start, end)
+                warps.commit_loads()
+
+            if stages == 2:
+                load(begin, 0)
+            held: list[Any] = []
+            for array, head_dim in zip(kept[: 1 if wanted == "v" else 2], head_dims):
+                if tiles.repeats_operands and (held or not scoring.only_scales):
+                    tile = SharedTile(k, array, Access(True, vectorised), tiles.mma, tiles.queries, head_dim)
+                    held.append(in_shared(k, warps, tile, batch, top))
+                else:
+                    held.append(warps.a_from_values(functools.partial(value_or_zero, array, batch, first), head_dim))
+            accs = zeros()
+            with k.loop((end - begin + tiles.keys - 1) // tiles.keys) as step:
+                start, stage = k.settle(begin + step * tiles.keys), k.settle(step & (stages - 1))
+                warps.wait_for_loads(0)
+                load(start + (stages - 1) * tiles.keys, stages - 1 - stage)
+                if stages == 1:
+                    warps.wait_for_loads(0)
+                p, *dp = products = [warps.accumulator(16, tiles.keys) for _ in held]
+                for product, a, tile in zip(products, held, shared):
+                    warps.multiply(product, a, tile, stage)
+                each_query, each_key = (p.columns, p.rows) if keeps_keys else (p.rows, p.columns)
+                with each_query() as (query_slot, query_offset):
+                    row = k.settle(((start if keeps_keys else first) + query_offset).minimum(last_query))
+                    largest, log_sum = (k.settle(finite(logsumexp[*batch, row, term])) for term in (0, 1))
+                    terms, mean = scoring.terms(batch, row), delta[*batch, row, 0]
+                    with each_key() as (key_slot, key_offset):
+                        slot = (key_slot, query_slot) if keeps_keys else (query_slot, key_slot)
+                        column = k.settle((first if keeps_keys else start) + key_offset)
+                        score, derivative = scoring.scaled(p[slot])
+                        entry = scoring.entry(*batch, row, column.minimum(keys - 1))
+                        score = scoring.biased(score, terms, column, entry)
+                        exists = start + (query_offset if keeps_keys else key_offset) < end
+                        score = exists.where(scoring.in_span(score, terms, column), -math.inf)
+                        p[slot] = weight = warps.exp2((score - largest - log_sum) * LOG2_E)
+                        for ds in dp:
+                            ds[slot] = weight * (ds[slot] - mean) * derivative
+                for name, acc in accs.items():
+                    weights, tile = (p, shared[1]) if name == "v" else (dp[0], shared[0])
+                    warps.multiply(acc, warps.a_from_accumulator(weights), tile.transposed(), stage)
+            warps.wait_for_loads(0)
+            store(accs, of_kept if variant.packed else None)

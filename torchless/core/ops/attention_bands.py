@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from torchless.core.forms.registry import OPS
 from torchless.core.ops.products import product
 from torchless.core.ops.softmax import row_softmax
 from torchless.core.primitives.pointwise import positions
-from torchless.core.routes.attention import Settings
+from torchless.core.routes.attention import Lengths, Settings
 from torchless.core.routes.matmul import operand_dtype
 from torchless.core.tensor import Tensor, dtypes
 
@@ -42,7 +43,19 @@ def _bands(query: Tensor, key: Tensor, whole: bool = False) -> list[slice]:
 
 
 def _rows(tensor: Tensor, some: slice) -> Tensor:
-    return tensor if some is _ALL else tensor[..., some, :]
+    return tensor if some is _ALL or tensor.shape[-2] == 1 else tensor[..., some, :]
+
+
+def unpacked(operands: Sequence[Any], lengths: Lengths) -> list[list[Any]]:
+    """Each sequence's operands, and its rows of any further tensors that follow the slopes. There is no mask."""
+    queries, keys = zip(*lengths)
+    sizes = [keys if at in (1, 2) else queries for at in range(len(operands))]
+    parts = [
+        [each] * len(own) if each is None or each.shape[-2] != sum(own) else each.split(own, -2)
+        for each, own in zip(operands, sizes)
+    ]
+    parts[4] = [spans[..., :3] - start for spans, start in zip(parts[4], itertools.accumulate(keys, initial=0))]
+    return [list(sequence) for sequence in zip(*parts)]
 
 
 def _joined(bands: list[Tensor]) -> Tensor:
@@ -51,7 +64,7 @@ def _joined(bands: list[Tensor]) -> Tensor:
 
 def _scores(operands: Sequence[Any], settings: Settings, some: slice) -> tuple[Tensor, Any]:
     """And their derivative in the products of the queries and keys."""
-    (query, key, _, mask), (spans, slopes), (scale, causal, softcap) = (
+    (query, key, _, mask), (spans, slopes), (scale, causal, softcap, _) = (
         operands[:4],
         operands[4:] or (None, None),
         settings,
@@ -78,7 +91,14 @@ def _for_products(tensor: Tensor) -> Tensor:
 
 def attention(operands: Sequence[Any], settings: Settings, dropout: float = 0.0) -> Tensor:
     """Dropout takes all queries at once, to draw PyTorch's random numbers."""
+    if settings.lengths:
+        alone = settings._replace(lengths=())
+        return _joined([attention(each, alone, dropout) for each in unpacked(operands, settings.lengths)])
     value = _for_products(operands[2])
+    if len(operands) > 4 and (spans := operands[4]) is not None and spans.shape[-2]:
+        # The unwritten part of a cache may hold NaN.
+        keys = positions(value.shape[-2], value.device)[:, None]
+        value = value.masked_fill((keys < spans[..., :1, :1]) | (keys >= spans[..., -1:, 1:2]), 0)
 
     def band(some: slice) -> Tensor:
         weights = row_softmax(_scores(operands, settings, some)[0], -1, masked_rows_are_zero=True)
@@ -90,6 +110,9 @@ def attention(operands: Sequence[Any], settings: Settings, dropout: float = 0.0)
 
 def logsumexp(operands: Sequence[Any], settings: Settings) -> Tensor:
     """In two terms, as the kernels have it."""
+    if settings.lengths:
+        alone = settings._replace(lengths=())
+        return _joined([logsumexp(each, alone) for each in unpacked(operands, settings.lengths)])
 
     def band(some: slice) -> Tensor:
         scores = _scores(operands, settings, some)[0]
@@ -104,6 +127,10 @@ def logsumexp(operands: Sequence[Any], settings: Settings) -> Tensor:
 
 def gradients(do: Tensor, logsumexp: Tensor, delta: Tensor, operands: Sequence[Any], settings: Settings) -> list[Any]:
     """In FlashAttention-2's notation. For a second derivative, `delta` leaves out the result times its gradient."""
+    if settings.lengths:
+        alone, sequences = settings._replace(lengths=()), unpacked([*operands, do, logsumexp, delta], settings.lengths)
+        found = [gradients(each[6], each[7], each[8], each[:6], alone) for each in sequences]
+        return [_joined(list(parts)) for parts in zip(*found)]
     (query, key, value), again = map(_for_products, operands[:3]), differentiating()
     dq, dk, dv = [], *(other.new_zeros(other.shape, dtype=logsumexp.dtype) for other in (key, value))
     for some in _bands(query, key):

@@ -16,15 +16,15 @@ from torchless.core.ops import attention_bands as bands
 from torchless.core.ops.attention_operands import broadcast, check, group_size
 from torchless.core.primitives.pointwise import copied
 from torchless.core.routes import attention as route
-from torchless.core.routes.attention import Settings
+from torchless.core.routes.attention import Lengths, Settings
 from torchless.core.tensor import Tensor, math_bits
 from torchless.core.tensor.layout import Layout, packed
 
 _RECOMPUTED_FROM = 512  # queries and keys. With fewer, backward keeps the weights, which are then not much
 
 
-def _settings(query: Tensor, scale: float | None, causal: bool, softcap: float = 0.0) -> Settings:
-    return Settings(1 / math.sqrt(query._layout.shape[-1] or 1) if scale is None else float(scale), causal, softcap)
+def _settings(query: Tensor, scale: float | None, *others: Any) -> Settings:
+    return Settings(1 / math.sqrt(query._layout.shape[-1] or 1) if scale is None else float(scale), *others)
 
 
 def attention(tensors: Sequence[Any], dropout_p: float, causal: bool, scale: float | None, grouped: bool) -> Tensor:
@@ -54,6 +54,7 @@ def extended_attention(
     causal: bool = False,
     scale: float | None = None,
     softcap: float = 0.0,
+    lengths: Lengths = (),
     dropout: float = 0.0,
     with_logsumexp: bool = False,
 ) -> tuple[Tensor, Any]:
@@ -62,7 +63,7 @@ def extended_attention(
     Gives the result and any logsumexp, which is -inf for a query that sees no key. Both have gradients. The scores are
     kept only for dropout, for a mask's gradient, and under a mode or a transform.
     """
-    tensors, settings = (query, key, value, mask, spans, slopes), _settings(query, scale, causal, softcap)
+    tensors, settings = (query, key, value, mask, spans, slopes), _settings(query, scale, causal, softcap, lengths)
     if math_bits.in_use and math_bits.found_in(tensors):
         tensors = math_bits.resolved(tensors)
     if state.active and state.intercepts(*tensors):
@@ -143,11 +144,13 @@ def gradients_from_logsumexp(
     causal: bool,
     scale: float | None,
     softcap: float = 0.0,
+    lengths: Lengths = (),
 ) -> tuple[Tensor, ...]:
     """The result and its logsumexp may cover other keys too."""
     operands = broadcast(tensors, True)[0]
     terms = OPS["torch.nn.functional.pad"](logsumexp.reshape(*operands[0].shape[:-1], 1), (0, 1))
-    found = _backward(gradient, None, _settings(tensors[0], scale, causal, softcap), result, terms, *operands)
+    settings = _settings(tensors[0], scale, causal, softcap, lengths)
+    found = _backward(gradient, None, settings, result, terms, *operands)
     # Heads that shared a key add up. As in PyTorch, the heads are stored inside the sequence.
     found[1:] = [each.sum(-3) if each.ndim > 4 else each for each in found[1:]]
     layouts = [packed(tensor._layout.shape, tensor.dtype, tensor.device, (0, 2, 1, 3)) for tensor in tensors[:3]]

@@ -13,11 +13,15 @@ from torchless.core.tensor import Tensor, dtypes, strides, wrap
 from torchless.core.tensor.layout import Layout, packed
 from torchless.mappings.kernels.common.online_softmax import LOGSUMEXP_TERMS
 
+Lengths = Sequence[tuple[int, int]]
+"""The numbers of queries and keys of sequences that are packed end to end, and that the spans describe too."""
+
 
 class Settings(NamedTuple):
     scale: float
     causal: bool
     softcap: float = 0.0
+    lengths: Lengths = ()
 
 
 def layouts_of(operands: Sequence[Any]) -> list[Any]:
@@ -35,7 +39,7 @@ def _route(kind: str, causal: bool, softcap: float, result: Layout, *operands: A
 
 def fused(layout: Layout, operands: Sequence[Any], settings: Settings) -> Tensor | None:
     """None where there is no kernel for these. Autograd is not told."""
-    scale, causal, softcap = settings
+    scale, causal, softcap, _ = settings
     if len(operands) == 4 and operands[3] is None:  # the short way
         query, key, value, _ = operands
         route = _route("attention", causal, softcap, layout, query._layout, key._layout, value._layout)

@@ -143,6 +143,7 @@ class Attention(NamedTuple):
     mask: Layout | None = None  # boolean or additive
     # int32, for each query: the first key that it sees, the end of those, and for ALiBi the key on its diagonal.
     # Neither bound may fall from one query to the next. Keys outside all spans of a tile cost nothing.
+    # Packed sequences have two more: the number of the query's sequence, and the end of that sequence's queries.
     spans: Layout | None = None
     slopes: Layout | None = None  # one for each query, which times the distance is subtracted from a score (ALiBi)
     causal: bool = False  # aligned at the first key, and only without spans
@@ -154,7 +155,8 @@ class Attention(NamedTuple):
 
     @property
     def variant(self) -> Variant:
-        return Variant(self.causal, bool(self.softcap), *map(bool, self[5:8]))
+        packed = self.spans is not None and self.spans.shape[-1] > 3
+        return Variant(self.causal, packed, bool(self.softcap), *map(bool, self[5:8]))
 
     @property
     def caps(self) -> list[Number]:

@@ -168,10 +168,15 @@ def _check_attention(problem: Attention, route: Route) -> None:
     weights = np.tril(weights) if problem.causal else weights
     if problem.spans:
         window = np.arange(query.shape[-2])[:, None] + [-5, len(keys) // 2, 2]
-        spans, tensor = _holding(problem.spans, window[:, : problem.spans.shape[-1]].clip(0, len(keys)))
+        window = window.clip(0, len(keys))
+        if problem.variant.packed:  # two sequences, of which the first has 7 queries and 9 keys
+            is_second = np.arange(len(window))[:, None] >= 7
+            window = np.where(is_second, window.clip(9), window.clip(0, 9)).clip(0, len(keys))
+            window = np.hstack([window, is_second, np.where(is_second, len(window), 7)])
+        spans, tensor = _holding(problem.spans, window[:, : problem.spans.shape[-1]])
         weights, tensors = weights * (keys >= spans[..., :1]) * (keys < spans[..., 1:2]), [*tensors, tensor]
     if problem.slopes:
-        weights = weights * np.exp(-0.125 * abs(spans[..., 2:] - keys))
+        weights = weights * np.exp(-0.125 * abs(spans[..., 2:3] - keys))
         tensors.append(_holding(problem.slopes, np.array(0.125))[1])
     sums = weights.sum(-1, keepdims=True).clip(min=1e-30)
     p, slack = weights / sums, 2 * _ROUNDING if dtype is not dtypes.opmath(dtype) else 1e-4  # `p` may be rounded

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from torchless.core.ops.attention_bands import unpacked
 from torchless.core.ops.attention_passes import extended_attention, gradients_from_logsumexp
+from torchless.core.routes.attention import Lengths
 
 _MOST_SCORES = 1 << 24  # at a time, with dropout
 
@@ -42,6 +44,7 @@ class Call(NamedTuple):
     mask: Tensor | None = None
     slopes: Tensor | None = None
     spans: np.ndarray | None = None
+    lengths: Lengths = ()
     causal: bool = False
     used_keys: np.ndarray | None = None  # the positions to which the spans refer, if not all
 
@@ -55,10 +58,14 @@ class Call(NamedTuple):
                 return self._replace(causal=True)
         return self._replace(spans=window.spans([queries], [0], [keys]))
 
-    def packed(self, window: Window, query_starts: Sequence[int], key_starts: Sequence[int], queries: int) -> Call:
-        """For sequences end to end. Queries before the first and after the last see no key."""
-        lengths, bounds = np.diff([0, *query_starts, queries]), [key_starts[0], *key_starts, key_starts[-1]]
-        return self._replace(spans=window.spans(lengths, bounds[:-1], bounds[1:]))
+    def packed(self, window: Window, starts: Sequence[Sequence[int]], queries: int, keys: int) -> Call:
+        """For sequences end to end, by the `starts` of queries and of keys. Those outside them all are padding."""
+        of_queries, of_keys = starts
+        counts = np.diff([0, 0, *of_queries, queries, queries])
+        bounds = np.array([0, of_keys[0], *of_keys, of_keys[-1], keys])
+        sequences = np.stack([np.cumsum(counts > 0), counts.cumsum()], -1).repeat(counts, 0)
+        spans = np.hstack([window.spans(counts, bounds[:-1], bounds[1:]), sequences.astype(np.int32)])
+        return self._replace(spans=spans, lengths=[*filter(any, zip(counts.tolist(), np.diff(bounds).tolist()))])
 
     def _operands(self, q: Tensor, k: Tensor, v: Tensor) -> list[Any]:
         if {q.ndim, k.ndim, v.ndim} != {4} or k.shape[:3] != v.shape[:3] or len(q) != len(k) or q.shape[2] % k.shape[2]:
@@ -80,7 +87,11 @@ class Call(NamedTuple):
         options: dict[str, Any] = {"causal": self.causal, "scale": self.scale, "softcap": self.softcap}
         attend = _with_dropout if self.dropout else extended_attention
         result, logsumexp = attend(
-            *self._operands(q, k, v), dropout=self.dropout, with_logsumexp=with_logsumexp, **options
+            *self._operands(q, k, v),
+            lengths=self.lengths,
+            dropout=self.dropout,
+            with_logsumexp=with_logsumexp,
+            **options,
         )
         return (result if heads_first else result.transpose(1, 2)).contiguous(), logsumexp
 
@@ -92,25 +103,29 @@ class Call(NamedTuple):
         if self.used_keys is not None:
             raise NotImplementedError("The separate backward pass takes no padded keys")
         gradient, result, operands = gradient.transpose(1, 2), result.transpose(1, 2), self._operands(q, k, v)
-        found = gradients_from_logsumexp(gradient, operands, result, logsumexp, self.causal, self.scale, self.softcap)
+        options = self.causal, self.scale, self.softcap, self.lengths
+        found = gradients_from_logsumexp(gradient, operands, result, logsumexp, *options)
         return [each.transpose(1, 2) for each in found]
 
 
-def _with_dropout(query: Tensor, key: Tensor, value: Tensor, *per_query: Any, **options: Any) -> tuple[Tensor, Any]:
-    """A band of queries at a time. Backward computes each band again, with the same random numbers."""
+def _bands(query: Tensor, key: Tensor, value: Tensor, *per_query: Any) -> Iterator[list[Any]]:
     count = max(_MOST_SCORES // max(query.shape[0] * query.shape[1] * key.shape[2], 1), 16)
-    results, sums = [], []
     for start in range(0, query.shape[2] or 1, count):
         some, *others = (
             each if each is None or each.shape[-2] == 1 else each[..., start : start + count, :]
             for each in (query, *per_query)
         )
+        yield [some, key, value, *others]
+
+
+def _with_dropout(*operands: Any, lengths: Lengths, **options: Any) -> tuple[Tensor, Any]:
+    """A band of one sequence's queries at a time. Backward computes each band again, with the same random numbers."""
+    results, sums = [], []
+    for band in (band for each in (unpacked(operands, lengths) if lengths else [operands]) for band in _bands(*each)):
         if torch.is_grad_enabled():
-            result, logsumexp = checkpoint(
-                extended_attention, some, key, value, *others, use_reentrant=False, **options
-            )
+            result, logsumexp = checkpoint(extended_attention, *band, use_reentrant=False, **options)
         else:
-            result, logsumexp = extended_attention(some, key, value, *others, **options)
+            result, logsumexp = extended_attention(*band, **options)
         results.append(result)
         sums.append(logsumexp)
     return torch.cat(results, 2), torch.cat(sums, 2) if options["with_logsumexp"] else None
@@ -139,7 +154,7 @@ def attend_packed(
     if is_even and call.slopes is None:  # then it is a batch
         call = call.within(window, len(q) // count, len(k) // count)
     else:
-        call, count = call.packed(window, starts[0], starts[1], len(q)), 1
+        call, count = call.packed(window, starts, len(q), len(k)), 1
     q, k, v = (x.unflatten(0, (count, len(x) // count)) for x in qkv)
     result, logsumexp = call.forward(q, k, v, with_logsumexp)
     return result.flatten(0, 1), logsumexp.transpose(0, 1).flatten(1).contiguous() if with_logsumexp else None

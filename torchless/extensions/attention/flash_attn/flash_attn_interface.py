@@ -267,6 +267,12 @@ def _refuse(**arguments: Any) -> None:
         raise UnsupportedError(f"torchless's flash_attn takes no {given[0]} in its separate passes")
 
 
+def _refuse_dropout(dropout_p: float, return_softmax: bool) -> None:
+    _refuse(dropout_p=dropout_p)
+    if return_softmax:
+        raise RuntimeError("return_softmax is only supported when p_dropout > 0.0")
+
+
 def _delivered(found: Sequence[Tensor], targets: Sequence[Tensor | None], dout: Tensor, out: Tensor) -> Tensor:
     for gradient, target in zip(found, targets, strict=True):
         if target is not None:
@@ -289,7 +295,7 @@ def _flash_attn_forward(
     return_softmax: bool,
 ) -> tuple[Tensor, ...]:
     """The last result is the state of a dropout that it never draws."""
-    _refuse(dropout_p=dropout_p)
+    _refuse_dropout(dropout_p, return_softmax)
     options = softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes, True, True
     return *flash_attn_func(q, k, v, 0.0, *options), q.new_zeros(2, dtype=torch.int64)
 
@@ -343,7 +349,8 @@ def _flash_attn_varlen_forward(
     seqused_k: Tensor | None = None,
     zero_tensors: bool = False,
 ) -> tuple[Tensor, ...]:
-    _refuse(dropout_p=dropout_p, leftpad_k=leftpad_k, seqused_k=seqused_k)
+    _refuse_dropout(dropout_p, return_softmax)
+    _refuse(leftpad_k=leftpad_k, seqused_k=seqused_k)
     lengths, window = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), (window_size_left, window_size_right)
     options: Any = softmax_scale, causal, window, softcap, alibi_slopes, True, True, block_table
     return *flash_attn_varlen_func(q, k, v, *lengths, 0.0, *options), q.new_zeros(2, dtype=torch.int64)
@@ -378,7 +385,7 @@ def _flash_attn_varlen_backward(
     _refuse(dropout_p=dropout_p)
     starts = starts_of(cu_seqlens_q, len(q), "cu_seqlens_q"), starts_of(cu_seqlens_k, len(k), "cu_seqlens_k")
     call = _packed_call(q, starts[0], 0.0, softmax_scale, softcap, alibi_slopes)
-    call = call.packed(_window(causal, (window_size_left, window_size_right)), *starts, len(q))
+    call = call.packed(_window(causal, (window_size_left, window_size_right)), starts, len(q), len(k))
     found = call.backward(*(each[None] for each in (dout, q, k, v, out, softmax_lse)))
     return _delivered(found, (dq, dk, dv), dout, out)
 

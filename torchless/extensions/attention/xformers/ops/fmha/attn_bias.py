@@ -151,15 +151,20 @@ class _Blocks(_Windowed):
     def to(self, device: Any) -> Self:
         return replace(self, q_seqinfo=self.q_seqinfo.to(device), k_seqinfo=self.k_seqinfo.to(device))
 
-    def _spans(self, queries: int, keys: int) -> np.ndarray:
+    def _check_sizes(self, queries: int, keys: int) -> None:
         if (totals := (self.q_seqinfo.seqstart_py[-1], self.k_seqinfo.seqstart_py[-1])) != (queries, keys):
             raise ValueError(f"The mask is for {totals[0]} queries and {totals[1]} keys, not {queries} and {keys}")
+
+    def _spans(self, queries: int, keys: int) -> np.ndarray:
+        self._check_sizes(queries, keys)
         return self._window.spans(self.q_seqinfo.seqlen_py, *zip(*self.k_seqinfo.intervals()))
 
     def _applied(self, call: Call, query: Tensor, key: Tensor) -> Call:
         if len(query) != 1:
             raise ValueError(f"With {type(self).__name__}, the sequences lie end to end in a batch of 1")
-        return call._replace(spans=self._spans(query.shape[1], key.shape[1]))
+        self._check_sizes(query.shape[1], key.shape[1])
+        starts = self.q_seqinfo.seqstart_py, [0, *itertools.accumulate(self.k_seqinfo.seqlen_py)]
+        return call.packed(self._window, starts, starts[0][-1], starts[1][-1])
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
@@ -254,10 +259,8 @@ class BlockDiagonalPaddedKeysMask(_Blocks):
 
     def _applied(self, call: Call, query: Tensor, key: Tensor) -> Call:
         """The unused places may hold anything, so they are left out."""
-        super()._applied(call, query, key)
-        ends, used = np.cumsum(lengths := self.k_seqinfo.seqlen_py), self.k_seqinfo.intervals()
-        spans = self._window.spans(self.q_seqinfo.seqlen_py, ends - lengths, ends)
-        return call._replace(spans=spans, used_keys=np.concatenate([np.arange(*each) for each in used]))
+        used = np.concatenate([np.arange(*each) for each in self.k_seqinfo.intervals()])
+        return super()._applied(call, query, key)._replace(used_keys=used)
 
 
 class BlockDiagonalCausalWithOffsetPaddedKeysMask(BlockDiagonalPaddedKeysMask):
