@@ -59,7 +59,7 @@ class Scoring:
         numbers = [self._bound(batch, query, 3).cast(k.index_dtype) for query in (first, (end - 1).maximum(0))]
         following = k.scratch(k.index_dtype)
         following[0] = first
-        with k.plain_loop((first < end).where(numbers[1] - numbers[0] + 1, 0)):
+        with k.loop((first < end).where(numbers[1] - numbers[0] + 1, 0)):
             start = following[0]
             following[0] = stop = k.settle(self._bound(batch, start, 4).cast(k.index_dtype).minimum(end))
             yield start, k.settle(stop - start)
