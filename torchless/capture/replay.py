@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torchless.capture import room, tape
 from torchless.capture.guards import ambient, checks
 from torchless.capture.guards.checks import Values
+from torchless.capture.guards.interpreter import RACES
 from torchless.capture.guards.reach import Reach, grad_of, spelled
 from torchless.capture.guards.trace import Trace, Tracer
 from torchless.capture.recorder import Recorder, Rehearsal
@@ -38,7 +39,7 @@ SEES_STORAGES = frozenset(
     """as_strided as_strided_ as_strided_copy as_strided_scatter storage_offset untyped_storage storage _typed_storage
     set_ resize_ resize_as_ is_set_to _base _offset _storage""".split()
 )
-_offset_of, _nbytes_of = map(operator.attrgetter, ("_offset", "nbytes"))
+_offset_of = operator.attrgetter("_offset")
 
 
 class Call(NamedTuple):
@@ -75,12 +76,12 @@ class Replay:
         shifts = self._find_movable(reach, recorder, used, results.viewed)
         settled = set(recorder.given) if not SEES_STORAGES.isdisjoint(reach.names) else used | results.viewed
         settled -= shifts.keys()
-        for function, places, storage_of in (
-            (_offset_of, reach.tensors, operator.attrgetter("_storage")),
-            (_nbytes_of, reach.storages, lambda storage: storage),
-        ):
-            if kept := [place for place in places if recorder.known(storage_of(values[place])) in settled]:
-                self.guard.add(checks.facts(function, kept, values))
+        for place in reach.tensors:
+            if recorder.known(values[place]._storage) in settled:
+                reach.require_slots(place, "_offset")
+        for place in reach.storages:
+            if recorder.known(values[place]) in settled:
+                reach.require_slots(place, "nbytes")
         entries = tape.shifted(recorder.entries, {slot: shift for slot, shift in shifts.items() if shift})
         needed = used | recorder.written | results.viewed | {slot for cut in steps.cuts for slot in cut.writes}
         unneeded = _unneeded_grads(reach, recorder, results, steps, needed) if len(steps.cuts) > 1 else {}
@@ -212,7 +213,7 @@ class Attempt:
         if earlier is not None:
             try:
                 self._reach = Reach(earlier, dict(zip(_ROOT_NAMES, call.roots())), most_values)
-            except checks.RACES as error:
+            except RACES as error:
                 raise Declined(Reason(f"uses state that changed while it was read ({error!r})")) from None
 
     def _refused(self, text: str) -> None:

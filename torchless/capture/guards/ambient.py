@@ -13,6 +13,7 @@ from torchless.core.primitives import settings
 from torchless.core.tensor import devices, dtypes
 from torchless.core.tensor.thread_state import mode
 
+_LACKS_GIL = not getattr(sys, "_is_gil_enabled", lambda: True)()
 _AUTOGRAD = operator.attrgetter("enabled", "inference", "detects_nan")
 _SETTINGS = operator.attrgetter(
     "deterministic",
@@ -50,6 +51,8 @@ def obstacle() -> str | None:
     """Why no call can be recorded or replayed now."""
     if not bytecode.IS_KNOWN:
         return "runs on a Python whose bytecode torchless cannot read yet"
+    if _LACKS_GIL:
+        return "runs without the GIL, which a guard needs"
     if _is_traced():
         return "runs under a debugger or a coverage tool"
     if state.active and (obstacle := _dispatch_obstacle()):

@@ -17,8 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from torchless.capture.guards import checks, object_kinds, reflection
+from torchless.capture.guards import checks, interpreter, object_kinds, reflection
 from torchless.capture.guards.checks import Guard
+from torchless.capture.guards.interpreter import Check, Fetch
 from torchless.capture.guards.line_reads import Import, reads_of
 from torchless.capture.guards.object_kinds import MISSING, Anatomy, Reader
 from torchless.capture.guards.operands import LISTINGS, REGISTRIES
@@ -28,6 +29,7 @@ from torchless.core.autograd import graph
 from torchless.core.dispatch.operators import OpOverloadPacket
 from torchless.core.tensor import Tensor
 from torchless.core.tensor.pinned_memory import is_pinned
+from torchless.core.tensor.storage import Storage
 from torchless.engine import compiled
 
 
@@ -42,6 +44,18 @@ def is_plain_leaf(tensor: Tensor) -> bool:
     if history.leaf is not None and (leaf := history.leaf()) is not None and leaf.watchers is not None:
         return False
     return not hasattr(tensor, "_attached") or not (tensor._attached.hooks or tensor._attached.after_accumulation)
+
+
+def _slot_offsets(cls: type, *names: str) -> dict[str, int]:
+    sample: Any = cls.__new__(cls)
+    for name in names:
+        setattr(sample, name, object())
+    return interpreter.offsets(sample, names)
+
+
+def _function_offsets() -> dict[str, int]:
+    sample = lambda first=None, *, second=None: sample  # noqa: E731
+    return interpreter.offsets(sample, ("__code__", "__globals__", "__module__", *_FUNCTION_FIELDS[:3]))
 
 
 Visit = Callable[[int, Any], None]
@@ -64,6 +78,8 @@ _REFLECTIVE_BUILTINS = {id(getattr(builtins, name)): kind for name, kind in refl
 _REFLECTIVE_METHODS = reflection.WHOLE_OBJECT | reflection.BY_NAME | reflection.FORMATTING | {"__get__", "__set__"}
 _TOO_MANY = "and so reaches more Python values than can be compared in the time that it takes"
 _FIELDS, _DESCRIPTOR_METHODS = (types.MemberDescriptorType, types.GetSetDescriptorType), ("__get__", "__set__")
+_OFFSETS = _slot_offsets(Tensor, "_base", "_counts_writes", "_history", "_layout", "_offset", "_storage")
+_OFFSETS |= _slot_offsets(Storage, "exposed", "inference", "nbytes") | _function_offsets()
 _WRAPPERS = (types.BuiltinFunctionType, types.MethodWrapperType)
 
 
@@ -89,7 +105,7 @@ class Reach:
         self._aliases: list[tuple[int, int]] = []
         self._visits: dict[type, Visit] = {}
         self._waiting: collections.deque[tuple[int, Visit | None]] = collections.deque()
-        self._named: dict[tuple[Any, ...], tuple[list[Any], list[str]]] = {}
+        self._named: dict[tuple[Any, ...], tuple[tuple[Any, ...], dict[int, str]]] = {}
         self._postponed: list[int] | None = []  # until the arguments' part is done
         self._classes: list[type] = []
         self._sealed_parts: list[Any] = []  # that are still to be walked
@@ -112,9 +128,9 @@ class Reach:
         guard.add(checks.distinct(self._separate, arguments))
         if self._aliases:
             guard.add(checks.aliases(*zip(*self._aliases)))
-        if identified := [place for place in self.places.values() if self._is_identified(type(self.values[place]))]:
-            guard.add(checks.facts(id, identified, self.values))
-        guard.finish()
+        for place in self.places.values():
+            if self._is_identified(type(self.values[place])):
+                self._fact(place, id)
         self.strays = [code for key, (code, _) in self._trace.lines.items() if key not in self._met]
 
     def _is_identified(self, kind: type) -> bool:
@@ -147,18 +163,19 @@ class Reach:
         self._waiting.append((place, visit))
 
     def _attribute(self, place: int, name: str, visit: Visit | None = None, label: str | None = None) -> None:
-        """`name` is one of ours, since it becomes a part of the guard's source."""
-        part = self.guard.read(place, "{x}." + name, (), "." + name if label is None else label)
+        fetch, operand = (Fetch.SLOT, _OFFSETS[name]) if name in _OFFSETS else (Fetch.ATTRIBUTE, name)
+        part = self.guard.read(place, fetch, operand, "." + name if label is None else label)
         self._found(part, getattr(self.values[place], name), visit)
 
     def _read(self, place: int, reader: Reader, visit: Visit | None = None) -> None:
         if reader.is_many:
-            self._read_many(place, "{0}({x})", (reader.function,), reader.function(self.values[place]), reader.label)
+            self._read_many(place, reader.function, reader.label)
         else:
-            part = self.guard.read(place, "{0}({x})", (reader.function,), reader.label)
+            part = self.guard.read(place, Fetch.CALL, reader.function, reader.label)
             self._found(part, reader.function(self.values[place]), visit)
 
-    def _read_many(self, place: int, expression: str, constants: tuple[Any, ...], parts: Any, label: str) -> None:
+    def _read_many(self, place: int, listing: Callable[[Any], Any] | None, label: str) -> None:
+        parts = self.values[place] if listing is None else listing(self.values[place])
         if len(self.values) + operator.length_hint(parts) > self._most_values:
             self._refuse(place, _TOO_MANY)
         parts = list(parts)
@@ -166,12 +183,17 @@ class Reach:
             labels: list[Any] = [(key if type(key) is str else ...,) for key in dict.keys(self.values[place])]
         else:
             labels = [label.format(at) for at in range(len(parts))]
-        for part, value in zip(self.guard.read_many(place, expression, constants, labels), parts, strict=True):
+        for part, value in zip(self.guard.read_items(place, listing, labels), parts, strict=True):
             self._found(part, value, None)
 
     def _fact(self, place: int, function: Callable[[Any], Any]) -> None:
         """`==` must compare its results faithfully."""
-        self.guard.require(place, "{0}({x}) == {1}", function, function(self.values[place]))
+        self.guard.require_of(place, Fetch.CALL, function, Check.EQUAL, function(self.values[place]))
+
+    def require_slots(self, place: int, *names: str) -> None:
+        """Of a tensor or a storage. They must hold constants."""
+        for name in names:
+            self.guard.require_of(place, Fetch.SLOT, _OFFSETS[name], Check.CONSTANT, getattr(self.values[place], name))
 
     def _refuse(self, place: int, what: str) -> Declined:
         raise Declined(self.reason(place, "uses {}, " + what))
@@ -220,14 +242,14 @@ class Reach:
 
     def _constant(self, place: int, value: Any) -> None:
         self.constants.add(id(value))
-        self.guard.require_constant(place, value)
+        self.guard.require(place, Check.CONSTANT, value)
 
     def _is_new(self, place: int, value: Any) -> bool:
         self.guard.keep(place)
         if (first := self.places.setdefault(id(value), place)) != place:
             self._aliases.append((place, first))
             return False
-        self.guard.require(place, "type({x}) is {0}", type(value))
+        self.guard.require(place, Check.TYPE, type(value))
         return True
 
     def _instances(self, kind: type, anatomy: Anatomy) -> Visit:
@@ -274,24 +296,31 @@ class Reach:
             if is_dict:
                 self._read(place, Reader(container.values, "{}", True))
         elif not value:
-            self.guard.require(place, "not {x}")
+            self.guard.require_of(place, Fetch.SOURCE, None, Check.LENGTH, 0)
+        elif container is dict and len(self.values) + len(value) <= self._most_values and _has_names(value):
+            entries = dict(value)
+            labels = dict(enumerate(zip(entries)))
+            for part, item in zip(self.guard.read_entries(place, tuple(entries), labels), entries.values()):
+                self._found(part, item, None)
         else:
-            self._read_many(place, "{x}", (), value, label)
+            self._read_many(place, None, label)
             if is_dict:
-                self._read_many(place, "{x}.values()", (), value.values(), "{}")
+                self._read_many(place, container.values, "{}")
 
     def _attributes(self, place: int, table: dict[str, Any], is_open: bool = False) -> None:
-        if (known := self._named.get(keys := tuple(table))) is None:
-            known = self._named[keys] = list(keys), [key for key in keys if key in self.names]
-        self.guard.require(place, *(("[*{x}] == {0}", known[0]) if table else ("not {x}",)))
-        for name in keys if is_open else known[1]:
-            part = self.guard.read(place, "{x}[{0}]", (name,), f".{name}")
-            self._found(part, table[name], self._registry if name in self._registries else None)
+        if not (keys := tuple(dict.keys(table))):
+            return self.guard.require(place, Check.EMPTY, type(table))
+        if (known := self._named.get((keys, is_open))) is None:
+            labels = {at: f".{key}" for at, key in enumerate(keys) if is_open or key in self.names}
+            known = self._named[keys, is_open] = keys, labels
+        for part, at in zip(self.guard.read_entries(place, *known), known[1]):
+            visit = self._registry if keys[at] in self._registries else None
+            self._found(part, dict.__getitem__(table, keys[at]), visit)
 
     def _registry(self, place: int, table: Any) -> None:
         """A module's table of hooks or children. Empty ones are only checked to be empty: a model has thousands."""
         if type(table) in (dict, collections.OrderedDict) and not table:
-            self.guard.require(place, "type({x}) is {0} and not {x}", type(table))
+            self.guard.require(place, Check.EMPTY, type(table))
             self.unplaced.add(id(table))
         else:
             self._waiting.append((place, None))
@@ -301,9 +330,12 @@ class Reach:
 
     def _tensor(self, place: int, tensor: Tensor) -> None:
         self.tensors.append(place)
-        facts = tensor._layout, tensor._counts_writes
-        self.guard.require(place, "{x}._layout is {0} and {x}._counts_writes is {1}", *facts)
-        self._fact(place, graph.requires_grad)
+        self.require_slots(place, "_layout", "_counts_writes")
+        if tensor._base is None and place >= self.guard.arguments > 0:  # as a weight is, which no view replaces
+            self.require_slots(place, "_base")
+            self.guard.require_of(place, Fetch.SLOT, _OFFSETS["_history"], Check.TYPE, type(tensor._history))
+        else:
+            self._fact(place, graph.requires_grad)
         if tensor._base is not None and graph.requires_grad(tensor):
             self._fact(place, graph.has_history)
         self._attribute(place, "_storage", self._storage, "")
@@ -320,7 +352,7 @@ class Reach:
         if self._is_new(place, storage):
             self._separate.append(place)
             self.storages.append(place)
-            self.guard.require(place, "{x}.exposed is {0} and {x}.inference is {1}", storage.exposed, storage.inference)
+            self.require_slots(place, "exposed", "inference")
 
     def _array(self, place: int, array: np.ndarray) -> None:
         self.has_arrays = True
@@ -362,7 +394,8 @@ class Reach:
             self._makes_text |= id(function) in _REFLECTIVE_BUILTINS
             return self._native(place, function)
         self._require_unreflective(place, function)
-        self.guard.require(place, "type({x}) is {0} and {x}.__qualname__ == {1}", type(function), function.__qualname__)
+        self.guard.require(place, Check.TYPE, type(function))
+        self.guard.require_of(place, Fetch.ATTRIBUTE, "__qualname__", Check.EQUAL, function.__qualname__)
         self._attribute(place, "__self__", label="")
 
     def _function(self, place: int, function: types.FunctionType) -> None:
@@ -482,7 +515,7 @@ class Reach:
         if self._is_open(types.ModuleType):
             self._refuse(place, "a module, all of whose members it may read")
         self._members_of(type(module))
-        self.guard.require(place, "len({0}) == {1}", table, len(table))
+        self.guard.require_of(place, Fetch.OPERAND, table, Check.LENGTH, len(table))
         if object_kinds.is_trusted_module(type(fallback := table.get("__getattr__")).__module__):
             # The facade's fallback is not followed, but calls the module's own function, which is.
             self._look_up(vars(fallback), "__wrapped__", f"{table.get('__name__')}.__getattr__")
@@ -524,9 +557,14 @@ class Reach:
         return id(member.__code__) in self._trace.lines or not object_kinds.is_followed(member)
 
     def _class_itself(self, place: int, cls: type) -> None:
-        facts = cls.__mro__, cls.__name__, cls.__qualname__
-        self.guard.require(place, "{x}.__mro__ == {0} and {x}.__name__ == {1} and {x}.__qualname__ == {2}", *facts)
-        self.guard.require(place, "[*{0}] == {1}", vars(cls), list(vars(cls)))
+        for name in ("__mro__", "__name__", "__qualname__"):
+            self.guard.require_of(place, Fetch.ATTRIBUTE, name, Check.EQUAL, getattr(cls, name))
+        (members,) = gc.get_referents(vars(cls))
+        self.guard.read_entries(place, tuple(members), {}, members)
+
+
+def _has_names(table: dict[Any, Any]) -> bool:
+    return {*map(type, table)} == {str}
 
 
 def spelled(path: Sequence[str]) -> str:
