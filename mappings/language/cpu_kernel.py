@@ -40,6 +40,9 @@ class CpuKernel(Kernel, Protocol):
     def int8_dot(self, total: UOp, left: UOp, right: UOp) -> UOp:
         """The same for four bytes, and a `total` that holds the bits of int32. On x86, `left`'s bytes are unsigned."""
 
+    def int16_dot(self, total: UOp, left: UOp, right: UOp) -> UOp:
+        """The same for two int16, on any CPU."""
+
     def tile_registers(self, wanted: bool) -> AbstractContextManager[None]:
         """Within it, a CPU with AMX has eight registers of 16 by 16 words, for the next four statements."""
 

@@ -1,9 +1,15 @@
 """Separable resampling of uint8 images in fixed point: along the rows, and then down the columns.
 
-A piece of work is a strip of the result's columns. Rows are transposed a block at a time, so that a tap's weight serves
-a whole vector, and wait in a ring buffer for the second pass. A table has a column for each result: its first source,
-its count of taps, and its weights, which zeros pad to a multiple of `TAPS`.
+A piece of work is a strip of the result's columns. Rows are transposed a block at a time, so that a weight serves a
+whole vector, and wait in a ring buffer for the second pass. Both passes read words that hold two neighbours as int16,
+the first at an even position, and take two taps at a time.
+
+A table has a column for each result: its first source, its count of taps, and then for each tap a word with the weight
+before it and its own. Weights beyond the band are zero.
 """
+
+import math
+from collections.abc import Callable
 
 from tinygrad import UOp, dtypes
 
@@ -11,102 +17,123 @@ from torchless.mappings.kernels.cpu.register_tiles import transposed
 from torchless.mappings.language.cpu_kernel import CpuKernel
 from torchless.mappings.language.kernel import Array, Index, Memory
 
-STRIP = 64  # bytes of each of the result's rows
+STRIP = 256  # bytes of each of the result's rows, at most
 BLOCK = 32  # rows that are transposed together
-SPAN = 4608 + 64  # bytes of a source's row that a strip may read. No power of two, so that rows share no cache set
-RING = 256  # rows
-TAPS = 2  # that are added at a time
+SPAN = 6144  # bytes of a source's row that a strip may read
+RING = 1 << 15  # values in the ring buffer
+_AHEAD = 16  # rows of the result that are prefetched, since a strip walks down them
+_ROOM = SPAN + 192  # for rounding up. No multiple of 512, so that rows share no cache set
 
 
-def _transpose(
-    k: CpuKernel, out: Memory, start: Index, source: Memory, shape: tuple[Index, Index], strides: tuple[int, int]
-) -> None:
-    """Of 32-bit words, in whole squares. `strides` lie between rows, in the source and in `out`, in their values."""
-    lanes = k.lanes
-    with k.loops([(size + lanes - 1) // lanes for size in shape]) as (down, across):
-        read = k.settle(down * (lanes * strides[0]) + across * (lanes * 4 // source.dtype.itemsize))
-        written = k.settle(across * (lanes * strides[1]) + down * (lanes * 4 // out.dtype.itemsize) + start)
-        square = [k.vector(source, read + row * strides[0]) for row in range(lanes)]
-        for row, words in enumerate(transposed(k, square)):
-            k.store_vector(out, written + row * strides[1], words)
+def _words(k: CpuKernel, memory: Memory, position: Index) -> UOp:
+    return k.vector(memory, position).bitcast(dtypes.int32)
 
 
-def _to_byte(total: UOp, bits: UOp) -> UOp:
-    return (total >> bits).maximum(0).minimum(255)
+def _filtered(k: CpuKernel, table: Array, result: UOp, taps: UOp, bits: UOp, read: Callable[[UOp], list[UOp]]) -> list:
+    """Vectors of bytes, one to a word. `read` gives the vectors for the number of a pair of sources."""
+    first, room = k.settle(table[0, result], k.index_dtype), max(BLOCK, 4 * k.lanes)
+    totals, count = k.scratch(dtypes.float32, room), 0
+    for place in range(0, room, k.lanes):
+        totals[place] = k.join([((bits.const_like(1) << bits) >> 1).bitcast(dtypes.float32)] * k.lanes)
+    with k.plain_loop((taps >> 1) + 1) as step:
+        weights = k.join([table[step * 2 + 3 - (first & 1), result].bitcast(dtypes.float32)] * k.lanes)
+        for count, pairs in enumerate(read(k.settle((first >> 1) + step)), 1):
+            place = (count - 1) * k.lanes
+            totals[place] = k.int16_dot(k.vector(totals, place), pairs, weights)
+    values = [(_words(k, totals, at * k.lanes) >> bits).maximum(0) for at in range(count)]
+    return [(value < 255).where(value, 255) for value in values]
 
 
-def resample(k: CpuKernel, out: Array, source: Array, across: Array, down: Array, *numbers: UOp) -> None:
-    """`out` is (images, planes, rows, bytes), and `source` is flat.
+def _pair_up(k: CpuKernel, pairs: Memory, slot: UOp, rows: Memory, span: UOp, pixel: int) -> None:
+    """Transposes one row for each lane, and widens each two pixels to a word for each channel."""
+    lanes, unit = k.lanes, math.lcm(2 * pixel, 4)
+    columns = k.scratch(dtypes.float32, _ROOM // 4 * lanes)
+    with k.loop((span + 4 * lanes - 1) // (4 * lanes)) as square:
+        vectors = [k.vector(rows, row * _ROOM + square * (4 * lanes)) for row in range(lanes)]
+        for at, words in enumerate(transposed(k, vectors)):
+            columns[(square * lanes + at) * lanes] = words
+    with k.plain_loop((span + unit - 1) // unit) as number:
+        loaded = [_words(k, columns, (number * (unit // 4) + at) * lanes) for at in range(unit // 4)]
+        values = [(loaded[at // 4] >> at % 4 * 8) & 255 for at in range(unit)]
+        for word in range(unit // 2):
+            low = word + word // pixel * pixel
+            k.store_vector(pairs, (number * (unit // 2) + word) * BLOCK + slot, values[low] | values[low + pixel] << 16)
 
-    `numbers` are the source's offset and three strides, the bytes in a pixel, and each table's fractional bits.
+
+def resample(k: CpuKernel, out: Array, source: Array, across: Array, down: Array, *given: UOp, pixel: int) -> None:
+    """`out` is (images, planes, rows, bytes), `source` is flat, and a `pixel` has that many bytes.
+
+    `given` has the bytes of a strip, a multiple of 64, and the rows of the ring, a power of two. There follow the
+    source's offset and three strides, and then each table's most taps and fractional bits.
     """
-    offset, image_stride, plane_stride, row_stride, pixel, *fractions = numbers
-    across_bits, down_bits = (k.settle(bits, dtypes.int32) for bits in fractions)
+    strip, ring_rows, offset, image_stride, plane_stride, row_stride, *numbers = given
+    across_taps, across_bits, down_taps, down_bits = numbers
+    across_bits, down_bits = (k.settle(bits, dtypes.int32) for bits in (across_bits, down_bits))
+    lanes, run = k.lanes, 4 * k.lanes
 
-    def entry(table: Array, result: Index, row: int) -> UOp:
-        return k.settle(table[row, result], k.index_dtype)
+    def end_of(table: Array, result: Index) -> UOp:
+        return k.settle(table[0, result] + table[1, result], k.index_dtype)
 
-    with k.tiles([*out.shape[:2], out.shape[3]], STRIP) as ((image, plane), start, count):
-        rows, columns = k.scratch(dtypes.uint8, BLOCK * SPAN), k.scratch(dtypes.float32, BLOCK * SPAN // 4)
-        totals, words = k.scratch(dtypes.int32, STRIP), k.scratch(dtypes.float32, BLOCK * STRIP // 4)
-        ring = k.scratch(dtypes.uint8, RING * STRIP)
-        results, places, done = (k.scratch(k.index_dtype, size) for size in (STRIP, STRIP, 1))
-        width, last = k.settle(count), k.settle((start + count - 1) // pixel)
-        left = k.settle(entry(across, start // pixel, 0) * pixel)
-        span = k.settle((entry(across, last, 0) + entry(across, last, 1)) * pixel - left)
-        height = k.settle(entry(down, out.shape[2] - 1, 0) + entry(down, out.shape[2] - 1, 1))
-        corner = k.settle(offset + image * image_stride + plane * plane_stride + left)
-        with k.plain_loop(STRIP) as byte:
-            column = k.settle(start + byte.minimum(width - 1))
-            results[byte] = result = k.settle(column // pixel)
-            places[byte] = (entry(across, result, 0) - result) * pixel + column - left
+    with k.tiles([*out.shape[:2], out.shape[3]], strip) as ((image, plane), start, count):
+        rows, pairs = k.scratch(dtypes.uint8, lanes * _ROOM), k.scratch(dtypes.float32, _ROOM // 2 * BLOCK)
+        block, ring = k.scratch(dtypes.float32, STRIP * BLOCK // 2), k.scratch(dtypes.float32, RING // 2)
+        spill, done = k.scratch(dtypes.uint8, run), k.scratch(k.index_dtype)
+        width, left = k.settle(count), k.settle(across[0, start // pixel] & -2, k.index_dtype)
+        span = k.settle((end_of(across, (start + count - 1) // pixel) - left) * pixel)
+        height, runs = end_of(down, out.shape[2] - 1), k.settle((width + run - 1) // run)
+        corner, last = k.settle(offset + image * image_stride + plane * plane_stride + left * pixel), ring_rows // 2 - 1
 
-        def along_rows(byte: UOp) -> None:
-            result, first = results[byte], places[byte]
-            with k.loop(BLOCK) as row:
-                totals[row] = (across_bits.const_like(1) << across_bits) >> 1
-            with k.loop((entry(across, result, 1) + TAPS - 1) // TAPS) as group:
-                taps = [group * TAPS + at for at in range(TAPS)]
-                weights = [across[tap + 2, result] for tap in taps]
-                sources = [k.settle((first + tap * pixel).minimum(span - 1)) for tap in taps]
-                with k.loop(BLOCK) as row:
-                    total = totals[row]
-                    for weight, place in zip(weights, sources, strict=True):
-                        word = columns[(place >> 2) * BLOCK + row].bitcast(dtypes.int32)
-                        total = total + ((word >> ((place & 3) * 8).cast(dtypes.int32)) & 255) * weight
-                    totals[row] = total
-            with k.loop(BLOCK) as row:  # each byte pushes the earlier ones down its word
-                word = words[(byte >> 2) * BLOCK + row].bitcast(dtypes.uint32)
-                word = (word >> 8) | (_to_byte(totals[row], across_bits).cast(dtypes.uint32) << 24)
-                words[(byte >> 2) * BLOCK + row] = word.bitcast(dtypes.float32)
+        def copy_row(lane: UOp, row: UOp) -> None:
+            """By whole vectors, unless those would pass the end of the source."""
+            first = k.settle(corner + row.minimum(height - 1) * row_stride)
+            fits = k.settle(first + span + run <= source.shape[0])
+            with k.plain_loop(fits.where((span + run - 1) // run, 0)) as at:
+                k.prefetch(source.memory, first + BLOCK * row_stride + at * run, far=True)
+                k.store_vector(rows, lane * _ROOM + at * run, k.vector(source.memory, first + at * run))
+            with k.plain_loop(fits.where(0, span)) as at:
+                rows[lane * _ROOM + at] = source[first + at]
 
-        def down_columns(result: UOp) -> None:
-            first = entry(down, result, 0)
-            with k.loop(STRIP) as byte:
-                totals[byte] = (down_bits.const_like(1) << down_bits) >> 1
-            with k.loop((entry(down, result, 1) + TAPS - 1) // TAPS) as group:
-                taps = [(down[group * TAPS + at + 2, result], first + group * TAPS + at) for at in range(TAPS)]
-                with k.loop(STRIP) as byte:
-                    values = [ring[(row & RING - 1) * STRIP + byte].cast(dtypes.int32) * weight for weight, row in taps]
-                    totals[byte] = sum(values, totals[byte])
-            with k.short_loop(width) as byte:
-                out[image, plane, result, start + byte] = _to_byte(totals[byte], down_bits)
+        def along_rows(top: UOp) -> None:
+            """Even rows and odd ones take turns by vector, and so do the four bytes of each word of the result."""
+            with k.plain_loop(BLOCK // lanes) as number:
+                with k.plain_loop(lanes) as lane:
+                    copy_row(lane, top + (number & -2) * lanes + (number & 1) + lane * 2)
+                _pair_up(k, pairs, k.settle(number * lanes), rows, span, pixel)
+            with k.plain_loop(width) as byte:
+                result = k.settle((start + byte).cast(dtypes.uint32) // pixel, k.index_dtype)
+                origin = k.settle(start + byte - (result + (left >> 1)) * pixel)
+
+                def read(pair: UOp) -> list[UOp]:
+                    return [k.vector(pairs, (pair * pixel + origin) * BLOCK + at) for at in range(0, BLOCK, lanes)]
+
+                values = _filtered(k, across, result, across_taps, across_bits, read)
+                slot = k.settle((byte & -run) + (byte & 3) * lanes + ((byte & run - 1) >> 2))
+                for at, (even, odd) in enumerate(zip(values[::2], values[1::2], strict=True)):
+                    k.store_vector(block, slot * (BLOCK // 2) + at * lanes, even | odd << 16)
+            with k.loops([runs * 4, BLOCK // 2 // lanes]) as (column, row):
+                square = [k.vector(block, (column * lanes + at) * (BLOCK // 2) + row * lanes) for at in range(lanes)]
+                for at, words in enumerate(transposed(k, square)):
+                    ring[(((top >> 1) & last) + row * lanes + at) * strip + column * lanes] = words
+
+        def down_columns(result: UOp, first: UOp) -> None:
+            def read(pair: UOp) -> list[UOp]:
+                return [k.vector(ring, (pair & last) * strip + first + at) for at in range(0, run, lanes)]
+
+            values = _filtered(k, down, result, down_taps, down_bits, read)
+            words = k.settle(values[0] | values[1] << 8 | values[2] << 16 | values[3] << 24)
+            place, is_whole = k.settle(out.position((image, plane, result, start + first))), first + run <= width
+            k.prefetch(out.memory, place + out.strides[2] * _AHEAD + run - 1)
+            with k.when(is_whole):
+                k.store_vector(out.memory, place, words)
+            with k.when(~is_whole):
+                k.store_vector(spill, 0, words)
+                with k.plain_loop(width - first) as byte:
+                    out.memory[place + byte] = spill[byte]
 
         done[0] = 0
-        with k.loop((height + BLOCK - 1) // BLOCK) as number:
-            top = k.settle(number * BLOCK)
-            with k.loop((height - top).minimum(BLOCK)) as row, k.loop(span) as byte:
-                rows[row * SPAN + byte] = source[corner + (top + row) * row_stride + byte]
-            _transpose(k, columns, 0, rows, (BLOCK, (span + 3) // 4), (SPAN, BLOCK))
-            with k.loop((width + 3) & -4) as byte:
-                along_rows(byte)
-            _transpose(k, ring, (top & RING - 1) * STRIP, words, (STRIP // 4, BLOCK), (BLOCK, STRIP))
-            first = done[0]
-
-            def is_ready(step: UOp) -> UOp:
-                return (down[0, first + step] + down[1, first + step] <= top + BLOCK).cast(k.index_dtype)
-
-            end = k.settle(first + k.fold("sum", k.index_dtype, [-first + out.shape[2]], is_ready))
-            with k.loop(end - first) as step:
-                down_columns(k.settle(first + step))
-            done[0] = end
+        with k.loop(out.shape[2]) as result:
+            with k.plain_loop((end_of(down, result) - done[0] + BLOCK - 1) >> BLOCK.bit_length() - 1):
+                along_rows(done[0])
+                done[0] = done[0] + BLOCK
+            with k.plain_loop(runs) as number:
+                down_columns(result, k.settle(number * run))

@@ -213,6 +213,7 @@ class Resampling(NamedTuple):
 
     out: Layout  # the input's is left out, since each random crop has another
     taps: int  # no result has more, along either dimension. A power of two
+    step: int  # at least the distance between two results in a row, in sources. Also a power of two
     kind: str = "resampling"
 
 

@@ -31,6 +31,8 @@ _INTEGER_TEXT = {
     Ops.ADD: "add {type} {{0}}, {{1}}",
     Ops.AND: "and {type} {{0}}, {{1}}",
     Ops.OR: "or {type} {{0}}, {{1}}",
+    Ops.SHL: "shl {type} {{0}}, {{1}}",
+    Ops.SHR: "ashr {type} {{0}}, {{1}}",
     Ops.CMPLT: "icmp slt {type} {{0}}, {{1}}",
     Ops.CMPNE: "icmp ne {type} {{0}}, {{1}}",
     Ops.WHERE: _TEXT[Ops.WHERE],
@@ -153,6 +155,18 @@ class VectorInstructions(Instructions):
         intrinsic = _QUAD_DOTS[self._widths[self.value(total)]]
         parts = (1, "i32") if intrinsic.startswith("x86") and _has_older_signatures() else (4, "i8")
         return self._on_words(intrinsic, "i32", (total, left, right), *parts)
+
+    def int16_dot(self, total: UOp, left: UOp, right: UOp) -> UOp:
+        """In the form that LLVM matches to x86's `pmaddwd`."""
+        width = self._widths[self.value(total)]
+        halves, wide, words = f"<{2 * width} x i16>", f"<{2 * width} x i32>", f"<{width} x i32>"
+        seen = [self._result(f"bitcast <{width} x float> {{0}} to {halves}", [each], 0) for each in (left, right)]
+        factors = [self._result(f"sext {halves} {{0}} to {wide}", [each], 0) for each in seen]
+        products = self._result(f"mul {wide} {{0}}, {{1}}", factors, 0)
+        picks = (_constants("i32", range(first, 2 * width, 2)) for first in (0, 1))
+        terms = [self._result(f"shufflevector {wide} {{0}}, {wide} poison, {each}", [products], 0) for each in picks]
+        sums = self._result(f"add {words} {{0}}, {{1}}", terms, width, dtypes.int32)
+        return self.value((sums + total.bitcast(dtypes.int32)).bitcast(dtypes.float32))
 
     def _on_words(self, intrinsic: str, summed: str, vectors: Sequence[UOp], together: int, part: str) -> UOp:
         width = self._widths[self.value(vectors[0])]

@@ -111,10 +111,10 @@ def _resized_bytes(input: Tensor, sizes: Sequence[int], each: Sequence[bands.Fix
     if len(each) == 2 and input.numel() and not (active and intercepts(input)):
         layout = input._layout
         shape, format = (*layout.shape[:2], *sizes), memory_formats.suggested(layout)
-        taps = max(max(band.taps, band.length // size) for (band, _), size in zip(each, sizes))
-        problem = Resampling(
-            memory_formats.in_format(shape, layout.dtype, layout.device, format), 1 << taps.bit_length()
-        )
+        taps, starts = max(each[0].band.taps, each[1].band.taps, 4), each[1].band.starts
+        step = max(int(starts[-1] - starts[0] + taps) // max(len(starts) - 1, 1), 1)
+        out = memory_formats.in_format(shape, layout.dtype, layout.device, format)
+        problem = Resampling(out, 1 << taps.bit_length(), 1 << step.bit_length())
         if route := cached_route(problem):
             return route(input, *each[::-1])
     for later_dims, (band, bits) in enumerate(reversed(each)):
