@@ -40,6 +40,17 @@ def test_short_and_long_kernels_keep_their_order():
     assert small.tolist() == [4 * ROUNDS * (4 * ROUNDS + 1)] * 4
 
 
+def test_a_short_kernel_on_other_memory_passes_the_queue():
+    large, small, passed = torch.ones(SIDE, SIDE).sin_(), torch.ones(4).sin_(), 0
+    for _ in range(ROUNDS):
+        large.sin_()
+        before = promised()
+        small.add_(1)
+        passed += promised() == before and pool._cells[CELLS["done"]] < before
+        pool.finish()
+    assert passed
+
+
 @pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.tolist, lambda last: last.clone().numpy()[()]])
 def test_reads_wait(read):
     values = torch.zeros(SIDE, SIDE)

@@ -100,6 +100,12 @@ class MemoryPool:
             return free_list.pop()
         except IndexError:
             self._shorten_free_lists()
+        if size == size_class(1):  # scalars take turns, so that Python seldom waits for a kernel that had the block
+            blocks = [self._create(size) for _ in range(_LONGEST_FREE_LIST // 2)]
+            for block in blocks:
+                block.give_back = functools.partial(free_list.insert, 0, block)
+            free_list += blocks[1:]
+            return blocks[0]
         block = self._create(size)
         block.give_back = functools.partial(free_list.append, block)
         return block

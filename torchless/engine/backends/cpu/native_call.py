@@ -1,7 +1,7 @@
 """Makes a Python built-in of a kernel. It converts its arguments much faster than ctypes would.
 
-A short kernel runs at once if the queue is empty. Any other is queued, and the launch returns before it has run, unless
-it touches exposed memory, the backlog is too long, or several threads are launching.
+A short kernel runs at once if no queued kernel has any of its buffers. Any other is queued, and the launch returns
+before it has run, unless it touches exposed memory, the backlog is too long, or several threads are launching.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from torchless.engine.codegen import llvm
 
 ENDLESS = 1 << 40  # so much work that the launch always waits for its kernel
 _METH_FASTCALL = 0x80
+_PLACEHOLDERS = {"q": 0, "f": 1, "d": 1, "P": 2}
+_MOST_SEARCHED = 4096  # bytes of the queue
 _ROUTINES = {
     "as_integer": "PyLong_AsLongLong",
     "as_float": "PyFloat_AsDouble",
@@ -34,7 +36,7 @@ _FIELDS |= dict.fromkeys(["is_short", "work", "expected", "total"], "i64")
 
 # The function's `self` is a bytes object with cells of 8 bytes: the fields above, of which `expected` counts a call's
 # arguments and `total` the cells of a record. Then comes that record. The cell of each argument is a placeholder,
-# which is 1 for a float and 0 for an integer.
+# as in `_PLACEHOLDERS`.
 _SOURCE = """
 define {abi}ptr @call(ptr %self, ptr %given, i64 %count) {attributes} {{
 start:
@@ -56,7 +58,7 @@ next:
 convert:
   %object_place = getelementptr ptr, ptr %given, i64 %argument
   %object = load ptr, ptr %object_place
-  %is_float = icmp ne i64 %known, 0
+  %is_float = icmp eq i64 %known, 1
   br i1 %is_float, label %float, label %integer
 float:
   %number = call {abi}double %as_float(ptr %object)
@@ -87,7 +89,42 @@ choose:
   %is_idle = icmp uge i64 %reached, %due
   %short = icmp ne i64 %is_short, 0
   %at_once = and i1 %is_idle, %short
-  br i1 %at_once, label %here, label %prepare
+  br i1 %at_once, label %here, label %consider
+consider:
+  %is_private = xor i1 %shares_now, true
+  %queued = sub i64 %due, %reached
+  %oldest = and i64 %reached, {mask}
+  %newest = add i64 %oldest, %queued
+  %is_straight = icmp ule i64 %newest, {mask}
+  %is_few = icmp ule i64 %queued, {most_searched}
+  %is_searchable = and i1 %is_straight, %is_few
+  %is_eligible = and i1 %short, %is_private
+  %searches = and i1 %is_searchable, %is_eligible
+  br i1 %searches, label %search, label %prepare
+search:
+  %above = phi i64 [%newest, %consider], [%below, %searched]
+  %below = sub i64 %above, 8
+  %queued_place = getelementptr i8, ptr %ring, i64 %below
+  %queued_cell = load volatile i64, ptr %queued_place
+  br label %compare
+compare:
+  %which = phi i64 [4, %search], [%following, %differs]
+  %kind_place = getelementptr i64, ptr %template, i64 %which
+  %kind = load i64, ptr %kind_place
+  %own_place = getelementptr i64, ptr %record, i64 %which
+  %own = load i64, ptr %own_place
+  %is_buffer = icmp eq i64 %kind, 2
+  %is_equal = icmp eq i64 %own, %queued_cell
+  %conflicts = and i1 %is_buffer, %is_equal
+  br i1 %conflicts, label %prepare, label %differs
+differs:
+  %following = add i64 %which, 1
+  %compared = sub i64 %following, 4
+  %has_more = icmp ult i64 %compared, %count
+  br i1 %has_more, label %compare, label %searched
+searched:
+  %has_older = icmp ugt i64 %below, %oldest
+  br i1 %has_older, label %search, label %here
 here:
   %head = load {{ptr, i64}}, ptr %record
   %kernel = extractvalue {{ptr, i64}} %head, 0
@@ -124,7 +161,6 @@ decide:
   %last = load atomic i64, ptr %added monotonic, align 8
   %bytes = sub i64 %last, %reached
   %has_room = icmp ult i64 %bytes, {longest}
-  %is_private = xor i1 %shares_now, true
   %may = and i1 %is_private, %is_cool
   %can = and i1 %is_light, %has_room
   %defers = and i1 %may, %can
@@ -178,6 +214,8 @@ def _common(load: Callable[[str], int], pool: ThreadPool) -> tuple[int, bytes]:
         field_count=len(_FIELDS),
         addresses=kernel_queue.ADDRESSES,
         longest=kernel_queue.LONGEST,
+        mask=kernel_queue.RING - 1,
+        most_searched=_MOST_SEARCHED,
         cooldown=256,
         defer=kernel_queue.DEFER,
         run=kernel_queue.RUN,
@@ -194,7 +232,7 @@ def builtin(
 ) -> Callable[..., None]:
     """Its record is `head`, the arguments that `letters` describes, and `fixed`."""
     definition, common = _common(load, pool)
-    record = head + struct.pack(f"{len(letters)}q", *[letter in "fd" for letter in letters]) + fixed
+    record = head + struct.pack(f"{len(letters)}q", *map(_PLACEHOLDERS.get, letters)) + fixed
     assert len(record) <= kernel_queue.LONGEST
     specific = struct.pack("4q", is_short, min(work, ENDLESS), len(letters), len(record) // 8)
     return _new_function(definition, common + specific + record, None)
