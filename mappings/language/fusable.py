@@ -37,6 +37,15 @@ def by_runs(kernel: Function) -> Function:
     return kernel
 
 
+INTERLEAVING: set[Callable[..., Any]] = set()
+
+
+def interleaving(kernel: Function) -> Function:
+    """On the CPU, a large launch has a last size or a stride of 2 to 4 compiled in, so that pixels vectorise."""
+    INTERLEAVING.add(kernel)
+    return kernel
+
+
 FOR_ANY_SIZE: set[Callable[..., Any]] = set()
 
 

@@ -183,3 +183,11 @@ def test_long_draws_follow_the_stream_bit_for_bit(count, dtype, expect):
     for draw in (blank.uniform_, lambda: blank.bernoulli_(0.3), lambda: torch.randperm(count)):
         expect([checksum(draw()), torch.rand(3)], rtol=0, atol=0)
     expect([blank.uniform_(-0.3, 2.7)[::9973], checksum(torch.get_rng_state()[8:5016])], strides=False)
+
+
+def test_single_values_as_transforms_draw_them(expect):
+    torch.manual_seed(3)
+    row, counts = torch.zeros(3), torch.zeros(3, dtype=torch.int64)
+    earlier = row.expand(4000, 3) + 1
+    row[1].uniform_(-0.3, 1.7), counts[2:].random_(-5, 1000)
+    expect([row, counts, earlier[0], row._version, torch.randperm(5), torch.randperm(1), torch.rand(1)])

@@ -86,3 +86,17 @@ def test_a_failed_compilation_leaves_no_wrong_value(device, monkeypatch):
             with pytest.raises(RuntimeError, match="the compiler failed"):
                 attempt()
     assert [tensor.cpu()[-1].item() for tensor in (x, first, second)] == [3, 3, 4]
+
+
+def test_a_chain_of_writes_to_a_deferred_result_spares_its_readers():
+    base, seen = torch.arange(10_000.0), []
+    values = base * 2
+    for step in range(50):
+        values.add_(base, alpha=1.0).add_(values, alpha=0.0)
+        if step % 7 == 0:
+            seen.append((step + 3, values + 0))
+        if step == 20:
+            base.add_(0)
+    base.zero_()
+    assert [(each[1].item(), each[-1].item()) for _, each in seen] == [(factor, factor * 9999) for factor, _ in seen]
+    assert values[1].item() == 52

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torchless.mappings.language import runs
-from torchless.mappings.language.fusable import by_runs, fusable
+from torchless.mappings.language.fusable import by_runs, fusable, interleaving
 from torchless.mappings.language.kernel import Array, Kernel
 
 
@@ -23,6 +23,7 @@ def store_each(k: Any, outs: tuple[Array, ...], sources: tuple[Array, ...]) -> N
 
 
 @by_runs
+@interleaving
 @fusable(reads_once=(1,))
 def store(k: Kernel, out: Array, source: Array) -> None:
     """Every elementwise op runs as this kernel, with the op as its deferred source."""

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tinygrad import UOp, dtypes
 
 from torchless.mappings.language.declare import pointwise
-from torchless.mappings.language.fusable import fusable
+from torchless.mappings.language.fusable import fusable, interleaving
 from torchless.mappings.language.gpu_kernel import GpuKernel
 from torchless.mappings.language.kernel import Array, Index, Kernel
 from torchless.mappings.language.pairs import Value, from_parts, parts
@@ -119,6 +119,7 @@ def kept(mask: UOp, input: Value) -> Value:
     return from_parts([mask.where(part, part.const_like(0)) for part in parts(input)])
 
 
+@interleaving
 def flip(k: Kernel, out: Array, source: Array, *, dims: tuple[int, ...]) -> None:
     with k.elements(out.shape) as index:
         out[index] = source[tuple(out.shape[dim] - 1 - at if dim in dims else at for dim, at in enumerate(index))]

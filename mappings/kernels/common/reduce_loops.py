@@ -8,7 +8,7 @@ from tinygrad import UOp, dtypes
 
 from torchless.mappings.language import runs
 from torchless.mappings.language.declare import gradient, pointwise
-from torchless.mappings.language.fusable import fusable
+from torchless.mappings.language.fusable import fusable, interleaving
 from torchless.mappings.language.kernel import Array, Fold, Index, Kernel
 from torchless.mappings.language.pairs import Value, from_parts, parts
 
@@ -46,6 +46,7 @@ class _Totals:
             self._lost[column] = (after.abs() < math.inf).where(term - (after - before), 0)
 
 
+@interleaving
 @fusable(reads_once=(1,), takes_epilogue=True, by_blocks=True)
 def reduce(k: Kernel, out: Array, source: Array, divisor: UOp | None = None, *, kind: str, long_rows: bool) -> None:
     """`kind` is a fold. Complex values can only be summed. `long_rows` is whether a thread block would be busy."""

@@ -39,17 +39,17 @@ def defer(storage: Storage, pending: Pending) -> None:
         for operand in pending.operands:
             if type(operand) is tuple and (source := operand[0]) is not None:
                 earlier = source.pending
-                if earlier is not None and not earlier.free and earlier.layout.numel < operand[1].numel:  # type: ignore[union-attr]
-                    earlier = None  # it is broadcast, so it will be stored and not folded
-                if earlier is not None and earlier.order and _are_alike(earlier.layout, operand[1], pending.layout):
-                    pending.order = earlier.order
-                if earlier is not None and pending.steps + earlier.steps > compiled.thread.mode.most_steps:
-                    compute(source)
-                elif earlier is not None:
-                    pending.steps += earlier.steps
-                    if earlier.widest > pending.widest:
-                        pending.widest = earlier.widest
-                source.has_readers = True
+                # One that is broadcast will be stored and not folded.
+                if earlier is not None and (earlier.free or earlier.layout.numel >= operand[1].numel):  # type: ignore[union-attr]
+                    if earlier.order and _are_alike(earlier.layout, operand[1], pending.layout):
+                        pending.order = earlier.order
+                    if pending.steps + earlier.steps > compiled.thread.mode.most_steps:
+                        compute(source)
+                    else:
+                        pending.steps += earlier.steps
+                        if earlier.widest > pending.widest:
+                            pending.widest = earlier.widest
+                source.has_readers += 1
                 pending.free = False
         storage.pending = pending
         if not pending.free:
@@ -61,10 +61,22 @@ def _are_alike(*layouts: Any) -> bool:
     return len({(layout.shape, layout.strides) for layout in layouts}) == 1
 
 
+class _Requeued(weakref.ref):
+    """A step that has gone to the back of the window once, since its only reader may yet fold it."""
+
+    __slots__ = ()
+
+
 def _close_window() -> None:
     """The caller holds the lock."""
-    while len(_recent) > compiled.thread.mode.window:
-        _retire(reference := _recent[0])
+    window = compiled.thread.mode.window
+    while len(_recent) > window:
+        if (storage := (reference := _recent[0])()) is not None and type(storage.pending) is Pending:
+            if storage.has_readers == 1 and type(reference) is not _Requeued:
+                _recent.append(_Requeued(storage))
+            else:
+                del storage
+                _retire(reference)
         if _recent and _recent[0] is reference:  # a finalizer's ops may have come between
             _recent.popleft()
 
@@ -115,7 +127,7 @@ def _stored(storage: Storage, pending: Pending, layout: Layout) -> Tensor:
     pending.folded = False
     if pending.widest > _BULKY and pending.widest > storage.nbytes:
         may_fold_again(storage)
-    launch(store, [result], wrap(storage, pending.layout), batch=len(layout.shape))
+    _launch_folding(store, [result], [wrap(storage, pending.layout)], None, (len(layout.shape), None, ()))
     return result
 
 
@@ -191,7 +203,7 @@ def _release_readers(storage: Storage, spare: Storage | None) -> None:
                 _retire(reference)
         if with_copies:
             storage.copies = {}
-        storage.has_readers = False
+        storage.has_readers = 0
 
 
 def fleeting(tensor: Tensor) -> Tensor:
@@ -202,26 +214,32 @@ def fleeting(tensor: Tensor) -> Tensor:
 
 
 def take_over(storage: Storage, source: Storage) -> None:
-    """Replace all of a storage's contents with those of a temporary one, without copying."""
+    """Exchange all of a storage's contents with those of a temporary one, without copying."""
     with lock:
-        _release_readers(storage, source)
-        if (pending := source.pending) is not None:
-            # The source's deferred work may still read the old contents, so they move to a storage of their own.
-            former = Storage(storage.backend, storage.nbytes)
-            _recent.extend(map(weakref.ref, (former, storage)))
-            operands: list[Any] = [(former, *each[1:]) if each[0] is storage else each for each in pending.operands]
-            former.block, former.pending, storage.block, pending.operands = (
-                storage.block,
-                storage.pending,
-                None,
-                operands,
-            )
+        if (pending := source.pending) is None:
+            if storage.has_readers:
+                _release_readers(storage, source)
             if observers:
-                _note_move(storage, former)
-        elif observers:
-            _note_move(source, storage)
-        storage.block, storage.pending, source.block, source.pending = source.block, pending, storage.block, None
-        if pending is not None:
+                _note_move(source, storage)
+            storage.block, storage.pending, source.block = source.block, None, storage.block
+            return
+        # The source's deferred work may still read the old contents, which the source holds from here on.
+        operands: Any = list(pending.operands)
+        reads = 0
+        for at, operand in enumerate(operands):
+            if operand[0] is storage:
+                operands[at] = source, operand[1], operand[2]
+                reads += 1
+        if storage.has_readers > reads:
+            _release_readers(storage, source)
+        former = storage.pending
+        if is_new := type(former) is not Pending or former.free:
+            _recent.append(weakref.ref(storage))
+        if observers:
+            _note_move(storage, source)
+        source.block, source.pending, source.has_readers, pending.operands = storage.block, former, reads, operands
+        storage.block, storage.pending, storage.has_readers = None, pending, 0
+        if is_new:
             _close_window()
 
 
@@ -274,9 +292,10 @@ def may_fold_again(storage: Storage) -> None:
 
 def finish_deferred() -> None:
     observing.refuse("waits for a device, or asks about its memory")
-    for reference in reversed(list(_recent)):  # a result drops the steps that only it needed
-        if (storage := reference()) is not None:
-            compute(storage)
+    for takes_steps in (False, True):  # a result drops the steps that only it needed
+        for reference in reversed(list(_recent)):
+            if (storage := reference()) is not None and (takes_steps or not storage.has_readers):
+                compute(storage)
 
 
 @shape_cache
@@ -338,8 +357,8 @@ class _Recipe:
             compute(storage)
         return storage.pending if self.is_elementwise else None
 
-    def add(self, operand: View | Number) -> int:
-        if isinstance(operand, Number):
+    def add(self, operand: Any) -> int:
+        if type(operand) is Number:
             value, dtype = operand
             self.values += (value.real, value.imag) if dtype.is_complex else (value,)
             self.entries.append(dtype)
@@ -357,13 +376,14 @@ class _Recipe:
             and (not pending.order or (pending := self._reordered(storage, pending)) is not None)
             and (operands := folded_operands(pending, layout, offset)) is not None
         ):
-            entry = (pending.step, *[self.add(inner) for inner in operands])
+            entry = (pending.step, *map(self.add, operands))
             pending.folded = self.folds = True
         elif storage in self.written:
             self.positions[operand] = position = self.add(_snapshot(storage, layout, offset))
             return position
         else:
-            materialise(storage)
+            if storage.block is None:
+                materialise(storage)
             self.values.append(wrap(storage, layout, offset))
         self.positions[operand] = len(self.entries)
         self.entries.append(entry)

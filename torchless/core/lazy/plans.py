@@ -21,13 +21,14 @@ from torchless.mappings.kernels.cpu.transposing import store_across
 from torchless.mappings.kernels.gpu import transposing
 from torchless.mappings.language import runs
 from torchless.mappings.language.formats import Format
-from torchless.mappings.language.fusable import BY_RUNS, FOR_ANY_SIZE
+from torchless.mappings.language.fusable import BY_RUNS, FOR_ANY_SIZE, INTERLEAVING
 from torchless.mappings.language.kernel import Index
 from torchless.mappings.language.pairs import Value, from_parts, parts
 
 _ENTRIES_PER_PLAN = 6  # its size, among those of the shape caches
 _SHORTEST_CROSSED, _FEWEST_CROSSED = 8, 1 << 16  # from which transposing in registers earns back its compilation
-_SHORT_ROWS, _FEWEST_IN_SHORT_ROWS = (2, 3, 4), 1 << 16  # a GPU's thread would waste half of its run on such a row
+# A GPU's thread would waste half of its run on such a row, and the CPU would not vectorise it.
+_SHORT_ROWS, _FEWEST_IN_SHORT_ROWS = (2, 3, 4), 1 << 16
 
 
 class Positions(NamedTuple):
@@ -170,9 +171,9 @@ def _is(value: Index, constant: int) -> bool:
 class _Sizes:
     """Collects a plan's run-time sizes. What stands for one in a kernel's key is its position, as a string."""
 
-    def __init__(self, keeps_ones: bool, short_rows: tuple[int, ...]) -> None:
+    def __init__(self, keeps_ones: bool, short_rows: tuple[int, ...], short_strides: tuple[int, ...]) -> None:
         self.values: list[int] = []
-        self.keeps_ones, self._short_rows = keeps_ones, short_rows
+        self.keeps_ones, self._short_rows, self.short_strides = keeps_ones, short_rows, short_strides
 
     def add(self, value: int, constants: tuple[int, ...] = ()) -> int | str:
         if value in constants:
@@ -218,7 +219,7 @@ def _describe(recipe: Recipe, shapes: Sequence[Any], batch: int | None, sizes: _
             core_dims = zip(layout.shape[batch:], layout.strides[batch:], strict=True)
             given = [*strides, *(0 if size == 1 else stride for size, stride in core_dims)]
             steps = tuple(
-                sizes.add(stride, (0, 1) if sizes.keeps_ones or at == len(given) else (1,))
+                sizes.add(stride, (0, 1, *sizes.short_strides) if sizes.keeps_ones or at == len(given) else (1,))
                 for at, stride in enumerate(given, 1)
             )
             kind = "positions" if isinstance(entry, Positions) else "tensor"
@@ -284,8 +285,9 @@ def build_plan(
     assert not any(isinstance(entry, Layout) and entry.math_bits for entry in recipe), "an operand was not resolved"
     backend = recipe[0].backend if computes(recipe[0].backend, *dtypes_in(recipe)) else host
     busiest = max(entry.numel for entry in recipe if isinstance(entry, Layout))
-    short_rows = _SHORT_ROWS * (backend.vectorises_loads and kernel in BY_RUNS and busiest >= _FEWEST_IN_SHORT_ROWS)
-    sizes, shape_at = _Sizes(kernel not in FOR_ANY_SIZE, short_rows), dict(arguments)
+    is_helped = kernel in INTERLEAVING if backend.is_host else backend.vectorises_loads and kernel in BY_RUNS
+    short_rows = _SHORT_ROWS * (is_helped and busiest >= _FEWEST_IN_SHORT_ROWS)
+    sizes, shape_at = _Sizes(kernel not in FOR_ANY_SIZE, short_rows, short_rows * backend.is_host), dict(arguments)
     described = _describe(recipe, [shape_at.get(position) for position in range(len(recipe))], batch, sizes)
     positions = [position for position, _ in arguments]
     request = Request(kernel, recipe, arguments, batch, work, options)

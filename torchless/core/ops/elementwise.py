@@ -62,6 +62,8 @@ def can_cast(from_: dtypes.dtype, to: dtypes.dtype) -> bool:
 
 
 def _scaled_sum(input: Any, other: Any, alpha: Any) -> Tensor:
+    if type(alpha) is float and isinstance(input, Tensor) and input._layout.dtype._kind == "f":
+        return _add_scaled(input, other, alpha)
     result, kind = common_dtype(input, other), _dtype_of(alpha)._kind
     if kind == "b" and result is not dtypes.bool:
         raise RuntimeError("Boolean alpha only supported for Boolean results.")

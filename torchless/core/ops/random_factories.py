@@ -14,6 +14,7 @@ from torchless.core import host
 from torchless.core.autograd import graph
 from torchless.core.dispatch import batching
 from torchless.core.dispatch.primitive import Function, primitive
+from torchless.core.dispatch.state import active
 from torchless.core.dispatch.traits import traits
 from torchless.core.forms.registry import op, op_family
 from torchless.core.ops import creation, sampling
@@ -33,6 +34,9 @@ _RESERVED_WORDS = {"poisson": 20, "binomial": 42, "standard_gamma": 10, "dirichl
 
 def _sampled(blank: Tensor, sampler: Callable[..., Tensor], *args: Any, generator: Any) -> Tensor:
     """Fill what a factory made, which may already require a gradient."""
+    if not active and blank._history is None:
+        sampler(blank, *args, generator=generator)._storage.version = 0
+        return blank
     blank = batching.for_noise(blank)
     with graph.grad_enabled(False):
         sampler(blank, *args, generator=generator)

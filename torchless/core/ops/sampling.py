@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import itertools
 import math
 import operator
+import struct
 from collections.abc import Callable
 from typing import Any
 
 from torchless.core.dispatch import batching, state
 from torchless.core.dispatch.state import active
 from torchless.core.forms.registry import op
+from torchless.core.lazy import fusion
+from torchless.core.lazy.observing import observers
 from torchless.core.primitives import writing
 from torchless.core.primitives.checks import require_floats
 from torchless.core.random.generator import Generator, draws_on_cpu, stream_for
@@ -20,9 +23,9 @@ from torchless.core.random.twister import Twister
 from torchless.core.tensor import Tensor, devices, dtypes, empty, memory_formats, uninitialised, wrap
 from torchless.core.tensor.dtypes import dtype as DType
 from torchless.core.tensor.layout import packed
-from torchless.core.tensor.limits import finfo
+from torchless.core.tensor.limits import finfo, largest
 
-_UNCHANGED = contextlib.nullcontext()
+_FLOAT32, _INT64 = struct.Struct("f"), struct.Struct("q")
 _MANTISSA_BITS = {dtypes.float16: 11, dtypes.bfloat16: 8, dtypes.float32: 24, dtypes.float64: 53}
 _UNITS = 1 << 16  # that the CPU draws at a time, since each takes eight bytes
 
@@ -36,14 +39,35 @@ def fill(input: Tensor, generator: Generator | None, draw: Callable[[Any, int, D
             lambda sizes: fill(empty((*sizes, *target.shape), target.dtype, target.device), generator, draw)
         )
         return writing.write(input, values)
-    layout = memory_formats.like(target, target.dtype, target.device)
+    layout = target if target.dense else memory_formats.like(target, target.dtype, target.device)
     if target.backend is None or not target.numel:
         return writing.write(input, uninitialised(layout), True)
     real = target.dtype.to_real()
-    with state.changed(hidden=True) if active else _UNCHANGED:
-        count = target.numel * (target.dtype.itemsize // real.itemsize)
-        values = draw(stream_for(target.device, generator), count, real).to(real).to(target.device)
+    count = target.numel * (target.dtype.itemsize // real.itemsize)
+    if active:
+        with state.changed(hidden=True):
+            values = draw(stream_for(target.device, generator), count, real).to(real).to(target.device)
+    else:
+        values = draw(stream_for(target.device, generator), count, real)
+        if values._layout.dtype is not real or values._layout.device is not target.device:
+            values = values.to(real).to(target.device)
     return writing.write(input, wrap(values._storage, layout), True)
+
+
+def _stream_for_one(input: Tensor, generator: Generator | None, dtype: DType) -> Twister | None:
+    """For a single value that nothing watches, as transforms draw their parameters. Python then does it all."""
+    layout, storage = input._layout, input._storage
+    if layout.numel != 1 or layout.dtype is not dtype or layout.device is not devices.CPU or layout.math_bits:
+        return None
+    if active or observers or storage.tracked or storage.inference:
+        return None
+    return stream if type(stream := stream_for(devices.CPU, generator)) is Twister else None
+
+
+def _put(input: Tensor, code: struct.Struct, value: float) -> Tensor:
+    code.pack_into(fusion.writable(input._storage).array, input._offset * code.size, value)
+    input._storage.version += input._counts_writes
+    return input
 
 
 def _require_reals(name: str, dtype: DType) -> None:
@@ -65,12 +89,14 @@ def _transformed(input: Tensor, generator: Generator | None, transform: Callable
 
 @op("Tensor.uniform_")
 def uniform_(input: Tensor, low: float = 0.0, to: float = 1.0, *, generator: Any = None, **bound: float) -> Tensor:
-    low, high = float(_lower_bound("uniform_", low, bound)), float(to)
-    require_floats("uniform_", real := input.dtype.to_real())
+    low, high = float(_lower_bound("uniform_", low, bound) if bound else low), float(to)
+    require_floats("uniform_", real := input._layout.dtype.to_real())
     if not low <= high:
         raise RuntimeError(f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")
-    if max(-low, high, high - low) > finfo(real).max:
+    if max(-low, high, high - low) > largest(real):
         raise RuntimeError(f"uniform_ expects from, to and to-from to fit {real}, but found from={low} and to={high}")
+    if twister := _stream_for_one(input, generator, dtypes.float32):
+        return _put(input, _FLOAT32, twister.one_uniform(low, high))
     return fill(input, generator, lambda stream, count, dtype: stream.uniform(count, dtype, low, high))
 
 
@@ -164,6 +190,7 @@ def bernoulli_(input: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
     return writing.write(input, uniform_(batching.for_noise(units), generator=generator) < p, True)
 
 
+@functools.cache
 def _whole_numbers(dtype: DType) -> range:
     """The range of whole numbers that `dtype` holds without a gap."""
     if dtype.is_floating_point:
@@ -175,18 +202,19 @@ def _whole_numbers(dtype: DType) -> range:
 @op("Tensor.random_")
 def random_(input: Tensor, *bounds: Any, generator: Any = None, **keywords: Any) -> Tensor:
     """Takes no bounds, `to`, or `from` and `to`."""
-    _require_reals("random_", input.dtype)
-    possible = _whole_numbers(input.dtype)
+    _require_reals("random_", dtype := input._layout.dtype)
+    possible = _whole_numbers(dtype)
     *lower, upper = (*bounds, keywords.pop("to")) if "to" in keywords else bounds or (None,)
     low = operator.index(_lower_bound("random_", lower[0] if lower else 0, keywords))
     high = possible.stop if upper is None else operator.index(upper)
     if low >= high:
         raise RuntimeError(f"random_ expects 'from' to be less than 'to', but got from={low} >= to={high}")
-    largest = finfo(input.dtype).max if input.dtype.is_floating_point else math.inf
     for name, bound in (("from", low), ("to - 1", high - 1)):
-        if abs(bound) > largest or (not input.dtype.is_floating_point and bound not in possible):
-            raise RuntimeError(f"{name} is out of bounds for {input.dtype}")
+        if abs(bound) > largest(dtype) if dtype.is_floating_point else bound not in possible:
+            raise RuntimeError(f"{name} is out of bounds for {dtype}")
     span = high - low
     wide = span >= WIDE_SPAN if lower or upper is not None else input.dtype.itemsize == 8
+    if not wide and (twister := _stream_for_one(input, generator, dtypes.int64)):
+        return _put(input, _INT64, low + twister.one_integer(span))
     start = 0 if span == 1 << 64 else low
     return fill(input, generator, lambda stream, count, dtype: stream.integers(count, dtype, start, span, wide))

@@ -30,7 +30,7 @@ def padded(input: Tensor, before: Shape, after: Shape, value: Any = 0) -> Tensor
 
 
 @shape_cache
-def _layouts(input: Layout, before: Shape, after: Shape) -> tuple[Layout, Layout, Layout, Shape]:
+def _layouts(input: Layout, before: Shape, after: Shape, mode: str) -> tuple[Layout, Layout, Layout, Shape]:
     """The result; it and the input in the order of its memory; and what comes before each dimension, from the first
     that has a border.
     """
@@ -40,7 +40,16 @@ def _layouts(input: Layout, before: Shape, after: Shape) -> tuple[Layout, Layout
     order = tuple(result.order())
     out, source = (strides.replaced(strides.permuted(layout, order), 0, 0, (1, 0)) for layout in (result, input))
     plain = len(list(itertools.takewhile(lambda dim: shape[dim] == input.shape[dim], order[:-1])))
-    return result, out, source, tuple(before[dim - first] if dim >= first else 0 for dim in order[plain:])
+    margins = tuple(before[dim - first] if dim >= first else 0 for dim in order[plain:])
+    pixel, step = source.shape[-1], source.strides[-1]
+    if mode == "constant" and len(margins) > 1 and out.shape[-1] == pixel and source.strides[-2] == pixel * step:
+        # Channels that come last join the row, which is then long enough for vectors.
+        out, source = (
+            strides.replaced(each, len(each.shape) - 2, 2, (each.shape[-2] * pixel, each.strides[-1]))
+            for each in (out, source)
+        )
+        margins = (*margins[:-2], margins[-2] * pixel)
+    return result, out, source, margins
 
 
 def _in_aten(input: Tensor, before: Shape, after: Shape, mode: str, value: Any) -> Any:
@@ -55,7 +64,7 @@ def _tangent(call: Function, tangent_of: TangentOf, result: Tensor, input: Tenso
 @primitive(spelling=_in_aten, forward=_tangent, batching=over_leading_dims)
 def bordered(input: Tensor, before: Shape, after: Shape, mode: str, value: Any) -> Tensor:
     """No border is negative, or wider than what it repeats. The result keeps `channels_last`."""
-    layout, out, source, margins = _layouts(input._layout, before, after)
+    layout, out, source, margins = _layouts(input._layout, before, after, mode)
     filling = input.new_full((), value)
     if layout.shape == input._layout.shape or not input._layout.numel:
         return copied(input if input._layout.numel else filling, layout)

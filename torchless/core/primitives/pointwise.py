@@ -20,7 +20,7 @@ from torchless.core.primitives import direct
 from torchless.core.tensor import Tensor, deferred, devices, dtypes, math_bits, memory_formats
 from torchless.core.tensor.layout import Layout, broadcast_shapes, expanded, packed, result_order
 from torchless.core.tensor.shape_caches import charge, shape_cache, shape_table
-from torchless.core.tensor.storage import Number, Pending, Step, conversion_step
+from torchless.core.tensor.storage import Number, Pending, Step, View, conversion_step
 from torchless.engine import signals
 from torchless.engine.codegen import gradient
 from torchless.engine.codegen.builder import Builder
@@ -44,6 +44,9 @@ def _integer(number: Any) -> int:
 
 
 _NUMBER_TYPES: dict[str, Callable[[Any], Any]] = {"b": bool, "i": _integer, "f": float, "c": complex}
+
+
+_new_tuple = tuple.__new__
 
 
 class NotAnOperand(TypeError):
@@ -155,6 +158,7 @@ class BoundFormula:
         self.step = _applying_bits(formula.step, bits) if any(bits) else formula.step
         is_reordered = result.contiguous and any(map(reordering.is_channels_last, filter(None, self.views)))
         self.order = reordering.CHANNELS_LAST if is_reordered else None
+        self.largest_kept = 8 * max(result.nbytes, 1 << 20)  # a small view must not keep a large storage alive
         self.number_types = [_NUMBER_TYPES[dtype._kind] for dtype in formula.operand_dtypes]
         # A step that the GPU cannot compute is not deferred: its reader's kernel would have to move to the CPU too.
         self.immediate = result.backend is not None and (
@@ -177,36 +181,44 @@ class BoundFormula:
         return direct.function(plan, self.result, numbers, self.record)
 
     def _run_later(self, *operands: Any) -> Tensor:
-        result = deferred(self.result)
-        if self.result.backend is not None and self.result.numel:
-            self._defer(result, operands)
-        for operand in operands:
-            if isinstance(operand, Tensor) and operand._storage.tracked:
-                self.record(result, operands)
-                break
-        return result
-
-    def _defer(self, result: Tensor, operands: Sequence[Any]) -> None:
-        now = self.immediate
-        sources: list[Any] = []
-        for position, (operand, view) in enumerate(zip(operands, self.views, strict=True)):
+        layout = self.result
+        result = deferred(layout)
+        if layout.backend is None or not layout.numel:
+            self.record(result, operands)
+            return result
+        now, tracked = self.immediate, False
+        sources: list[Any] = [*operands]
+        for position, view in enumerate(self.views):
+            operand = operands[position]
             if view is None:
-                sources.append(Number(self.number_types[position](operand), self.formula.operand_dtypes[position]))
+                number = self.number_types[position](operand), self.formula.operand_dtypes[position]
+                sources[position], tracked = _new_tuple(Number, number), tracked or isinstance(operand, Tensor)
                 continue
-            if is_volatile := operand._storage.exposed:
-                layout = operand._layout
-                unpacks = layout.dtype.itemsize == 1 and layout.numel * 2 <= self.result.nbytes
-                if unpacks and operand._storage.is_left_to_us():
-                    is_volatile = False
-                elif unpacks or layout.numel * 16 <= view.numel:
-                    operand, is_volatile = _snapshot(layout.plain)(operand), False
-                    view = expanded(operand._layout, view.shape)
-            # A small view must not keep a large storage alive.
-            now = now or is_volatile or operand._storage.nbytes > 8 * max(self.result.nbytes, 1 << 20)
-            sources.append((operand._storage, view, operand._offset))
-        fusion.defer(result._storage, Pending(self.step, self.result, sources, self.order))
+            storage = operand._storage
+            tracked = tracked or storage.tracked
+            if storage.exposed:
+                sources[position], is_volatile = self._exposed_source(operand, view)
+                storage, now = sources[position][0], now or is_volatile
+            else:
+                sources[position] = storage, view, operand._offset
+            now = now or storage.nbytes > self.largest_kept
+        fusion.defer(result._storage, Pending(self.step, layout, sources, self.order))
         if now:
             fusion.materialise(result._storage)
+        if tracked:
+            self.record(result, operands)
+        return result
+
+    def _exposed_source(self, operand: Tensor, view: Layout) -> tuple[View, bool]:
+        """What the step reads, and whether outside code may change that."""
+        layout = operand._layout
+        unpacks = layout.dtype.itemsize == 1 and layout.numel * 2 <= self.result.nbytes
+        if unpacks and operand._storage.is_left_to_us():
+            return (operand._storage, view, operand._offset), False
+        if unpacks or layout.numel * 16 <= view.numel:
+            copy = _snapshot(layout.plain)(operand)
+            return (copy._storage, expanded(copy._layout, view.shape), 0), False
+        return (operand._storage, view, operand._offset), True
 
     def record(self, result: Tensor, operands: Sequence[Any]) -> None:
         if not graph.mode.enabled or self.name is None or self.result.dtype._kind not in "fc":
@@ -273,7 +285,7 @@ class Pointwise:
     def __call__(self, *operands: Any) -> Tensor:
         if active and intercepts(*operands):
             return dispatch(self.primitive, operands, {})
-        key = (dtypes.default, *map(_signature, operands))
+        key = (dtypes.default, *[each._layout if isinstance(each, Tensor) else type(each) for each in operands])
         return (self._calls.get(key) or self._remember(key))(*operands)
 
     def of_one(self, input: Any) -> Tensor:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from torchless.core.lazy import fusion
 from torchless.core.lazy.launch import start
 from torchless.core.primitives.pointwise import filled, positions
-from torchless.core.tensor import Tensor, allocated, devices, dtypes, empty, uninitialised, wrap
+from torchless.core.tensor import Tensor, allocated, devices, dtypes, empty, uninitialised, viewed, wrap
 from torchless.core.tensor.layout import Layout, Shape, packed, strided, wrap_dims
 from torchless.core.tensor.shape_caches import shape_cache
+from torchless.core.tensor.strides import replaced
 from torchless.engine.runtime.device import Launch
 from torchless.mappings.kernels.common import reduce_loops
 
@@ -75,7 +76,7 @@ def reduced(
     if not count:
         return filled(int(kind == "product") if divisor is None else math.nan, layout)
     if part:
-        return reduced(kind, _partial_results(kind, input.detach(), dims, dtype, part), dims, dtype, keepdim, divisor)
+        return reduced(kind, _partial_results(kind, input, dims, dtype, part), dims, dtype, keepdim, divisor)
     if input._storage.block and (plan := _plan(kind, broadcast, input._layout, count, divisor is not None)):
         out, numbers = allocated(layout), () if divisor is None else (float(divisor),)
         start(plan, out, input, *numbers)
@@ -99,20 +100,30 @@ def _plan(kind: str, broadcast: Layout, source: Layout, count: int, divides: boo
     return fusion.stored_plan(reduce_loops.reduce, broadcast, source, *numbers, work=None, **settings)
 
 
-def _partial_results(kind: str, input: Tensor, dims: Shape, dtype: dtypes.dtype, part: int) -> Tensor:
-    layout, precise = input._layout, dtypes.opmath(dtype)
+@shape_cache
+def _cut(layout: Layout, dims: Shape, part: int) -> tuple[Layout, int, Shape]:
+    """The view with one dimension cut into parts, that dimension, and those that lie whole within a part."""
     inner_first = [dim for dim in reversed(layout.order()) if dim in dims]
     inside, run = [], 1
     while run * layout.shape[inner_first[0]] <= part:
         run *= layout.shape[inner_first[0]]
         inside.append(inner_first.pop(0))
-    # The next dimension is cut into parts, and what is left over makes one more.
-    cut, length = inner_first[0], max(part // run, 2)
-    parts, rest = divmod(layout.shape[cut], length)
-    body = input.narrow(cut, 0, parts * length).unflatten(cut, (parts, length))
-    partial = reduced(kind, body, (cut + 1, *(dim + (dim > cut) for dim in inside)), precise).squeeze(cut + 1)
-    if not rest:
+    cut, most = inner_first[0], max(part // run, 2)
+    size, stride = layout.shape[cut], layout.strides[cut]
+    # What is left over takes three more launches, so a slightly shorter part that leaves nothing is better.
+    length = next((length for length in range(most, max(most // 2, 1), -1) if not size % length), most)
+    return replaced(layout, cut, 1, (size // length, stride * length), (length, stride)), cut, tuple(inside)
+
+
+def _partial_results(kind: str, input: Tensor, dims: Shape, dtype: dtypes.dtype, part: int) -> Tensor:
+    layout, precise = input._layout, dtypes.opmath(dtype)
+    body, cut, inside = _cut(layout, dims, part)
+    parts, length = body.shape[cut : cut + 2]
+    partial = reduced(kind, viewed(input, body), (cut + 1, *[dim + (dim > cut) for dim in inside]), precise)
+    partial = viewed(partial, replaced(partial._layout, cut + 1, 1))
+    if not (rest := layout.shape[cut] - parts * length):
         return partial
+    input = input.detach()
     fusion.may_fold_again(input._storage)
     joined = empty(tuple(size + (dim == cut) for dim, size in enumerate(partial.shape)), precise, layout.device)
     joined.narrow(cut, 0, parts).copy_(partial)

@@ -12,7 +12,7 @@ from torchless.core.dispatch.state import active, intercepts
 from torchless.core.lazy import fusion, observing
 from torchless.core.lazy.observing import observers
 from torchless.core.primitives.pointwise import copied
-from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, uninitialised, wrap
+from torchless.core.tensor import Tensor, allocated, devices, dtypes, memory_formats, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, packed, strided
 from torchless.core.tensor.pinned_memory import is_pinned
 from torchless.core.tensor.storage import Storage, borrow
@@ -103,10 +103,10 @@ def from_array(values: np.ndarray, dtype: dtypes.dtype | None = None, device: de
     """A contiguous copy of a numpy array."""
     if observers and (observer := observing.current()):
         return observer.constant(functools.partial(from_array, values, dtype, device))
-    given = dtypes.FROM_NUMPY[values.dtype.newbyteorder("=")]
+    given = dtypes.FROM_NUMPY.get(values.dtype) or dtypes.FROM_NUMPY[values.dtype.newbyteorder("=")]
     if dtype in (None, given) and device is devices.CPU:
-        result = uninitialised(packed(values.shape, given, device))
-        as_array(result)[...] = values
+        result = allocated(packed(values.shape, given, device))
+        np.ndarray(values.shape, given._numpy, result._storage.block.array)[...] = values  # type: ignore[union-attr]
         return result
     values = np.asarray(values, given._numpy, order="C")
     source = wrap(borrow(values.reshape(-1).view(np.uint8)), packed(values.shape, given, devices.CPU))

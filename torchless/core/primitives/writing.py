@@ -54,15 +54,17 @@ def write(target: Tensor, source: Tensor, temporary: bool = False) -> Tensor:
 
     Nobody else holds a `temporary` one.
     """
-    require_writable(target)
-    tracked = (target._storage.tracked or source._storage.tracked) and graph.tracking(target, source)
+    layout, storage = target._layout, target._storage
+    if storage.inference or not layout.dense:
+        require_writable(target)
+    tracked = (storage.tracked or source._storage.tracked) and graph.tracking(target, source)
     if tracked:
         view_gradients.require_overwritable(target)
     if active and intercepts(target, source):
         return dispatch(_COPY, (target, source), {})
     # Backward may hold the source, and then it and its operands must keep their values.
-    layout, storage, spare = target._layout, target._storage, source._storage if temporary and not tracked else None
-    broadcast = expanded(source._layout, layout.shape)
+    spare = source._storage if temporary and not tracked else None
+    broadcast = layout if source._layout is layout else expanded(source._layout, layout.shape)
     whole = layout.dense and layout.nbytes == storage.nbytes and not storage.exposed and type(storage) is Storage
     if layout.math_bits or broadcast.math_bits:
         _store_with_bits(target, source)
@@ -116,10 +118,15 @@ def _may_take_over(storage: Storage, result: Storage) -> bool:
 
 def in_place(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     operand, arguments = input, (*args, *kwargs.values()) if kwargs else args
+    storages = [input._storage]
+    tracked = input._storage.tracked
     for argument in arguments:
-        if isinstance(argument, Tensor) and argument._storage is input._storage and not traits_of(function).reads_first:
-            require_apart(input, argument, may_coincide=True)
-    if (graph.mode.enabled or active) and graph.differentiated(input, *arguments):
+        if isinstance(argument, Tensor):
+            if (storage := argument._storage) is storages[0] and not traits_of(function).reads_first:
+                require_apart(input, argument, may_coincide=True)
+            storages.append(storage)
+            tracked = tracked or storage.tracked
+    if (active or (tracked and graph.mode.enabled)) and graph.differentiated(input, *arguments):
         if graph.tracking(input, *arguments):
             view_gradients.require_overwritable(input)
         operand = input.clone()  # backward may need the values that are about to be overwritten
@@ -133,10 +140,7 @@ def in_place(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwarg
                 f"output with shape {list(input.shape)} doesn't match the broadcast shape {list(result.shape)}"
             )
         _require_same_kind(result, input)
-    is_new = result._storage is not input._storage
-    for argument in arguments:
-        is_new = is_new and not (isinstance(argument, Tensor) and argument._storage is result._storage)
-    return write(input, result, is_new)
+    return write(input, result, result._storage not in storages)
 
 
 def _require_same_kind(result: Tensor, target: Tensor) -> None:

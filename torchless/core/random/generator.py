@@ -149,6 +149,6 @@ def stream_for(device: devices.device, generator: Generator | None) -> Stream:
         raise RuntimeError(f"Expected a '{device.type}' device type for generator but found '{generator.device.type}'")
     if observers and (observer := observing.current()):
         return RecordedStream(observer, generator, functools.partial(stream_for, device, generator))  # type: ignore[return-value]
-    if isinstance(generator._state, Philox):
+    if type(generator._state) is Philox:
         generator._state.device = device
     return generator._state

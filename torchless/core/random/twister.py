@@ -26,10 +26,10 @@ from torchless.mappings.kernels.cpu.mersenne import WORDS, spread, twist
 from torchless.mappings.kernels.cpu.shuffle import shuffle
 
 _CHUNK = 1 << 15  # values drawn at once: the temporaries stay in the cache
-_FEWEST_BY_KERNEL, _KERNEL_CHUNK = 1 << 12, 1 << 17  # values
+_MOST_LISTED, _FEWEST_BY_KERNEL, _KERNEL_CHUNK = 64, 1 << 12, 1 << 17  # values
 # Seed, words left, seeded, position, the words, and the cached normal value with its flag.
 _STATE = struct.Struct(f"=QiiQ{WORDS * 8}s8xd8xi12x")
-_ENGINE, _FLOAT32 = packed((WORDS + 1,), dtypes.uint32, devices.CPU), struct.Struct("f")
+_ENGINE, _float32 = packed((WORDS + 1,), dtypes.uint32, devices.CPU), ctypes.c_float
 _drawing = fork_safe_lock()  # or values that one thread has drawn could be drawn again when another steps back
 
 
@@ -40,10 +40,6 @@ def _vectorised(count: int, dtype: DType, draw: Callable[[int], np.ndarray]) -> 
     for start in range(0, len(target), _CHUNK):
         target[start : start + _CHUNK] = draw(min(_CHUNK, len(target) - start))
     return result
-
-
-def _as_float32(value: float) -> float:
-    return float(_FLOAT32.unpack(_FLOAT32.pack(value))[0])
 
 
 class Twister(Stream):
@@ -142,8 +138,6 @@ class Twister(Stream):
         return values[:count]
 
     def uniform(self, count: int, dtype: DType, low: float = 0.0, high: float = 1.0) -> Tensor:
-        if count == 1 and dtype is dtypes.float32:
-            return self._one_uniform(_as_float32(low), _as_float32(high))
         units, real = (self.doubles, np.float64) if dtype is dtypes.float64 else (self.singles, np.float32)
         start, width = np.float64(real(low)), np.float64(real(high) - real(low))
         if count >= _FEWEST_BY_KERNEL:
@@ -162,13 +156,18 @@ class Twister(Stream):
 
         return _vectorised(count, dtype, draw)
 
-    def _one_uniform(self, low: float, high: float) -> Tensor:
-        """As transforms draw their parameters. Arrays would take most of the time."""
+    def one_uniform(self, low: float, high: float) -> float:
+        """What `uniform` gives for a single float32."""
         with _drawing:
             unit = (self._source.random_raw() & 0xFFFFFF) * 2.0**-24
-        value, result = _as_float32(unit * _as_float32(high - low) + low), empty((1,), dtypes.float32, devices.CPU)
-        _FLOAT32.pack_into(fusion.materialise(result._storage).array, 0, low if value == high else value)
-        return result
+        low, high = _float32(low).value, _float32(high).value
+        value = _float32(unit * _float32(high - low).value + low).value
+        return low if value == high else value
+
+    def one_integer(self, span: int) -> int:
+        """What `integers` gives for a single one that is not wide."""
+        with _drawing:
+            return int(self._source.random_raw() % span)
 
     def fine_uniform(self, count: int, target: DType) -> Tensor:
         return self.uniform(count, dtypes.float64)
@@ -199,6 +198,12 @@ class Twister(Stream):
         return _vectorised(count, dtype, draw)
 
     def permutation(self, count: int) -> Tensor:
+        if count <= _MOST_LISTED:
+            listed = list(range(count))
+            for at, word in enumerate(self._words(count - 1).tolist()):
+                other = at + word % (count - at)
+                listed[at], listed[other] = listed[other], listed[at]
+            return from_array(np.array(listed, np.int64))
         order = positions(count, devices.CPU)
         for start in range(0, count - 1, _KERNEL_CHUNK):
             fusion.launch(shuffle, [order[start:]], self._twisted(min(count - 1 - start, _KERNEL_CHUNK)))

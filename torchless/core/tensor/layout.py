@@ -80,12 +80,16 @@ class Layout:
         self.math_bits = math_bits
         self.backend = devices.backend(device)
         self.numel = math.prod(self.shape)
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        last, step, contiguous = 0, 1, True
+        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            last += (size - 1) * stride
+            contiguous = contiguous and (size == 1 or stride == step)
+            step *= size
         self.span = last + 1 if self.numel else 0  # the number of elements from the first to the last in memory
         self.nbytes = self.span * dtype.itemsize
         self.free_list = self.backend.memory.free_list(self.nbytes) if self.backend else []
-        self.contiguous = self.is_packed(range(len(shape)))
-        self.dense = self.contiguous or self.is_packed(self.order())
+        self.contiguous = contiguous or not self.numel
+        self.dense = self.contiguous or (self.span == self.numel and self.is_packed(self.order()))
 
     @property
     def plain(self) -> Layout:

@@ -8,6 +8,7 @@ from typing import Any
 from torchless.core.tensor import dtypes
 from torchless.core.tensor.layout import Layout
 
+_NUMBERS = int | float | complex
 _FLOATS = {  # mantissa bits, smallest normal exponent, largest value
     "float64": (52, -1022, (2 - 2.0**-52) * 2.0**1023),
     "float32": (23, -126, (2 - 2.0**-23) * 2.0**127),
@@ -61,9 +62,14 @@ class iinfo(_Limits):
         self.max = self.min + (1 << self.bits) - 1
 
 
+def largest(real: dtypes.dtype) -> float:
+    """`finfo(real).max`, for hot paths."""
+    return _FLOATS[real._name][2]
+
+
 def require_fit(value: Any, dtype: dtypes.dtype) -> None:
     """PyTorch refuses a number that overflows the dtype in which it is to be stored. Anything else passes."""
-    if not isinstance(value, int | float | complex) or value in (0, 1) or dtype.is_complex:
+    if not isinstance(value, _NUMBERS) or value in (0, 1) or dtype.is_complex:
         return
     if isinstance(value, complex):
         fits = dtype is dtypes.bool or not value.imag
@@ -71,7 +77,7 @@ def require_fit(value: Any, dtype: dtypes.dtype) -> None:
         bounds = iinfo(dtype)
         fits = (bounds.min or -bounds.max) <= value <= bounds.max  # unsigned types let negative numbers wrap
     else:
-        fits = dtype is dtypes.bool or not math.isfinite(value) or abs(value) <= finfo(dtype).max
+        fits = dtype is dtypes.bool or not math.isfinite(value) or abs(value) <= largest(dtype)
     if not fits:
         raise RuntimeError(f"value cannot be converted to type {dtype._name} without overflow")
 

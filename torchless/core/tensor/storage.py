@@ -68,7 +68,7 @@ class Storage(Uncollected):
         self.nbytes = nbytes
         self.version = 0
         self.exposed = False  # outside code knows its address, and may write to it at any time
-        self.has_readers = False  # deferred work may read it
+        self.has_readers = 0  # how many deferred steps and kept copies may read it, at most
         self.inference = mode.inference
         self.tracked = False  # some tensor on it has required a gradient
 
@@ -88,7 +88,7 @@ class Storage(Uncollected):
 
     def keep_copy(self, offset: int, plan: Any, copy: Storage) -> None:
         self.copies = {**getattr(self, "copies", {}), offset: (plan, copy)}
-        self.has_readers, with_copies[id(self)] = True, weakref.ref(self)
+        self.has_readers, with_copies[id(self)] = self.has_readers + 1, weakref.ref(self)
 
     def fix(self) -> None:
         """Others share the memory, so it can no longer be resized."""

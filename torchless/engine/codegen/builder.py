@@ -215,8 +215,12 @@ class Builder(ABC):
             with self.tiles(shape, 4096) as (index, start, count), self.loop(count) as step:
                 yield (*index, start + step)
             return
-        # Short rows go together, since finding a piece of work takes divisions.
         *outer, rows, last = shape
+        if isinstance(last, int) and 1 < last <= 4:  # LLVM unrolls such a row, and vectorises across rows
+            with self.tiles([*outer, rows], 1024) as (index, start, count), self.loops([count, last]) as (down, step):
+                yield (*index, start + down, step)
+            return
+        # Short rows go together, since finding a piece of work takes divisions.
         height = (256 // (UOp.const(0, self.index_dtype) + last).maximum(1)).maximum(1)
         with self.tiles([*outer, (height + rows - 1) // height, last], 4096) as ((*index, band), start, count):
             first = self.settle(band * height)
