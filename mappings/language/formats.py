@@ -87,8 +87,8 @@ class _Bfloat16(Format):
         return (stored.cast(dtypes.uint32) << 16).bitcast(dtypes.float32)
 
     def encode(self, value: UOp, native_half: bool) -> UOp:
-        bits = value.bitcast(dtypes.uint32)
-        portable = value.isnan().where(0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).cast(self.stored)
+        bits = value.isnan().where(0x7FC00000, value.bitcast(dtypes.uint32))
+        portable = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).cast(self.stored)
         return intrinsic("to_bfloat16", portable, value)
 
     def encode_word(self, values: Sequence[UOp], native_half: bool) -> UOp:

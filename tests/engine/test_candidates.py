@@ -12,6 +12,8 @@ from torch.nn import functional
 from torchless.core.ops.attention_passes import extended_attention
 from torchless.core.routes import selection
 from torchless.core.tensor import devices
+from torchless.engine.backends.cpu.cpu_device import CpuDevice
+from torchless.engine.codegen import llvm
 
 FOLDERS = "cpu", "nvidia", "amd", "metal", "gpu", "common"
 TOLERANCES = {
@@ -85,6 +87,7 @@ CONVOLUTIONS = [
     (conv(padding=1, groups=5), F32, (2, 5, 7, 9), (5, 1, 3, 3)),
     (conv(), F32, (2, 7, 12, 12), (9, 7, 1, 1)),
     (lambda x, weight: conv()(x.permute(0, 3, 1, 2), weight), F32, (2, 12, 12, 7), (9, 7, 1, 1)),
+    (conv(padding=1), BF16, (1, 8, 9, 11), (8, 8, 3, 3)),
     (conv(padding=1), F16, (1, 8, 9, 11), (8, 8, 3, 3)),
     (conv(padding=1), torch.float64, (1, 8, 9, 11), (8, 8, 3, 3)),
 ]
@@ -163,6 +166,33 @@ def test_a_forced_candidate_is_right(folder, candidate, device):
     if not solved:
         assert candidate.is_tuned or re.search("AMX|dot matmul", candidate.name), "no case is for this candidate"
         pytest.skip(f"not run on {backend.backend}: {candidate.name}")
+
+
+@pytest.mark.skipif(not llvm.multiplies_bfloat16(), reason="test_instruction_sets.py emulates such a CPU")
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (functional.linear, [(3, 50, 128), (96, 128), (96,)]),
+        (functional.linear, [(300, 128), (8, 128)]),
+        (torch.matmul, [(3, 50, 70), (3, 70, 90)]),
+        (conv(), [(2, 64, 9, 9), (80, 64, 1, 1)]),
+        (conv(stride=2), [(1, 16, 21, 21), (64, 16, 3, 3)]),
+    ],
+    ids=["linear", "low rank", "batched", "1x1", "strided"],
+)
+def test_bfloat16_products_of_training_are_not_widened(function, shapes):
+    units, plan = [], CpuDevice.plan
+
+    def noting(device, name, key, *others, **options):
+        units.extend(re.findall(r"blas_tiles|correlate_panels|dot_blocks|(?<='unit', ')[^']+", key))
+        return plan(device, name, key, *others, **options)
+
+    operands = [torch.randn(shape, dtype=BF16) for shape in shapes]
+    with mock.patch.object(CpuDevice, "plan", noting):
+        got = with_gradients(function)(*operands)
+    assert len(units) >= 3 and {*units} <= {"bf16 dot", "amx"}
+    wanted = with_gradients(function)(*[each.detach().double() for each in operands])
+    assert (got - wanted).abs().max() <= TOLERANCES[BF16] * wanted.abs().max()
 
 
 def test_names_are_distinct():

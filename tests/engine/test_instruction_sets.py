@@ -6,7 +6,7 @@ import pytest
 from environments import run_python
 
 import torch
-from torchless.engine.codegen.llvm import IS_X86
+from torchless.engine.codegen.llvm import IS_X86, has_fma
 
 LEVELS = ["DEFAULT", "AVX2", "AVX512"]
 OPS = Path(__file__).parents[1] / "ops"
@@ -26,6 +26,16 @@ def test_products_with_narrower_vectors(level):
         "-m", "pytest", "-q", OPS, Path(__file__).with_name("test_candidates.py"), "-k", chosen, **variables
     )
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.skipif(not (IS_X86 and has_fma()), reason="the emulation is for x86")
+@pytest.mark.parametrize("unit", ["dot", "amx"])
+def test_bfloat16_products_on_an_emulated_cpu(unit):
+    named = "(AMX or bf16) and not dot" if unit == "amx" else "bf16 and dot"
+    chosen = f"not on_cuda and (packed_tiles_in_bfloat16 or not_widened or (forced and {named}))"
+    files = OPS / "test_products.py", Path(__file__).with_name("test_candidates.py")
+    result = run_python(OPS.parent / "programs/emulated_cpu.py", unit, "-q", *files, "-k", chosen, TORCHLESS="1")
+    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout
 
 
 @pytest.mark.skipif(not IS_X86, reason="the kernels are for x86")

@@ -190,6 +190,21 @@ def test_packed_tiles_in_every_layout(sizes, expect):
         expect([digest(first @ second) for second in (right, right.mT.contiguous().mT, right[0])], **CLOSE)
 
 
+@pytest.mark.parametrize("sizes", [(2, 75, 301, 83), (1, 577, 70, 281), (1, 70, 1100, 8), (1, 300, 7, 270)], ids=str)
+def test_packed_tiles_in_bfloat16(sizes):
+    """Small integers have exact sums in any order. NaN lies next to the operands, where no kernel may read."""
+    batch, rows, depth, columns = sizes
+
+    def in_both_orders(*shape):
+        values = torch.randint(-4, 5, (batch, *shape)).bfloat16()
+        by_rows, by_columns = (F.pad(each, (1, 2, 1, 1), value=torch.nan) for each in (values, values.mT.contiguous()))
+        return by_rows[:, 1:-1, 1:-2], by_columns[:, 1:-1, 1:-2].mT
+
+    lefts, rights = in_both_orders(rows, depth), in_both_orders(depth, columns)
+    wanted = torch.from_numpy(lefts[0].float().numpy() @ rights[0].float().numpy()).bfloat16()
+    assert all(torch.equal(left @ right, wanted) for left in lefts for right in rights)
+
+
 def test_winograd_with_channels_last(expect):
     x = torch.randn(3, 32, 19, 22).to(memory_format=torch.channels_last).requires_grad_()
     weight = noise("cpu", 48, 32, 3, 3, scale=0.1)
@@ -250,3 +265,19 @@ def test_causal_attention_never_reads_the_unwritten_part_of_a_cache(device, expe
     result = F.scaled_dot_product_attention(query, cache, cache, is_causal=True)
     of_query, of_cache = torch.autograd.grad(result.sum(), (query, cache))
     expect([result, of_query, of_cache[:, :, :6], of_cache.isnan().any()], strides=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_short_attention_of_many_heads_with_a_broadcast_gradient(dtype, expect):
+    query, key, value = (torch.randn(2, 70, heads, 16).to(dtype).requires_grad_() for heads in (4, 2, 2))
+    operands = [each.transpose(1, 2) for each in (query, key, value)]
+    result = F.scaled_dot_product_attention(*operands, is_causal=True, enable_gqa=True)
+    result.backward(torch.randn(16).to(dtype).expand(result.shape))
+    tolerance = CLOSE if dtype is torch.float32 else {"rtol": 2e-2, "atol": 3e-2}
+    expect([digest(each) for each in (result, query.grad, key.grad, value.grad)], **tolerance)
+
+
+def test_cross_entropy_over_a_large_vocabulary(device, expect):
+    logits, labels = torch.randn(130, 1 << 15).bfloat16().to(device).requires_grad_(), torch.arange(130, device=device)
+    F.cross_entropy(logits.float(), labels * 9, ignore_index=18).backward()
+    expect([logits.grad[:4, :30], logits.grad[-1, 1155:1165]])

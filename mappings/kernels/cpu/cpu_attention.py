@@ -1,5 +1,6 @@
 """FlashAttention-2 (Dao, 2023) on the CPU, by BLAS or plain loops. Only a tile of the scores exists at a time."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tinygrad import UOp
@@ -14,6 +15,7 @@ from torchless.mappings.language.iteration import strips
 from torchless.mappings.language.kernel import Array
 
 QUERIES, KEYS = 128, 512  # the largest tile
+LARGEST_VALUE_DIM = 1024  # in backward
 
 
 def transposed(matrix: Matrix) -> Matrix:
@@ -90,6 +92,15 @@ def attend(k: CpuKernel, out: Array, *arrays: Any, variant: Variant, with_logsum
                 softmax.store_logsumexp(row, out, (*batch, first + row))
 
 
+def _copied_rows(k: CpuKernel, array: Array, corner: Sequence[UOp], rows: UOp) -> Matrix:
+    """As BLAS takes them. A gradient is often broadcast, or in half precision."""
+    (*batch, first), width = corner, array.shape[-1]
+    memory = k.scratch(array.format.opmath, QUERIES * LARGEST_VALUE_DIM)
+    with k.loop(rows) as row, k.short_loop(width) as at:
+        memory[row * width + at] = array[*batch, first + row, at]
+    return memory, 0, width, 1
+
+
 def attention_gradients(k: CpuKernel, dq: Array, dk: Array, dv: Array, *arrays: Any, variant: Variant) -> None:
     """A head at a time. As in the paper, `p` is the weights, `s` the scores and `do` the result's gradient."""
     do, query, key, value, logsumexp, delta, *arguments = arrays
@@ -103,21 +114,24 @@ def attention_gradients(k: CpuKernel, dq: Array, dk: Array, dv: Array, *arrays: 
         with (
             strips(k, 0, queries, QUERIES) as tile,
             scoring.each_sequence(batch, *tile) as (first, rows),
-            strips(k, *scoring.key_range(batch, first, first + rows - 1), KEYS) as (start, count),
         ):
-            q_tile, do_tile, dq_tile = (matrix(array, (*batch, first, 0)) for array in (query, do, dq))
-            k_tile, v_tile, dk_tile, dv_tile = (matrix(array, (*batch, start, 0)) for array in (key, value, dk, dv))
-            k.gemm((p, 0, KEYS, 1), q_tile, transposed(k_tile), [rows, count, head_dim])
-            k.gemm((dp, 0, KEYS, 1), do_tile, transposed(v_tile), [rows, count, value_dim])
-            with k.loop(rows) as row:
-                largest, log_sum = (k.settle(finite(logsumexp[*batch, first + row, term])) for term in (0, 1))
-                terms, mean = scoring.terms(batch, first + row), delta[*batch, first + row, 0]
-                with k.loop(count) as column:
-                    at, entry = row * KEYS + column, scoring.entry(*batch, first + row, start + column)
-                    score, derivative = scoring.scaled(p[at])
-                    score = scoring.in_span(scoring.biased(score, terms, start + column, entry), terms, start + column)
-                    p[at] = weight = k.settle(exp(score - largest - log_sum))
-                    dp[at] = weight * (dp[at] - mean) * derivative  # now `ds`
-            k.gemm(dv_tile, (p, 0, 1, KEYS), do_tile, [count, value_dim, rows], 1.0)
-            k.gemm(dk_tile, (dp, 0, 1, KEYS), q_tile, [count, head_dim, rows], 1.0)
-            k.gemm(dq_tile, (dp, 0, KEYS, 1), k_tile, [rows, head_dim, count], 1.0)
+            do_tile = _copied_rows(k, do, (*batch, first), rows)
+            with strips(k, *scoring.key_range(batch, first, first + rows - 1), KEYS) as (start, count):
+                q_tile, dq_tile = (matrix(array, (*batch, first, 0)) for array in (query, dq))
+                k_tile, v_tile, dk_tile, dv_tile = (matrix(array, (*batch, start, 0)) for array in (key, value, dk, dv))
+                k.gemm((p, 0, KEYS, 1), q_tile, transposed(k_tile), [rows, count, head_dim])
+                k.gemm((dp, 0, KEYS, 1), do_tile, transposed(v_tile), [rows, count, value_dim])
+                with k.loop(rows) as row:
+                    largest, log_sum = (k.settle(finite(logsumexp[*batch, first + row, term])) for term in (0, 1))
+                    terms, mean = scoring.terms(batch, first + row), delta[*batch, first + row, 0]
+                    with k.loop(count) as column:
+                        at, entry = row * KEYS + column, scoring.entry(*batch, first + row, start + column)
+                        score, derivative = scoring.scaled(p[at])
+                        score = scoring.in_span(
+                            scoring.biased(score, terms, start + column, entry), terms, start + column
+                        )
+                        p[at] = weight = k.settle(exp(score - largest - log_sum))
+                        dp[at] = weight * (dp[at] - mean) * derivative  # now `ds`
+                k.gemm(dv_tile, (p, 0, 1, KEYS), do_tile, [count, value_dim, rows], 1.0)
+                k.gemm(dk_tile, (dp, 0, 1, KEYS), q_tile, [count, head_dim, rows], 1.0)
+                k.gemm(dq_tile, (dp, 0, KEYS, 1), k_tile, [rows, head_dim, count], 1.0)

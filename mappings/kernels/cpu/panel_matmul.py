@@ -4,22 +4,17 @@ Vectors run down the rows of the result, so only the left operand is rearranged.
 that each hold two bfloat16 or four bytes.
 """
 
-from typing import Literal
-
 from tinygrad import UOp, dtypes
 
 from torchless.mappings.kernels.cpu import register_tiles
-from torchless.mappings.kernels.cpu.register_tiles import CACHE_LINE, LINES, STRETCH, Panel, panel_width
-from torchless.mappings.language.cpu_kernel import CpuKernel, Matrix
+from torchless.mappings.kernels.cpu.register_tiles import CACHE_LINE, LINES, STRETCH, Panel, Unit, panel_width
+from torchless.mappings.language.cpu_kernel import CpuKernel
 from torchless.mappings.language.fusable import for_any_size, fusable
 from torchless.mappings.language.iteration import strips
-from torchless.mappings.language.kernel import Array, Memory
+from torchless.mappings.language.kernel import Array
 
-Unit = Literal["fma", "bf16 dot", "int8 dot", "amx"]
-"""What multiplies: float32 vectors, vectors of bfloat16 pairs or of bytes in fours, or AMX's tile registers."""
 _PER_WORD = {"fma": 1, "bf16 dot": 2, "int8 dot": 4}
 SPAN = 96  # columns in a piece of work
-AMX_ROWS = 16  # rows of a tile register, and words in each
 
 
 @fusable(reads_once=(1,))
@@ -38,32 +33,6 @@ def into_panels(k: CpuKernel, out: Array, left: Array) -> None:
         register_tiles.fill(k, out.memory, out.position((panel, start, top - panel * width)), count, stored, read)
 
 
-def by_amx(k: CpuKernel, sums: Memory, panel: Panel, other: Matrix, lines: UOp, resume: UOp, fetch: UOp) -> None:
-    """As `register_tiles.multiply`, for whole squares of two by two tiles. With `fetch`, `other` is not yet cached."""
-    (memory, corner, stride, _), width, side = other, panel_width(k.lanes), 2 * AMX_ROWS
-    with k.loop(lines // side) as group, k.loop((panel.used + side - 1) // side) as half:
-        kept, first = k.settle(group * (side * width) + half * side), k.settle(corner + group * side * stride)
-        homes = [kept + (down * width + across) * AMX_ROWS for down in range(2) for across in range(2)]
-        for register in range(4):
-            k.clear_tile(register)
-        with k.when(resume):
-            for register, home in enumerate(homes):
-                k.load_tile(register, sums, home, width)
-        with k.loop(panel.steps // AMX_ROWS) as block:
-            step = k.settle(block * AMX_ROWS)
-            for at in range(2):
-                k.load_tile(4 + at, memory, first + at * AMX_ROWS * stride + step, stride)
-                k.load_tile(6 + at, panel.memory, panel.start + step * width + half * side + at * AMX_ROWS, width)
-            for register in range(4):
-                k.multiply_tiles(register, 4 + register // 2, 6 + register % 2)
-            with k.when(fetch):
-                ahead = k.settle(first + (half * AMX_ROWS + side) * stride + step)
-                for line in range(AMX_ROWS):
-                    k.prefetch(memory, ahead + line * stride, far=True)
-        for register, home in enumerate(homes):
-            k.store_tile(register, sums, home, width)
-
-
 @fusable(takes_epilogue=True)
 @for_any_size
 def by_panels(k: CpuKernel, out: Array, panels: Array, right: Array, *bias: Array, unit: Unit, staged: int) -> None:
@@ -76,7 +45,7 @@ def by_panels(k: CpuKernel, out: Array, panels: Array, right: Array, *bias: Arra
             packed = Panel(panels.memory, k.settle(panels.position((panel, start, 0))), depth, used)
             weight = right.memory, right.position((left_edge, start)), right.strides[0], right.strides[1]
             if unit == "amx":
-                by_amx(k, sums, packed, weight, count, start > 0, panel.eq(0))
+                register_tiles.multiply_tiles(k, sums, packed, weight, count, start > 0, panel.eq(0))
             else:
                 following, groups = k.settle(packed.start + packed.steps * width), SPAN // LINES
 

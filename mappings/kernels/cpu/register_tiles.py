@@ -5,7 +5,7 @@ at a time, so a weight is never copied. Each of its lines (rows or columns) give
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tinygrad import UOp, dtypes
 from tinygrad.dtype import DType
@@ -14,9 +14,12 @@ from torchless.mappings.language.cpu_kernel import CpuKernel, Matrix
 from torchless.mappings.language.iteration import strips
 from torchless.mappings.language.kernel import Index, Memory
 
+Unit = Literal["fma", "bf16 dot", "int8 dot", "amx"]
+"""What multiplies: float32 vectors, vectors of bfloat16 pairs or of bytes in fours, or AMX's tile registers."""
 LINES = 6  # whose accumulators stay in registers together
 STRETCH = 16  # steps of k between prefetches
 CACHE_LINE = 16  # words
+AMX_ROWS = 16  # rows of a tile register, and words in each
 RUN = 256  # steps that `fill` transposes together
 
 
@@ -75,6 +78,9 @@ def multiply(
     base, dot = k.settle(origin, k.index_dtype), {2: k.bf16_dot, 4: k.int8_dot}.get(per_word)
     summed = dtypes.int32 if per_word == 4 else dtypes.float32
 
+    def word(position: UOp) -> UOp:
+        return memory[position] if memory.dtype == dtypes.float32 else k.split(k.vector(memory, position, 1))[0]
+
     def tile(group: UOp, starts: list[UOp], offset: Index, vectors: int) -> None:
         accumulators = k.scratch(dtypes.float32, height * vectors * lanes)
         kept, first = k.settle(base + group * (height * width) + offset), k.settle(panel.start + offset, k.index_dtype)
@@ -86,7 +92,7 @@ def multiply(
         def take(step: UOp) -> None:
             values = [k.vector(panel.memory, first + step * width + at * lanes) for at in range(vectors)]
             for start, row in zip(starts, places):
-                factor = k.join([k.settle(memory[start + step * step_stride])] * lanes)
+                factor = k.join([word(k.settle(start + step * step_stride))] * lanes)
                 for place, value in zip(row, values):
                     total = k.vector(accumulators, place)
                     accumulators[place] = dot(total, value, factor) if dot else value * factor + total
@@ -126,21 +132,76 @@ def multiply(
             tile(group, starts, (left - 1) * lanes, 1)
 
 
+def multiply_tiles(
+    k: CpuKernel,
+    sums: Memory,
+    panel: Panel,
+    other: Matrix,
+    lines: UOp,
+    resume: UOp,
+    fetch: UOp | None = None,
+    origin: Index = 0,
+) -> None:
+    """`multiply` by AMX, in whole squares of two by two tiles. With `fetch`, `other` is not yet cached."""
+    (memory, corner, stride, step_stride), width, side = other, panel_width(k.lanes), 2 * AMX_ROWS
+    with k.loop((lines + side - 1) // side) as group, k.loop((panel.used + side - 1) // side) as half:
+        kept, first = k.settle(group * (side * width) + half * side + origin), k.settle(group * side * stride + corner)
+        homes = [kept + (down * width + across) * AMX_ROWS for down in range(2) for across in range(2)]
+        for register in range(4):
+            k.clear_tile(register)
+        with k.when(resume):
+            for register, home in enumerate(homes):
+                k.load_tile(register, sums, home, width)
+        with k.loop(panel.steps // AMX_ROWS) as block:
+            step = k.settle(block * AMX_ROWS)
+            for at in range(2):
+                k.load_tile(4 + at, memory, first + at * AMX_ROWS * stride + step * step_stride, stride)
+                k.load_tile(6 + at, panel.memory, panel.start + step * width + half * side + at * AMX_ROWS, width)
+            for register in range(4):
+                k.multiply_tiles(register, 4 + register // 2, 6 + register % 2)
+            if fetch is not None:
+                with k.when(fetch):
+                    ahead = k.settle(first + (half * AMX_ROWS + side) * stride + step)
+                    for line in range(AMX_ROWS):
+                        k.prefetch(memory, ahead + line * stride, far=True)
+        for register, home in enumerate(homes):
+            k.store_tile(register, sums, home, width)
+
+
+def clear(k: CpuKernel, memory: Memory, first: UOp, count: UOp) -> None:
+    """The few values that fill up a word, or a row of a tile register."""
+    if memory.dtype.itemsize < 4:
+        with k.short_loop(count) as at:
+            memory[first + at] = 0
+
+
 def fill(
-    k: CpuKernel, panel: Memory, first: Index, count: Index, dtype: DType, read: Callable[[UOp, UOp], UOp]
+    k: CpuKernel,
+    panel: Memory,
+    first: Index,
+    count: Index,
+    dtype: DType,
+    read: Callable[[UOp, UOp], UOp],
+    pitch: int = 0,
+    values: UOp | None = None,
 ) -> None:
     """One vector in each of `count` steps, at most `RUN`, from `read(lane, at)`. Narrow values share a word.
 
-    The steps up to the next multiple of the lanes are overwritten too.
+    The steps up to the next multiple of the lanes are overwritten too. They are a panel's width apart, or `pitch`.
+    If only so many `values` can be read, zeros follow them.
     """
-    lanes, per_word = k.lanes, 4 // dtype.itemsize
+    lanes, per_word, pitch = k.lanes, 4 // dtype.itemsize, pitch or panel_width(k.lanes)
     rows = k.scratch(dtype, lanes * RUN * per_word)
-    with k.loop(lanes) as lane, k.short_loop(count * per_word) as at:
-        rows[lane * (RUN * per_word) + at] = read(lane, at)
+    with k.loop(lanes) as lane:
+        with k.short_loop(count * per_word if values is None else values) as at:
+            rows[lane * (RUN * per_word) + at] = read(lane, at)
+        if values is not None:
+            clear(k, rows, lane * (RUN * per_word) + values, count * per_word - values)
     with k.loop((count + lanes - 1) // lanes) as block:
         square = [k.vector(rows, (lane * RUN + block * lanes) * per_word) for lane in range(lanes)]
-        for step, values in enumerate(transposed(k, square)):
-            panel[first + (block * lanes + step) * panel_width(lanes)] = values
+        corner = k.settle(block * (lanes * pitch) + first)
+        for step, vector in enumerate(transposed(k, square)):
+            panel[corner + step * pitch] = vector
 
 
 def drain(

@@ -14,6 +14,7 @@ from torchless.mappings.kernels.cpu import winograd_checks
 from torchless.mappings.kernels.cpu.register_tiles import CACHE_LINE, transposed
 from torchless.mappings.kernels.cpu.winograd_checks import POINTS, RESULT_PLANES, WEIGHT_PLANES
 from torchless.mappings.language.cpu_kernel import CpuKernel
+from torchless.mappings.language.formats import FORMATS
 from torchless.mappings.language.fusable import for_any_size
 from torchless.mappings.language.iteration import strips
 from torchless.mappings.language.kernel import Array, Index, Memory
@@ -190,14 +191,21 @@ def _pitch(k: CpuKernel, count: int) -> int:
 
 
 def _taps(k: CpuKernel, weight: Array, numbers: Sequence[UOp], channel: UOp) -> list[UOp]:
-    """Nine vectors of filters."""
-    is_packed = weight.format.stored == dtypes.float32 and isinstance(weight.strides[2], int) and weight.strides[2] == 1
-    whole = min(k.lanes, 8) * is_packed
-    rows = [k.vector(weight.memory, weight.position((number, channel, 0)), whole) for number in numbers if whole]
-    if whole < k.lanes:
-        rows = [k.shuffle(left, right, range(k.lanes)) for left, right in zip(rows, rows[whole:])]
-    others = [k.join([weight[each, channel, tap] for each in numbers]) for tap in range(whole, 9)]
-    return transposed(k, rows) + others
+    """Nine vectors of filters. Up to eight taps of each are loaded together, as words."""
+    per_word = {FORMATS["float32"]: 1, FORMATS["bfloat16"]: 2}.get(weight.format, 0)
+    is_packed = per_word and isinstance(weight.strides[2], int) and weight.strides[2] == 1
+    words, taps = min(k.lanes, 8 // per_word) if is_packed else 0, []
+    if words:
+        rows = [k.vector(weight.memory, weight.position((number, channel, 0)), words) for number in numbers]
+        while (half := len(rows) // 2) >= words:  # each row is joined by those that lie `words` after it
+            groups = [rows[at : at + words] for at in range(0, len(rows), words)]
+            pairs = (pair for first, second in zip(groups[::2], groups[1::2]) for pair in zip(first, second))
+            rows = [k.shuffle(*pair, range(k.lanes * words // half)) for pair in pairs]
+        taps = transposed(k, rows)
+    if per_word == 2:
+        bits = [word.bitcast(dtypes.int32) for word in taps]
+        taps = [k.settle(tap.bitcast(dtypes.float32)) for word in bits for tap in (word << 16, word & -(1 << 16))]
+    return taps + [k.join([weight[each, channel, tap] for each in numbers]) for tap in range(len(taps), 9)]
 
 
 def _transform_filters(

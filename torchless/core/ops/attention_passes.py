@@ -17,10 +17,15 @@ from torchless.core.ops.attention_operands import broadcast, check, group_size
 from torchless.core.primitives.pointwise import copied
 from torchless.core.routes import attention as route
 from torchless.core.routes.attention import Lengths, Settings
-from torchless.core.tensor import Tensor, math_bits
+from torchless.core.tensor import Tensor, devices, math_bits
 from torchless.core.tensor.layout import Layout, packed
 
-_RECOMPUTED_FROM = 512  # queries and keys. With fewer, backward keeps the weights, which are then not much
+
+def _recomputes(query: Layout, key: Layout) -> bool:
+    """Whether backward computes the weights again, rather than keep them. The CPU's threads take a head each."""
+    *heads, queries, head_dim = query.shape
+    fewest = min(max(2 * head_dim, 64), 512) if query.device is devices.CPU and math.prod(heads) >= 8 else 512
+    return min(queries, key.shape[-2]) >= fewest
 
 
 def _settings(query: Tensor, scale: float | None, *others: Any) -> Settings:
@@ -38,7 +43,7 @@ def attention(tensors: Sequence[Any], dropout_p: float, causal: bool, scale: flo
         ]
     if not dropout_p and not tracking(*operands):
         return _forward(layout, operands, settings)
-    if dropout_p or min(query.shape[-2], key.shape[-2]) < _RECOMPUTED_FROM or not layout.numel or tracking(mask):
+    if dropout_p or not _recomputes(query._layout, key._layout) or not layout.numel or tracking(mask):
         return _laid_out(bands.attention(operands, settings, dropout_p), layout)
     return _recorded(layout, operands, settings, False)[0]
 

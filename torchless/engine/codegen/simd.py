@@ -30,6 +30,7 @@ _TEXT = {
 _INTEGER_TEXT = {
     Ops.ADD: "add {type} {{0}}, {{1}}",
     Ops.AND: "and {type} {{0}}, {{1}}",
+    Ops.SHL: "shl {type} {{0}}, {{1}}",
     Ops.OR: "or {type} {{0}}, {{1}}",
     Ops.SHL: "shl {type} {{0}}, {{1}}",
     Ops.SHR: "ashr {type} {{0}}, {{1}}",
@@ -83,7 +84,7 @@ class VectorInstructions(Instructions):
         return lookups.call()
 
     def load(self, address: UOp, width: int) -> UOp:
-        return self._result(f"load <{width} x float>, ptr {{0}}, align 4", [address], width)
+        return self._result(f"load <{width} x float>, ptr {{0}}, align {address.dtype.itemsize}", [address], width)
 
     def load_some(self, address: UOp, stride: UOp | int, first: UOp, end: UOp, rest: UOp) -> UOp:
         width = self._widths[rest]

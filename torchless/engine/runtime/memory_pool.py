@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -85,7 +86,8 @@ class MemoryPool:
         try:
             block = self._idle[size].pop()
         except (KeyError, IndexError):
-            block = self._grow(size)
+            block = self._slightly_larger(size) or self._grow(size)
+            size = block.size
         # An iterator works once and then drops its list, which breaks the reference cycle through the block.
         places = [block] + [None] * min(size // _BYTES_PER_PLACE, self._returned.maxlen or 0)
         block.give_back = functools.partial(self._returned.extend, iter(places))
@@ -93,6 +95,12 @@ class MemoryPool:
         if allocated > self.peak_allocated:
             self.peak_allocated = allocated
         return block
+
+    def _slightly_larger(self, size: int) -> Block | None:
+        """An idle block of the next size class. Not where programs can see how many bytes were allocated."""
+        with contextlib.suppress(KeyError, IndexError):
+            return None if self._destroy else self._idle[size_class(size + 1)].pop()
+        return None
 
     def _small_block(self, size: int) -> Block:
         free_list = self._free_lists.setdefault(size, [])

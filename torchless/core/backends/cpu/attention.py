@@ -90,15 +90,17 @@ class ByPanels(ByLoops):
 
 class Backward(Direct[Attention]):
     name, kind = "attention backward by BLAS", "attention backward"
-    supports = staticmethod(_suits_blas)
+
+    def supports(self, problem: Attention) -> bool:
+        return _suits_blas(problem) and problem.value.shape[-1] <= cpu_attention.LARGEST_VALUE_DIM
 
     def workspace(self, problem: Attention) -> int:
-        return sum(copy.nbytes for copy in map(_copy_for_blas, problem[1:5]) if copy)
+        return sum(copy.nbytes for copy in map(_copy_for_blas, problem[2:5]) if copy)
 
     def run(
         self, problem: Attention, scale: float, logsumexp: Tensor, delta: Tensor, *operands: Tensor
     ) -> list[Tensor]:
-        inputs = [_stored(each, _copy_for_blas(each._layout)) for each in operands[:4]]
+        inputs = [operands[0], *(_stored(each, _copy_for_blas(each._layout)) for each in operands[1:4])]
         found = [empty(each._layout.shape, each.dtype, each.device) for each in inputs[1:]]
         settings: dict[str, Any] = {"batch": inputs[0].ndim - 2, "work": problem.work // 2, "variant": problem.variant}
         others: Any = logsumexp, _stored(delta, None), fusion.Number(scale, delta.dtype), *problem.caps, *operands[4:]

@@ -13,12 +13,15 @@ from torchless.core.routes.candidate import Candidate
 from torchless.core.routes.matmul import multiply
 from torchless.core.routes.problems import Matmul, Route
 from torchless.core.tensor import Tensor, dtypes, empty
+from torchless.engine.backends.cpu import amx
 from torchless.engine.backends.cpu.cpu_device import host, pool
 from torchless.engine.codegen import llvm
 from torchless.mappings.kernels.cpu import blas_matmul, packed_matmul
-from torchless.mappings.kernels.cpu.register_tiles import LINES, panel_width
+from torchless.mappings.kernels.cpu.register_tiles import AMX_ROWS, LINES, Unit, panel_width
 
 _LEAST_PACKED_WORK = 1 << 22  # multiplications. Fewer would not earn back a kernel's compilation
+_LEAST_NARROW_WORK = 1 << 18  # the same in half precision, which BLAS would need copies of
+_PACKED_DTYPES = dtypes.float32, dtypes.bfloat16, dtypes.float16
 _WIDENED_VALUES = 1 << 21  # of a half-precision operand, at a time
 
 
@@ -45,25 +48,50 @@ class _InTiles(Candidate[Matmul]):
 
 class _Packed(_InTiles):
     name = "packed matmul"
+    unit: Unit = "fma"
 
     def supports(self, problem: Matmul) -> bool:
-        return problem.a.dtype is problem.b.dtype is dtypes.float32 and suits_gemm(problem.a) and suits_gemm(problem.b)
+        is_typed = problem.a.dtype in _PACKED_DTYPES and problem.b.dtype in _PACKED_DTYPES
+        return is_typed and suits_gemm(problem.a) and suits_gemm(problem.b)
 
     def pays(self, problem: Matmul) -> bool:
         _, m, n, k = problem.sizes
-        return llvm.vector_lanes() == 16 and min(m, n) >= 16 and k > 1 and problem.work >= _LEAST_PACKED_WORK
+        if problem.b.dtype is dtypes.float32:
+            return llvm.vector_lanes() == 16 and min(m, n) >= 16 and k > 1 and problem.work >= _LEAST_PACKED_WORK
+        return llvm.vector_lanes() >= 8 and _is_square_enough(problem) and problem.work >= _LEAST_NARROW_WORK
 
     def kernel(self, problem: Matmul) -> tuple[Callable[..., None], tuple[int, int], dict[str, Any]]:
-        count, m, n, _ = problem.sizes
-        panels = -(-n // panel_width(llvm.vector_lanes()))
-        down, across = -(-m // packed_matmul.TALLEST), -(-panels // packed_matmul.MOST_PANELS)
+        (count, m, n, k), width = problem.sizes, panel_width(llvm.vector_lanes())
+        panels, lines = -(-n // width), 2 * AMX_ROWS if self.unit == "amx" else LINES
+        down, across = -(-m // packed_matmul.TALLEST), -(-n // packed_matmul.WIDEST)
         while (pieces := count * down * across) % pool.count and pieces < 4 * pool.count:
             if across < panels and n / across > m / down:
                 across += 1
             else:
                 down += 1
-        tile = -(-m // (down * LINES)) * LINES, -(-panels // across)
-        return packed_matmul.packed_tiles, tile, {"by_rows": (is_row_major(problem.a), is_row_major(problem.b))}
+        tile, by_rows = (-(-m // (down * lines)) * lines, -(-panels // across)), (*map(is_row_major, problem[1:3]),)
+        has_words = {"fma": problem.a.dtype is dtypes.float32, "bf16 dot": k % 2 == 0, "amx": False}[self.unit]
+        options = {"by_rows": by_rows, "unit": self.unit, "in_place": by_rows[0] and has_words}
+        return packed_matmul.packed_tiles, tile, options
+
+
+class PackedBfloat16(_Packed):
+    name = "packed bf16 dot matmul"
+    unit: Unit = "bf16 dot"
+
+    def supports(self, problem: Matmul) -> bool:
+        is_typed = problem.a.dtype is problem.b.dtype is dtypes.bfloat16
+        return is_typed and super().supports(problem) and llvm.multiplies_bfloat16()
+
+    def pays(self, problem: Matmul) -> bool:
+        return _is_square_enough(problem) and problem.work >= _LEAST_NARROW_WORK
+
+
+class PackedAmx(PackedBfloat16):
+    name, unit = "packed AMX matmul", "amx"
+
+    def supports(self, problem: Matmul) -> bool:
+        return super().supports(problem) and amx.is_usable()
 
 
 class _Blas(_InTiles):

@@ -11,9 +11,10 @@ from torchless.core.routes.problems import GroupedMatmul, Matmul, Route
 from torchless.core.tensor import Tensor, allocated, dtypes, strides, viewed
 from torchless.core.tensor.layout import packed
 from torchless.engine.backends.cpu.cpu_device import pool
+from torchless.engine.codegen import llvm
 from torchless.mappings.kernels.cpu import gemv
 
-MOST_ROWS = 32  # for which that is faster. Twice as many in half precision, which BLAS would also have to widen
+MOST_ROWS = 32  # for which that is faster. Twice as many where half precision would be widened for BLAS
 
 
 class RegisterBlocked(Candidate[Matmul]):
@@ -24,7 +25,8 @@ class RegisterBlocked(Candidate[Matmul]):
 
     def pays(self, problem: Matmul) -> bool:
         _, m, n, k = problem.sizes
-        return k >= 64 and n > GEMV_ROWS and m <= MOST_ROWS * 4 // problem.b.dtype.itemsize
+        is_widened = problem.b.dtype.itemsize < 4 and llvm.vector_lanes() < 8  # see `gemm.PACKED`
+        return k >= 64 and n > GEMV_ROWS and m <= MOST_ROWS * (2 if is_widened else 1)
 
     def build(self, problem: Matmul) -> Route:
         if (m := problem.sizes[1]) > 1 and problem.a.dtype is not dtypes.float32:  # it is read once for each block

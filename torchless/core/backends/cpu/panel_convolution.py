@@ -16,6 +16,7 @@ from torchless.mappings.kernels.cpu.panel_convolution import MOST_FILTERS, MOST_
 from torchless.mappings.kernels.cpu.register_tiles import LINES, panel_width
 
 _CACHED_WEIGHTS, _FEWEST_FILTERS = 1 << 17, 256  # values that stay in L2; filters that make up for unfolding
+_FEWEST_FOR_DOTS = 64  # filters
 
 
 @route_cache
@@ -49,7 +50,10 @@ class PanelConvolution(Direct[Convolution]):
         return fits and dtypes.opmath(problem.input.dtype) is dtypes.float32
 
     def pays(self, problem: Convolution) -> bool:
-        """With AVX2, im2col and BLAS are faster."""
+        """With AVX2, im2col and BLAS are faster. So are bf16 dot instructions, once they make up for im2col."""
+        has_dots = problem.input.dtype is dtypes.bfloat16 and llvm.multiplies_bfloat16()
+        if has_dots and (problem.is_matmul or problem.sizes[1] >= _FEWEST_FOR_DOTS):
+            return False
         return llvm.vector_lanes() == 16 and problem.sizes[2] >= 16 and not problem.is_depthwise
 
     def run(self, problem: Convolution, input: Tensor, weight: Tensor) -> Tensor:

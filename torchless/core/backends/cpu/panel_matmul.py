@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from torchless.core.backends.common.matmul import Composed
 from torchless.core.lazy import fusion
 from torchless.core.lazy.observing import observers
 from torchless.core.primitives.padding import padded
 from torchless.core.primitives.pointwise import copied
 from torchless.core.routes.candidate import Candidate, Direct
-from torchless.core.routes.matmul import multiply
 from torchless.core.routes.problems import Matmul, Route
 from torchless.core.tensor import Tensor, dtypes, empty, uninitialised, viewed, wrap
 from torchless.core.tensor.layout import Layout, packed, strided
@@ -16,8 +14,7 @@ from torchless.core.tensor.shape_caches import shape_cache
 from torchless.engine.backends.cpu import amx
 from torchless.engine.codegen import llvm
 from torchless.mappings.kernels.cpu import panel_matmul
-from torchless.mappings.kernels.cpu.panel_matmul import Unit
-from torchless.mappings.kernels.cpu.register_tiles import panel_width
+from torchless.mappings.kernels.cpu.register_tiles import AMX_ROWS, Unit, panel_width
 
 _FEWEST_COLUMNS = 96
 _MOST_ROWS_WITH_AVX2 = 768  # whose panels are narrow. With more rows, BLAS earns back its copy of the weight
@@ -130,31 +127,8 @@ class Amx(Bfloat16Dot):
     name, unit, fewest_rows = "AMX matmul", "amx", 5
 
     def supports(self, problem: Matmul) -> bool:
-        side = 2 * panel_matmul.AMX_ROWS
+        side = 2 * AMX_ROWS
         return super().supports(problem) and not any(size % side for size in problem.b.shape) and amx.is_usable()
-
-
-class Transposing(Composed):
-    """Copies bfloat16 so that k is contiguous, as in a layer's gradients. Widening it would cost more."""
-
-    name = "transposing bf16 matmul"
-
-    def supports(self, problem: Matmul) -> bool:
-        _, a, b, *_ = problem
-        is_typed = a.dtype is b.dtype is dtypes.bfloat16
-        return is_typed and len(a.shape) == 2 and min(problem.sizes[1:]) > 1 and (a.strides[1], b.strides[0]) != (1, 1)
-
-    def pays(self, problem: Matmul) -> bool:
-        _, m, n, k = problem.sizes
-        a, b = (strided(*each, dtypes.bfloat16, problem.a.device) for each in (((m, k), (k, 1)), ((k, n), (1, k))))
-        dot, copies = Bfloat16Dot(), problem._replace(a=a, b=b)
-        return dot.supports(copies) and dot.pays(copies)
-
-    def workspace(self, problem: Matmul) -> int:
-        return 2 * (2 * problem.a.numel + problem.b.numel)
-
-    def run(self, problem: Matmul, a: Tensor, b: Tensor) -> Tensor:
-        return multiply(a.contiguous(), b.t().contiguous().t(), problem.out.dtype)
 
 
 class Int8Dot(Direct[Matmul]):

@@ -19,6 +19,7 @@ from torchless.core.tensor import Tensor, dtypes, empty, strides, uninitialised,
 from torchless.core.tensor.layout import Layout, Shape, image_pieces, packed, strided
 from torchless.core.tensor.limits import finfo
 from torchless.core.tensor.shape_caches import shape_cache
+from torchless.engine.backends.cpu import amx
 from torchless.engine.backends.cpu.cpu_device import pool
 from torchless.engine.codegen import llvm
 from torchless.mappings.kernels.cpu import winograd_fallback, winograd_transforms
@@ -28,6 +29,7 @@ from torchless.mappings.kernels.cpu.winograd_transforms import Grid, transform_t
 # Values of transformed patches at a time. A weight's pieces must be summed.
 _SCRATCH, _WEIGHT_SCRATCH = 1 << 19, 1 << 20
 _WIDEST_SEGMENT = 31  # tiles, whose patches are 126 pixels wide
+_FEWEST_FOR_AMX = 128  # filters, from which im2col wins: AMX has sixteen times the peak rate of float32
 _IS_ALLOWED = os.environ.get("TORCHLESS_WINOGRAD") != "0"
 
 
@@ -206,7 +208,9 @@ class Fprop(Direct[Convolution]):
         return is_plain and fits and dtypes.opmath(problem.input.dtype) is dtypes.float32
 
     def pays(self, problem: Convolution) -> bool:
-        channels = problem.weight.shape[1]
+        filters, channels, *_ = problem.weight.shape
+        if problem.input.dtype is dtypes.bfloat16 and filters >= _FEWEST_FOR_AMX and amx.is_usable():
+            return False
         return _IS_ALLOWED and channels >= 16 and problem.output.numel * channels >= 1 << 19
 
     def run(self, problem: Convolution, input: Tensor, weight: Tensor) -> Tensor:

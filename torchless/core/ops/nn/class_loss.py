@@ -14,6 +14,7 @@ from torchless.core.tensor.layout import packed
 from torchless.mappings.kernels.common import class_losses
 
 _MOST_ROWS = 4096  # that one thread or block adds up, accurately and soon
+_BULKY_FROM = 1 << 22  # logits
 
 
 def is_usual(log_probs: Tensor, target: Tensor, reduction: str) -> bool:
@@ -43,7 +44,9 @@ def usual_loss(log_probs: Tensor, target: Tensor, ignore_index: int, reduction: 
 def _gradient(
     gradient: Tensor, divisor: Tensor, target: Tensor, ignore_index: int, classes: int, *log_probs: Tensor
 ) -> Tensor:
-    if active or graph.differentiating():
+    # Left pending, a language model's gradient is stored only once it is in the half precision of the logits.
+    is_bulky = gradient.dtype is dtypes.float32 and len(target) * classes >= _BULKY_FROM
+    if active or is_bulky or graph.differentiating():
         share = (gradient / divisor).to(gradient.dtype).where(target[:, None] != ignore_index, 0)
         direct = (-share).where(positions(classes, target.device) == target[:, None], 0)
         return direct.addcmul(log_probs[0].exp(), share) if log_probs else direct

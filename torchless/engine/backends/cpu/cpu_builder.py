@@ -124,11 +124,14 @@ class CpuBuilder(Builder):
     def clear_tile(self, register: int) -> None:
         self._statement(amx.CLEAR % register)
 
+    def _rows(self, memory: Memory, position: Index, stride: Index) -> tuple[UOp, UOp]:
+        return memory.address(position), self.settle(stride * memory.dtype.itemsize, dtypes.int64)
+
     def load_tile(self, register: int, memory: Memory, position: Index, stride: Index) -> None:
-        self._statement(amx.LOAD % register, memory.address(position), self.settle(stride * 4, dtypes.int64))
+        self._statement(amx.LOAD % register, *self._rows(memory, position, stride))
 
     def store_tile(self, register: int, memory: Memory, position: Index, stride: Index) -> None:
-        self._statement(amx.STORE % register, memory.address(position), self.settle(stride * 4, dtypes.int64))
+        self._statement(amx.STORE % register, *self._rows(memory, position, stride))
 
     def multiply_tiles(self, total: int, left: int, right: int) -> None:
         self._statement(amx.MULTIPLY % (total, left, right))
