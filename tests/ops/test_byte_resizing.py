@@ -13,6 +13,7 @@ CASES = {
     "rows only": ((1, 2, 9, 700), (9, 65), {"mode": "bicubic"}),
     "corners": ((1, 3, 70, 90), (2, 3), {"mode": "bilinear", "align_corners": True}),
     "many channels": ((1, 6, 20, 31), (9, 40), {"mode": "bilinear", "antialias": True}),
+    "one pixel": ((2, 3, 20, 31), (1, 1), {"mode": "bilinear"}),
     "a photograph": ((1, 3, 1500, 2000), (31, 45), {"mode": "bicubic", "antialias": True}),
     "too many taps for a strip": ((1, 3, 5, 900), (4, 3), {"mode": "bilinear", "antialias": True}),
 }

@@ -7,6 +7,7 @@ import functools
 import numpy as np
 
 from torchless.core.lazy import fusion
+from torchless.core.lazy.reordering import CHANNELS_LAST
 from torchless.core.primitives.pointwise import copied
 from torchless.core.primitives.transfer import from_array
 from torchless.core.routes.bands import Band, FixedPoint
@@ -56,7 +57,7 @@ class Strips(Direct[Resampling]):
         out, pixel = problem.out, _pixel_bytes(problem.out)
         out = out if pixel > 1 or out.contiguous else packed(out.shape, out.dtype, out.device)
         if images._layout.strides[3] != pixel or (pixel > 1 and images._layout.strides[1] != 1):
-            images = copied(images, packed(images.shape, out.dtype, out.device, tuple(out.order())))
+            images = copied(images, packed(images.shape, out.dtype, out.device, CHANNELS_LAST if pixel > 1 else None))
         (count, channels, height, width), storage = out.shape, images._storage
         result, rows = uninitialised(out), (count, channels // pixel, height, width * pixel)
         fusion.materialise(storage)
