@@ -22,6 +22,10 @@ class CpuKernel(Kernel, Protocol):
         """A hint for the CPU's L1, or with `far` its L2. The position may lie outside the memory."""
 
     def vector(self, memory: Memory, position: Index, lanes: int = 0) -> UOp: ...
+    def values(self, memory: Memory, position: Index, count: int) -> UOp:
+        """A vector of the memory's own dtype, where `vector` takes its bits as float32."""
+
+    def lane_numbers(self, width: int) -> UOp: ...
     def store_vector(self, memory: Memory, position: Index, vector: UOp) -> None:
         """Its bits, whatever the memory's dtype."""
 

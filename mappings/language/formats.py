@@ -146,6 +146,11 @@ class _Minifloat(Format):
         portable = is_nan.where(float("nan"), (bits < self._sign).where(size, -size))
         return intrinsic(f"from_{self._name}", portable, stored)
 
+    def round(self, value: Value, native_half: bool) -> Value:
+        single: Any = self.widen(value)
+        rounded: Any = super().round(single, native_half)
+        return intrinsic(f"round_to_{self._name}", rounded, single) if self.parts == 1 else rounded
+
     def encode_word(self, values: Sequence[UOp], native_half: bool) -> UOp:
         return intrinsic(f"to_{self._name}x{len(values)}", super().encode_word(values, native_half), *values)
 

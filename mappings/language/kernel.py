@@ -49,6 +49,9 @@ class Array(Protocol):
     def along(self, run: Any) -> Callable[[Any], Any]:
         """Loads a `runs.Run`, or the like, now. The function gives the value at each of its steps."""
 
+    def from_tensors(self, k: Any, read: Callable[["Array"], Any]) -> Any:
+        """The value, given the one that `read` takes from each operand. `k` settles the steps."""
+
     def assign(self, run: Any, values: Callable[[Any], Any]) -> None:
         """Stores the value at each step of a run."""
 

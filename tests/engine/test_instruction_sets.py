@@ -51,7 +51,7 @@ def test_the_installed_llvm_compiles_the_widest_kernels(tmp_path):
         "masked.gather",
         "ahead",
         "halves",
-        "look_up.vector",
+        "avx512.permvar",
     ):
         assert intrinsic in result.stdout
 

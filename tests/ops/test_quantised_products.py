@@ -88,3 +88,36 @@ def test_a_write_to_the_packed_bytes_comes_after_the_product_that_was_asked_befo
     weight = codes.float() * 0.5
     codes.zero_()
     expect(functional.linear(torch.ones(1, 256).to(device), weight)[:, :9])
+
+
+def affine_weight(dtype, scale):
+    """Five bits in two planes. Rounding to half precision follows both the product and the difference."""
+    low, high = torch.randint(256, (2, 128, 8, 1, 32), dtype=torch.uint8)
+    scales, minima = (torch.randn(2, 128, 8, 2, 1) * scale).to(dtype)
+    shifts = torch.tensor([0, 4], dtype=torch.uint8).view(2, 1)
+    return lambda: (scales * (((low >> shifts) & 15) | (((high >> shifts) & 1) << 4)) - minima).view(128, 512)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("scale", [1e-6, 1e-2, 3, 1e3, 1e36], ids=["subnormal", "usual", "large", "near inf", "huge"])
+def test_each_step_of_unpacking_rounds_as_if_it_were_stored(dtype, scale, expect):
+    unpacked = affine_weight(dtype, scale)
+    columns = [functional.linear(torch.eye(512)[at : at + 1], unpacked().float()) for at in (0, 45, 511)]
+    expect(torch.cat(columns), rtol=0, atol=0)
+
+
+def test_an_infinite_weight_that_a_later_step_limits(expect):
+    codes, scales = torch.randint(1, 9, (256, 8, 32), dtype=torch.int8), torch.full((256, 8, 1), torch.inf).bfloat16()
+    expect(functional.linear(torch.ones(1, 256), (codes * scales).nan_to_num(0, 2).view(256, 256).float())[:, :4])
+
+
+def test_any_steps_may_unpack_a_weight(expect):
+    codes, scales = torch.randint(-99, 99, (256, 8, 32), dtype=torch.int8), torch.rand(256, 8, 1)
+    weight = torch.where(codes > 3, (codes.abs() * scales).sqrt(), (codes // 7 + torch.arange(32)).sin())
+    expect(functional.linear(torch.randn(7, 256) / 16, weight.view(256, 256))[:, ::16])
+
+
+def test_a_deferred_weight_times_itself(expect):
+    weight = torch.randint(-9, 9, (8192, 8), dtype=torch.int8).t() * 0.5
+    expect(weight @ weight.t())
+    expect((weight := torch.randint(-9, 9, (8, 8192), dtype=torch.int8) * 0.5) @ weight.t())

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torchless.engine.backends.cpu import amx
 from torchless.engine.backends.cpu.cpu_device import CpuDevice
-from torchless.engine.codegen import llvm, lookups
+from torchless.engine.codegen import llvm
 
 FEATURES = frozenset({"avx", "avx2", "fma", "f16c", "avx512f", "avx512_bf16", "avx512_vnni"})
 llvm._target_machine()
@@ -32,12 +32,7 @@ def noting_peepholes(optimised, apply=llvm._with_peepholes):
     return text
 
 
-def noting_lookups(optimised, lanes, define=lookups.defined):
-    called.update(re.findall(r"call <16 x float> @(look_up.vector)", optimised))
-    return define(optimised, lanes)
-
-
-llvm._with_peepholes, lookups.defined = noting_peepholes, noting_lookups
+llvm._with_peepholes = noting_peepholes
 llvm.cpu_features, amx.is_usable, CpuDevice.load = lambda: FEATURES, lambda: True, compile_only
 torch._int_mm(torch.empty(64, 256, dtype=torch.int8), torch.empty(128, 256, dtype=torch.int8).t())
 for columns in (128, 130):

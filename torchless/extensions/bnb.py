@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchless.core.primitives.lookups import looked_up
+from torchless.core.primitives.lookups import looked_up, looked_up_by_bytes
 
 _OPTIMIZER_BLOCK = 256
 
@@ -34,13 +34,15 @@ def _require_size(what: str, tensor: Tensor, count: int, shape: Sequence[int]) -
         raise RuntimeError(f"A quantised tensor of shape {list(shape)} needs {count} {what}, but got {tensor.numel()}")
 
 
-def _scaled(values: Tensor, absmax: Tensor, blocksize: int, shape: Sequence[int]) -> Tensor:
+def _scaled(values: Tensor, absmax: Tensor, blocksize: int, shape: Sequence[int], offset: Any = None) -> Tensor:
     """`values` is flat. Its last block may be short."""
     count = math.prod(shape)
     _require_size(f"scales for blocks of {blocksize}", absmax, -(-count // blocksize), shape)
     if count % blocksize:
-        return (values[:count] * absmax.reshape(-1).repeat_interleave(blocksize)[:count]).view(shape)
-    return (values.view(-1, blocksize) * absmax.reshape(-1, 1)).view(shape)
+        scaled = values[:count] * absmax.reshape(-1).repeat_interleave(blocksize)[:count]
+    else:
+        scaled = values.view(-1, blocksize) * absmax.reshape(-1, 1)
+    return (scaled if offset is None else scaled + offset).view(shape)
 
 
 def _four_bit_weight(packed: Tensor, absmax: Tensor, blocksize: int, code: Tensor, shape: Sequence[int]) -> Tensor:
@@ -72,10 +74,16 @@ def dequantize_4bit(
     return _four_bit_weight(A, absmax, blocksize, _codebook(quant_type, A.device), shape).to(dtype)
 
 
-def dequantize_blockwise(A: Tensor, absmax: Tensor, code: Tensor, blocksize: int, dtype: torch.dtype) -> Tensor:
+def _eight_bit_values(A: Tensor, absmax: Tensor, code: Tensor, blocksize: int, offset: Any = None) -> Tensor:
     if A.dtype is not torch.uint8:
         raise ValueError(f"A must be uint8, got {A.dtype}")
-    return _scaled(code[A.reshape(-1).int()], absmax, blocksize, A.shape).to(dtype)
+    is_whole = code.shape == (256,) and code.device == A.device
+    values = looked_up_by_bytes(code, A.reshape(-1)) if is_whole else code[A.reshape(-1).int()]
+    return _scaled(values, absmax, blocksize, A.shape, offset)
+
+
+def dequantize_blockwise(A: Tensor, absmax: Tensor, code: Tensor, blocksize: int, dtype: torch.dtype) -> Tensor:
+    return _eight_bit_values(A, absmax, code, blocksize).to(dtype)
 
 
 def gemv_4bit(A: Tensor, B: Tensor, shapeB: Sequence[int], absmax: Tensor, code: Tensor, blocksize: int) -> Tensor:
@@ -96,7 +104,7 @@ def gemm_4bit(
     absmax_offset: Any = None,
 ) -> Tensor:
     if absmax_8bit is not None:
-        absmax = dequantize_blockwise(absmax_8bit, absmax, absmax_code, 256, torch.float32) + absmax_offset
+        absmax = _eight_bit_values(absmax_8bit, absmax, absmax_code, 256, absmax_offset)
     return F.linear(A, dequantize_4bit(B, absmax, blocksize, quant_type, shapeB, A.dtype), bias)
 
 

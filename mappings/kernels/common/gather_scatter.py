@@ -60,6 +60,12 @@ def _along_run(
             yield step, places
 
 
+def look_up_bytes(k: Kernel, out: Array, table: Array, codes: Array) -> None:
+    """The table has an entry for every byte, so there is no fault to report."""
+    with k.elements(out.shape) as index:
+        out[index] = table[k.settle(codes[index], k.index_dtype)]
+
+
 @fusable(outputs=2)
 def gather(k: Kernel, out: Array, fault: Array, source: Array, *indices: Array, wraps: bool) -> None:
     rows = all(_is_zero(index.strides[-1]) for index in indices)

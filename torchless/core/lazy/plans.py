@@ -108,6 +108,9 @@ class Stored:
     def along(self, run: runs.Run) -> Callable[[Any], Value]:
         return run.load(self) if self._start is None and run.suits(self) else lambda step: self[run.index(step)]
 
+    def from_tensors(self, k: Any, read: Callable[[Stored], Value]) -> Value:
+        return read(self)
+
     def assign(self, run: runs.Run, values: Callable[[Any], Value]) -> None:
         run.store(self, values)
 
@@ -120,7 +123,7 @@ class Computed:
         self._k, self._step, self._operands = k, step, operands
 
     def __getitem__(self, index: Any) -> Value:
-        return self._evaluate(index, {})
+        return self._evaluate(self._k, index, {})
 
     def fetch(self, index: tuple[Index, ...]) -> None:
         for leaf in self._leaves:
@@ -128,7 +131,10 @@ class Computed:
 
     def along(self, run: runs.Run) -> Callable[[Any], Value]:
         loaded = {id(leaf): leaf.along(run) for leaf in self._leaves}
-        return lambda step: self._evaluate(None, {key: value(step) for key, value in loaded.items()})
+        return lambda step: self._evaluate(self._k, None, {key: value(step) for key, value in loaded.items()})
+
+    def from_tensors(self, k: Any, read: Callable[[Stored], Value]) -> Value:
+        return self._evaluate(k, None, {id(leaf): read(leaf) for leaf in self._leaves})
 
     @property
     def tensors(self) -> list[Stored]:
@@ -139,14 +145,14 @@ class Computed:
         found = (operand._leaves if isinstance(operand, Computed) else [operand] for operand in self._operands)
         return list(dict.fromkeys(leaf for leaves in found for leaf in leaves if isinstance(leaf, Stored)))
 
-    def _evaluate(self, index: Any, known: dict[int, Value]) -> Value:
+    def _evaluate(self, k: Builder, index: Any, known: dict[int, Value]) -> Value:
         for operand in self._operands:
             if id(operand) not in known:
                 if isinstance(operand, Computed):
-                    known[id(operand)] = operand._evaluate(index, known)
+                    known[id(operand)] = operand._evaluate(k, index, known)
                 else:
                     known[id(operand)] = operand[index] if isinstance(operand, Stored) else operand
-        return evaluated(self._k, self._step, [known[id(operand)] for operand in self._operands])
+        return evaluated(k, self._step, [known[id(operand)] for operand in self._operands])
 
 
 def evaluated(k: Builder, step: Step, operands: list[Value]) -> Value:

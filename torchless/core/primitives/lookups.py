@@ -1,14 +1,17 @@
-"""Reads a small table as an elementwise op, which can be deferred and folded like any other."""
+"""Reads small tables. The smallest are read by an elementwise op, which can be deferred and folded like any other."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
 
+from torchless.core.dispatch.state import active
+from torchless.core.lazy import fusion
 from torchless.core.primitives.pointwise import Formula
-from torchless.core.tensor import Tensor, dtypes
+from torchless.core.tensor import Tensor, dtypes, empty, tracking
 from torchless.core.tensor.storage import Number, Pending, Step
 from torchless.mappings.elementwise import tables
+from torchless.mappings.kernels.common.gather_scatter import look_up_bytes
 from torchless.mappings.language.formats import constant, placeholder
 from torchless.mappings.language.pairs import Value
 
@@ -26,6 +29,15 @@ def _formula(count: int, index: dtypes.dtype, dtype: dtypes.dtype) -> Formula:
 def looked_up(table: Tensor, index: Tensor) -> Tensor:
     """`table[index]`, for indices that are known to be in range. Neither may require a gradient."""
     return _formula(len(table), index.dtype, table.dtype)(index, *table.unbind())
+
+
+def looked_up_by_bytes(table: Tensor, codes: Tensor) -> Tensor:
+    """`table[codes]` for 256 entries and flat uint8. With no index to check, Python need not wait for the kernel."""
+    if active or tracking(table):
+        return table[codes.int()]
+    result = empty(codes.shape, table.dtype, codes.device)
+    fusion.launch(look_up_bytes, [result], fusion.stored(table), codes)
+    return result
 
 
 def _traced(pending: Pending) -> Value:

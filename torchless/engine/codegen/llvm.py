@@ -20,7 +20,6 @@ from tinygrad.helpers import Target
 from tinygrad.renderer.llvmir import LLVMRenderer, base_rewrite, ldt
 from tinygrad.uop.ops import Ops, PatternMatcher, UPat
 
-from torchless.engine.codegen import lookups
 from torchless.engine.environment import using_tinygrad
 from torchless.engine.tinygrad_compat import WrappingLlvmRenderer
 
@@ -43,7 +42,7 @@ REORDERABLE = "reorderable"  # the `arg` of an addition or product that may be r
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 """Every kernel is `void (arguments, first item, end item)`, its arguments being cells of 8 bytes."""
 
-_FLOAT_INSTRUCTIONS = {
+FLOAT_INSTRUCTIONS = {
     Ops.ADD: "fadd",
     Ops.MUL: "fmul",
     Ops.FDIV: "fdiv",
@@ -51,12 +50,12 @@ _FLOAT_INSTRUCTIONS = {
     Ops.CMPNE: "fcmp une",
     Ops.CMPEQ: "fcmp oeq",
 }
-_INTRINSICS = {Ops.SQRT: "sqrt", Ops.MULACC: "fmuladd", Ops.MAX: "maximum"}
+INTRINSICS = {Ops.SQRT: "sqrt", Ops.MULACC: "fmuladd", Ops.MAX: "maximum"}
 
 
 def _float_instruction(ctx: dict[UOp, str], x: UOp) -> str:
     flags = " reassoc nsz contract" if x.arg == REORDERABLE else ""
-    return f"  {ctx[x]} = {_FLOAT_INSTRUCTIONS[x.op]}{flags} {ldt(x.src[0].dtype)} {ctx[x.src[0]]}, {ctx[x.src[1]]}"
+    return f"  {ctx[x]} = {FLOAT_INSTRUCTIONS[x.op]}{flags} {ldt(x.src[0].dtype)} {ctx[x.src[0]]}, {ctx[x.src[1]]}"
 
 
 def _negation(ctx: dict[UOp, Any], x: UOp) -> str | None:
@@ -66,7 +65,7 @@ def _negation(ctx: dict[UOp, Any], x: UOp) -> str | None:
 
 def _intrinsic(ctx: dict[UOp, str], x: UOp) -> str:
     operands = ", ".join(f"{ldt(x.dtype)} {ctx[source]}" for source in x.src)
-    return f"  {ctx[x]} = call {ldt(x.dtype)} @llvm.{_INTRINSICS[x.op]}.f{x.dtype.bitsize}({operands})"
+    return f"  {ctx[x]} = call {ldt(x.dtype)} @llvm.{INTRINSICS[x.op]}.f{x.dtype.bitsize}({operands})"
 
 
 def _wrapping_add(ctx: dict[UOp, str], x: UOp) -> str:
@@ -85,7 +84,7 @@ def _address_of_words(ctx: dict[UOp, str], x: UOp) -> str:
 
 
 IEEE_FLOATS = PatternMatcher(
-    [(UPat(tuple(_FLOAT_INSTRUCTIONS), src=UPat(dtype=dtypes.floats), name="x"), _float_instruction)]
+    [(UPat(tuple(FLOAT_INSTRUCTIONS), src=UPat(dtype=dtypes.floats), name="x"), _float_instruction)]
 )
 GPU_RULES = IEEE_FLOATS + PatternMatcher(
     [(UPat(Ops.CUSTOM, name="x"), _verbatim), (UPat(Ops.SHRINK, name="x"), _address_of_words)]
@@ -126,15 +125,11 @@ def _parsed(source: str, machine: Any) -> Any:
     return module
 
 
-def _with_lookups(source: str) -> str:
-    return lookups.defined(source, vector_lanes()) if lookups.NAME in source else source
-
-
 def compile_unoptimised(source: str) -> bytes:
     import llvmlite.binding as llvm
 
     machine = _target_machine(level=0)
-    module, passes = _parsed(_with_lookups(source), machine), llvm.create_new_module_pass_manager()
+    module, passes = _parsed(source, machine), llvm.create_new_module_pass_manager()
     passes.add_always_inliner_pass()
     passes.add_sroa_pass()
     passes.add_dead_code_elimination_pass()
@@ -156,8 +151,6 @@ def _optimised(source: str, machine: Any) -> Any:
 class LlvmliteCompiler(Compiler):
     def compile(self, src: str) -> bytes:
         module = _optimised(src, machine := _target_machine())
-        if lookups.NAME in src:  # a second round moves the tables out of the loops
-            module = _optimised(_with_lookups(str(module)), machine)
         if IS_X86 and ("fpext half" in src or "predicate.enable" in src or "llvm.masked" in src):
             module = _parsed(_with_peepholes(str(module)), machine)
         return bytes(machine.emit_object(module))
@@ -173,7 +166,7 @@ class CpuRenderer(WrappingLlvmRenderer):
         + IEEE_FLOATS
         + PatternMatcher(
             [
-                (UPat(tuple(_INTRINSICS), dtypes.floats, name="x"), _intrinsic),
+                (UPat(tuple(INTRINSICS), dtypes.floats, name="x"), _intrinsic),
                 (UPat(Ops.ADD, dtypes.sints, name="x"), _wrapping_add),
                 (UPat(Ops.CUSTOM, name="x"), _verbatim),
             ]
@@ -216,7 +209,7 @@ class CpuRenderer(WrappingLlvmRenderer):
 class FloatIntrinsicsRenderer(CpuRenderer):
     """For our own lowering, which asks for fused multiply-adds and maxima of floats alone."""
 
-    code_for_op = CpuRenderer.code_for_op | dict.fromkeys(_INTRINSICS, lambda: None)
+    code_for_op = CpuRenderer.code_for_op | dict.fromkeys(INTRINSICS, lambda: None)
 
 
 def _require_recent_llvmlite() -> None:

@@ -1,7 +1,7 @@
-"""Explicit vectors of float32 on the CPU, for the few kernels that LLVM cannot vectorise by itself.
+"""Explicit vectors on the CPU, for the few kernels that LLVM cannot vectorise well by itself.
 
-To tinygrad a vector is one float32, so mappings add, multiply, compare and select vectors as they do single values.
-Their bits are vectors of int32.
+To tinygrad a vector is one value, so mappings compute with vectors as they do with single values, and may mix the two.
+A vector may be longer than a register.
 """
 
 from __future__ import annotations
@@ -12,36 +12,20 @@ from typing import Any
 from tinygrad import UOp, dtypes
 from tinygrad.dtype import DType
 from tinygrad.renderer import Renderer
-from tinygrad.renderer.llvmir import ldt
-from tinygrad.uop.ops import Ops
+from tinygrad.renderer.llvmir import lcast, ldt, lop
+from tinygrad.uop.ops import GroupOp, Ops
 
-from torchless.engine.codegen import lookups
+from torchless.engine.codegen import llvm
 from torchless.engine.codegen.lowering import Instructions
 
-_TEXT = {
-    Ops.ADD: "fadd {type} {{0}}, {{1}}",
-    Ops.MUL: "fmul {type} {{0}}, {{1}}",
-    Ops.MULACC: "call {type} @llvm.fmuladd.v{width}f32({type} {{0}}, {type} {{1}}, {type} {{2}})",
-    Ops.CMPLT: "fcmp olt {type} {{0}}, {{1}}",
-    Ops.CMPNE: "fcmp une {type} {{0}}, {{1}}",
-    Ops.WHERE: "select <{width} x i1> {{0}}, {type} {{1}}, {type} {{2}}",
-    Ops.BITCAST: "bitcast {type} {{0}} to <{width} x i32>",
-}
-_INTEGER_TEXT = {
-    Ops.ADD: "add {type} {{0}}, {{1}}",
-    Ops.AND: "and {type} {{0}}, {{1}}",
-    Ops.SHL: "shl {type} {{0}}, {{1}}",
-    Ops.OR: "or {type} {{0}}, {{1}}",
-    Ops.SHL: "shl {type} {{0}}, {{1}}",
-    Ops.SHR: "ashr {type} {{0}}, {{1}}",
-    Ops.CMPLT: "icmp slt {type} {{0}}, {{1}}",
-    Ops.CMPNE: "icmp ne {type} {{0}}, {{1}}",
-    Ops.WHERE: _TEXT[Ops.WHERE],
-    Ops.BITCAST: "bitcast {type} {{0}} to <{width} x float>",
-}
+_INTRINSICS = llvm.INTRINSICS | {Ops.TRUNC: "trunc"}
 # By the lanes of a vector. Only Arm has such instructions and no more than four.
 _PAIR_DOTS = {16: "x86.avx512bf16.dpbf16ps.512", 4: "aarch64.neon.bfdot.v4f32.v8bf16"}
 _QUAD_DOTS = {16: "x86.avx512.vpdpbusd.512", 8: "x86.avx512.vpdpbusd.256", 4: "aarch64.neon.sdot.v4i32.v16i8"}
+
+
+def vector_type(dtype: DType, width: int) -> str:
+    return f"<{width} x {ldt(dtype)}>"
 
 
 def _constants(kind: str, numbers: Sequence[int]) -> str:
@@ -69,22 +53,30 @@ class VectorInstructions(Instructions):
         if not width:
             return super().emit(op, *sources, arg=arg, dtype=dtype)
         element = sources[-1].dtype
-        kind = f"<{width} x {ldt(element)}>"
+        kind = vector_type(element, width)
         if op is Ops.STORE:
-            text = f"  store {kind} {{1}}, ptr {{0}}, align 4"
+            text = f"  store {kind} {{1}}, ptr {{0}}, align {min(sources[0].dtype.itemsize, 4)}"
             return super().emit(Ops.CUSTOM, *sources, arg=text, dtype=dtypes.void)
-        texts = _TEXT if element == dtypes.float32 else _INTEGER_TEXT
-        if op not in texts:
-            raise NotImplementedError(f"vectors of {element} have no {op}")
+        if op in (Ops.CAST, Ops.BITCAST):
+            name = "bitcast" if op is Ops.BITCAST or ldt(arg) == ldt(element) else lcast(element, arg)
+            return self._result(f"{name} {kind} {{0}} to {vector_type(arg, width)}", sources, width, arg)
         operands = [source if source in self._widths else self._splat(source, width) for source in sources]
-        result = {Ops.CMPLT: dtypes.bool, Ops.CMPNE: dtypes.bool, Ops.BITCAST: arg}.get(op, element)
-        return self._result(texts[op].format(type=kind, width=width), operands, width, result)
+        if op is Ops.WHERE:
+            return self._result(f"select <{width} x i1> {{0}}, {kind} {{1}}, {kind} {{2}}", operands, width, element)
+        if op in _INTRINSICS:
+            listed = ", ".join(f"{kind} {{{at}}}" for at in range(len(operands)))
+            text = f"call {kind} @llvm.{_INTRINSICS[op]}.v{width}f{element.bitsize}({listed})"
+        else:
+            name = llvm.FLOAT_INSTRUCTIONS[op] if dtypes.is_float(element) else lop[element][op].removesuffix(" nsw")
+            text = f"{name} {kind} {{0}}, {{1}}"
+        return self._result(text, operands, width, dtypes.bool if op in GroupOp.Comparison else element)
 
-    def _call(self, intrinsic: str, operands: int) -> str:
-        return lookups.call()
+    def load(self, address: UOp, width: int, dtype: DType = dtypes.float32) -> UOp:
+        text = f"load {vector_type(dtype, width)}, ptr {{0}}, align {address.dtype.itemsize}"
+        return self._result(text, [address], width, dtype)
 
-    def load(self, address: UOp, width: int) -> UOp:
-        return self._result(f"load <{width} x float>, ptr {{0}}, align {address.dtype.itemsize}", [address], width)
+    def lane_numbers(self, width: int) -> UOp:
+        return self._result(f"add {_constants('i64', range(width))}, zeroinitializer", [], width, dtypes.int64)
 
     def load_some(self, address: UOp, stride: UOp | int, first: UOp, end: UOp, rest: UOp) -> UOp:
         width = self._widths[rest]
@@ -138,9 +130,10 @@ class VectorInstructions(Instructions):
         return [self._result(f"extractelement <{width} x float> {{0}}, i32 {at}", [vector], 0) for at in range(width)]
 
     def shuffle(self, left: UOp, right: UOp, picks: Sequence[int]) -> UOp:
-        kind = f"<{self._widths[self.value(left)]} x float>"
+        left = self.value(left)
+        kind = vector_type(left.dtype, self._widths[left])
         text = f"shufflevector {kind} {{0}}, {kind} {{1}}, {_constants('i32', picks)}"
-        return self._result(text, [left, right], len(picks))
+        return self._result(text, [left, right], len(picks), left.dtype)
 
     def total(self, vector: UOp) -> UOp:
         vector = self.value(vector)

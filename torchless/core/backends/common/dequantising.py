@@ -9,14 +9,14 @@ from typing import Any
 
 from torchless.core.backends.common.matmul import for_gemm
 from torchless.core.lazy import blocking, fusion
+from torchless.core.primitives.pointwise import copied
 from torchless.core.routes.candidate import Candidate, Direct
 from torchless.core.routes.matmul import multiply, operand_dtype
 from torchless.core.routes.problems import Blocks, Matmul, Route
-from torchless.core.tensor import Tensor, dtypes, uninitialised, viewed, wrap
-from torchless.core.tensor.layout import Layout, packed
+from torchless.core.tensor import Tensor, dtypes, strides, uninitialised, viewed, wrap
+from torchless.core.tensor.layout import Layout, expanded, packed
 from torchless.mappings.kernels.common.copy_loops import store
 
-_MOST_GEMV_ROWS = 4
 _SMALLEST_SLICE = 1 << 15  # values
 
 
@@ -35,22 +35,26 @@ class Gemv(Candidate[Matmul]):
 
     name, kind = "dequantising GEMV", "quantised matmul"
     kernel: Callable[..., None]
+    most_rows = 4
 
     @abstractmethod
     def innermost(self, blocks: Blocks) -> int:
         """The dimension of the view that the kernel goes along."""
 
+    def longest_run(self, problem: Matmul) -> int:
+        return 64 if problem.a.shape[0] <= 2 else 32
+
     def arrangement(self, problem: Matmul) -> tuple[Layout, list[int], list[bool]]:
         """The kernel's view of the weight, the order in which it takes those dimensions, and which are part of n."""
         (view, leading, _), last = blocks_of(problem), self.innermost(blocks_of(problem))
-        width = math.gcd(view.shape[last], 64 if problem.a.shape[0] <= 2 else 32)
+        width = math.gcd(view.shape[last], self.longest_run(problem))
         if last == leading or width < view.shape[last]:
             view, leading, last = blocking.split(view, last, width), leading + (last < leading), last + 1
         order = [0, leading, *(dim for dim in range(1, len(view.shape)) if dim not in (leading, last)), last]
         return view, order, [dim < leading for dim in range(len(order))]
 
     def supports(self, problem: Matmul) -> bool:
-        return runs_along_k(problem) and problem.a.shape[0] <= _MOST_GEMV_ROWS
+        return runs_along_k(problem) and problem.a.shape[0] <= self.most_rows
 
     def workspace(self, problem: Matmul) -> int:
         return 4 * problem.a.numel
@@ -58,16 +62,22 @@ class Gemv(Candidate[Matmul]):
     def build(self, problem: Matmul) -> Route:
         (view, order, kept), out, rows = self.arrangement(problem), problem.out, problem.a.shape[0]
         along_k = [1 if is_kept else size for size, is_kept in zip(view.shape, kept)]
-        block = tuple(view.shape[dim] for dim in order[2:])
+        block, dims = tuple(view.shape[dim] for dim in order[2:]), (0, *[dim + 1 for dim in order])
+        split = strides.reshaped(problem.a, (rows, *along_k))
+        assert split is not None
+        given, right = strides.permuted(split, dims), strides.permuted(view, tuple(order))
+        wanted = packed(given.shape, dtypes.float32, out.device)
+        is_ready = given.contiguous and given.dtype is dtypes.float32
+        left = expanded(strides.dropped(given if is_ready else wanted, 1), (rows, given.shape[2], *block))
         in_blocks = packed((rows, *view.shape[: sum(kept)]), out.dtype, out.device)
+        target = strides.permuted(in_blocks, (0, *[dim + 1 for dim in order if kept[dim]]))
         options: dict[str, Any] = {"height": rows, "block": block, "kept": tuple(kept[dim] for dim in order[2:])}
 
         def run(a: Tensor, b: Tensor) -> Tensor:
-            a = a.reshape(rows, *along_k).permute(0, *[dim + 1 for dim in order]).to(dtypes.float32).contiguous()
-            result = uninitialised(in_blocks).permute(0, *[dim + 1 for dim in order if kept[dim]])
-            operands = fusion.stored(a).squeeze(1).expand(-1, -1, *block), viewed(b, view).permute(order)
-            fusion.launch(self.kernel, [result], *operands, work=view.numel, **options)
-            return wrap(result._storage, out)
+            a, result = fusion.stored(a if is_ready else copied(viewed(a, given), wanted)), uninitialised(out)
+            operands = viewed(a, left), viewed(b, right)
+            fusion.launch(self.kernel, [viewed(result, target)], *operands, work=view.numel, **options)
+            return result
 
         return run
 

@@ -11,7 +11,7 @@ from torchless.core.routes.problems import Blocks, Matmul
 from torchless.core.tensor import Tensor, dtypes, empty, uninitialised, viewed
 from torchless.engine.backends.cpu.cpu_device import host
 from torchless.mappings.kernels.cpu import dequantising_gemv
-from torchless.mappings.kernels.cpu.dequantising_gemv import LONGEST_UNROLLED
+from torchless.mappings.kernels.cpu.dequantising_gemv import SHORT_RUN
 
 
 def _contiguous_dims(blocks: Blocks) -> list[int]:
@@ -20,6 +20,11 @@ def _contiguous_dims(blocks: Blocks) -> list[int]:
 
 class VectorGemv(Gemv):
     kernel = staticmethod(dequantising_gemv.dequantising_gemv)
+    most_rows = 8
+
+    def longest_run(self, problem: Matmul) -> int:
+        """The bytes in a register."""
+        return 4 * host.vector_lanes
 
     def innermost(self, blocks: Blocks) -> int:
         """A sum may take its terms in any order, so this is the longest along which the sources are contiguous."""
@@ -29,8 +34,8 @@ class VectorGemv(Gemv):
         if not super().supports(problem) or not _contiguous_dims(blocks_of(problem)):
             return False
         view, order, kept = self.arrangement(problem)
-        unrolled = [view.shape[dim] for dim in order[2:-1] if kept[dim] or view.shape[dim] <= LONGEST_UNROLLED]
-        return view.shape[order[-1]] >= 8 and math.prod(unrolled) <= 32 and max(unrolled, default=0) <= LONGEST_UNROLLED
+        columns = [view.shape[dim] for dim in order[2:-1] if kept[dim]]
+        return view.shape[order[-1]] >= 8 and math.prod(columns) <= 32 and max(columns, default=0) <= SHORT_RUN
 
 
 class InLongRuns(InSlices):

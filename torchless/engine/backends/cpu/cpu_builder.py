@@ -12,9 +12,9 @@ from tinygrad.renderer.llvmir import ldt
 from tinygrad.uop.ops import Ops
 
 from torchless.engine.backends.cpu import amx, heap_arrays
-from torchless.engine.codegen import llvm, lookups
+from torchless.engine.codegen import llvm
 from torchless.engine.codegen.builder import Blueprint, Builder, Index, Memory
-from torchless.engine.codegen.simd import VectorInstructions
+from torchless.engine.codegen.byte_vectors import ByteVectorInstructions
 from torchless.engine.codegen.source_edits import substituted
 
 # Negative positions among a kernel's sizes stand for addresses, which differ from one process to the next.
@@ -50,14 +50,15 @@ class CpuBuilder(Builder):
     """A launch covers a range of items, which the pool divides among its threads."""
 
     on_gpu = False
-    _instructions = VectorInstructions
-    _code: VectorInstructions
+    _instructions = ByteVectorInstructions
+    _code: ByteVectorInstructions
 
     def __init__(self, renderer: llvm.CpuRenderer) -> None:
         super().__init__(renderer, dtypes.int64)
         self.native_half, self.lanes, code = llvm.converts_half(), llvm.vector_lanes(), self._code
         self.join, self.split, self.shuffle, self.total = code.join, code.split, code.shuffle, code.total
         self.bf16_dot, self.int8_dot, self.int16_dot = code.bf16_dot, code.int8_dot, code.int16_dot
+        self.lane_numbers = code.lane_numbers
         self._first, self._end = self._scalar(998, dtypes.int64, "first"), self._scalar(999, dtypes.int64, "end")
 
     def _carrier(self, letter: str) -> DType:
@@ -88,13 +89,8 @@ class CpuBuilder(Builder):
     def plain_loop(self, count: Index) -> contextlib.AbstractContextManager[UOp]:
         return self.short_loop(count, "plain")
 
-    @contextlib.contextmanager
-    def vector_loop(self, count: int) -> Iterator[UOp]:
-        """Tables are read by permutes here, where a loop is known to vectorise."""
-        self._code.intrinsics = [lookups.NAME] * ("avx2" in llvm.cpu_features() and count >= self.lanes)
-        with self.short_loop(count, str(count)) as step:
-            yield step
-        self._code.intrinsics = ()
+    def vector_loop(self, count: int) -> contextlib.AbstractContextManager[UOp]:
+        return self.short_loop(count, str(count))
 
     def prefetch(self, memory: Memory, position: Index, far: bool = False) -> None:
         text = f"  call void @llvm.prefetch.p0(ptr {{0}}, i32 0, i32 {2 if far else 3}, i32 1)"
@@ -102,6 +98,9 @@ class CpuBuilder(Builder):
 
     def vector(self, memory: Memory, position: Index, lanes: int = 0) -> UOp:
         return self._code.load(memory.address(position), lanes or self.lanes)
+
+    def values(self, memory: Memory, position: Index, count: int) -> UOp:
+        return self._code.load(memory.address(position), count, memory.dtype)
 
     def store_vector(self, memory: Memory, position: Index, vector: UOp) -> None:
         self._code.emit(Ops.STORE, memory.address(position), self.settle(vector))
@@ -141,8 +140,6 @@ class CpuBuilder(Builder):
             self._statement(heap_arrays.MARK, *map(self.size, HEAP_ROUTINES))
         blueprint = super().finish(name)
         blueprint.source = _with_loop_hints(heap_arrays.moved(blueprint.source))
-        if lookups.NAME in blueprint.source:
-            blueprint.source += lookups.declarations(self.lanes)
         return blueprint
 
     def gemm(self, out: Matrix, left: Matrix, right: Matrix, sizes: Sequence[Index], keep: UOp | float = 0.0) -> None:
