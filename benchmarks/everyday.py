@@ -4,6 +4,7 @@ They need kornia, open_clip_torch, peft, spandrel, timm, torchaudio and torchvis
 """
 
 import io
+import itertools
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -28,7 +29,7 @@ def host(x: torch.Tensor) -> np.ndarray:
 
 
 def _mlp(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
-    layers = [layer for pair in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*pair), activation())]
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), activation())]
     return nn.Sequential(*layers[:-1])
 
 

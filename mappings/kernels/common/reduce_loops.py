@@ -21,7 +21,7 @@ _COMBINE: dict[str, Callable[[UOp, UOp], UOp]] = {
 }
 
 
-def _reversed_order(value: UOp) -> UOp:
+def reversed_order(value: UOp) -> UOp:
     return -value if dtypes.is_float(value.dtype) else ~value
 
 
@@ -54,7 +54,7 @@ def reduce(k: Kernel, out: Array, source: Array, divisor: UOp | None = None, *, 
     # A minimum of integers must not be written as `~max(~x)`, which Intel's OpenCL compiler has got wrong.
     reverses = kind == "min" and not dtypes.is_int(dtype)
     fold: Any = "max" if reverses else kind
-    flip = _reversed_order if reverses else lambda value: value
+    flip = reversed_order if reverses else lambda value: value
     is_reduced = [isinstance(stride, int) and stride == 0 for stride in out.strides]
     kept_shape = [size for size, reduced in zip(out.shape, is_reduced, strict=True) if not reduced]
     reduced_shape = [size for size, reduced in zip(out.shape, is_reduced, strict=True) if reduced] or [1]

@@ -162,3 +162,9 @@ def normalize_backward(
     value = gradient if weight is None else gradient * weight
     value = value - normalize(input, mean, scale, None, None) * slope
     return (value if centre is None else value - centre) * scale
+
+
+@pointwise(kinds="f", parameters=("momentum", "kept", "unbiasing"))
+def moving_average(average: UOp, latest: UOp, momentum: UOp, kept: UOp, unbiasing: UOp) -> UOp:
+    """`kept` is `1 - momentum`, before rounding."""
+    return average * kept + latest * unbiasing * momentum

@@ -17,17 +17,17 @@ from torchless.core.lazy.compiler_trials import make_plan
 from torchless.core.lazy.launch import start
 from torchless.core.lazy.observing import observers
 from torchless.core.lazy.plans import Positions
-from torchless.core.tensor import Tensor, devices, dtypes, uninitialised, wrap
+from torchless.core.tensor import Tensor, allocated, devices, dtypes, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, merge_dims, packed, strided
 from torchless.core.tensor.shape_caches import shape_cache
-from torchless.core.tensor.storage import Number, Pending, Reordered, Storage, View, conversion_step, with_copies
+from torchless.core.tensor.storage import Number, Pending, Reordered, Step, Storage, View, conversion_step, with_copies
 from torchless.engine import compiled
 from torchless.engine.environment import fork_safe_lock
 from torchless.engine.runtime.device import Launch
 from torchless.engine.runtime.memory_pool import Block
 from torchless.mappings.kernels.common.copy_loops import store
 
-_BULKY = 1 << 26  # bytes, from which a step is computed again rather than stored for a smaller result
+BULKY = 1 << 26  # bytes, from which a step is computed again rather than stored for a smaller result
 _FIRST = operator.itemgetter(0)
 _recent: collections.deque[weakref.ref[Storage]] = collections.deque()
 lock = fork_safe_lock()  # held from deciding what to fold until the kernel has read it
@@ -84,7 +84,7 @@ def _close_window() -> None:
 def _retire(reference: weakref.ref[Storage]) -> None:
     """Compute deferred work. A bulky step waits for its smaller readers, after which nothing may need it any more."""
     while (storage := reference()) is not None and type(storage.pending) is Pending:
-        compute(_smallest_reader(storage) if storage.nbytes > _BULKY else storage)
+        compute(_smallest_reader(storage) if storage.nbytes > BULKY else storage)
         del storage
 
 
@@ -123,12 +123,33 @@ Storage.materialise = materialise
 
 
 def _stored(storage: Storage, pending: Pending, layout: Layout) -> Tensor:
-    result = uninitialised(layout)
     pending.folded = False
-    if pending.widest > _BULKY and pending.widest > storage.nbytes:
+    if pending.free and layout is pending.layout and (result := _generated(pending)) is not None:
+        return result
+    result = uninitialised(layout)
+    if pending.widest > BULKY and pending.widest > storage.nbytes:
         may_fold_again(storage)
     _launch_folding(store, [result], [wrap(storage, pending.layout)], None, (len(layout.shape), None, ()))
     return result
+
+
+def _generated(pending: Pending) -> Tensor | None:
+    """The short way for a step on real numbers and positions alone, as of `zeros` and `arange`."""
+    entries, values = [], []
+    for first, second, *offset in pending.operands:
+        if first is not None if offset else second.is_complex:  # type: ignore[union-attr]
+            return None
+        entries.append(second)
+        values.append(offset[0] if offset else first)
+    start(_generating_plan(pending.step, pending.layout, *entries), result := allocated(pending.layout), *values)
+    return result
+
+
+@shape_cache
+def _generating_plan(step: Step, layout: Layout, *entries: Any) -> Launch:
+    operands = [Positions(entry) if isinstance(entry, Layout) else entry for entry in entries]
+    recipe = layout, *operands, (step, *range(1, len(entries) + 1))
+    return make_plan(store, recipe, ((0, None), (len(recipe) - 1, layout.shape)), len(layout.shape), None, ())
 
 
 def compute(storage: Storage) -> None:

@@ -46,6 +46,21 @@ def start_with_number(plan: Launch, new: Tensor, input: Tensor, number: Any) -> 
     plan(new._storage.block.handle, 0, block.handle, input._offset, number)  # type: ignore[union-attr]
 
 
+def start_copies(
+    plans: Sequence[Launch | None], new: Tensor, places: Sequence[Any], parts: Sequence[Tensor]
+) -> Sequence[int]:
+    """`start_unary` for each part, into the offset that ends its place. Returns the positions of those left to do."""
+    if observers or (target := new._storage.block) is None:
+        return range(len(parts))
+    handle, left = target.handle, []
+    for at, part in enumerate(parts):
+        if (plan := plans[at]) is not None and (block := part._storage.block) is not None:
+            plan(handle, places[at][1], block.handle, part._offset)
+        else:
+            left.append(at)
+    return left
+
+
 class Place(NamedTuple):
     """A tensor operand of a recorded launch. `slot` stands for whichever storage a replay will use."""
 

@@ -163,6 +163,8 @@ def _from_data(data: Any, dtype: dtypes.dtype | None, device: devices.device) ->
 
 def _converted(data: Tensor, dtype: Any, device: Any, copy: bool) -> Tensor:
     chosen = devices.selection.entered or devices.selection.default or devices.of_default_type is not devices.CPU
+    if device is None and dtype is None and not chosen and not copy:
+        return data
     place = data.device if device is None and not chosen else devices.resolve(device)
     return data.to(place, dtype, copy=copy)
 

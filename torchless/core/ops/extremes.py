@@ -14,10 +14,11 @@ from torchless.core.ops.elementwise import require_tensors
 from torchless.core.ops.reductions import total
 from torchless.core.primitives import return_types
 from torchless.core.primitives.pointwise import elementwise, unstored
-from torchless.core.primitives.reducing import kept_shape, positions_along, reduced, reduced_dims
+from torchless.core.primitives.reducing import by_rows, kept_shape, positions_along, reduced, reduced_dims
 from torchless.core.tensor import Tensor, dtypes
 from torchless.core.tensor.layout import Shape
 from torchless.mappings.kernels.common import reduce_loops
+from torchless.mappings.kernels.cpu import row_reductions
 
 _attains = elementwise(reduce_loops.attains)
 
@@ -68,7 +69,9 @@ def _shared_among_ties(gradient: Tensor, input: Tensor, result: Tensor, dims: Sh
     batching=over_dims,
 )
 def _located(input: Tensor, dims: Shape, kind: str, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """Along one dimension, or none. Finding the value and then its place makes two passes, but both vectorise."""
+    """Along one dimension, or none."""
+    if both := by_rows(row_reductions.locate, input, dims, keepdim, input._layout.dtype, dtypes.int64, kind=kind):
+        return both[0], both[1]
     values = reduced(kind, input, dims, input._layout.dtype, keepdim)
     if not dims:
         return values, input.new_zeros(input.shape, dtype=dtypes.int64)

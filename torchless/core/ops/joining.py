@@ -17,7 +17,7 @@ from torchless.core.forms.registry import op, op_family
 from torchless.core.lazy import fusion, launch
 from torchless.core.lazy.reordering import stored_order
 from torchless.core.ops.reshaping import at_least, meshgrid
-from torchless.core.ops.views import select, unsqueeze
+from torchless.core.ops.views import select
 from torchless.core.primitives.padding import padded
 from torchless.core.primitives.pointwise import relaid
 from torchless.core.tensor import (
@@ -32,8 +32,7 @@ from torchless.core.tensor import (
     wrap,
 )
 from torchless.core.tensor.layout import SEQUENCES, Layout, packed, wrap_dim
-from torchless.core.tensor.shape_caches import shape_cache
-from torchless.engine.runtime.device import Launch
+from torchless.core.tensor.shape_caches import charge, shape_cache
 from torchless.mappings.kernels.common.copy_loops import store
 
 
@@ -46,6 +45,13 @@ def _checked(name: str, tensors: Any) -> Sequence[Tensor]:
     if not tensors:
         raise (ValueError if name == "cat" else RuntimeError)(f"{name} expects a non-empty list of Tensors")
     return tensors
+
+
+def _layouts(name: str, tensors: Any) -> list[Layout]:
+    found = [each._layout for each in tensors if isinstance(each, Tensor)] if isinstance(tensors, SEQUENCES) else []
+    if not found or len(found) < len(tensors):
+        _checked(name, tensors)
+    return found
 
 
 @shape_cache
@@ -83,8 +89,34 @@ def _joined(dim: int, *parts: Layout) -> tuple[Layout, int, list[tuple[Layout, i
 
 
 @shape_cache
-def _copy_plan(window: Layout, part: Layout) -> Launch | None:
-    return fusion.stored_plan(store, window, part, batch=len(window.shape), work=None)
+def _copies(dim: int, stacks: bool, *parts: Layout) -> tuple[Layout, list[tuple[Layout, int] | None], list[Any]]:
+    """The result; each part's window and its offset; and room for the plan that copies each part."""
+    for position, part in enumerate(parts if stacks else ()):
+        if part.shape != parts[0].shape:
+            raise RuntimeError(
+                f"stack expects each tensor to be equal size, but got {list(parts[0].shape)} at entry 0 and "
+                f"{list(part.shape)} at entry {position}"
+            )
+    charge(len(parts) // 4)
+    layout, dim, windows = _joined(dim, *[strides.unsqueezed(part, dim) if stacks else part for part in parts])
+    step = layout.strides[dim]
+    places = [at and (strides.dropped(at[0], dim) if stacks else at[0], at[1] * step) for at in windows]
+    return layout, places, [None] * len(parts)
+
+
+def _concatenated(tensors: Sequence[Tensor], layout: Layout, places: Sequence[Any], plans: list[Any]) -> Tensor:
+    result = allocated(layout) if layout.backend else uninitialised(layout)
+    for at in launch.start_copies(plans, result, places, tensors):
+        if place := places[at]:
+            tensor, rank = tensors[at], len(place[0].shape)
+            if tensor._storage.block and (
+                plan := fusion.stored_plan(store, place[0], tensor._layout, batch=rank, work=None)
+            ):
+                plans[at] = plan
+                launch.start(plan, wrap(result._storage, *place), tensor)
+            else:
+                fusion.launch(store, [wrap(result._storage, *place)], tensor, batch=rank)
+    return result
 
 
 def _part_of(gradient: Tensor, dim: int, window: tuple[Layout, int] | None) -> Tensor:
@@ -92,7 +124,7 @@ def _part_of(gradient: Tensor, dim: int, window: tuple[Layout, int] | None) -> T
 
 
 def _record_cat(result: Tensor, tensors: Sequence[Tensor], dim: int) -> None:
-    windows = _joined(dim, *[tensor._layout for tensor in tensors])[2]
+    _, dim, windows = _joined(dim, *[tensor._layout for tensor in tensors])
     graph.record(result, "Cat", *[(tensor, _part_of, dim, at) for tensor, at in zip(tensors, windows, strict=True)])
 
 
@@ -112,24 +144,18 @@ def _cat_each(call: Function, batch: Batch, tensors: Sequence[Tensor], dim: int)
 @autocast(cpu="widest")
 @inline_primitive("cat.default", backward=_record_cat, forward=_join_tangents, batching=_cat_each)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    layout, dim, windows = _joined(dim, *[tensor._layout for tensor in _checked("cat", tensors)])
-    if math_bits.in_use and math_bits.found_in(tensors):
+    if math_bits.in_use and math_bits.found_in(_checked("cat", tensors)):
         tensors = math_bits.resolved(list(tensors))
+    layout, places, plans = _copies(dim, False, *_layouts("cat", tensors))
     if active and intercepts(tensors):
-        return dispatch(cat.primitive, (tensors, dim), {})
+        return dispatch(cat.primitive, (tensors, wrap_dim(dim, len(layout.shape)) if any(places) else 0), {})
     if len(layout.shape) == 4 and (order := stored_order(tensors)) and not graph.tracking(*tensors):
         stored = uninitialised(packed(layout.shape, layout.dtype, layout.device, order))
-        for tensor, window in zip(tensors, windows):
+        for tensor, window in zip(tensors, _joined(dim, *_layouts("cat", tensors))[2]):
             if window:
                 fusion.launch(store, [stored.narrow(dim, window[1], tensor.shape[dim])], tensor, batch=4)
         return relaid(stored, layout)
-    result, step = allocated(layout) if layout.backend else uninitialised(layout), layout.strides[dim]
-    target = result._storage
-    for tensor, window in zip(tensors, windows):
-        if window and tensor._storage.block and (plan := _copy_plan(window[0], tensor._layout)):
-            launch.start(plan, wrap(target, window[0], window[1] * step), tensor)
-        elif window:
-            fusion.launch(store, [wrap(target, window[0], window[1] * step)], tensor, batch=len(layout.shape))
+    result = _concatenated(tensors, layout, places, plans)
     if graph.tracking(*tensors):
         _record_cat(result, tensors, dim)
     return result
@@ -147,19 +173,14 @@ def _stack_each(call: Function, batch: Batch, tensors: Sequence[Tensor], dim: in
 @autocast(cpu="widest")
 @inline_primitive("stack", backward=_record_stack, forward=_join_tangents, batching=_stack_each)
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    shape = _checked("stack", tensors)[0]._layout.shape
-    for position, tensor in enumerate(tensors):
-        if tensor._layout.shape != shape:
-            raise RuntimeError(
-                f"stack expects each tensor to be equal size, but got {list(shape)} at entry 0 and "
-                f"{list(tensor.shape)} at entry {position}"
-            )
+    if math_bits.in_use and math_bits.found_in(_checked("stack", tensors)):
+        tensors = math_bits.resolved(list(tensors))
+    copies = _copies(dim, True, *_layouts("stack", tensors))
     if active and intercepts(tensors):
         return dispatch(stack.primitive, (tensors, dim), {})
-    if not graph.tracking(*tensors):
-        return cat([unsqueeze(tensor, dim) for tensor in tensors], dim)
-    result = cat([unsqueeze(graph.alias(tensor), dim) for tensor in tensors], dim)
-    _record_stack(result, tensors, dim)
+    result = _concatenated(tensors, *copies)
+    if graph.tracking(*tensors):
+        _record_stack(result, tensors, dim)
     return result
 
 

@@ -20,6 +20,9 @@ from torchless.core.forms.registry import op, op_family
 from torchless.core.ops import creation, sampling
 from torchless.core.primitives import writing
 from torchless.core.primitives.checks import require_floats
+from torchless.core.primitives.pointwise import elementwise
+from torchless.core.primitives.reducing import reduced
+from torchless.core.primitives.transfer import to_array
 from torchless.core.random import rejection
 from torchless.core.random.generator import stream_for
 from torchless.core.random.philox import Philox
@@ -27,7 +30,9 @@ from torchless.core.random.twister import Twister
 from torchless.core.tensor import Tensor, dtypes, empty, memory_formats, uninitialised
 from torchless.core.tensor.layout import Shape, broadcast_shapes
 from torchless.core.tensor.limits import finfo
+from torchless.mappings.elementwise import variates
 
+_as_weight = elementwise(variates.as_weight)
 _REJECTION_CHUNK = 1 << 15  # samples at a time, which bounds the temporaries
 _RESERVED_WORDS = {"poisson": 20, "binomial": 42, "standard_gamma": 10, "dirichlet": 10}  # by PyTorch's CUDA kernels
 
@@ -179,11 +184,11 @@ def _bernoulli_function(
 
 
 def _require_distributions(weights: Tensor) -> None:
-    least, most = weights.amin(-1), weights.amax(-1)
-    if not ((least >= 0) & (most < math.inf) & (most > 0)).all():
-        if (least == most).any() and (least >= 0).all() and (most < math.inf).all():
-            raise RuntimeError("invalid multinomial distribution (sum of probabilities <= 0)")
+    largest = to_array(reduced("max", _as_weight(weights), (weights.ndim - 1,), dtypes.opmath(weights.dtype)))
+    if np.count_nonzero(largest == math.inf):
         raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
+    if np.count_nonzero(largest) < largest.size:
+        raise RuntimeError("invalid multinomial distribution (sum of probabilities <= 0)")
 
 
 def _choose_for_each(call: Function, batch: batching.Batch, input: Tensor, *args: Any, **kwargs: Any) -> Any:

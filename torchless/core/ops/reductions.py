@@ -14,9 +14,10 @@ from torchless.core.forms.registry import op, op_family
 from torchless.core.ops.scans import accumulated, product_before, scanned
 from torchless.core.ops.views import unsafe_view
 from torchless.core.primitives.pointwise import unstored
-from torchless.core.primitives.reducing import count_over, kept_shape, reduced, reduced_dims
+from torchless.core.primitives.reducing import LONGEST_PLAIN_SUM, by_rows, count_over, kept_shape, reduced, reduced_dims
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
 from torchless.core.tensor.layout import Shape, sizes_of
+from torchless.mappings.kernels.cpu import row_reductions
 
 
 def _total_in_aten(input: Tensor, dims: Shape, dtype: dtypes.dtype, keepdim: bool, divisor: float | None = None) -> Any:
@@ -166,6 +167,9 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     batching=over_dims,
 )
 def _logsumexp(source: Tensor, dims: Shape, keepdim: bool) -> Tensor:
+    is_plain = source._layout.dtype.is_floating_point and count_over(source, dims) <= LONGEST_PLAIN_SUM
+    if is_plain and (found := by_rows(row_reductions.logsumexp, source, dims, keepdim, source._layout.dtype)):
+        return found[0]
     values = unstored(source, dtypes.opmath(source.dtype))
     top = reduced("max", values, dims, values.dtype.to_real())
     top = top.where(top.abs() < math.inf, 0)

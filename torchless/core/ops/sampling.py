@@ -17,6 +17,7 @@ from torchless.core.lazy import fusion
 from torchless.core.lazy.observing import observers
 from torchless.core.primitives import writing
 from torchless.core.primitives.checks import require_floats
+from torchless.core.primitives.pointwise import elementwise
 from torchless.core.random.generator import Generator, draws_on_cpu, stream_for
 from torchless.core.random.stream import WIDE_SPAN, Stream
 from torchless.core.random.twister import Twister
@@ -24,7 +25,9 @@ from torchless.core.tensor import Tensor, devices, dtypes, empty, memory_formats
 from torchless.core.tensor.dtypes import dtype as DType
 from torchless.core.tensor.layout import packed
 from torchless.core.tensor.limits import finfo, largest
+from torchless.mappings.elementwise import variates
 
+_exponential = elementwise(variates.exponential)
 _FLOAT32, _INT64 = struct.Struct("f"), struct.Struct("q")
 _MANTISSA_BITS = {dtypes.float16: 11, dtypes.bfloat16: 8, dtypes.float32: 24, dtypes.float64: 53}
 _UNITS = 1 << 16  # that the CPU draws at a time, since each takes eight bytes
@@ -133,7 +136,7 @@ def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Any = None) ->
         raise RuntimeError(f"exponential_ expects lambda > 0.0, but found lambda={lambd}")
     require_floats("exponential_", input.dtype)
     if draws_on_cpu(input.device):
-        return _transformed(input, generator, lambda units: (-units).log1p() / -lambd)
+        return _transformed(input, generator, lambda units: _exponential(units, float(lambd)))
     # A unit of 1 would give 0, by which `multinomial` must not divide.
     return _transformed(input, generator, lambda units: units.clamp(max=1 - finfo(units.dtype).eps / 2).log() / -lambd)
 

@@ -17,6 +17,8 @@ from torchless.core.tensor import Tensor, dtypes, empty
 from torchless.core.tensor.layout import wrap_dim
 from torchless.mappings.kernels.common import row_statistics
 
+_WORTH_TRANSPOSING = 1 << 13  # values, since the CPU vectorises only rows whose values are neighbours
+
 
 def _in_aten(input: Tensor, dim: int, logarithm: bool = False, masked_rows_are_zero: bool = False) -> Any:
     if masked_rows_are_zero:
@@ -43,10 +45,15 @@ def _tangent(
 def row_softmax(input: Tensor, dim: int, logarithm: bool = False, masked_rows_are_zero: bool = False) -> Tensor:
     require_floats("softmax", input.dtype)
     dim = wrap_dim(dim, input.ndim)
-    result = empty(input._layout.shape, input.dtype, input.device)
-    out, source = result, input
-    width = math.prod(input._layout.shape[dim + 1 :])
-    if width >= 16 and input.is_cpu and input._layout.contiguous and input.numel() and not masked_rows_are_zero:
+    layout, width = input._layout, math.prod(input._layout.shape[dim + 1 :])
+    is_across = width >= 16 and layout.contiguous and not masked_rows_are_zero
+    is_large = input.is_cpu and layout.numel >= _WORTH_TRANSPOSING and layout.shape[dim] >= 16
+    if is_large and not is_across and (width > 1 or layout.strides[dim] > 1):
+        rows = row_softmax(input.movedim(dim, -1).contiguous(), -1, logarithm, masked_rows_are_zero)
+        return rows.movedim(-1, dim).contiguous().detach()
+    out = result = empty(layout.shape, layout.dtype, layout.device)
+    source = input
+    if is_across and input.is_cpu and layout.numel:
         out, source = (tensor.view(-1, input.shape[dim], width) for tensor in (result, input))
         fusion.materialise(input._storage)
         fusion.launch(row_statistics.softmax_across, [out], source, work=4 * out.numel(), logarithm=logarithm)

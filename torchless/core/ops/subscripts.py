@@ -192,9 +192,10 @@ def _selection(layout: Layout, dims: Shape, *index_shapes: Shape) -> Selection:
 
 @op("Tensor.__getitem__")
 def getitem(input: Tensor, index: Any) -> Tensor:
-    if type(index) is int and input._layout.shape:
-        layout, skipped = select_layout(input._layout, 0, index)
-        return view_of(input, layout, input._offset + skipped, select, 0, index)
+    if type(index) is int and (shape := (layout := input._layout).shape) and 0 <= index < shape[0]:
+        return view_of(input, strides.dropped(layout, 0), input._offset + index * layout.strides[0], select, 0, index)
+    if type(index) is int and shape:
+        return select(input, 0, index)
     view, indices = _apply_basic(input, index)
     if not indices:
         return view
@@ -214,6 +215,11 @@ def setitem(input: Tensor, index: Any, value: Any) -> None:
     if not isinstance(value, Tensor) and dtypes.of_number(type(value)) is None:
         raise TypeError(f"can't assign a {type(value).__name__} to a {input.dtype} tensor")
     layout = input._layout
+    if type(index) is int and isinstance(value, Tensor) and layout.shape[1:] == value._layout.shape and layout.shape:
+        is_plain = not active and value._storage is not input._storage and value._layout.device is layout.device
+        if is_plain:  # as a loop fills a buffer
+            writing.write(getitem(input, index), value)
+            return
     if layout.dtype.itemsize == 2 and layout.dtype.is_floating_point and not isinstance(value, Tensor):
         value = filled(value, packed((), layout.dtype, layout.device))  # PyTorch lets it overflow to infinity
     view, indices = _apply_basic(input, index)

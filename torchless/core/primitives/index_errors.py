@@ -10,7 +10,8 @@ import numpy as np
 from torchless.core.lazy import fusion, observing
 from torchless.core.lazy.observing import observers
 from torchless.core.primitives import transfer
-from torchless.core.tensor import devices
+from torchless.core.tensor import Tensor, devices, dtypes, wrap
+from torchless.core.tensor.layout import packed
 from torchless.core.tensor.storage import Storage
 
 _MESSAGE = "index {} is out of bounds for dimension with size {}"
@@ -28,6 +29,7 @@ class Record:
         self._unread = False
         with observing.paused():
             self.storage = Storage(devices.backend(device), 24)
+            self._tensor = wrap(self.storage, packed((3,), dtypes.int64, device))
             if self.storage.backend is not None:
                 self._block = fusion.expose(self.storage)
                 self.storage.backend.memory.disown(self._block)  # it is none of the program's memory
@@ -36,6 +38,12 @@ class Record:
 
     def _clear(self) -> None:
         self.storage.backend.upload(self._block, np.zeros(24, np.uint8))  # type: ignore[union-attr]
+
+    def as_output(self) -> Tensor:
+        """For the launch that comes next."""
+        if observers:
+            fusion.writable(self.storage)
+        return self._tensor
 
     def after_launch(self, error: type[Exception], message: str = _MESSAGE) -> None:
         """On the CPU, `message` gets the index and the size."""

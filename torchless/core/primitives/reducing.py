@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torchless.core.lazy import fusion
@@ -11,10 +13,14 @@ from torchless.core.primitives.pointwise import filled, positions
 from torchless.core.tensor import Tensor, allocated, devices, dtypes, empty, uninitialised, viewed, wrap
 from torchless.core.tensor.layout import Layout, Shape, packed, strided, wrap_dims
 from torchless.core.tensor.shape_caches import shape_cache
-from torchless.core.tensor.strides import replaced
+from torchless.core.tensor.strides import permuted, replaced
 from torchless.engine.runtime.device import Launch
 from torchless.mappings.kernels.common import reduce_loops
+from torchless.mappings.kernels.cpu import row_reductions
 
+LONGEST_PLAIN_SUM = 1 << 14  # values that the CPU adds accurately in one stage
+_SIDE_BY_SIDE = 32  # short rows, which a first stage takes as one long row
+_CACHED = 1 << 12  # values, which may be read in any order
 _ENOUGH_RESULTS = 1 << 14  # to keep a GPU busy with one thread or block for each
 
 
@@ -47,11 +53,25 @@ class _Geometry(NamedTuple):
     part: int  # how many of them a first stage should combine; 0 if one stage is best
 
 
+def _has_few_columns(layout: Layout, dims: Shape) -> bool:
+    """Whether many short rows, one after another, are reduced to one row. That would leave vectors mostly empty."""
+    inner_first = [dim for dim in reversed(layout.order()) if layout.shape[dim] > 1]
+    width = math.prod(layout.shape[dim] for dim in itertools.takewhile(lambda dim: dim not in dims, inner_first))
+    rows = next((dim for dim in inner_first if dim in dims), None)
+    return (
+        1 < width < 16
+        and rows is not None
+        and layout.shape[rows] >= 256
+        and layout.strides[rows] == width
+        and layout.numel > 8 * _CACHED
+    )
+
+
 def _part(kind: str, layout: Layout, dims: Shape, dtype: dtypes.dtype, count: int) -> int:
     results, rounds = layout.numel // count, kind == "sum" and dtype._kind in "fc"
     if layout.device is devices.CPU:
-        longest = 1 << 14 if rounds else 1 << 18 if results < 16 else count
-        return 2048 if count > longest else 0
+        longest = LONGEST_PLAIN_SUM if rounds else 1 << 18 if results < 16 else count
+        return _SIDE_BY_SIDE if _has_few_columns(layout, dims) else 2048 if count > longest else 0
     innermost = min((dim for dim, size in enumerate(layout.shape) if size > 1), key=layout.strides.__getitem__)
     part = 2048 if innermost in dims else 128  # a block shares a row; a column has one thread
     return part if count > (4 if results < _ENOUGH_RESULTS else 32) * part else 0
@@ -60,12 +80,12 @@ def _part(kind: str, layout: Layout, dims: Shape, dtype: dtypes.dtype, count: in
 @shape_cache
 def _geometry(kind: str, layout: Layout, dims: Shape, dtype: dtypes.dtype, keepdim: bool) -> _Geometry:
     kept = packed(kept_shape(layout.shape, dims), dtype, layout.device)
-    strides = tuple(0 if dim in dims else stride for dim, stride in enumerate(kept.strides))
+    steps = tuple(0 if dim in dims else stride for dim, stride in enumerate(kept.strides))
     remaining = tuple(size for dim, size in enumerate(layout.shape) if dim not in dims)
     count = math.prod(layout.shape[dim] for dim in dims)
     result = kept if keepdim else packed(remaining, dtype, layout.device)
     part = _part(kind, layout, dims, dtype, count) if layout.numel > 1 and layout.backend is not None else 0
-    return _Geometry(result, strided(layout.shape, strides, dtype, layout.device), count, part)
+    return _Geometry(result, strided(layout.shape, steps, dtype, layout.device), count, part)
 
 
 def reduced(
@@ -118,14 +138,42 @@ def _cut(layout: Layout, dims: Shape, part: int) -> tuple[Layout, int, Shape]:
 def _partial_results(kind: str, input: Tensor, dims: Shape, dtype: dtypes.dtype, part: int) -> Tensor:
     layout, precise = input._layout, dtypes.opmath(dtype)
     body, cut, inside = _cut(layout, dims, part)
-    parts, length = body.shape[cut : cut + 2]
-    partial = reduced(kind, viewed(input, body), (cut + 1, *[dim + (dim > cut) for dim in inside]), precise)
-    partial = viewed(partial, replaced(partial._layout, cut + 1, 1))
-    if not (rest := layout.shape[cut] - parts * length):
+    combined = cut + (part != _SIDE_BY_SIDE)  # each part's values, or else those at one place in all parts
+    partial = reduced(kind, viewed(input, body), (combined, *[dim + (dim > cut) for dim in inside]), precise)
+    partial = viewed(partial, replaced(partial._layout, combined, 1))
+    parts, covered = partial._layout.shape[cut], body.shape[cut] * body.shape[cut + 1]
+    if not (rest := layout.shape[cut] - covered):
         return partial
     input = input.detach()
     fusion.may_fold_again(input._storage)
     joined = empty(tuple(size + (dim == cut) for dim, size in enumerate(partial.shape)), precise, layout.device)
     joined.narrow(cut, 0, parts).copy_(partial)
-    joined.narrow(cut, parts, 1).copy_(reduced(kind, input.narrow(cut, parts * length, rest), (cut, *inside), precise))
+    joined.narrow(cut, parts, 1).copy_(reduced(kind, input.narrow(cut, covered, rest), (cut, *inside), precise))
     return joined
+
+
+def by_rows(
+    kernel: Callable[..., None], input: Tensor, dims: Shape, keepdim: bool, *results: dtypes.dtype, **options: Any
+) -> list[Tensor] | None:
+    """The results of one of `row_reductions`' kernels, or None where that would not pay. Autograd is not told."""
+    if input._storage.pending and input._layout.nbytes > fusion.BULKY:
+        return None
+    if (found := _row_plan(kernel, input._layout, dims, keepdim, *results, **options)) is None:
+        return None
+    start(found[0], *(outs := [*map(allocated, found[1])]), input)
+    return outs
+
+
+@shape_cache
+def _row_plan(
+    kernel: Callable[..., None], layout: Layout, dims: Shape, keepdim: bool, *results: dtypes.dtype, **options: Any
+) -> tuple[Launch, list[Layout]] | None:
+    if layout.device is not devices.CPU or len(dims) != 1 or not layout.numel:
+        return None
+    if layout.shape[dims[0]] > row_reductions.LONGEST or (layout.strides[dims[0]] != 1 and layout.numel > _CACHED):
+        return None
+    rows = permuted(layout, (*(dim for dim in range(len(layout.shape)) if dim not in dims), *dims))
+    outs = [packed(rows.shape[:-1], dtype, layout.device) for dtype in results]
+    plan = fusion.stored_plan(kernel, *outs, rows, batch=len(rows.shape) - 1, work=2 * layout.numel, **options)
+    assert plan is not None
+    return plan, [packed(kept_shape(layout.shape, dims), out.dtype, out.device) if keepdim else out for out in outs]

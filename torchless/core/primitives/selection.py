@@ -16,11 +16,12 @@ from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.dispatch.traits import traits
 from torchless.core.lazy import fusion
+from torchless.core.lazy.launch import start
 from torchless.core.lazy.plans import computes
 from torchless.core.primitives import atomic_sums, index_errors, settings, writing
 from torchless.core.primitives.pointwise import copied, filled
 from torchless.core.primitives.transfer import from_array, to_array
-from torchless.core.tensor import Tensor, devices, dtypes, empty, math_bits, uninitialised, wrap
+from torchless.core.tensor import Tensor, allocated, devices, dtypes, empty, math_bits, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, Shape, expanded, packed, result_order, strided
 from torchless.core.tensor.shape_caches import shape_cache
 from torchless.mappings.kernels.common import gather_scatter
@@ -98,11 +99,20 @@ def _broadcast(selection: Selection, index: Layout) -> Layout:
     return index.restrided(selection.shape, leading.strides + (0,) * selection.trailing)
 
 
-@shape_cache
 def _layout_like_operands(selection: Selection, tensor: Layout, *indices: Layout) -> Layout:
     steps = [0 if dim is None else tensor.strides[dim] for dim in selection.follows]
     operands = [tensor.restrided(selection.shape, steps), *(_broadcast(selection, index) for index in indices)]
     return packed(selection.shape, tensor.dtype, tensor.device, result_order(operands))
+
+
+@shape_cache
+def _gathering(selection: Selection, keeps_order: bool, tensor: Layout, *indices: Layout) -> tuple[Layout, Any]:
+    """The result's layout, and the plan unless there is nothing to run."""
+    result = packed(selection.shape, tensor.dtype, tensor.device)
+    result = _layout_like_operands(selection, tensor, *indices) if keeps_order else result
+    values, source, fault, places = _layouts(selection, _bits(tensor.dtype), result, tensor, *indices)
+    options: dict[str, Any] = {"batch": len(selection.shape), "work": values.numel, "wraps": selection.wraps}
+    return result, fusion.stored_plan(gather_scatter.gather, values, fault, source, *places, **options)
 
 
 def stored(tensor: Tensor, layout: Layout) -> Tensor:
@@ -129,17 +139,11 @@ def _read_each(
 @primitive(spelling=_read_in_aten, forward=forward.linear, batching=_read_each)
 def read(input: Tensor, selection: Selection, *indices: Tensor, keeps_order: bool = False) -> Tensor:
     """The selected values: contiguous, or with `keeps_order` laid out as an elementwise result would be."""
-    layout, index_layouts = input._layout, [index._layout for index in indices]
-    if keeps_order:
-        result = uninitialised(_layout_like_operands(selection, layout, *index_layouts))
-    else:
-        result = empty(selection.shape, layout.dtype, layout.device)
-    layouts = _layouts(selection, _bits(layout.dtype), result._layout, layout, *index_layouts)
-    record = index_errors.record_for(layout.device)
-    outputs = [wrap(result._storage, layouts.values), wrap(record.storage, layouts.fault)]
-    source, places = stored(input, layouts.tensor), map(stored, indices, layouts.indices)
-    batch, work = len(selection.shape), layouts.values.numel
-    fusion.launch(gather_scatter.gather, outputs, source, *places, batch=batch, work=work, wraps=selection.wraps)
+    layout, plan = _gathering(selection, keeps_order, input._layout, *[index._layout for index in indices])
+    if plan is None:
+        return uninitialised(layout)
+    record, result = index_errors.record_for(layout.device), allocated(layout)
+    start(plan, result, record.as_output(), input, *indices)
     record.after_launch(selection.error)
     return result
 

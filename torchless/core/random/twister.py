@@ -15,7 +15,7 @@ from torchless.core.lazy.launch import start as start_plan
 from torchless.core.primitives.pointwise import positions
 from torchless.core.primitives.transfer import as_array, from_array, to_array
 from torchless.core.random.stream import Stream, as_stored
-from torchless.core.tensor import Tensor, devices, dtypes, empty, wrap
+from torchless.core.tensor import Tensor, allocated, devices, dtypes, empty, wrap
 from torchless.core.tensor.dtypes import dtype as DType
 from torchless.core.tensor.layout import packed
 from torchless.core.tensor.storage import borrow
@@ -35,7 +35,7 @@ _drawing = fork_safe_lock()  # or values that one thread has drawn could be draw
 
 def _vectorised(count: int, dtype: DType, draw: Callable[[int], np.ndarray]) -> Tensor:
     """`draw` returns values as they are stored."""
-    result = empty((count,), dtype, devices.CPU)
+    result = allocated(packed((count,), dtype, devices.CPU))
     target = as_array(result)
     for start in range(0, len(target), _CHUNK):
         target[start : start + _CHUNK] = draw(min(_CHUNK, len(target) - start))
@@ -115,8 +115,8 @@ class Twister(Stream):
                 self._twisted(2 * used)
 
     def double(self) -> float:
-        high, low = self._words(2).tolist()
-        return float((high << 32 | low) % 2**53 * 2.0**-53)
+        with _drawing:
+            return float(((word := self._source.random_raw)() << 32 | word()) % 2**53 * 2.0**-53)
 
     def one_normal(self) -> float:
         """Each pair of uniform values gives two, and the second is kept for the next call."""
@@ -139,6 +139,8 @@ class Twister(Stream):
 
     def uniform(self, count: int, dtype: DType, low: float = 0.0, high: float = 1.0) -> Tensor:
         units, real = (self.doubles, np.float64) if dtype is dtypes.float64 else (self.singles, np.float32)
+        if count < _FEWEST_BY_KERNEL and (low, high) == (0, 1) and dtype.itemsize >= 4:
+            return from_array(units(count))
         start, width = np.float64(real(low)), np.float64(real(high) - real(low))
         if count >= _FEWEST_BY_KERNEL:
             result = empty((count,), dtype, devices.CPU)

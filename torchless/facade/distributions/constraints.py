@@ -64,7 +64,7 @@ class _IndependentConstraint(Constraint):
 
 class _Real(Constraint):
     def check(self, value: Tensor) -> Tensor:
-        return ~value.isnan()
+        return value == value
 
 
 class _Boolean(Constraint):
@@ -115,6 +115,10 @@ class _HalfOpenInterval(_Interval):
         return (value >= self.lower_bound) & (value < self.upper_bound)
 
 
+def _if_whole(value: Tensor, is_inside: Tensor) -> Tensor:
+    return (value % 1 == 0) & is_inside if value.is_floating_point() else is_inside
+
+
 class _IntegerInterval(Constraint):
     is_discrete = True
 
@@ -122,7 +126,7 @@ class _IntegerInterval(Constraint):
         self.lower_bound, self.upper_bound = lower_bound, upper_bound
 
     def check(self, value: Tensor) -> Tensor:
-        return (value % 1 == 0) & _Interval(self.lower_bound, self.upper_bound).check(value)
+        return _if_whole(value, (value >= self.lower_bound) & (value <= self.upper_bound))
 
 
 class _IntegerGreaterThan(Constraint):
@@ -132,7 +136,7 @@ class _IntegerGreaterThan(Constraint):
         self.lower_bound = lower_bound
 
     def check(self, value: Tensor) -> Tensor:
-        return (value % 1 == 0) & (value >= self.lower_bound)
+        return _if_whole(value, value >= self.lower_bound)
 
 
 class _Simplex(Constraint):

@@ -31,7 +31,7 @@ class Distribution:
                 self._require(constraint, torch.as_tensor(getattr(self, name)), f"parameter {name}")
 
     def _require(self, constraint: constraints.Constraint, value: Tensor, role: str) -> None:
-        if not value.is_meta and not constraint.check(value).all():
+        if not value.is_meta and not (holds.all() if (holds := constraint.check(value)).ndim else holds):
             raise ValueError(
                 f"Expected {role} (Tensor of shape {tuple(value.shape)}) of distribution {type(self).__name__} "
                 f"to satisfy the constraint {constraint!r}, but found invalid values:\n{value}"

@@ -15,7 +15,9 @@ from torchless.core.primitives.checks import require_floats
 from torchless.core.primitives.pointwise import elementwise, unstored
 from torchless.core.primitives.reducing import count_over
 from torchless.core.tensor import Tensor, dtypes
-from torchless.mappings.kernels.common import reduce_loops
+from torchless.mappings.kernels.common import reduce_loops, row_statistics
+
+_moving_average = elementwise(row_statistics.moving_average)
 
 
 def _standardize(
@@ -63,8 +65,8 @@ def _standardize(
         count = math.prod(input.shape[dim] for dim in dims)
         for average, latest, unbiasing in zip(running, observed, (1, count / max(count - 1, 1)), strict=True):
             if average is not None:
-                latest = latest.flatten(1).mean(0) * unbiasing
-                average.data.copy_(widened(average.data) * (1 - momentum) + latest * momentum)
+                latest = latest.flatten(1).mean(0) if len(latest) > 1 else latest.view(-1)
+                (average := average.data).copy_(_moving_average(average, latest, momentum, 1 - momentum, unbiasing))
     elif running_mean is None or running_var is None:
         raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
     else:
