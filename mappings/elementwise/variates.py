@@ -11,7 +11,7 @@ from torchless.mappings.language.declare import pointwise
 @pointwise(kinds="f", differentiable=False)
 def as_weight(input: UOp) -> UOp:
     """Infinity stands for all that cannot weigh a category."""
-    return (input >= 0).where(input, math.inf)
+    return ((input > 0) | input.eq(0)).where(input, math.inf)
 
 
 @pointwise(kinds="f", differentiable=False)

@@ -181,3 +181,22 @@ def test_meta_tensors_get_shapes(expect):
     x, index = cube("meta"), INDEX.to("meta")
     results = [x[:, index], x.index_add(1, index, x), torch.cat([x, x]), x.flip(0).tril(), x.topk(2).indices]
     expect([(list(result.shape), result.dtype, result.device.type) for result in results])
+
+
+def test_joining_again_with_parts_in_other_places(device, expect):
+    """The second time, plans are known."""
+    for _ in range(2):
+        rows = torch.randn(6, 2, 3).to(device)
+        parts = [rows[4], rows[1].double(), torch.ones(2, 3, device=device), rows[0, :, :1].expand(2, 3), rows[4]]
+        expect([torch.stack(parts, -1), torch.stack(parts, 1), torch.cat([*parts, rows.new_empty(0)], -1)])
+        expect(torch.stack([rows[0, 0, 0], rows[3, 1, 2]]))
+    expect.raises(lambda: torch.stack(parts, 3))
+    expect.raises(lambda: torch.stack([rows[0], rows[0, :1]]))
+
+
+def test_filling_a_buffer_row_by_row(expect):
+    buffer, value = torch.zeros(3, 2), torch.randn(2, dtype=torch.float64, requires_grad=True)
+    buffer[0], buffer[-1] = value, value * 2
+    buffer[1] = buffer[0]
+    expect([buffer, torch.autograd.grad(buffer.sum(), value)])
+    expect.raises(lambda: buffer.__setitem__(3, value))

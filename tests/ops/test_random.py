@@ -191,3 +191,8 @@ def test_single_values_as_transforms_draw_them(expect):
     earlier = row.expand(4000, 3) + 1
     row[1].uniform_(-0.3, 1.7), counts[2:].random_(-5, 1000)
     expect([row, counts, earlier[0], row._version, torch.randperm(5), torch.randperm(1), torch.rand(1)])
+
+
+@pytest.mark.parametrize("weights", [[1.0, -1.0], [1.0, float("inf")], [0.0, -0.0], [[1.0, 2.0], [0.0, 0.0]]], ids=str)
+def test_weights_that_are_no_distribution(weights, expect):
+    expect.raises(lambda: torch.tensor(weights).multinomial(1))

@@ -210,3 +210,34 @@ def test_extremes_of_long_rows(device, expect):
     """Intel's OpenCL compiler once made 0 of each."""
     logits, counts = torch.randn(2, 50257).to(device), torch.randint(5, 100, (2, 1000)).to(device)
     expect([logits.argmax(1), counts.amin(1), (-counts).amax(1), counts.T.contiguous().amin(0)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool], ids=str)
+def test_extremes_of_rows_that_lie_in_any_order(dtype, expect):
+    x = (torch.randn(3, 4, 37) * 2).abs().round().to(dtype)
+    expect([x.max(2), x.min(1, keepdim=True), x.permute(2, 0, 1).min(0), x[:, :1].max(1)])
+
+
+def test_logsumexp_of_rows_that_are_not_finite(expect):
+    x = torch.tensor([[-INF, -INF, -INF], [INF, 1, -INF], [NAN, INF, 0], [1000, 999, -INF]])
+    expect([x.logsumexp(1), x.t().logsumexp(0, keepdim=True), x.half().logsumexp(0)])
+
+
+@pytest.mark.parametrize("shape", [(20011, 3), (2, 8192, 2, 3)])
+def test_many_short_rows_reduce_to_one(shape, expect):
+    x, dims = torch.rand(shape), (0,) if len(shape) == 2 else (0, 1)
+    expect(
+        [
+            x.mean(dims),
+            x.amin(dims, keepdim=True),
+            (x * 100).long().sum(dims),
+            (x > 1e-5).all(dims),
+            x.sum(dims[-1])[:4],
+        ]
+    )
+
+
+def test_large_softmax_over_a_strided_dimension(expect):
+    x = torch.randn(4, 3, 700)
+    for result in (x.transpose(1, 2).log_softmax(1), x.view(4, 700, 3).softmax(1), x.view(700, 12).t().softmax(1)):
+        expect([result.stride(), result.flatten()[::397]])
