@@ -42,7 +42,7 @@ def fill(input: Tensor, generator: Generator | None, draw: Callable[[Any, int, D
             lambda sizes: fill(empty((*sizes, *target.shape), target.dtype, target.device), generator, draw)
         )
         return writing.write(input, values)
-    layout = target if target.dense else memory_formats.like(target, target.dtype, target.device)
+    layout = target.plain if target.dense else memory_formats.like(target, target.dtype, target.device)
     if target.backend is None or not target.numel:
         return writing.write(input, uninitialised(layout), True)
     real = target.dtype.to_real()
