@@ -8,6 +8,7 @@ from typing import Any, cast
 from tinygrad import UOp, dtypes
 
 from torchless.mappings.language.cpu_kernel import CpuKernel
+from torchless.mappings.language.formats import FORMATS
 from torchless.mappings.language.fusable import fusable
 from torchless.mappings.language.kernel import Array
 
@@ -15,47 +16,51 @@ WIDEST = 4096  # a tile of `scaled_rows`
 _STREAMS = 8
 
 
-def _vector(k: CpuKernel, array: Array, start: UOp) -> UOp:
-    if array.format.stored == dtypes.float32:
-        return k.vector(array.memory, start)
-    return k.join([array.format.decode(array.memory[start + lane], k.native_half) for lane in range(k.lanes)])
+def _vectors(k: CpuKernel, array: Array, start: UOp, in_pairs: bool) -> list[UOp]:
+    """With `in_pairs`, a register of bfloat16 gives its even and its odd values, which takes no shuffle."""
+    if in_pairs:
+        words = k.vector(array.memory, start).bitcast(dtypes.int32)
+        return [k.settle(bits.bitcast(dtypes.float32)) for bits in (words << 16, words & -0x10000)]
+    return [k.settle(array.format.decode(k.values(array.memory, start, k.lanes), k.native_half))]
 
 
 @fusable(any_batch=(1, 2), takes_epilogue=True)
 def dot_blocks(k: CpuKernel, out: Array, left: Array, right: Array, *, height: int, width: int) -> None:
     """For some rows times a transposed matrix on the CPU, computed in float32: the case of generating text.
 
-    Both operands have a stride of 1 along the sum, so neither is copied. A block of sums stays in registers while the
-    next columns are fetched.
+    Both operands have a stride of 1 along the sum, so neither is copied. A block of sums stays in registers. Its
+    columns lie far apart, so that each is part of a long stream, which the CPU fetches twice as fast as short ones.
     """
     (*batch_shape, rows, columns), size_k, lanes = out.shape, left.shape[-1], k.lanes
-    places = range(0, height * width * lanes, lanes)
-    with (
-        k.parallel([*batch_shape, (columns + width - 1) // width]) as (*batch, across),
-        k.loop((rows + height - 1) // height) as down,
-    ):
+    in_pairs = left.format is right.format is FORMATS["bfloat16"]
+    parts, blocks = 1 + in_pairs, (columns + width - 1) // width
+    places = range(0, height * width * parts * lanes, parts * lanes)
+    with k.parallel([*batch_shape, blocks]) as (*batch, across), k.loop((rows + height - 1) // height) as down:
         some_rows = [k.settle((down * height + at).minimum(rows - 1)) for at in range(height)]
-        some_columns = [k.settle((across * width + at).minimum(columns - 1)) for at in range(width)]
+        wanted = [across + at * blocks for at in range(width)]
+        some_columns = [k.settle((column < columns).where(column, across)) for column in wanted]
         firsts = [k.settle(left.position((*batch, row, 0)), k.index_dtype) for row in some_rows]
         seconds = [k.settle(right.position((*batch, 0, column)), k.index_dtype) for column in some_columns]
-        ahead, whole = k.settle(right.strides[-1] * width, k.index_dtype), k.settle(size_k // lanes)
-        accumulators = k.scratch(dtypes.float32, len(places) * lanes)
-        for place in places:
+        whole = k.settle(size_k // (parts * lanes))
+        accumulators = k.scratch(dtypes.float32, places.stop)
+        for place in range(0, places.stop, lanes):
             accumulators[place] = k.join([0.0] * lanes)
         with k.loop(whole) as step:
-            values = [_vector(k, left, k.settle(first + step * lanes)) for first in firsts]
+            start = k.settle(step * (parts * lanes))
+            values = [_vectors(k, left, k.settle(first + start), in_pairs) for first in firsts]
             for across_block, second in enumerate(seconds):
-                k.prefetch(right.memory, second + ahead + step * lanes)
-                weights = _vector(k, right, k.settle(second + step * lanes))
-                for down_block, value in enumerate(values):
-                    place = (down_block * width + across_block) * lanes
-                    accumulators[place] = value * weights + k.vector(accumulators, place)
+                if height > 1:  # the arithmetic pauses the streams
+                    k.prefetch(right.memory, second + start + right.strides[-1])
+                weights = _vectors(k, right, k.settle(second + start), in_pairs)
+                for down_block, part in itertools.product(range(height), range(parts)):
+                    place = places[down_block * width + across_block] + part * lanes
+                    accumulators[place] = values[down_block][part] * weights[part] + k.vector(accumulators, place)
         totals = k.scratch(dtypes.float32, len(places))
         for at, place in enumerate(places):
-            totals[at] = k.total(k.vector(accumulators, place))
+            totals[at] = k.total(k.vector(accumulators, place, parts * lanes))
         results = list(enumerate(itertools.product(some_rows, some_columns)))
-        with k.loop(size_k - whole * lanes) as step:
-            last = whole * lanes + step
+        with k.loop(size_k - whole * (parts * lanes)) as step:
+            last = whole * (parts * lanes) + step
             for at, (row, column) in results:
                 totals[at] = left[*batch, row, last] * right[*batch, last, column] + totals[at]
         for at, (row, column) in results:
