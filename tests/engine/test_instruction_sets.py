@@ -19,9 +19,8 @@ def test_products_with_narrower_vectors(level):
     variables = {"ATEN_CPU_CAPABILITY": level.lower(), "TORCHLESS": "1"}
     asked = run_python("-c", "import torch; print(torch.backends.cpu.get_cpu_capability())", **variables)
     assert asked.stdout.strip() == level
-    chosen = (
-        "not on_cuda and (winograd or panels or tiles or many_rows or planes or crossed or small_systems or forced)"
-    )
+    words = "winograd panels tiles many_rows planes regions crossed small_systems forced"
+    chosen = f"not on_cuda and ({words.replace(' ', ' or ')})"
     result = run_python(
         "-m", "pytest", "-q", OPS, Path(__file__).with_name("test_candidates.py"), "-k", chosen, **variables
     )

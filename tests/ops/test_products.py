@@ -205,6 +205,24 @@ def test_packed_tiles_in_bfloat16(sizes):
     assert all(torch.equal(left @ right, wanted) for left in lefts for right in rights)
 
 
+@pytest.mark.parametrize(
+    ("shape", "weight", "settings"),
+    [
+        ((2, 19, 1300), (21, 19, 5), {"padding": 9, "dilation": 4}),
+        ((37, 70, 8, 7), (35, 70, 4, 4), {"padding": 1, "stride": 2}),
+        ((1, 40, 33, 35), (18, 20, 3, 3), {"padding": (36, 12), "dilation": (36, 12), "groups": 2}),
+        ((3, 17, 41, 50), (40, 17, 1, 2), {"padding": (2, 0), "stride": (2, 3)}),
+        ((2, 17, 9, 21, 23), (9, 17, 2, 3, 3), {"padding": (0, 1, 2), "stride": (2, 1, 2)}),
+    ],
+    ids=str,
+)
+def test_convolution_by_regions(shape, weight, settings, expect):
+    x, weight = noise("cpu", *shape), noise("cpu", *weight, scale=0.1)
+    for source in (F.relu(x), x.movedim(1, -1).contiguous().movedim(-1, 1)):
+        result = getattr(F, f"conv{len(shape) - 2}d")(source, weight, **settings)
+        check_with_gradients(expect, result.contiguous(), x, weight)
+
+
 def test_winograd_with_channels_last(expect):
     x = torch.randn(3, 32, 19, 22).to(memory_format=torch.channels_last).requires_grad_()
     weight = noise("cpu", 48, 32, 3, 3, scale=0.1)

@@ -1,5 +1,7 @@
 """Winograd's method mixes a whole patch into each result. None of that may show, whatever the values are."""
 
+import contextlib
+
 import pytest
 
 import torch
@@ -7,6 +9,19 @@ import torch.nn.functional as F
 from torch import nn
 
 SHAPE, FILTERS = (2, 21, 30, 33), 35
+
+
+@pytest.fixture(autouse=True)
+def _by_winograd(request):
+    """At these sizes, plain sums would be chosen for some gradients."""
+    with contextlib.ExitStack() as stack:
+        if not request.config.option.record:
+            from torchless.core.routes import selection
+            from torchless.engine.backends.cpu.cpu_device import host
+
+            for kind in ("convolution", "dgrad", "wgrad"):
+                stack.enter_context(selection.forced(host, f"Winograd {kind}"))
+        yield
 
 
 def _with_gradients(x, weight, gradient):

@@ -42,5 +42,7 @@ F.linear(torch.empty(1, 256), torch.empty(16).expand(256, 16).gather(1, codes))
 torch.empty(256, 128, dtype=torch.bfloat16).t() @ torch.empty(256, 130, dtype=torch.bfloat16)
 for stride in (2, 3):
     F.conv2d(torch.empty(1, 32, 64, 64), torch.empty(64, 32, 3, 3), stride=stride, padding=1)
+gradient = torch.empty(1, 64, 32, 32)
+torch.nn.grad.conv2d_input((1, 32, 64, 64), torch.empty(64, 32, 3, 3), gradient, 2, 1)
 torch.empty(99, 2, dtype=torch.float16)[:, 0].sum()
 print(*sorted(called))

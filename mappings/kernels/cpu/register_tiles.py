@@ -4,6 +4,7 @@ One operand is packed into a panel: a few vectors for each step of k. The other 
 at a time, so a weight is never copied. Each of its lines (rows or columns) gives one line of sums as wide as the panel.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
@@ -119,17 +120,23 @@ def multiply(
         for place, home in homes.items():
             sums[kept + home] = k.vector(accumulators, place)
 
-    is_full = k.settle(used > width - lanes)
     with k.loop((lines + height - 1) // height) as group:
         starts = [k.settle((group * height + at).minimum(lines - 1) * line_stride + corner) for at in range(height)]
-        with k.when(is_full):
-            tile(group, starts, 0, width // lanes)
-        left = k.settle(is_full.where(0, (used + lanes - 1) // lanes), k.index_dtype)
-        if width > 2 * lanes:
-            with k.when(left > 1):
-                tile(group, starts, 0, 2)
-        with k.when((left & 1) > 0):
-            tile(group, starts, (left - 1) * lanes, 1)
+        cover(k, used, functools.partial(tile, group, starts))
+
+
+def cover(k: CpuKernel, used: UOp, tile: Callable[[Index, int], None]) -> None:
+    """Calls `tile(offset, vectors)` so as to cover what is `used` of a panel's width."""
+    lanes, width = k.lanes, panel_width(k.lanes)
+    is_full = k.settle(used > width - lanes)
+    with k.when(is_full):
+        tile(0, width // lanes)
+    left = k.settle(is_full.where(0, (used + lanes - 1) // lanes), k.index_dtype)
+    if width > 2 * lanes:
+        with k.when(left > 1):
+            tile(0, 2)
+    with k.when((left & 1) > 0):
+        tile((left - 1) * lanes, 1)
 
 
 def multiply_tiles(
@@ -205,13 +212,20 @@ def fill(
 
 
 def drain(
-    k: CpuKernel, sums: Memory, used: UOp, lines: Index, most: int, write: Callable[[UOp, UOp, UOp], None]
+    k: CpuKernel,
+    sums: Memory,
+    used: UOp,
+    lines: Index,
+    most: int,
+    write: Callable[[UOp, UOp, UOp], None],
+    origin: Index = 0,
 ) -> None:
     """Calls `write(place in the panel, line, sum)`, along the lines. `sums` has room for `most`, in whole vectors."""
     lanes, by_lane = k.lanes, k.scratch(dtypes.float32, k.lanes * most)
     with strips(k, 0, used, lanes) as (first, count):
         with k.loop((lines + lanes - 1) // lanes) as block:
-            square = [k.vector(sums, (block * lanes + at) * panel_width(lanes) + first) for at in range(lanes)]
+            corner = k.settle(first + origin)
+            square = [k.vector(sums, (block * lanes + at) * panel_width(lanes) + corner) for at in range(lanes)]
             for at, values in enumerate(transposed(k, square)):
                 by_lane[at * most + block * lanes] = values
         with k.loop(count) as lane, k.short_loop(lines) as line:

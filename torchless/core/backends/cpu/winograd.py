@@ -211,6 +211,10 @@ class Fprop(Direct[Convolution]):
         filters, channels, *_ = problem.weight.shape
         if problem.input.dtype is dtypes.bfloat16 and filters >= _FEWEST_FOR_AMX and amx.is_usable():
             return False
+        if problem.input.shape[-1] < 128 and max(problem.geometry.before[-2:]) > 1:
+            return False  # the border's tiles have windows of padding, and would all be computed again
+        if len(problem.taps) == 3 and min(filters, channels) < 32 and llvm.vector_lanes() == 8:
+            return False  # the indirect convolution needs no padded copy
         return _IS_ALLOWED and channels >= 16 and problem.output.numel * channels >= 1 << 19
 
     def run(self, problem: Convolution, input: Tensor, weight: Tensor) -> Tensor:
@@ -251,7 +255,8 @@ class Wgrad(Fprop):
     def pays(self, problem: Convolution) -> bool:
         """The 36 sums for each filter and channel are stored, which takes enough tiles to make up for."""
         images, filters, rows, columns = problem.output.shape
-        return images * _ceil_div(rows, 4) * _ceil_div(columns, 4) >= 32 and filters >= 16 and super().pays(problem)
+        is_wide = filters >= 16 and filters * problem.weight.shape[1] >= 64 * 64  # both operands are transformed
+        return images * _ceil_div(rows, 4) * _ceil_div(columns, 4) >= 32 and is_wide and super().pays(problem)
 
     def run(self, problem: Convolution, input: Tensor, gradient: Tensor) -> Tensor:
         return _weight_gradient(input, gradient, problem.geometry.before)
