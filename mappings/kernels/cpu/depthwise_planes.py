@@ -59,12 +59,13 @@ def slide_planes(
         first, rows = k.settle(top), k.settle(count)
         _copy_band(k, plane, source, (image, channel, first), rows, bands, taps, stride)
         factors = {tap: weight[channel, *tap] for tap in itertools.product(*map(range, taps))}
+        across = [k.settle(bands.offset(0, x), k.index_dtype) for x in range(taps[1])]
         with k.loop(((rows - 1) * bands.pitch + width + lanes - 1) // lanes) as step:
+            starts = [k.settle(step * (lanes * stride) + bands.offset(y, 0)) for y in range(taps[0])]
 
             def values(y: int, x: int) -> UOp:
-                at = k.settle(step * (lanes * stride) + bands.offset(y, x))
-                vectors = [k.vector(plane, at + part * lanes) for part in range(stride)]
-                return vectors[0] if stride == 1 else k.shuffle(vectors[0], vectors[1], range(0, 2 * lanes, 2))
+                first = k.vector(plane, at := starts[y] + across[x])
+                return first if stride == 1 else k.shuffle(first, k.vector(plane, at + lanes), range(0, 2 * lanes, 2))
 
             def total(y: int) -> UOp:
                 terms = (values(y, x) * factors[y, x] for x in range(taps[1]))

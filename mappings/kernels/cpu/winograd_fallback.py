@@ -42,20 +42,18 @@ def _multiply(k: CpuKernel, sums: Memory, unfolded: Memory, channels: UOp, taps:
     accumulators, places = k.scratch(dtypes.float32, LINES * 16), range(0, LINES * 16, k.lanes)
     for place in places:
         accumulators[place] = k.join([0.0] * k.lanes)
-    with k.loops([channels, 3]) as (channel, y):
-        for x in range(3):
-            tap, corner = y * 3 + x, k.settle(channel * _UNFOLDED + y * 4 + x * 24)
-            pixels = {at: k.vector(unfolded, corner + at) for at in range(0, 16, k.lanes)}
-            factors = taps(channel, tap)
-            for place in places:
-                accumulators[place] = pixels[place % 16] * factors[place // 16] + k.vector(accumulators, place)
+    with k.loops([channels, 3]) as (channel, y), k.plain_loop(3) as x:
+        corner, factors = k.settle(channel * _UNFOLDED + y * 4 + x * 24), taps(channel, k.settle(y * 3 + x))
+        pixels = {at: k.vector(unfolded, corner + at) for at in range(0, 16, k.lanes)}
+        for place in places:
+            accumulators[place] = pixels[place % 16] * factors[place // 16] + k.vector(accumulators, place)
     for place in places:
         sums[place] = k.vector(accumulators, place)
 
 
 @for_any_size
 def redo_tiles(
-    k: CpuKernel, out: Array, source: Array, weight: Array, doubts: Array, *sizes: UOp, mirrored: bool
+    k: CpuKernel, out: Array, source: Array, weight: Array, doubts: Array, mirrored: UOp, *sizes: UOp
 ) -> None:
     """`source` is (images, channels, frames, pixels), and `doubts` is (images, tiles down, tiles across, filters).
 
@@ -80,7 +78,9 @@ def redo_tiles(
                     numbers = [chosen[(group + line).minimum(count - 1)] for line in range(LINES)]
 
                     def taps(channel: UOp, tap: UOp) -> list[UOp]:
-                        return [weight[number, start + channel, -tap + 8 if mirrored else tap] for number in numbers]
+                        return [
+                            weight[number, start + channel, (mirrored > 0).where(-tap + 8, tap)] for number in numbers
+                        ]
 
                     _multiply(k, sums, unfolded, depth, taps)
                     with k.plain_loop(lines) as line, k.plain_loop(4) as y:

@@ -113,6 +113,7 @@ def _copy(k: CpuKernel, pixels: Memory, target: UOp, source: Array, origin: Sequ
         pixels[(target + at) * k.lanes + lane] = source[image, first_channel + lane, 0, position + at]
 
 
+@for_any_size
 def transform_tiles(
     k: CpuKernel, out: Array, source: Array, *sizes: UOp, of_gradient: bool, channels_last: bool, for_weights: bool
 ) -> None:
@@ -209,16 +210,16 @@ def _taps(k: CpuKernel, weight: Array, numbers: Sequence[UOp], channel: UOp) -> 
 
 
 def _transform_filters(
-    k: CpuKernel, transformed: Memory, zeros: Memory, weight: Array, first: UOp, start: UOp, count: UOp, mirrored: bool
+    k: CpuKernel, transformed: Memory, zeros: Memory, weight: Array, first: UOp, start: UOp, count: UOp, mirrored: UOp
 ) -> None:
     """Fill (planes, channels, two vectors of filters) and add to `zeros`, for `count` channels from `start` on."""
-    (filters, channels), order, pitch = weight.shape[:2], (2, 1, 0) if mirrored else (0, 1, 2), _pitch(k, _CHANNELS)
+    (filters, channels), pitch = weight.shape[:2], _pitch(k, _CHANNELS)
     with k.loop(2) as half:
         numbers = [k.settle((first + half * k.lanes + lane).minimum(filters - 1)) for lane in range(k.lanes)]
         with k.loop(count) as step:
             channel = k.settle((start + step).minimum(channels - 1))  # any filter serves the channels of zeros
             nine = _taps(k, weight, numbers, channel)
-            taps = [[nine[3 * y + x] for x in order] for y in order]
+            taps = [[k.settle(mirrored.where(nine[8 - y - x], nine[y + x])) for x in range(3)] for y in (0, 3, 6)]
             place = k.settle((step * 2 + half) * k.lanes)
             transformed[place + POINTS * pitch] = winograd_checks.energy(nine)
             zeros[half * k.lanes] = winograd_checks.count_zeros(nine, k.vector(zeros, half * k.lanes))
@@ -303,16 +304,16 @@ def combine(
     down: UOp,
     across: UOp,
     share: UOp,
+    mirrors: UOp,
     *,
     group: int,
-    mirrored: bool,
 ) -> None:
     """Each piece of work is two vectors of filters for `share` groups of tiles. `out` has room for whole pieces.
 
     `doubts` is (tiles, filters), and becomes 1 where the results cannot be trusted.
     """
     lanes, blocks, groups = k.lanes, patches.shape[1], patches.shape[2] // group
-    width, most_blocks = 2 * lanes, _CHANNELS // lanes
+    width, most_blocks, mirrored = 2 * lanes, _CHANNELS // lanes, mirrors > 0
     filter_pitch, sum_pitch = _pitch(k, _CHANNELS), _pitch(k, MOST_TILES)
     with k.parallel([(share + groups - 1) // share, out.shape[1] // width]) as (part, panel):
         transformed, sums = (k.scratch(dtypes.float32, RESULT_PLANES * pitch) for pitch in (filter_pitch, sum_pitch))
@@ -336,7 +337,7 @@ def combine(
                         k.prefetch(patches.memory, following + line)
                     number = is_last.where(panel + 1, panel) * width
                     channel = (is_last.where(0, start + block_count) + block) * lanes
-                    down, along = ((point & 1) * lanes, point // 2) if mirrored else (point, 0)
+                    down, along = mirrored.where((point & 1) * lanes, point), mirrored.where(point // 2, 0)
                     with k.when(which.eq(0) & (point < width)):
                         for line in range(0, 9 * lanes, CACHE_LINE):
                             ahead = weight.position((number + down, channel + along, 0)) + line

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -52,6 +53,11 @@ def evaluate(formula: Formula, sizes: Sequence[int]) -> int:
     return _OPERATORS[formula[0]](evaluate(formula[1], sizes), evaluate(formula[2], sizes))
 
 
+@functools.cache
+def _scalar_parameter(slot: int, dtype: DType, name: str | None) -> UOp:
+    return UOp.param(slot, dtype, (), vmin_vmax=(0, dtype.max) if name else None, name=name, addrspace=AddrSpace.ALU)
+
+
 class Memory:
     """A flat array of one tinygrad dtype: a kernel's argument, or its scratch space."""
 
@@ -62,10 +68,10 @@ class Memory:
     def absolute(self, position: Index) -> UOp:
         """From the start of the buffer, which is aligned."""
         index = self._code.value(position, self._index_dtype if isinstance(position, int) else None)
-        return index if self._offset is None else self._code.value(self._offset + index)
+        return index if self._offset is None else self._code.total_of(self._code.value(self._offset), index)
 
     def address(self, position: Index) -> UOp:
-        return self._code.emit(Ops.INDEX, self._buffer, self.absolute(position))
+        return self._code.emit(Ops.INDEX, self._buffer, self.absolute(position), dtype=self.dtype)
 
     def address_of_words(self, position: Index, count: int) -> UOp:
         """As a vector of float32, the one type of vector that every renderer has."""
@@ -73,7 +79,7 @@ class Memory:
         return self._code.emit(Ops.SHRINK, self._buffer, start, length, dtype=dtypes.float32)
 
     def __getitem__(self, position: Index) -> UOp:
-        return self._code.emit(Ops.LOAD, self.address(position))
+        return self._code.emit(Ops.LOAD, self.address(position), dtype=self.dtype)
 
     def __setitem__(self, position: Index, value: UOp | float) -> None:
         stored = self._code.value(value, self.dtype)
@@ -103,7 +109,8 @@ class Builder(ABC):
     def buffer(self, dtype: DType, values_per_item: int = 1) -> Memory:
         """Declare two arguments: a buffer, and the offset in it, in items."""
         buffer = self._argument("P", UOp.param(len(self._arguments), dtype, (1,)))
-        return Memory(self._code, buffer, self.index_dtype, self.number(dtypes.int64) * values_per_item)
+        offset = self.number(dtypes.int64)
+        return Memory(self._code, buffer, self.index_dtype, offset * values_per_item if values_per_item > 1 else offset)
 
     def number(self, dtype: DType) -> UOp:
         letter = {dtypes.float32: "f", dtypes.float64: "d"}.get(dtype, "q")
@@ -122,8 +129,7 @@ class Builder(ABC):
         return self._code.adopt(parameter)
 
     def _scalar(self, slot: int, dtype: DType, name: str | None = None) -> UOp:
-        bounds = (0, dtype.max) if name else None
-        return self._code.adopt(UOp.param(slot, dtype, (), vmin_vmax=bounds, name=name, addrspace=AddrSpace.ALU))
+        return self._code.adopt(_scalar_parameter(slot, dtype, name))
 
     @abstractmethod
     def _carrier(self, letter: str) -> DType:

@@ -50,6 +50,7 @@ FLOAT_INSTRUCTIONS = {
     Ops.CMPNE: "fcmp une",
     Ops.CMPEQ: "fcmp oeq",
 }
+_COMMON = frozenset({Ops.INDEX, Ops.LOAD, Ops.STORE, Ops.BITCAST, Ops.WHERE})
 INTRINSICS = {Ops.SQRT: "sqrt", Ops.MULACC: "fmuladd", Ops.MAX: "maximum"}
 
 
@@ -73,7 +74,7 @@ def _wrapping_add(ctx: dict[UOp, str], x: UOp) -> str:
 
 
 def _verbatim(ctx: dict[UOp, str], x: UOp) -> str:
-    return str(x.arg.format(*(ctx[source] for source in x.src), result=ctx[x]))
+    return str(x.arg.format(*[ctx[source] for source in x.src], result=ctx[x]))
 
 
 def _address_of_words(ctx: dict[UOp, str], x: UOp) -> str:
@@ -206,10 +207,36 @@ class CpuRenderer(WrappingLlvmRenderer):
         )
 
 
+_type = functools.cache(ldt)
+
+
+class _ScalarRules:
+    """`CpuRenderer`'s rules, with a short way for the commonest instructions, whose operands are single values."""
+
+    @staticmethod
+    def rewrite(x: UOp, ctx: dict[UOp, str]) -> Any:
+        op, sources = x.op, x.src
+        if op is Ops.CUSTOM:
+            return _verbatim(ctx, x)
+        if op not in _COMMON:
+            return CpuRenderer.string_rewrite.rewrite(x, ctx=ctx)
+        typed = [f"{_type(source.dtype)} {ctx[source]}" for source in sources]
+        if op is Ops.INDEX:
+            return f"  {ctx[x]} = getelementptr inbounds {_type(x.dtype)}, ptr {ctx[sources[0]]}, {typed[1]}"
+        if op is Ops.LOAD:
+            return f"  {ctx[x]} = load {_type(x.dtype)}, ptr {ctx[sources[0]]}"
+        if op is Ops.STORE:
+            return f"  store {typed[1]}, ptr {ctx[sources[0]]}"
+        if op is Ops.BITCAST:
+            return f"  {ctx[x]} = bitcast {typed[0]} to {_type(x.dtype)}"
+        return f"  {ctx[x]} = select {', '.join(typed)}"
+
+
 class FloatIntrinsicsRenderer(CpuRenderer):
     """For our own lowering, which asks for fused multiply-adds and maxima of floats alone."""
 
     code_for_op = CpuRenderer.code_for_op | dict.fromkeys(INTRINSICS, lambda: None)
+    string_rewrite: Any = _ScalarRules
 
 
 def _require_recent_llvmlite() -> None:

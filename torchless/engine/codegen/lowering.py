@@ -6,6 +6,7 @@ infinity, and takes most of a kernel's compile time. This one only spells out wh
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Container
 from typing import Any
@@ -34,6 +35,12 @@ def _simplified(node: UOp) -> UOp | int | None:
     return node.src[0] if right == identity else node.src[1] if is_commutative and left == identity else None
 
 
+@functools.lru_cache(1024)
+def _number(number: float, spelling: str) -> UOp:
+    """The spelling tells 0 from False, 0.0 and -0.0."""
+    return UOp.const(number)
+
+
 class Instructions:
     """A kernel's body as it is written. Emitted values are opaque: nothing is rewritten across them."""
 
@@ -45,7 +52,8 @@ class Instructions:
         self._native = renderer.code_for_op
         self._index_dtype = index_dtype
         self._serial = itertools.count()
-        self._scopes: list[dict[tuple[UOp, DType], UOp]] = [{}]
+        self._in_scope: dict[tuple[UOp, Any], UOp] = {}
+        self._scopes: list[int] = []  # how many of those values each open scope began with
         self._emitted: set[UOp] = set()
 
     def emit(self, op: Ops, *sources: UOp, arg: Any = None, dtype: DType | None = None) -> UOp:
@@ -59,14 +67,18 @@ class Instructions:
         return value
 
     def open_scope(self) -> None:
-        self._scopes.append({})
+        self._scopes.append(len(self._in_scope))
 
     def close_scope(self) -> None:
-        self._scopes.pop()
+        for _ in range(len(self._in_scope) - self._scopes.pop()):
+            self._in_scope.popitem()
 
     def value(self, given: UOp | float, dtype: DType | None = None) -> UOp:
         """Emit what computes a value, in `dtype` if there is one."""
-        node: UOp = given if isinstance(given, UOp) else UOp.const(given)
+        if not isinstance(given, UOp):
+            node = _number(given, str(given))
+        elif (node := given) in self._emitted and (dtype is None or dtype is node.dtype):
+            return node
         concrete = self._concrete(node.dtype, dtype)
         if node.op is Ops.CONST:
             concrete = dtype or concrete
@@ -74,18 +86,16 @@ class Instructions:
         return result if dtype in (None, concrete) else self.value(result.cast(dtype))
 
     def _concrete(self, dtype: DType, wanted: DType | None) -> DType:
-        if dtype == dtypes.weakint:
+        if dtype is dtypes.weakint:
             return wanted if wanted is not None and dtypes.is_int(wanted) else self._index_dtype
-        if dtype == dtypes.weakfloat:
+        if dtype is dtypes.weakfloat:
             return wanted if wanted is not None and dtypes.is_float(wanted) else dtypes.float32
         return dtype
 
     def _lookup(self, node: UOp, dtype: DType) -> UOp:
-        for scope in reversed(self._scopes):
-            if (known := scope.get((node, dtype))) is not None:
-                return known
-        result = self._scopes[-1][node, dtype] = self._lower(node, dtype)
-        return result
+        if (known := self._in_scope.get((node, dtype))) is None:
+            known = self._in_scope[node, dtype] = self._lower(node, dtype)
+        return known
 
     def _lower(self, node: UOp, dtype: DType) -> UOp:
         op, sources = node.op, node.src
@@ -103,10 +113,12 @@ class Instructions:
         if op is Ops.WHERE and sources[0].is_variable and sources[0].arg.name == "has_exp2":
             return self.value(sources[1 if self.has_exp2 else 2], dtype)  # see `mappings.elementwise.elementary`
         if op is Ops.WHERE:
-            return self.emit(op, self.value(sources[0]), *(self.value(source, dtype) for source in sources[1:]))
+            return self.emit(
+                op, self.value(sources[0]), *(self.value(source, dtype) for source in sources[1:]), dtype=dtype
+            )
         if op in GroupOp.Comparison:
             common = self._concrete(least_upper_dtype(sources[0].dtype, sources[1].dtype), None)
-            return self.emit(op, *(self.value(source, common) for source in sources))
+            return self.emit(op, *(self.value(source, common) for source in sources), dtype=dtypes.bool)
         if op not in GroupOp.ALU:
             raise NotImplementedError(f"{op} cannot appear in an expression over single values")
         if dtypes.is_int(dtype) and (simpler := _simplified(node)) is not None:
@@ -142,7 +154,8 @@ class Instructions:
         if op is Ops.ADD and Ops.MULACC in self._native:
             for product, addend in (sources, sources[::-1]):
                 if self._is_open(product, Ops.MUL) and not self._is_open(product.src[1], Ops.RECIPROCAL):
-                    return self.emit(Ops.MULACC, *(self.value(source, dtype) for source in (*product.src, addend)))
+                    operands = [self.value(source, dtype) for source in (*product.src, addend)]
+                    return self.emit(Ops.MULACC, *operands, dtype=dtype)
         return None
 
     def _is_native(self, op: Ops, dtype: DType) -> bool:
@@ -160,16 +173,25 @@ class Instructions:
             return self.emit(Ops.FDIV, self.value(1, dtype), first)
         if op is Ops.TRUNC and not dtypes.is_float(dtype):
             return first
-        if op is Ops.MAX and not (dtypes.is_float(dtype) and op in self._native):
-            wins = (first > last) | first.ne(first) if dtypes.is_float(dtype) else first > last
-            return self.value(wins.where(first, last))
+        if op is Ops.MAX and not dtypes.is_float(dtype):
+            return self._select_by(last, first, first, last)
+        if op is Ops.MAX and op not in self._native:
+            return self.value(((first > last) | first.ne(first)).where(first, last))
         if op in (Ops.FLOORDIV, Ops.FLOORMOD):
             return self.value((floordiv_to_idiv if op is Ops.FLOORDIV else floormod_to_mod)(first, last), dtype)
         if op is Ops.POW:
             return self.value(transcendental.xpow(first, last), dtype)
         if op in _POLYNOMIALS and not self._is_native(op, dtype):
             return self.value(_POLYNOMIALS[op](first), dtype)
-        return self.emit(op, *operands)
+        return self.emit(op, *operands, dtype=dtype)
+
+    def _select_by(self, smaller: UOp, larger: UOp, chosen: UOp, other: UOp) -> UOp:
+        condition = self.emit(Ops.CMPLT, smaller, larger, dtype=dtypes.bool)
+        return self.emit(Ops.WHERE, condition, chosen, other, dtype=chosen.dtype)
+
+    def total_of(self, first: UOp, second: UOp) -> UOp:
+        """Of two emitted integers. tinygrad's `+` takes several times as long, and every address needs one."""
+        return self.value(UOp(Ops.ADD, first.dtype, (first, second)) if first.dtype is second.dtype else first + second)
 
 
 class InstructionsWithExp2(Instructions):

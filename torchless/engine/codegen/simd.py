@@ -43,15 +43,20 @@ def _aligned_address() -> str:
     return "{0}, i32 4" if _has_older_signatures() else "align 4 {0}"
 
 
+def _inverted(node: UOp) -> UOp | None:
+    """What the node is the bitwise inverse of."""
+    return node.src[0] if node.op is Ops.XOR and node.src[1].op is Ops.CONST and node.src[1].val == -1 else None
+
+
 class VectorInstructions(Instructions):
     def __init__(self, renderer: Renderer, index_dtype: DType) -> None:
         super().__init__(renderer, index_dtype)
         self._widths: dict[UOp, int] = {}
 
     def emit(self, op: Ops, *sources: UOp, arg: Any = None, dtype: DType | None = None) -> UOp:
-        width = max((self._widths.get(source, 0) for source in sources), default=0)
-        if not width:
+        if self._widths.keys().isdisjoint(sources):
             return super().emit(op, *sources, arg=arg, dtype=dtype)
+        width = max([self._widths.get(source, 0) for source in sources])
         element = sources[-1].dtype
         kind = vector_type(element, width)
         if op is Ops.STORE:
@@ -70,6 +75,19 @@ class VectorInstructions(Instructions):
             name = llvm.FLOAT_INSTRUCTIONS[op] if dtypes.is_float(element) else lop[element][op].removesuffix(" nsw")
             text = f"{name} {kind} {{0}}, {{1}}"
         return self._result(text, operands, width, dtypes.bool if op in GroupOp.Comparison else element)
+
+    def _lower(self, node: UOp, dtype: DType) -> UOp:
+        """Shorter forms of the arithmetic on indices, which is most of a kernel's source."""
+        divides = node.op in (Ops.FLOORDIV, Ops.FLOORMOD) and dtypes.is_int(dtype) and node.src[1].op is Ops.CONST
+        if divides and (divisor := node.src[1].val) > 1 and divisor.bit_count() == 1:
+            op, number = (Ops.SHR, divisor.bit_length() - 1) if node.op is Ops.FLOORDIV else (Ops.AND, divisor - 1)
+            return self.emit(op, self.value(node.src[0], dtype), self.value(number, dtype), dtype=dtype)
+        if dtype in dtypes.sints and (larger := _inverted(node)) is not None and self._is_open(larger, Ops.MAX):
+            first, second = map(_inverted, larger.src)
+            if first is not None and second is not None:  # tinygrad's spelling of a minimum
+                first, second = self.value(first, dtype), self.value(second, dtype)
+                return self._select_by(first, second, first, second)
+        return super()._lower(node, dtype)
 
     def load(self, address: UOp, width: int, dtype: DType = dtypes.float32) -> UOp:
         text = f"load {vector_type(dtype, width)}, ptr {{0}}, align {address.dtype.itemsize}"
@@ -110,16 +128,18 @@ class VectorInstructions(Instructions):
         return self._result(f"bitcast i{count} {{0}} to <{count} x i1>", [narrow], 0)
 
     def _splat(self, value: UOp, width: int) -> UOp:
-        kind = f"<{width} x {ldt(value.dtype)}>"
-        one = self._result(f"insertelement {kind} poison, {ldt(value.dtype)} {{0}}, i32 0", [value], 0)
-        text = f"shufflevector {kind} {{0}}, {kind} poison, <{width} x i32> zeroinitializer"
-        return self._result(text, [one], width, value.dtype)
+        if (known := self._in_scope.get((value, width))) is None:
+            kind = f"<{width} x {ldt(value.dtype)}>"
+            one = self._result(f"insertelement {kind} poison, {ldt(value.dtype)} {{0}}, i32 0", [value], 0)
+            text = f"shufflevector {kind} {{0}}, {kind} poison, <{width} x i32> zeroinitializer"
+            known = self._in_scope[value, width] = self._result(text, [one], width, value.dtype)
+        return known
 
     def join(self, given: Sequence[UOp | float]) -> UOp:
+        if all(each is given[0] for each in given):
+            return self._splat(self.value(given[0], dtypes.float32), len(given))
         values = [self.value(each, dtypes.float32) for each in given]
         width, kind = len(values), f"<{len(values)} x float>"
-        if len(set(values)) == 1:
-            return self._splat(values[0], width)
         vector = self._result(f"insertelement {kind} poison, float {{0}}, i32 0", values[:1], width)
         for lane, value in enumerate(values[1:], 1):
             vector = self._result(f"insertelement {kind} {{0}}, float {{1}}, i32 {lane}", [vector, value], width)

@@ -29,6 +29,9 @@ from torchless.mappings.kernels.cpu.winograd_transforms import Grid, transform_t
 # Values of transformed patches at a time. A weight's pieces must be summed.
 _SCRATCH, _WEIGHT_SCRATCH = 1 << 19, 1 << 20
 _WIDEST_SEGMENT = 31  # tiles, whose patches are 126 pixels wide
+# Each pending input has kernels of its own, which are slow to compile. Beside so many filters, storing one that stays
+# in the cache costs nothing.
+_FOLDED_FROM, _MANY_FILTERS = 1 << 20, 128
 _FEWEST_FOR_AMX = 128  # filters, from which im2col wins: AMX has sixteen times the peak rate of float32
 _IS_ALLOWED = os.environ.get("TORCHLESS_WINOGRAD") != "0"
 
@@ -137,15 +140,17 @@ def _correlate(input: Tensor, weight: Tensor, before: Shape, shape: Shape, mirro
     plan = _plan(input._layout, before, shape, pool.count)
     result, doubts = uninitialised(plan.whole), uninitialised(plan.doubts)
     fusion.materialise(weight._storage)
+    if input._layout.numel < _FOLDED_FROM and shape[1] >= _MANY_FILTERS:
+        fusion.stored(input)
     for transform, target, marks, sizes, group in plan.launches:
         patches = transform.run(input)
-        settings = {"work": transform.transformed.numel * (shape[1] + 64) // 16, "group": group, "mirrored": mirrored}
+        settings = {"work": transform.transformed.numel * (shape[1] + 64) // 16, "group": group}
         outputs = wrap(result._storage, *target), wrap(doubts._storage, *marks)
-        fusion.launch(winograd_transforms.combine, outputs, patches, weight, *sizes, **settings)
+        fusion.launch(winograd_transforms.combine, outputs, patches, weight, *sizes, int(mirrored), **settings)
         fusion.may_fold_again(input._storage)
     source, sizes = wrap(input._storage, plan.source, input._offset), (input._layout.shape[-1], *before)
     work = plan.doubts.numel * weight._layout.shape[1] // 4  # usually far less, but threads must share it if not
-    fusion.launch(winograd_fallback.redo_tiles, [result], source, weight, doubts, *sizes, work=work, mirrored=mirrored)
+    fusion.launch(winograd_fallback.redo_tiles, [result], source, weight, doubts, int(mirrored), *sizes, work=work)
     return wrap(result._storage, plan.wanted)
 
 
