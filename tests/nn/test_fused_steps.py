@@ -54,6 +54,37 @@ def test_a_wide_recurrent_layer(name, units, batch, expect):
     expect([each.detach().contiguous() for each in found])
 
 
+@pytest.mark.parametrize(("name", "units", "lengths"), [("GRU", 29, [2, 7, 1, 7, 3] * 4), ("LSTM", 500, [9, 4, 6])])
+def test_packed_sequences_in_both_directions(name, units, lengths, expect):
+    torch.manual_seed(0)
+    layer, x = getattr(torch.nn, name)(3, units, bidirectional=name == "GRU"), noise("cpu", 9, len(lengths), 3)
+    start = noise("cpu", 1 + (name == "GRU"), len(lengths), units).requires_grad_()
+    sequences = torch.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+    output, last = layer(sequences, (start, start * 2) if name == "LSTM" else start)
+    output, _ = torch.nn.utils.rnn.pad_packed_sequence(output)
+    (output * noise("cpu", *output.shape)).sum().add(last[-1].square().sum()).backward()
+    found = output[::3, :2, -2:], last[0][..., -3:, -2:], start.grad[:, :3, -2:], layer.weight_hh_l0.grad[::400, -2:]
+    expect([each.detach().contiguous() for each in found], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["LSTMCell", "GRUCell"])
+def test_a_cell_and_two_derivatives(name, device, expect):
+    torch.manual_seed(0)
+    cell, x, state = getattr(torch.nn, name)(2, 3).to(device), noise(device, 2, 2, 2).requires_grad_(), None
+    for each in x:
+        state = cell(each, state)
+    loss = state[-1].square().sum()
+    plain = torch.autograd.grad(loss, [x, cell.weight_hh], retain_graph=True)
+    (first,) = torch.autograd.grad(loss, x, create_graph=True)
+    second = torch.autograd.grad(first.square().sum(), cell.bias_hh)
+    expect([each.detach().contiguous() for each in (*state, *plain, first, *second)])
+
+
+def test_batch_sizes_that_do_not_fit_the_rows():
+    with pytest.raises(RuntimeError):
+        torch.nn.GRU(3, 4)(torch.nn.utils.rnn.PackedSequence(torch.zeros(5, 3), torch.tensor([3, 3, 3])))
+
+
 def test_routing_to_experts(device, expect):
     scores = noise(device, 3, 8).round()
     scores[0, 2] = torch.nan

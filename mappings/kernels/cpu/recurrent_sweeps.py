@@ -1,156 +1,218 @@
-"""A small recurrent layer over a whole sequence, and its gradients. A few sequences are one piece of work.
+"""A recurrent layer over a run of steps, and its gradients. A piece of work is one direction, a group of sequences and
+a span of units. Unless a span has all the units, a launch takes only one step.
 
-States and gates are (time, sequence, part, unit). The states have one more time, at the end where the sweep begins. A
-gate is the sum of the input's and the hidden values' products, but a GRU's first and last are one candidate from each.
+Sequences are packed, longest first: the rows of time `t` begin at `offsets[t]`. Arrays over time are (row, direction,
+...), and states are (direction, sequence, unit). The second direction runs backwards.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from tinygrad import UOp, dtypes
 
-from torchless.mappings.elementwise.activations import relu, sigmoid
-from torchless.mappings.elementwise.elementary import tanh
-from torchless.mappings.kernels.common.rnn_cells import WEIGHTS_GATES, Activations, next_state
-from torchless.mappings.kernels.cpu import register_tiles
-from torchless.mappings.kernels.cpu.register_tiles import CACHE_LINE, LINES, Panel, panel_width
+from torchless.mappings.kernels.common.rnn_cells import WEIGHTS_GATES, advanced, joined_gates, pulled_back
+from torchless.mappings.kernels.cpu.register_tiles import CACHE_LINE, transposed
 from torchless.mappings.language.cpu_kernel import CpuKernel
 from torchless.mappings.language.kernel import Array, Index, Memory
 
-WIDEST = 1024  # of a weight's rows
-_ROOM = WIDEST + CACHE_LINE  # for one sequence's values, so that those of several fall into different cache sets
+MOST_SEQUENCES = 32  # in a group
+_CHUNK = 12  # vectors of units whose sums are kept together. Every panel's count divides it
+_AHEAD = 1024  # values of a panel that are prefetched
 
 
-def advanced(mode: str, outer: list[UOp], inner: list[UOp], state: list[UOp]) -> tuple[Sequence[UOp], list[UOp]]:
-    """The next state and the gates, from the input's products and the hidden values'."""
-    gates = [left + right for left, right in zip(outer, inner)]
-    gates = [outer[2], *gates[:2], inner[2]] if mode == "GRU" else gates
-    return next_state(mode, gates, state, Activations(sigmoid, tanh, relu)), gates
+def panel_vectors(lanes: int, height: int) -> int:
+    """For `height` sequences at a time, enough sums to hide the latency of FMA, and few enough for the registers."""
+    return {8: 3 if height == 4 else 6, 16: 4}.get(lanes, 6)
 
 
-def pulled_back(mode: str, gates: list[UOp], before: list[UOp], after: list[UOp], grads: list[UOp]) -> list[Any]:
-    """The gradients of the gates, then of the earlier state other than through the weight."""
-    if mode == "LSTM":
-        admit, keep, candidate, emit = sigmoid(gates[0]), sigmoid(gates[1]), tanh(gates[2]), sigmoid(gates[3])
-        shown = tanh(after[1])
-        of_cell = grads[1] + grads[0] * emit * (1 - shown * shown)
-        of_admit, of_keep = of_cell * candidate * admit * (1 - admit), of_cell * before[1] * keep * (1 - keep)
-        of_candidate, of_emit = of_cell * admit * (1 - candidate * candidate), grads[0] * shown * emit * (1 - emit)
-        return [of_admit, of_keep, of_candidate, of_emit, 0.0, of_cell * keep]
-    if mode == "GRU":
-        reset, keep = sigmoid(gates[1]), sigmoid(gates[2])
-        candidate = tanh(gates[0] + reset * gates[3])
-        of_sum = grads[0] * (1 - keep) * (1 - candidate * candidate)
-        of_reset = of_sum * gates[3] * reset * (1 - reset)
-        of_keep = grads[0] * (before[0] - candidate) * keep * (1 - keep)
-        return [of_sum, of_reset, of_keep, of_sum * reset, grads[0] * keep]
-    is_tanh = mode == "RNN_TANH"
-    return [grads[0] * (1 - after[0] * after[0]) if is_tanh else after[0].eq(0).where(0, grads[0]), 0.0]
+def pack(k: CpuKernel, out: Array, weight: Array, *, vectors: int) -> None:
+    """From (gate, unit, k) to (panel, k, value). The gates take turns by vector, and the last unit fills its vector."""
+    (gates, units, steps), lanes = weight.shape, k.lanes
+    with k.parallel(out.shape[:1]) as (panel,), k.plain_loop(vectors) as vector:
+        number = k.settle(panel * vectors + vector)
+        gate, first = k.settle(number % gates), k.settle(number // gates * lanes)
+        rows = [k.settle((first + lane).minimum(units - 1)) for lane in range(lanes)]
+        home, done = k.settle(out.position((panel, 0, vector * lanes))), k.settle(0, k.index_dtype)
+        if isinstance(weight.strides[2], int) and weight.strides[2] == 1:
+            done = k.settle(done + steps // lanes * lanes)
+            with k.plain_loop(steps // lanes) as block:
+                square = [k.vector(weight.memory, weight.position((gate, row, block * lanes))) for row in rows]
+                for at, values in enumerate(transposed(k, square)):
+                    out.memory[home + (block * lanes + at) * (vectors * lanes)] = values
+        elif isinstance(weight.strides[1], int) and weight.strides[1] == 1:
+            done = k.settle((first + lanes <= units).where(done + steps, 0))
+            with k.plain_loop(done) as step:
+                values = k.vector(weight.memory, weight.position((gate, first, step)))
+                out.memory[home + step * (vectors * lanes)] = values
+        with k.plain_loop(-done + steps) as step:
+            out.memory[home + (done + step) * (vectors * lanes)] = k.join(
+                [weight[gate, row, done + step] for row in rows]
+            )
 
 
-def _multiply(k: CpuKernel, out: Memory, values: Memory, rows: UOp, panels: Array, columns: Index) -> None:
-    width = panel_width(k.lanes)
-    sums = k.scratch(dtypes.float32, LINES * width)
-    with k.loop(panels.shape[0]) as at:
-        start, used = k.settle(panels.position((at, 0, 0))), (-at * width + columns).minimum(width)
-        register_tiles.multiply(
-            k, sums, Panel(panels.memory, start, panels.shape[1], used), (values, 0, _ROOM, 1), rows
+class _Piece(NamedTuple):
+    """A piece of work at one step, for one chunk of its units."""
+
+    direction: UOp
+    first: UOp  # of its sequences
+    group: Index  # how many it has at most
+    step: UOp
+    start: UOp  # of its units
+    count: UOp
+
+    def rows(self, k: CpuKernel, offsets: Array, step: UOp) -> tuple[UOp, UOp]:
+        """Its first row at a step, and how many it has there: none if there is no such step."""
+        steps = offsets.shape[0] - 1
+        time = self.direction.eq(0).where(step, -step + steps - 1)
+        begin, end = (k.settle(offsets[at.maximum(0).minimum(steps)], k.index_dtype) for at in (time, time + 1))
+        return k.settle(begin + self.first), k.settle((end - begin - self.first).minimum(self.group).maximum(0))
+
+
+@contextlib.contextmanager
+def _pieces(k: CpuKernel, state: Array, group: Index, span: Index, begin: UOp, steps: UOp) -> Iterator[_Piece]:
+    (directions, batch, size), chunk = state.shape, _CHUNK * k.lanes
+    with k.tiles([(batch + group - 1) // group, directions, size], span) as ((number, direction), start, used):
+        chunks = k.settle((used + chunk - 1) // chunk)
+        with k.loop(steps) as done, k.loop(chunks) as turn:
+            step = k.settle(begin + done)
+            # To and fro, so that a step begins with the part of the weight that is still cached.
+            skipped = k.settle((step & 1).eq(0).where(turn, chunks - 1 - turn) * chunk)
+            count = k.settle((-skipped + used).minimum(chunk))
+            yield _Piece(direction, k.settle(number * group), group, step, k.settle(start + skipped), count)
+
+
+def _multiply(
+    k: CpuKernel, panels: Array, piece: _Piece, values: tuple[Memory, Index, Index], rows: UOp, gates: int, height: int
+) -> Memory:
+    """The sums, as (gate, sequence, unit of the chunk). `values` has their memory, first position and row stride."""
+    (memory, corner, stride), lanes, vectors = values, k.lanes, panel_vectors(k.lanes, height)
+    chunk, width = _CHUNK * lanes, vectors * lanes
+    sums, accumulators = (
+        k.scratch(dtypes.float32, gates * MOST_SEQUENCES * chunk),
+        k.scratch(dtypes.float32, height * width),
+    )
+    needed = (piece.count + lanes - 1) // lanes * gates
+    with k.loops([(needed + vectors - 1) // vectors, (rows + height - 1) // height]) as (panel, band):
+        first = k.settle(panels.position((piece.direction, piece.start // width * gates + panel, 0, 0)))
+        starts = [k.settle((band * height + at).minimum(rows - 1) * stride + corner) for at in range(height)]
+        for place in range(0, height * width, lanes):
+            accumulators[place] = k.join([0.0] * lanes)
+        with k.loop(panels.shape[2]) as step:
+            for at in range(0, width, CACHE_LINE):
+                k.prefetch(panels.memory, first + step * width + at + _AHEAD)
+            weights = [k.vector(panels.memory, first + step * width + at) for at in range(0, width, lanes)]
+            for line, start in enumerate(starts):
+                factor = k.join([k.settle(memory[start + step])] * lanes)
+                for at, weight in enumerate(weights):
+                    place = line * width + at * lanes
+                    accumulators[place] = weight * factor + k.vector(accumulators, place)
+        for at in range(vectors):
+            number = k.settle(panel * vectors + at, dtypes.uint32)
+            home = k.settle((number % gates * MOST_SEQUENCES * _CHUNK + number // gates) * lanes, k.index_dtype)
+            for line in range(height):
+                sums[home + (band * height + line) * chunk] = k.vector(accumulators, line * width + at * lanes)
+    return sums
+
+
+def _staged(k: CpuKernel, count: UOp, values: Any) -> list[Memory]:
+    """`values(unit)` for a chunk, in scratch memory. Writing several places in one array would not vectorise."""
+    with k.short_loop(count) as unit:
+        found = [k.settle(value, dtypes.float32) for value in values(unit)]
+        rooms = [k.scratch(dtypes.float32, _CHUNK * k.lanes) for _ in found]
+        for room, value in zip(rooms, found, strict=True):
+            room[unit] = value
+    return rooms
+
+
+def _store(k: CpuKernel, piece: _Piece, places: Sequence[tuple[Any, ...]], parts: Sequence[Memory]) -> None:
+    """A place is an array, and its indices up to the unit."""
+    for (array, *index), part in zip(places, parts, strict=True):
+        with k.short_loop(piece.count) as unit:
+            array[*index, piece.start + unit] = part[unit]
+
+
+def sweep(k: CpuKernel, out: Array, hidden: Array, *given: Any, mode: str, keeps: bool, height: int) -> None:
+    """`hidden` has the first hidden values twice: the steps take turns to read one copy and write the other.
+
+    `given` has each part of the last state, of which the cell values start as the first. If it `keeps` them, there
+    follow the gates and the state before each step. Then come the input's products for each direction, the panels, the
+    bias, the offsets, the sizes of a group and a span, the first step and the count of steps.
+    """
+    parts, gates, chunk = 1 + (mode == "LSTM"), WEIGHTS_GATES[mode], _CHUNK * k.lanes
+    last, kept, (*from_input, panels, bias, offsets, group, span, begin, steps) = (
+        given[:parts],
+        given[parts : parts + 2 * keeps],
+        given[parts + 2 * keeps :],
+    )
+    with _pieces(k, last[0], group, span, begin, steps) as piece:
+        (top, rows), direction, size, turn = (
+            piece.rows(k, offsets, piece.step),
+            piece.direction,
+            out.shape[2],
+            piece.step & 1,
         )
-        with k.loop(rows) as row:
-            for lane in range(0, width, k.lanes):
-                out[row * _ROOM + at * width + lane] = k.vector(sums, row * width + lane)
+        earlier = hidden.memory, k.settle(hidden.position((turn, direction, piece.first, 0))), hidden.strides[2]
+        sums, outer = (
+            _multiply(k, panels, piece, earlier, rows, gates, height),
+            k.scratch(dtypes.float32, gates * chunk),
+        )
+        with k.loop(rows) as number:
+            row, place = k.settle(top + number), (direction, k.settle(piece.first + number))
+            for at, array in enumerate(from_input):
+                with k.when(direction.eq(at)), k.plain_loop(gates) as gate, k.short_loop(piece.count) as unit:
+                    outer[gate * chunk + unit] = array[row, gate * size + piece.start + unit]
+
+            def advance(unit: UOp) -> list[UOp]:
+                at = piece.start + unit
+                inner = [
+                    sums[(number + gate * MOST_SEQUENCES) * chunk + unit] + bias[direction, gate * size + at]
+                    for gate in range(gates)
+                ]
+                summed = joined_gates(mode, [outer[gate * chunk + unit] for gate in range(gates)], inner)
+                state = [hidden[turn, *place, at], *(cells[*place, at] for cells in last[1:])]
+                return [*advanced(mode, summed, state), *(*summed, *state) * keeps]
+
+            results = _staged(k, piece.count, advance)
+            places = [(out, row, direction), (hidden, turn ^ 1, *place), *((part, *place) for part in last)]
+            for array, count in zip(kept, (gates + (mode == "GRU"), parts)):
+                places += [(array, row, direction, at) for at in range(count)]
+            _store(k, piece, places, [results[0], results[0], *results])
 
 
-def _for_each(k: CpuKernel, first: UOp, rows: UOp, size: Index, body: Callable[[UOp, UOp, UOp], None]) -> None:
-    """Calls `body(sequence, unit, place in scratch memory)`. To be vectorised, it writes each array only once."""
-    with k.loop(rows) as row, k.short_loop(size) as unit:
-        body(first + row, unit, row * _ROOM + unit)
+def sweep_back(k: CpuKernel, of_gates: Array, *given: Any, mode: str, height: int) -> None:
+    """`given` has the gradient of each part of the state, which starts as the last one's and ends as the first one's.
 
+    Then come the output's gradient, what `sweep` kept, the transposed weight's panels, and the rest as for `sweep`. A
+    step adds the product of the step before, and then takes its own if one is left. So there is one more of them.
+    """
+    parts, skipped, chunk = 1 + (mode == "LSTM"), int(mode == "GRU"), _CHUNK * k.lanes
+    carried, (incoming, gates, before, panels, offsets, group, span, begin, steps) = given[:parts], given[parts:]
+    with _pieces(k, carried[0], group, span, begin, steps) as piece:
+        step, direction, count = (
+            k.settle(-piece.step + offsets.shape[0] - 2),
+            piece.direction,
+            WEIGHTS_GATES[mode] + skipped,
+        )
+        top, rows = piece.rows(k, offsets, step + 1)
+        later = of_gates.memory, k.settle(of_gates.position((top, direction, skipped, 0))), of_gates.strides[0]
+        sums = _multiply(k, panels, piece, later, rows, 1, height)
+        with k.loop(rows) as number, k.short_loop(piece.count) as unit:
+            index = direction, piece.first + number, piece.start + unit
+            carried[0][index] = carried[0][index] + sums[number * chunk + unit]
+        top, rows = piece.rows(k, offsets, step)
+        with k.loop(rows) as number:
+            row, place = k.settle(top + number), (direction, k.settle(piece.first + number))
 
-def _rooms(k: CpuKernel, count: int) -> list[Memory]:
-    return [k.scratch(dtypes.float32, LINES * _ROOM) for _ in range(count)]
+            def pull_back(unit: UOp) -> list[UOp]:
+                at = piece.start + unit
+                grads = [part[*place, at] for part in carried]
+                grads[0] = grads[0] + incoming[row, direction, at]
+                saved = [gates[row, direction, gate, at] for gate in range(count)]
+                return pulled_back(mode, saved, [before[row, direction, part, at] for part in range(parts)], grads)
 
-
-def _store(k: CpuKernel, out: Array, time: Index, first: UOp, rows: UOp, parts: Sequence[Memory]) -> None:
-    with k.loop(rows) as row:
-        for at, part in enumerate(parts):
-            with k.short_loop(out.shape[-1]) as unit:
-                out[time, first + row, at, unit] = part[row * _ROOM + unit]
-
-
-def sweep(k: CpuKernel, states: Array, *arrays: Array, mode: str, backwards: bool, keeps: bool) -> None:
-    """`arrays` are the gates if it `keeps` them, the input's products, the weight, the bias and the first state."""
-    from_input, panels, bias, *start = arrays[keeps:]
-    steps, batch, size, count = from_input.shape[0], states.shape[1], states.shape[3], WEIGHTS_GATES[mode]
-    with k.tiles([batch], LINES) as (_, first, some):
-        rows, (products,) = k.settle(some, k.index_dtype), _rooms(k, 1)
-        state, kept = _rooms(k, len(start)), _rooms(k, count + (mode == "GRU"))
-
-        def begin(sequence: UOp, unit: UOp, place: UOp) -> None:
-            for part, given in zip(state, start):
-                part[place] = given[sequence, unit]
-
-        def advance(sequence: UOp, unit: UOp, place: UOp) -> None:
-            inner = [products[place + at * size] + bias[at * size + unit] for at in range(count)]
-            outer = [from_input[time, sequence, at * size + unit] for at in range(count)]
-            values, gates = advanced(mode, outer, inner, [part[place] for part in state])
-            for part, value in zip([*state, *kept], [k.settle(value) for value in (*values, *gates * keeps)]):
-                part[place] = value
-
-        _for_each(k, first, rows, size, begin)
-        _store(k, states, steps if backwards else 0, first, rows, state)
-        with k.loop(steps) as step:
-            time = k.settle(-step + steps - 1 if backwards else step)
-            _multiply(k, products, state[0], rows, panels, count * size)
-            _for_each(k, first, rows, size, advance)
-            _store(k, states, time + int(not backwards), first, rows, state)
-            if keeps:
-                _store(k, arrays[0], time, first, rows, kept)
-
-
-def sweep_back(
-    k: CpuKernel,
-    of_gates: Array,
-    of_start: Array,
-    incoming: Array,
-    states: Array,
-    gates: Array,
-    panels: Array,
-    *,
-    mode: str,
-    backwards: bool,
-) -> None:
-    """`panels` is the transposed weight. `incoming` is the states' gradient."""
-    (steps, batch, _, size), skipped, parts = gates.shape, int(mode == "GRU"), range(1 + (mode == "LSTM"))
-    with k.tiles([batch], LINES) as (_, first, some):
-        rows, (joined, products) = k.settle(some, k.index_dtype), _rooms(k, 2)
-        carried, found = _rooms(k, len(parts)), _rooms(k, WEIGHTS_GATES[mode] + skipped)
-
-        def clear(sequence: UOp, unit: UOp, place: UOp) -> None:
-            for part in carried:
-                part[place] = 0.0
-
-        def pull_back(sequence: UOp, unit: UOp, place: UOp) -> None:
-            earlier, later = time + int(backwards), time + int(not backwards)
-            before, after = ([states[when, sequence, at, unit] for at in parts] for when in (earlier, later))
-            grads = [incoming[later, sequence, at, unit] + carried[at][place] for at in parts]
-            saved = [gates[time, sequence, at, unit] for at in range(len(found))]
-            values = [k.settle(value, dtypes.float32) for value in pulled_back(mode, saved, before, after, grads)]
-            for part, value in zip([*found, *carried], values, strict=True):
-                part[place] = value
-
-        def add_products(sequence: UOp, unit: UOp, place: UOp) -> None:
-            carried[0][place] = carried[0][place] + products[place]
-
-        _for_each(k, first, rows, size, clear)
-        with k.loop(steps) as step:
-            time = k.settle(step if backwards else -step + steps - 1)
-            _for_each(k, first, rows, size, pull_back)
-            _store(k, of_gates, time, first, rows, found)
-            with k.loop(rows) as row:
-                for at, part in enumerate(found[skipped:]):
-                    with k.short_loop(size) as unit:
-                        joined[row * _ROOM + at * size + unit] = part[row * _ROOM + unit]
-            _multiply(k, products, joined, rows, panels, size)
-            _for_each(k, first, rows, size, add_products)
-        _store(k, of_start, 0, first, rows, carried)
+            places = [
+                *((of_gates, row, direction, gate) for gate in range(count)),
+                *((part, *place) for part in carried),
+            ]
+            _store(k, piece, places, _staged(k, piece.count, pull_back))

@@ -311,3 +311,19 @@ def record_jointly(
     if tracking(*inputs):
         set_history(result, node_type(name)(result, [(None, function, *saved)], inputs))
     return result
+
+
+class _SharedRules(_Rules):
+    def apply(self, gradients: list[Any]) -> Sequence[Any]:
+        return super().apply([gradients])  # type: ignore[list-item]
+
+
+def record_together(
+    results: Sequence[Tensor], name: str, inputs: Sequence[Tensor], function: Callable[..., Any], *saved: Any
+) -> None:
+    """`record_jointly` for several results, none of them saved. `function` gets a list of gradients, or of None."""
+    if tracking(*inputs):
+        node = node_type(name, _SharedRules)(results[0], [(None, function, *saved)], inputs)
+        node.outputs = len(results)
+        for output, result in enumerate(results):
+            set_history(result, node, output)

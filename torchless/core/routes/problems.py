@@ -178,18 +178,20 @@ class Attention(NamedTuple):
 
 
 class Recurrence(NamedTuple):
-    """One direction of a recurrent layer over a whole sequence: "recurrence", or its "recurrence backward".
+    """A recurrent layer over whole packed sequences: "recurrence", or its "recurrence backward".
 
-    The route takes the input's share of the gates, the weight, the bias and the first state. It gives all states, and
-    the gates if it `keeps_gates`. Backward takes the states' gradient, the states, the gates and the weight, and gives
-    the gradients of the gates and of the first state.
+    The route takes the first row of each time, each direction's share of the gates from the input, their weights, their
+    biases as one tensor, and the first state. It gives the output, the last state, and what backward needs if it
+    `keeps_gates`: the gates and the state before each step. Backward takes those rows, the gradients of the output and
+    of the last state, what was kept, and the weights. It gives the gradients of the gates and of the first state.
     """
 
     kind: str
-    out: Layout  # the states: (steps + 1, sequences, parts of a state, units)
+    out: Layout  # (rows, directions, units)
     weight: Layout
     mode: str  # as `nn.RNNBase` names it
-    backwards: bool
+    batch: int
+    is_ragged: bool  # the sequences differ in length
     keeps_gates: bool
 
 

@@ -90,13 +90,11 @@ class _Recurrent(nn.RNNBase):
     def _check_input_dtype(self, input: Tensor) -> None:
         """Each product checks it."""
 
-    def _sweep_layer(
-        self, suffix: str, rows: Tensor, sizes: list[int], state: State, backwards: bool
-    ) -> tuple[Tensor, State]:
-        def advance(from_input: Tensor, state: State) -> State:
-            return recurrent.step(self.mode, from_input, getattr(self, f"weight_hh{suffix}")(state[0]), state)
+    def _sweep_layer(self, suffixes: list[str], rows: Tensor, sizes: list[int], start: State) -> tuple[Tensor, State]:
+        def advance(at: int, from_input: Tensor, state: State) -> State:
+            return recurrent.step(self.mode, from_input, getattr(self, f"weight_hh{suffixes[at]}")(state[0]), state)
 
-        return recurrent.stepwise(advance, backwards, sizes, getattr(self, f"weight_ih{suffix}")(rows), state)
+        return recurrent.stepwise(advance, sizes, [getattr(self, f"weight_ih{each}")(rows) for each in suffixes], start)
 
     def _get_name(self) -> str:
         return f"DynamicQuantized{self.mode}"

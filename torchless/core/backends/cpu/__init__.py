@@ -51,8 +51,6 @@ CANDIDATES = [
     attention.Backward(),
     recurrence.Forward(),
     recurrence.Backward(),
-    recurrence.ForwardSteps(),
-    recurrence.BackwardSteps(),
     resampling.Strips(),
     solve.Elimination(),
     fourier.AcrossRows(),

@@ -1,139 +1,207 @@
-"""Recurrent layers. Each direction of each takes a step at a time, or one kernel where the device has one."""
+"""Recurrent layers. Each takes a step at a time, or all steps and both directions where the device has a kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from torchless.core.autograd import backward, graph
 from torchless.core.dispatch.state import active, intercepts, needs_steps
 from torchless.core.forms import torch_function
+from torchless.core.lazy import fusion
 from torchless.core.ops.nn.common import F, ops
+from torchless.core.primitives.transfer import from_array
 from torchless.core.routes.problems import Recurrence
 from torchless.core.routes.selection import cached_route
-from torchless.core.tensor import Tensor, math_bits
+from torchless.core.tensor import Tensor, dtypes, empty, math_bits, uninitialised
 from torchless.core.tensor.layout import packed
-from torchless.mappings.kernels.common.rnn_cells import Activations, next_state
+from torchless.mappings.kernels.common import rnn_cells
+from torchless.mappings.kernels.common.rnn_cells import Activations
 
 State = tuple[Tensor, ...]  # the hidden values, then an LSTM's cell values
 _OF_TENSORS = Activations(lambda x: x.sigmoid(), lambda x: x.tanh(), lambda x: x.relu())
+_CELL_WORK = 16  # elementwise operations for a unit
+
+
+class Direction(NamedTuple):
+    """One direction of a layer. `rows` is the input's contributions to the gates."""
+
+    rows: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    projection: Tensor | None
+
+
+def _suits_kernels(tensors: Sequence[Tensor]) -> bool:
+    if (active and needs_steps(tensors)) or torch_function.overriders(tensors) or math_bits.found_in(tensors):
+        return False
+    return len({(tensor._layout.dtype, tensor._layout.device) for tensor in tensors}) == 1
 
 
 def step(mode: str, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
     """The next state, given the input's and the hidden values' contributions to the gates."""
+    operands, (gates, last) = (from_input, from_hidden, state[-1]), (from_input._layout, state[-1]._layout)
+    # PyTorch rounds narrower floats after each op.
+    is_wide = gates.dtype is dtypes.float32 or gates.dtype is dtypes.float64
+    fits = len(last.shape) == 2 and gates.shape == from_hidden._layout.shape == (
+        last.shape[0],
+        last.shape[1] * rnn_cells.WEIGHTS_GATES[mode],
+    )
+    if mode.startswith("RNN") or not (is_wide and fits and _suits_kernels(operands)):
+        return _step_by_ops(mode, *operands)
+    layout = packed(last.shape, last.dtype, last.device)
+    results = [uninitialised(layout) for _ in state]
+    fusion.launch(rnn_cells.cell, results, *operands, work=last.numel * _CELL_WORK, mode=mode)
+    graph.record_together(results, "RecurrentCell", operands, _cell_gradients, mode, *operands)
+    return tuple(results)
+
+
+def _step_by_ops(mode: str, from_input: Tensor, from_hidden: Tensor, last: Tensor) -> State:
+    """`last` is the last part of the state."""
     if mode == "GRU":
-        width = 2 * state[0].shape[-1]
+        width = 2 * last.shape[-1]
         sums = (from_input[..., :width] + from_hidden[..., :width]).chunk(2, -1)
-        return next_state(mode, [from_input[..., width:], *sums, from_hidden[..., width:]], state, _OF_TENSORS)
-    sums = from_input + from_hidden
-    return next_state(mode, sums.chunk(4, -1) if mode == "LSTM" else [sums], state, _OF_TENSORS)
+        gates = [from_input[..., width:], *sums, from_hidden[..., width:]]
+    else:
+        gates = (from_input + from_hidden).chunk(4, -1) if mode == "LSTM" else [from_input + from_hidden]
+    return rnn_cells.advanced(mode, gates, [last], _OF_TENSORS)
+
+
+def _cell_gradients(incoming: list[Any], wanted: list[bool], mode: str, *operands: Tensor) -> list[Any]:
+    last = operands[-1]
+    incoming = [last.new_zeros(last.shape) if each is None else each for each in incoming]
+    if (active and intercepts(incoming, operands)) or graph.differentiating():
+        return _differentiable_gradients(functools.partial(_step_by_ops, mode), incoming, wanted, operands)
+    results = [empty(each.shape, last.dtype, last.device) for each in operands[mode == "LSTM" :]]
+    fusion.launch(rnn_cells.cell_back, results, *incoming, *operands, work=last.numel() * _CELL_WORK, mode=mode)
+    return [results[0], *results[-2:]]
 
 
 def stacked(
-    sweep_layer: Callable[[int, bool, Tensor, State], tuple[Tensor, State]],
+    sweep_layer: Callable[[int, Tensor, State], tuple[Tensor, State]],
     rows: Tensor,
     state: State,
     layers: int,
-    bidirectional: bool,
     dropout: float,
     training: bool,
 ) -> tuple[Tensor, State]:
-    """Every layer and direction in turn. `sweep_layer` gets the layer's number, and whether to go backwards."""
+    """Every layer in turn. `sweep_layer` gets the layer's number, its input and its directions' first states."""
     finals: list[State] = []
-    for layer in range(layers):
-        if layer:
-            rows = F.dropout(rows, dropout, training)
-        outputs = []
-        for backwards in (False, True) if bidirectional else (False,):
-            output, final = sweep_layer(layer, backwards, rows, tuple(part[len(finals)] for part in state))
-            outputs.append(output)
-            finals.append(final)
-        rows = ops.cat(outputs, 1)
-    return rows, tuple(ops.stack(parts) for parts in zip(*finals))
+    for layer, start in enumerate(zip(*(part.chunk(layers) for part in state)) if layers > 1 else [state]):
+        rows, final = sweep_layer(layer, F.dropout(rows, dropout, training) if layer else rows, start)
+        finals.append(final)
+    return rows, tuple(map(ops.cat, zip(*finals))) if layers > 1 else finals[0]
 
 
-def sweep(
-    mode: str, backwards: bool, sizes: list[int], rows: Tensor, state: State, weight: Any, bias: Any, projection: Any
-) -> tuple[Tensor, State]:
-    """The outputs and the last state. `rows` is the input's contributions, of `sizes[t]` sequences at each time t."""
-    is_regular = projection is None and sizes[0] == sizes[-1] > 0
-    if is_regular and (problem := _problem(mode, backwards, len(sizes), weight, bias, rows, state)):
-        bias = weight.new_zeros(len(weight)) if bias is None else bias
-        states = _at_once(problem, rows.unflatten(0, (len(sizes), -1)), weight, bias, *state)
-        later = states[:-1] if backwards else states[1:]
-        return later[:, :, 0].flatten(0, 1), states[0 if backwards else -1].unbind(1)
+def sweep(mode: str, sizes: list[int], directions: Sequence[Direction], start: State) -> tuple[Tensor, State]:
+    """The outputs and the last state, for `sizes[t]` sequences at each time t. The second direction runs backwards."""
+    rows, weights, biases, projections = zip(*directions, strict=True)
+    given = [tensor for tensor in (*rows, *weights, *biases, *start) if tensor is not None]
+    if (
+        projections[0] is None
+        and _suits_kernels(given)
+        and (problem := _problem(mode, sizes, directions, start, given))
+    ):
+        missing = weights[0].new_zeros(len(weights[0])) if any(bias is None for bias in biases) else None
+        bias = ops.stack([missing if bias is None else bias for bias in biases])
+        offsets = from_array(np.fromiter(itertools.accumulate(sizes, initial=0), np.int64))
+        out, last, kept = _solved(problem, offsets, rows, weights, bias, start)
+        out._layout = packed((len(out), out.shape[1] * out.shape[2]), out.dtype, out.device)
+        operands = *rows, *weights, bias, *start
+        graph.record_together(
+            [out, *last], "Recurrent", operands, _gradients, problem, sizes, offsets, *kept, *operands
+        )
+        return out, tuple(last)
+    return _sweep_by_steps(mode, sizes, directions, start)
 
-    def advance(from_input: Tensor, state: State) -> State:
+
+def _sweep_by_steps(mode: str, sizes: list[int], directions: Sequence[Direction], start: State) -> tuple[Tensor, State]:
+    def advance(at: int, from_input: Tensor, state: State) -> State:
+        _, weight, bias, projection = directions[at]
         state = step(mode, from_input, F.linear(state[0], weight, bias), state)
         return state if projection is None else (F.linear(state[0], projection), state[1])
 
-    return stepwise(advance, backwards, sizes, rows, state)
+    return stepwise(advance, sizes, [direction.rows for direction in directions], start)
 
 
 def stepwise(
-    advance: Callable[[Tensor, State], State], backwards: bool, sizes: list[int], rows: Tensor, state: State
+    advance: Callable[[int, Tensor, State], State], sizes: list[int], rows: Sequence[Tensor], start: State
 ) -> tuple[Tensor, State]:
-    order, outputs = slice(None, None, -1 if backwards else 1), []
-    for from_input in rows.split(sizes)[order]:
-        count = len(from_input)
-        running = advance(from_input, tuple(part[:count] for part in state))
-        outputs.append(running[0])
-        state = running if count == sizes[0] else tuple(ops.cat([new, old[count:]]) for new, old in zip(running, state))
-    return ops.cat(outputs[order]), state
+    """`advance` gets the number of a direction, that direction's rows for one time, and the state."""
+    outputs, finals = [], []
+    for at, each in enumerate(rows):
+        order, hidden, state = slice(None, None, -1 if at else 1), [], tuple(part[at] for part in start)
+        for from_input in each.split(sizes)[order]:
+            if (count := len(from_input)) == sizes[0]:
+                running = state = advance(at, from_input, state)
+            else:
+                running = advance(at, from_input, tuple(part[:count] for part in state))
+                state = tuple(ops.cat([new, old[count:]]) for new, old in zip(running, state))
+            hidden.append(running[0])
+        outputs.append(ops.cat(hidden[order]))
+        finals.append(state)
+    return ops.cat(outputs, 1) if len(rows) > 1 else outputs[0], tuple(map(ops.stack, zip(*finals)))
 
 
 def _problem(
-    mode: str, backwards: bool, steps: int, weight: Tensor, bias: Tensor | None, rows: Tensor, state: State
+    mode: str, sizes: list[int], directions: Sequence[Direction], start: State, given: list[Tensor]
 ) -> Recurrence | None:
-    """None unless a kernel takes the whole sequence."""
-    tensors = [tensor for tensor in (weight, bias, rows, *state) if tensor is not None]
-    if (active and needs_steps(tensors)) or torch_function.overriders(tensors) or math_bits.found_in(tensors):
+    """None unless a kernel takes the whole sequence. It trusts the sizes, so wrong ones are left to the ops."""
+    rows, weight, units = directions[0].rows._layout, directions[0].weight._layout, start[0]._layout.shape[-1]
+    gates, count = rnn_cells.WEIGHTS_GATES[mode] * units, len(directions)
+    shapes = [(sum(sizes), gates)] * count + [(gates, units)] * count
+    shapes += [(gates,) for each in directions if each.bias is not None]
+    shapes += [(count, sizes[0], units)] * (1 + (mode == "LSTM"))
+    if [tensor._layout.shape for tensor in given] != shapes or sizes != sorted(sizes, reverse=True) or sizes[-1] < 0:
         return None
-    if any(tensor.dtype is not weight.dtype or tensor.device is not weight.device for tensor in tensors):
-        return None
-    out = packed((steps + 1, len(rows) // steps, len(state), weight.shape[1]), weight.dtype, weight.device)
-    problem = Recurrence("recurrence", out, weight._layout, mode, backwards, graph.tracking(*tensors))
+    out = packed((rows.shape[0], len(directions), weight.shape[1]), weight.dtype, weight.device)
+    problem = Recurrence("recurrence", out, weight, mode, sizes[0], sizes[0] != sizes[-1], graph.tracking(*given))
     return problem if cached_route(problem) else None
 
 
-def _solved(problem: Recurrence, *operands: Tensor) -> Any:
+def _solved(problem: Recurrence, *operands: Any) -> Any:
     route = cached_route(problem)
     assert route is not None
     return route(*operands)
 
 
-def _at_once(problem: Recurrence, *operands: Tensor) -> Tensor:
-    states, *gates = _solved(problem, *operands)
-    return graph.record_jointly(states, "Recurrent", operands, _gradients, problem, states.detach(), *gates, *operands)
-
-
 def _gradients(
-    incoming: Tensor, wanted: list[bool], problem: Recurrence, states: Tensor, gates: Tensor, *operands: Tensor
+    incoming: list[Any], wanted: list[bool], problem: Recurrence, sizes: list[int], offsets: Tensor, *saved: Tensor
 ) -> list[Any]:
-    mode, backwards = problem.mode, problem.backwards
+    (rows, count, units), mode, (gates, before, *operands) = problem.out.shape, problem.mode, saved
+    shapes = (rows, count * units), *[operands[-1].shape] * 2
+    incoming = [gates.new_zeros(shape) if each is None else each for each, shape in zip(incoming, shapes)]
     if (active and intercepts(incoming, operands)) or graph.differentiating():
-        return _differentiable_gradients(incoming, wanted, mode, backwards, *operands)
-    of_gates, of_start = _solved(problem._replace(kind="recurrence backward"), incoming, states, gates, operands[1])
+
+        def again(*given: Tensor) -> State:
+            directions = [Direction(given[at], given[count + at], given[2 * count][at], None) for at in range(count)]
+            out, last = _sweep_by_steps(mode, sizes, directions, given[2 * count + 1 :])
+            return out, *last
+
+        return _differentiable_gradients(again, incoming, wanted, operands)
+    of_out, weights = incoming[0].unflatten(1, (count, units)), operands[count : 2 * count]
+    problem = problem._replace(kind="recurrence backward")
+    of_gates, of_start = _solved(problem, offsets, of_out, incoming[1:], (gates, before), weights)
     of_input = of_hidden = of_gates.flatten(2)
     if mode == "GRU":
-        of_input, of_hidden = ops.cat([of_gates[:, :, 1:3], of_gates[:, :, :1]], 2).flatten(2), of_gates[:, :, 1:]
-    of_hidden, earlier = of_hidden.flatten(2).flatten(0, 1), (states[1:] if backwards else states[:-1])[:, :, 0]
-    of_weight = of_hidden.t() @ earlier.flatten(0, 1) if wanted[1] else None
-    return [of_input, of_weight, of_hidden.sum(0) if wanted[2] else None, *of_start[0].unbind(1)]
+        of_input, of_hidden = ops.cat([of_gates[:, :, 1:3], of_gates[:, :, :1]], 2).flatten(2), of_hidden[..., units:]
+    of_weights = [of_hidden[:, at].t() @ before[:, at, 0] if wanted[count + at] else None for at in range(count)]
+    return [*of_input.unbind(1), *of_weights, of_hidden.sum(0) if wanted[2 * count] else None, *of_start]
 
 
 def _differentiable_gradients(
-    incoming: Tensor, wanted: list[bool], mode: str, backwards: bool, *operands: Tensor
+    function: Callable[..., State], incoming: list[Tensor], wanted: list[bool], operands: Sequence[Tensor]
 ) -> list[Any]:
-    """Gradients with a history, for which the sequence is run again step by step."""
+    """Gradients with a history, for which `function` takes the steps again."""
     again = graph.differentiating()
     with graph.grad_enabled(True):
         # Gradients are taken at views, so that the pass stops there even if one operand was computed from another.
-        from_input, weight, bias, *start = aliases = [operand.view(operand.shape) for operand in operands]
-        order, states = slice(None, None, -1 if backwards else 1), [tuple(start)]
-        for each in from_input.unbind()[order]:
-            states.append(step(mode, each, F.linear(states[-1][0], weight, bias), states[-1]))
-        result = ops.stack([ops.stack(state, 1) for state in states[order]])
+        aliases = [operand.view(operand.shape) for operand in operands]
+        results = function(*aliases)
     targets = [operand for operand, is_wanted in zip(aliases, wanted) if is_wanted]
-    found = iter(backward.grad(result, targets, incoming, create_graph=again))
+    found = iter(backward.grad(results, targets, incoming, create_graph=again))
     return [next(found) if is_wanted else None for is_wanted in wanted]

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.nn.utils import rnn
 from torchless.core.ops.nn import recurrent
 from torchless.core.ops.nn.recurrent import State
-from torchless.mappings.kernels.cpu.recurrent_sweeps import WEIGHTS_GATES
+from torchless.mappings.kernels.common.rnn_cells import WEIGHTS_GATES
 
 _KEY_PADDING = 1  # as a `mask_type`
 
@@ -40,13 +40,19 @@ def _layers(
     directions, state = 1 + bidirectional, _state(hx)
     each = len(weights) // (layers * directions)
 
-    def sweep_layer(layer: int, backwards: bool, rows: Tensor, start: State) -> tuple[Tensor, State]:
-        w_ih, w_hh, *rest = weights[(layer * directions + backwards) * each :][:each]
+    def direction(number: int, rows: Tensor, start: State) -> recurrent.Direction:
+        w_ih, w_hh, *rest = weights[number * each :][:each]
         b_ih, b_hh, projection = (*(() if has_biases else (None, None)), *rest, None)[:3]
-        _check_sizes(mode, sizes, start, w_ih, w_hh, b_hh)
-        return recurrent.sweep(mode, backwards, sizes, F.linear(rows, w_ih, b_ih), start, w_hh, b_hh, projection)
+        _check_sizes(mode, sizes, tuple(part[number % directions] for part in start), w_ih, w_hh, b_hh)
+        return recurrent.Direction(F.linear(rows, w_ih, b_ih), w_hh, b_hh, projection)
 
-    output, state = recurrent.stacked(sweep_layer, rows, state, layers, bidirectional, dropout, train)
+    def sweep_layer(layer: int, rows: Tensor, start: State) -> tuple[Tensor, State]:
+        both = [direction(layer * directions + at, rows, start) for at in range(directions)]
+        return recurrent.sweep(mode, sizes, both, start)
+
+    if any(len(part) != layers * directions for part in state):
+        raise RuntimeError(f"Expected {layers * directions} hidden states, got {[len(part) for part in state]}")
+    output, state = recurrent.stacked(sweep_layer, rows, state, layers, dropout, train)
     return output, *state
 
 

@@ -180,18 +180,18 @@ class RNNBase(_Recurrent):
         if not sizes:
             raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
 
-        def sweep_layer(layer: int, backwards: bool, rows: Tensor, start: State) -> tuple[Tensor, State]:
-            return self._sweep_layer(f"_l{layer}{self._directions[backwards]}", rows, sizes, start, backwards)
+        def sweep_layer(layer: int, rows: Tensor, start: State) -> tuple[Tensor, State]:
+            return self._sweep_layer([f"_l{layer}{direction}" for direction in self._directions], rows, sizes, start)
 
-        options = self.num_layers, self.bidirectional, self.dropout, self.training
-        return recurrent.stacked(sweep_layer, rows, state, *options)
+        return recurrent.stacked(sweep_layer, rows, state, self.num_layers, self.dropout, self.training)
 
-    def _sweep_layer(
-        self, suffix: str, rows: Tensor, sizes: list[int], state: State, backwards: bool
-    ) -> tuple[Tensor, State]:
-        roles = "weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr"
-        weight_ih, bias_ih, *inner = (getattr(self, role + suffix, None) for role in roles)
-        return recurrent.sweep(self.mode, backwards, sizes, F.linear(rows, weight_ih, bias_ih), state, *inner)
+    def _sweep_layer(self, suffixes: list[str], rows: Tensor, sizes: list[int], start: State) -> tuple[Tensor, State]:
+        directions = []
+        for suffix in suffixes:
+            roles = "weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr"
+            weight_ih, bias_ih, *inner = (getattr(self, role + suffix, None) for role in roles)
+            directions.append(recurrent.Direction(F.linear(rows, weight_ih, bias_ih), *inner))
+        return recurrent.sweep(self.mode, sizes, directions, start)
 
     def extra_repr(self) -> str:
         return self._describe(proj_size=0, num_layers=1, bias=True, batch_first=False, dropout=0, bidirectional=False)
