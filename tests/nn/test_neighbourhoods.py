@@ -56,6 +56,17 @@ def test_maxima_with_nan_and_infinities(device, expect):
     expect([F.max_pool1d(x, 3, 2, 1), *F.max_pool1d(x, 3, 2, 1, return_indices=True)])
 
 
+@pytest.mark.parametrize("format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_the_first_of_many_maxima(format, expect):
+    x = torch.randn(2, 5, 45, 47).round()
+    x[0, 1], x[1, 2, ::2, 1::3] = -torch.inf, torch.nan
+    x = x.to(memory_format=format).requires_grad_()
+    for settings in ({"stride": 2, "padding": 1, "ceil_mode": True}, {"stride": 1, "padding": 1, "dilation": 2}):
+        values, indices = F.max_pool2d(x, 3, return_indices=True, **settings)
+        expect([digest(indices), indices.stride(), digest(values.nan_to_num(9, 9, -9)), values.stride()])
+        expect(digest(*torch.autograd.grad(values.sum(), x)))
+
+
 def test_resizing_moves_values_unchanged(device, expect):
     x = torch.tensor([[[-0.0, torch.inf, torch.nan, 1e-45]]], device=device)
     expect([F.interpolate(x, scale_factor=2), F.interpolate(x, scale_factor=2).signbit()[..., 0]], rtol=0, atol=0)

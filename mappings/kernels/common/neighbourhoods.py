@@ -4,6 +4,7 @@ Tables have the result's dimensions, with a stride of 0 where they do not vary, 
 """
 
 import functools
+import itertools
 from typing import Any
 
 from tinygrad import UOp
@@ -58,14 +59,24 @@ def combine_bands(
                 finish((*outer, start + step), totals[step])
 
 
-def first_maxima(k: Kernel, out: Array, source: Array, *axes: Any) -> None:
+def _first_maximum(taps: list[tuple[UOp, UOp]]) -> UOp:
+    """Of values with their positions. NaN gets a pass of its own, which leaves the first to a maximum instruction."""
+    best, found = taps[0]
+    for value, position in taps[1:]:
+        best, found = (value > best).where(value, best), (value > best).where(position, found)
+    for value, position in taps[1:]:
+        found = value.ne(value).where(position, found)
+    return found
+
+
+def first_maxima(k: Kernel, out: Array, source: Array, *axes: Any, widths: tuple[int, ...]) -> None:
     """The position in its plane of each window's first maximum, or of its last NaN. The source ends in that plane.
 
-    Each of the plane's dimensions has three `axes`: the windows' first positions, their counts and the gap.
+    Each of the plane's dimensions has three `axes`: the windows' first positions, their counts and the gap. If
+    the highest counts are given as `widths`, and none is 0, the window is unrolled and takes no branches.
     """
     starts, counts, gaps = axes[::3], axes[1::3], axes[2::3]
     with k.elements(out.shape) as at:
-        best, found = k.scratch(source.format.opmath), k.scratch(k.index_dtype)
         corner = [k.settle(start[at], k.index_dtype) for start in starts]
 
         def flat(place: list[UOp]) -> UOp:
@@ -74,6 +85,15 @@ def first_maxima(k: Kernel, out: Array, source: Array, *axes: Any) -> None:
                 position = position * size + coordinate
             return position
 
+        if widths:
+            lasts = [k.settle(count[at], k.index_dtype) - 1 for count in counts]
+            lines = [
+                [first, *(k.settle(last.minimum(tap) * gap + first) for tap in range(1, width))]
+                for first, last, gap, width in zip(corner, lasts, gaps, widths, strict=True)
+            ]
+            out[at] = _first_maximum([(source[*at, *place], flat(list(place))) for place in itertools.product(*lines)])
+            return
+        best, found = k.scratch(source.format.opmath), k.scratch(k.index_dtype)
         best[0], found[0] = source[*at, *corner], flat(corner)
         with k.loops([k.settle(count[at], k.index_dtype) for count in counts]) as taps:
             place = [tap * gap + first for first, tap, gap in zip(corner, taps, gaps, strict=True)]

@@ -18,12 +18,13 @@ from torchless.core.lazy import fusion
 from torchless.core.lazy.reordering import CHANNELS_LAST, as_stored, is_channels_last
 from torchless.core.primitives.pointwise import relaid
 from torchless.core.primitives.transfer import from_array
-from torchless.core.tensor import Tensor, dtypes, memory_formats, uninitialised, viewed
+from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, uninitialised, viewed
 from torchless.core.tensor.layout import Layout, Shape, broadcast_shapes, image_pieces, packed, strided
 from torchless.core.tensor.shape_caches import shape_cache
 from torchless.mappings.kernels.common import neighbourhoods
 
 _CPU_SCRATCH = 1 << 18  # values between two passes, which then stay in the cache
+_MOST_UNROLLED, _FEWEST_UNROLLED = 27, 1 << 12  # taps of a window; windows that earn back a kernel of their own
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,17 +169,21 @@ def maxima(input: Tensor, bands: Bands) -> Tensor:
 
 
 @primitive(batching=over_leading_dims)
-def first_maxima(input: Tensor, gaps: Shape, *bounds: Tensor) -> Tensor:
+def first_maxima(input: Tensor, gaps: Shape, widths: Shape, *bounds: Tensor) -> Tensor:
     """The position in its plane of each window's first maximum.
 
     `bounds` has the windows' starts and their counts for each dimension in turn, which broadcast to the result.
+    `widths` are the highest counts. They are left empty unless every window has a value.
     """
     rank = len(gaps)
     leading = input.detach()[..., *[0] * rank][..., *[None] * rank]
     shape = broadcast_shapes(leading._layout.shape, *(each._layout.shape for each in bounds))
-    result = uninitialised(packed(shape, dtypes.int64, input.device))
+    format = memory_formats.suggested(input._layout) if len(shape) == input.ndim else memory_formats.contiguous_format
+    result = uninitialised(memory_formats.in_format(shape, dtypes.int64, input.device, format))
     source = input.detach()[..., *[None] * rank, *[slice(None)] * rank].expand(*shape, *input.shape[-rank:])
     tables = [each.expand(shape) for each in bounds]
     axes = [each for axis in zip(tables[::2], tables[1::2], gaps, strict=True) for each in axis]
-    fusion.launch(neighbourhoods.first_maxima, [result], source, *axes, batch=len(shape), work=result.numel() * 16)
+    unrolls = input.device is devices.CPU and math.prod(widths) <= _MOST_UNROLLED and result.numel() >= _FEWEST_UNROLLED
+    settings: dict[str, Any] = {"batch": len(shape), "work": result.numel() * 16, "widths": widths if unrolls else ()}
+    fusion.launch(neighbourhoods.first_maxima, [result], source, *axes, **settings)
     return result

@@ -67,7 +67,9 @@ def _windows(name: str, input: Tensor, rank: int, ceil_mode: bool, *settings: Si
     return windows
 
 
-def _maxima(input: Tensor, bounds: Sequence[Sequence[Tensor]], gaps: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _maxima(
+    input: Tensor, bounds: Sequence[Sequence[Tensor]], gaps: Sequence[int], widths: Sequence[int]
+) -> tuple[Tensor, Tensor]:
     """The first maximum of each window, and its index in the plane.
 
     For each dimension, `bounds` has where the windows start and their counts of taps, as (..., window).
@@ -78,8 +80,12 @@ def _maxima(input: Tensor, bounds: Sequence[Sequence[Tensor]], gaps: Sequence[in
         for dim, pair in enumerate(bounds)
         for each in pair
     )
-    indices = bands.first_maxima(input.detach(), tuple(gaps), *tables)
-    values = input.flatten(-rank).gather(-1, indices.flatten(-rank)).reshape(indices.shape)
+    indices = bands.first_maxima(input.detach(), tuple(gaps), tuple(widths), *tables)
+    if indices.ndim == rank + 2 and not indices.is_contiguous():  # channels stay last, in the gradient too
+        pixels, places = input.movedim(1, -1), indices.movedim(1, -1)
+        values = pixels.flatten(1, rank).gather(1, places.flatten(1, rank)).reshape(places.shape).movedim(-1, 1)
+    else:
+        values = input.flatten(-rank).gather(-1, indices.flatten(-rank)).reshape(indices.shape)
     return in_format_of(input, values), in_format_of(input, indices)
 
 
@@ -87,7 +93,8 @@ def _maxima_of_bands(input: Tensor, each: Sequence[Band], return_indices: bool) 
     if not return_indices and not differentiated(input):  # the whole gradient goes to the first of equal maxima
         return in_format_of(input, bands.maxima(input, each))
     bounds = [from_array(band.bounds, None, input.device).unbind() for band in each]
-    values, indices = _maxima(input, bounds, [band.gap for band in each])
+    widths = [band.taps for band in each] if all(band.counts.all() for band in each) else []
+    values, indices = _maxima(input, bounds, [band.gap for band in each], widths)
     return (values, indices) if return_indices else values
 
 
@@ -225,7 +232,7 @@ def fractional_max_pool(
         starts = ((step + shift) * spacing).long() - (shift * spacing).long()
         starts = starts.masked_fill(step == steps - 1, length - width).clamp(0, length - width)
         bounds.append((starts, step.new_full((1,), width)))
-    values, indices = _maxima(input, bounds, [1] * rank)
+    values, indices = _maxima(input, bounds, [1] * rank, widths)
     return (values, indices) if return_indices else values
 
 
