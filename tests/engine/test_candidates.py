@@ -98,6 +98,7 @@ CASES = {
         (with_gradients(functional.linear), BF16, (70, 98), (96, 98)),
         (functional.linear, F16, (37, 72), (70, 72)),
         (lambda a, b: a[..., ::2] @ b, F32, (2, 19, 42), (2, 21, 35)),
+        (lambda a, b: a.mT @ b, F32, (2, 21, 35), (2, 21, 1)),
         (torch.matmul, torch.complex64, (9, 11), (11, 13)),
         (torch.matmul, torch.float64, (37, 21), (21, 70)),
         (in_window, F32, (2, 150, 16), (1, 99, 16), (1, 99, 8)),

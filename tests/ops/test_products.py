@@ -190,6 +190,13 @@ def test_packed_tiles_in_every_layout(sizes, expect):
         expect([digest(first @ second) for second in (right, right.mT.contiguous().mT, right[0])], **CLOSE)
 
 
+@pytest.mark.parametrize("sizes", [(33, 16001, 40), (70, 300, 2), (70, 300, 1)], ids=str)
+def test_thin_products(sizes, expect):
+    rows, depth, columns = sizes
+    left, right = torch.randn(rows, depth), torch.randn(depth, columns) / depth**0.5
+    expect([digest(first.relu() @ right) for first in (left, left.t().contiguous().t())], **CLOSE)
+
+
 @pytest.mark.parametrize("sizes", [(2, 75, 301, 83), (1, 577, 70, 281), (1, 70, 1100, 8), (1, 300, 7, 270)], ids=str)
 def test_packed_tiles_in_bfloat16(sizes):
     """Small integers have exact sums in any order. NaN lies next to the operands, where no kernel may read."""

@@ -137,7 +137,7 @@ def packed_tiles(
         with k.tile_registers(unit == "amx"), strips(k, 0, size_k, RUN) as (start, depth):
             strip = _Strip(k, unit, start, depth)
             if in_place:
-                other = *matrix(left, (*batch, top, start))[:3], strip.per_word
+                other = *matrix(left, (*batch, top, start))[:3], strip.per_word if by_rows[0] else left.strides[-1]
             else:
                 other = _pack_left(strip, left, (*batch, top), lines, by_rows[0])
             memory = _pack_right(strip, right, (*batch, edge), breadth, by_rows[1])

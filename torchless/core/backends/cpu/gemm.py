@@ -9,6 +9,7 @@ from typing import Any
 
 from torchless.core.backends.common.matmul import GEMV_ROWS, Composed, for_gemm, is_row_major, one_launch, suits_gemm
 from torchless.core.lazy import fusion
+from torchless.core.primitives.reducing import reduced
 from torchless.core.routes.candidate import Candidate
 from torchless.core.routes.matmul import multiply
 from torchless.core.routes.problems import Matmul, Route
@@ -21,6 +22,8 @@ from torchless.mappings.kernels.cpu.register_tiles import AMX_ROWS, LINES, Unit,
 
 _LEAST_PACKED_WORK = 1 << 22  # multiplications. Fewer would not earn back a kernel's compilation
 _LEAST_NARROW_WORK = 1 << 18  # the same in half precision, which BLAS would need copies of
+_NARROW = 128  # values between a left operand's steps of k, up to which they are read in place
+_LEAST_SPLIT_WORK = 1 << 24  # multiplications that make up for a second launch
 _PACKED_DTYPES = dtypes.float32, dtypes.bfloat16, dtypes.float16
 _WIDENED_VALUES = 1 << 21  # of a half-precision operand, at a time
 
@@ -71,7 +74,8 @@ class _Packed(_InTiles):
                 down += 1
         tile, by_rows = (-(-m // (down * lines)) * lines, -(-panels // across)), (*map(is_row_major, problem[1:3]),)
         has_words = {"fma": problem.a.dtype is dtypes.float32, "bf16 dot": k % 2 == 0, "amx": False}[self.unit]
-        options = {"by_rows": by_rows, "unit": self.unit, "in_place": by_rows[0] and has_words}
+        is_narrow = self.unit == "fma" and problem.a.strides[-1] <= _NARROW
+        options = {"by_rows": by_rows, "unit": self.unit, "in_place": (by_rows[0] or is_narrow) and has_words}
         return packed_matmul.packed_tiles, tile, options
 
 
@@ -96,7 +100,12 @@ class PackedAmx(PackedBfloat16):
 
 class _Blas(_InTiles):
     name = "BLAS matmul"
-    pays = staticmethod(_is_square_enough)
+
+    def pays(self, problem: Matmul) -> bool:
+        """With two or three columns, dot products are faster only if they are long and contiguous."""
+        _, m, n, k = problem.sizes
+        has_long_dots = problem.a.strides[-1] == problem.b.strides[-2] == 1 and k >= 64
+        return _is_square_enough(problem) or (n <= GEMV_ROWS < m and m * k >= 1024 and not has_long_dots)
 
     def supports(self, problem: Matmul) -> bool:
         is_wide = problem.a.dtype is problem.b.dtype and problem.a.dtype.itemsize >= 4
@@ -119,6 +128,30 @@ def multiply_into(out: Tensor, a: Tensor, b: Tensor, **accumulates: Any) -> None
     problem = Matmul(out._layout, a._layout, b._layout)
     kernel, tile, options = (PACKED if PACKED.pays(problem) else BLAS).kernel(problem)
     fusion.launch(kernel, [out], a, b, *tile, batch=out.ndim - 2, work=problem.work // 16, **options, **accumulates)
+
+
+class SplitK(Composed):
+    """For a small result of long sums, as a narrow layer's gradient is. Tiles of it would each pack an operand."""
+
+    name = "split-K matmul"
+
+    def supports(self, problem: Matmul) -> bool:
+        is_typed = problem.a.dtype is problem.b.dtype is problem.out.dtype is dtypes.float32
+        return is_typed and len(problem.out.shape) == 2 and problem.sizes[3] >= pool.count
+
+    def pays(self, problem: Matmul) -> bool:
+        _, m, n, k = problem.sizes
+        is_long = k >= 16 * pool.count * max(m, n) and problem.work >= _LEAST_SPLIT_WORK
+        return is_long and pool.count > 1 and min(m, n) >= 8 and m * n <= 128 * 128
+
+    def run(self, problem: Matmul, a: Tensor, b: Tensor) -> Tensor:
+        parts, rest, dtype = pool.count, len(b) % pool.count, problem.out.dtype
+        a, b = fusion.stored(a), fusion.stored(b)
+        sums = multiply(
+            a[:, rest:].unflatten(1, (parts, -1)).transpose(0, 1), b[rest:].unflatten(0, (parts, -1)), dtype
+        )
+        total = reduced("sum", sums, (0,), dtype, keepdim=False)
+        return total.add_(multiply(a[:, :rest], b[:rest], dtype)) if rest else total
 
 
 class Repacking(Composed):

@@ -6,7 +6,7 @@ from torchless.core.backends.common.matmul import GEMV_ROWS, one_launch
 from torchless.core.lazy import fusion
 from torchless.core.lazy.launch import start
 from torchless.core.routes.candidate import Candidate
-from torchless.core.routes.matmul import multiply
+from torchless.core.routes.matmul import multiply, route
 from torchless.core.routes.problems import GroupedMatmul, Matmul, Route
 from torchless.core.tensor import Tensor, allocated, dtypes, strides, viewed
 from torchless.core.tensor.layout import packed
@@ -59,6 +59,24 @@ class Grouped(Candidate[GroupedMatmul]):
             return result
 
         return run
+
+
+class Transposed(Candidate[Matmul]):
+    """A column-major matrix times one column, as that row times a row-major matrix."""
+
+    name, kind = "transposed GEMV", "matmul"
+
+    def supports(self, problem: Matmul) -> bool:
+        return problem.out.shape[-1] == 1 < problem.out.shape[-2] and problem.a.dtype is problem.b.dtype
+
+    def pays(self, problem: Matmul) -> bool:
+        return problem.a.strides[-2] == 1 and problem.a.shape[-2] > GEMV_ROWS
+
+    def build(self, problem: Matmul) -> Route:
+        out, last = problem.out, len(problem.out.shape) - 1
+        row, matrix = (strides.transposed(each, last - 1, last) for each in (problem.b, problem.a))
+        swapped = route(row, matrix, out.dtype)
+        return lambda a, b: viewed(swapped(b, a), out)
 
 
 class Axpy(Candidate[Matmul]):
