@@ -25,20 +25,21 @@ def _vectors(k: CpuKernel, array: Array, start: UOp, in_pairs: bool) -> list[UOp
 
 
 @fusable(any_batch=(1, 2), takes_epilogue=True)
-def dot_blocks(k: CpuKernel, out: Array, left: Array, right: Array, *, height: int, width: int) -> None:
+def dot_blocks(k: CpuKernel, out: Array, left: Array, right: Array, *, height: int, width: int, apart: bool) -> None:
     """For some rows times a transposed matrix on the CPU, computed in float32: the case of generating text.
 
-    Both operands have a stride of 1 along the sum, so neither is copied. A block of sums stays in registers. Its
-    columns lie far apart, so that each is part of a long stream, which the CPU fetches twice as fast as short ones.
+    Both operands have a stride of 1 along the sum, so neither is copied. A block of sums stays in registers. If its
+    columns lie far `apart`, each is part of a long stream, which memory delivers twice as fast as short ones.
     """
     (*batch_shape, rows, columns), size_k, lanes = out.shape, left.shape[-1], k.lanes
     in_pairs = left.format is right.format is FORMATS["bfloat16"]
     parts, blocks = 1 + in_pairs, (columns + width - 1) // width
-    places = range(0, height * width * parts * lanes, parts * lanes)
+    chains = parts if height == 1 else 1  # of FMAs for each sum, as far as there are registers
+    places = range(0, height * width * chains * lanes, chains * lanes)
     with k.parallel([*batch_shape, blocks]) as (*batch, across), k.loop((rows + height - 1) // height) as down:
         some_rows = [k.settle((down * height + at).minimum(rows - 1)) for at in range(height)]
-        wanted = [across + at * blocks for at in range(width)]
-        some_columns = [k.settle((column < columns).where(column, across)) for column in wanted]
+        wanted = [across + at * blocks if apart else across * width + at for at in range(width)]
+        some_columns = [k.settle((column < columns).where(column, wanted[0])) for column in wanted]
         firsts = [k.settle(left.position((*batch, row, 0)), k.index_dtype) for row in some_rows]
         seconds = [k.settle(right.position((*batch, 0, column)), k.index_dtype) for column in some_columns]
         whole = k.settle(size_k // (parts * lanes))
@@ -49,15 +50,15 @@ def dot_blocks(k: CpuKernel, out: Array, left: Array, right: Array, *, height: i
             start = k.settle(step * (parts * lanes))
             values = [_vectors(k, left, k.settle(first + start), in_pairs) for first in firsts]
             for across_block, second in enumerate(seconds):
-                if height > 1:  # the arithmetic pauses the streams
-                    k.prefetch(right.memory, second + start + right.strides[-1])
+                if height > 2:  # the arithmetic pauses the streams
+                    k.prefetch(right.memory, second + start + right.strides[-1] * (1 if apart else width))
                 weights = _vectors(k, right, k.settle(second + start), in_pairs)
                 for down_block, part in itertools.product(range(height), range(parts)):
-                    place = places[down_block * width + across_block] + part * lanes
+                    place = places[down_block * width + across_block] + part % chains * lanes
                     accumulators[place] = values[down_block][part] * weights[part] + k.vector(accumulators, place)
         totals = k.scratch(dtypes.float32, len(places))
         for at, place in enumerate(places):
-            totals[at] = k.total(k.vector(accumulators, place, parts * lanes))
+            totals[at] = k.total(k.vector(accumulators, place, chains * lanes))
         results = list(enumerate(itertools.product(some_rows, some_columns)))
         with k.loop(size_k - whole * (parts * lanes)) as step:
             last = whole * (parts * lanes) + step
@@ -100,7 +101,7 @@ def grouped_dots(k: CpuKernel, out: Array, left: Array, right: Array, ends: Arra
         return k.settle(passed, k.index_dtype)
 
     results: Any = _ZeroAfterGroups(out, lambda row: group_of(row) < right.shape[0])
-    dot_blocks(k, results, left, cast(Array, _ByGroup(right, group_of)), height=1, width=4)
+    dot_blocks(k, results, left, cast(Array, _ByGroup(right, group_of)), height=1, width=4, apart=True)
 
 
 @fusable(any_batch=(1, 2), takes_epilogue=True)

@@ -29,10 +29,12 @@ class RegisterBlocked(Candidate[Matmul]):
         return k >= 64 and n > GEMV_ROWS and m <= MOST_ROWS * (2 if is_widened else 1)
 
     def build(self, problem: Matmul) -> Route:
-        if (m := problem.sizes[1]) > 1 and problem.a.dtype is not dtypes.float32:  # it is read once for each block
+        if (m := problem.sizes[1]) > 2 and problem.a.dtype is not dtypes.float32:  # it is read once for each block
             return lambda a, b: multiply(viewed(a, problem.a).float(), viewed(b, problem.b), problem.out.dtype)
-        height, width = (1, 4) if m == 1 else (4, 3) if m <= 4 else (3, 4)
-        return one_launch(gemv.dot_blocks, problem, work=problem.work // 4, height=height, width=width)
+        height, width = (m, 4) if m <= 2 else (4, 3) if m <= 4 else (3, 4)
+        return one_launch(
+            gemv.dot_blocks, problem, work=problem.work // 4, height=height, width=width, apart=m <= height
+        )
 
 
 class Grouped(Candidate[GroupedMatmul]):
