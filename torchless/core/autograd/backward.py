@@ -214,6 +214,8 @@ class Pass:
                 return
         if is_leaf:
             results: Sequence[Any] = self._finish_leaf(node.variable, gradients)  # type: ignore[attr-defined]
+            if not node.watchers:
+                return
         else:
             results = sparse_gradients.applied(node, gradients) if node in self._given_sparse else node.apply(gradients)
         if (node.watchers and node.watchers.after) or graph.mode.detects_nan:

@@ -219,7 +219,7 @@ class _Rules(Node):
         if shared_by:
             edges = [None if input is None else edge_to(input) for input in shared_by[::-1]]
         else:
-            edges = [edge_to(rule[0]) for rule in rules[::-1]]
+            edges = [edge_to(rules[0][0])] if len(rules) == 1 else [edge_to(rule[0]) for rule in rules[::-1]]
         edges.reverse()
         once: dict[int, Saved] = {}  # rules often share a tensor, and hooks should pack it once
         kept = []
@@ -244,6 +244,9 @@ class _Rules(Node):
             found = function(gradients[0], wanted, *self._restored(saved, unpacked))
             return [gradient if is_used else None for is_used, gradient in zip(wanted, found, strict=True)]
         results, leading = [None] * len(edges), mode.passes[-1].wanted
+        if len(edges) == 1 and leading is None and edges[0] is not None:  # the short way
+            function, saved = rules[0]
+            return [function(gradients[0], *(self._restored(saved, unpacked) if self._holds_tensors else saved))]
         for at in range(len(edges) - 1, -1, -1) if self.last_first else range(len(edges)):
             if (edge := edges[at]) is not None and (leading is None or edge.node in leading):
                 function, saved = rules[at]

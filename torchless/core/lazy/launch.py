@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torchless.core.lazy.observing import current, observers
@@ -59,6 +59,20 @@ def start_copies(
         else:
             left.append(at)
     return left
+
+
+def start_each(launches: Iterable[tuple[Launch, Sequence[Tensor]]], tensors: Sequence[Tensor], *numbers: Any) -> None:
+    """`start` for each plan, on its own tensors and then on these tensors and numbers, which no launch writes."""
+    blocks = [each._storage.materialise() for each in tensors]
+    shared = [value for block, each in zip(blocks, tensors) for value in (block.handle, each._offset)] + [*numbers]
+    for plan, row in launches:
+        if observers:
+            start(plan, *row, *tensors, *numbers)
+            continue
+        values: list[Any] = []
+        for tensor in row:
+            values += (tensor._storage.block or tensor._storage.materialise()).handle, tensor._offset
+        plan(*values, *shared)
 
 
 class Place(NamedTuple):

@@ -8,11 +8,12 @@ in a launch. Numbers are arguments of the launch.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torchless.core.lazy import fusion
-from torchless.core.lazy.launch import start
+from torchless.core.lazy.launch import start, start_each
 from torchless.core.lazy.observing import observers
 from torchless.core.lazy.plans import computes, evaluated
 from torchless.core.primitives.pointwise import Pointwise, conversion, elementwise
@@ -32,8 +33,22 @@ _FLOATS = dtypes.float32, dtypes.bfloat16, dtypes.float16, dtypes.float64
 
 
 def _traced(mapping: Any) -> Callable[..., Symbol]:
-    op = elementwise(mapping)
-    return lambda self, *others: self.trace.add(op, self, *others)
+    """Of an elementwise mapping, or of the conversion to a dtype."""
+    op: Any = mapping if isinstance(mapping, dtypes.dtype) else elementwise(mapping)
+
+    def traced(self: Symbol, *others: Any) -> Symbol:
+        trace = self.trace
+        node: tuple[Any, ...] = op, self.node
+        for operand in others:
+            if type(operand) is Symbol:
+                node += (operand.node,)
+            else:
+                node += (type(operand),)
+                trace.numbers.append(operand)
+        trace.nodes.append(node)
+        return Symbol(trace, len(trace.nodes) - 1)
+
+    return traced
 
 
 class Symbol:
@@ -51,6 +66,7 @@ class Symbol:
     abs, sqrt, maximum, lerp = map(_traced, (arithmetic.absolute, powers.sqrt, choosing.maximum, arithmetic.lerp))
     _add_scaled, _addcmul, _addcdiv = map(_traced, (arithmetic.add_scaled, arithmetic.addcmul, arithmetic.addcdiv))
     _reciprocal, _clamp_max = map(_traced, (arithmetic.reciprocal, choosing.clamp_max))
+    float = _traced(dtypes.float32)
 
     def __rtruediv__(self, other: Any) -> Symbol:
         return self._reciprocal() * other
@@ -69,9 +85,6 @@ class Symbol:
 
     def clamp(self, *, max: Any) -> Symbol:
         return self._clamp_max(max)
-
-    def float(self) -> Symbol:
-        return self.trace.add(dtypes.float32, self)
 
     def copy_(self, source: Symbol) -> Symbol:
         """Of values that have the same dtype, unless nothing reads them again."""
@@ -97,17 +110,6 @@ class _Trace:
     def __init__(self, inputs: Sequence[dtypes.dtype]) -> None:
         self.nodes: list[Any] = list(inputs)
         self.numbers: list[Any] = []
-
-    def add(self, op: Pointwise | dtypes.dtype, *operands: Any) -> Symbol:
-        node: list[Any] = [op]
-        for operand in operands:
-            if type(operand) is Symbol:
-                node.append(operand.node)
-            else:
-                node.append(type(operand))
-                self.numbers.append(operand)
-        self.nodes.append(tuple(node))
-        return Symbol(self, len(self.nodes) - 1)
 
 
 @functools.cache
@@ -152,20 +154,21 @@ def suits(row: Row) -> bool:
 
     The caller sees to it that nothing, such as autograd, a mode or a subclass, wants to see the ops.
     """
-    layout, storages = row[0]._layout, set()
+    layout, storages = row[0]._layout, []
     for tensor in row:
         storage = tensor._storage
         if tensor._layout is not layout or type(storage) is not Storage or storage.inference or storage in storages:
             return False
-        storages.add(storage)
+        storages.append(storage)
     return _takes(layout)
 
 
-def _launches(rows: Sequence[Row]) -> Iterator[tuple[int, Sequence[Row]]]:
+def _launches(rows: Sequence[Row]) -> Iterable[tuple[int, Sequence[Row]]]:
     """The rows in order, a launch's at a time, with the kernel's count of slots. A CPU's launches cost little."""
-    if rows[0][0]._layout.device is devices.CPU:
-        yield from ((1, (row,)) for row in rows)
-        return
+    return zip(itertools.repeat(1), zip(rows)) if rows[0][0]._layout.device is devices.CPU else _in_company(rows)
+
+
+def _in_company(rows: Sequence[Row]) -> Iterator[tuple[int, Sequence[Row]]]:
     slots = min(_MOST_BUFFERS // len(rows[0]), _MOST_SLOTS)
     company: list[Row] = []
     used: set[Storage] = set()
@@ -206,18 +209,24 @@ def update(function: Callable[..., Any], rows: Sequence[Row], *shared: Tensor) -
     symbols = [Symbol(trace, node) for node in range(len(trace.nodes))]
     function(*symbols)
     program = _Program(tuple(trace.nodes), tuple([symbol.node for symbol in symbols[: len(rows[0])]]), len(shared))
-    others, layouts = (*shared, *map(float, trace.numbers)), tuple([tensor._layout for tensor in shared])
+    layouts = tuple([tensor._layout for tensor in shared])
+    start_each(_updates(program, rows, layouts), shared, *map(float, trace.numbers))
+
+
+def _updates(program: Any, rows: Sequence[Row], shared: tuple[Layout, ...]) -> Iterator[tuple[Any, Row]]:
+    """Each launch's plan and tensors, once those may be written."""
     for slots, some in _launches(rows):
-        tensors: list[Tensor] = []
         for row in some:
-            tensors += row
             for column in program.written:
                 storage = row[column]._storage
                 if storage.has_readers or observers:
                     fusion.writable(storage)
                 storage.version += row[column]._counts_writes
-        plan = _update_plan(program, slots, layouts, *[row[0]._layout for row in some])
-        start(plan, *tensors, *list(some[0]) * (slots - len(some)), *others)
+        if slots == 1:
+            yield _update_plan(program, 1, shared, row[0]._layout), row
+        else:
+            filled = [*some, *some[:1] * (slots - len(some))]
+            yield _update_plan(program, slots, shared, *[row[0]._layout for row in some]), [*itertools.chain(*filled)]
 
 
 @shape_cache
@@ -233,11 +242,13 @@ def _square_sums(tensors: Sequence[Tensor]) -> Tensor:
     parts, done = min(-(-largest // (4 * multi_tensor_loops.SHORTEST_PART)), _MOST_PARTS), 0
     sums = empty((len(tensors), parts) if parts > 1 else (len(tensors),), dtypes.opmath(dtype), tensors[0].device)
     fusion.writable(sums._storage)
-    for slots, some in _launches([(tensor,) for tensor in tensors]):
-        out, plan = _sums_plan(parts, slots, *[tensor._layout for (tensor,) in some])
-        start(
-            plan, wrap(sums._storage, out, done), *[tensor for (tensor,) in some], *list(some[0]) * (slots - len(some))
-        )
+    for slots, some in _launches(list(zip(tensors))):
+        if slots == 1:
+            out, plan = _sums_plan(parts, 1, some[0][0]._layout)
+            start(plan, wrap(sums._storage, out, done), *some[0])
+        else:
+            out, plan = _sums_plan(parts, slots, *[tensor._layout for (tensor,) in some])
+            start(plan, wrap(sums._storage, out, done), *itertools.chain(*some, *some[:1] * (slots - len(some))))
         done += out.numel
     return sums
 

@@ -17,6 +17,8 @@ def is_autocast_available(device_type: str) -> bool:
 
 
 def _checked(device_type: str) -> str:
+    if device_type in state.dtypes:
+        return device_type
     if not is_autocast_available(device_type):
         raise RuntimeError(f"User specified an unsupported autocast device_type '{device_type}'")
     return torch.device(device_type).type

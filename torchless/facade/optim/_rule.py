@@ -176,11 +176,12 @@ class UpdateRule(Optimizer):
         for param in params:
             if (grad := param.grad) is None:
                 continue
-            if type(grad) is not torch.Tensor or not multi_tensor.suits((param, grad)):
+            is_new = not (state := states.get(param, {}))
+            if type(grad) is not torch.Tensor or (is_new and not multi_tensor.suits((param, grad))):
                 others.append(param)
                 continue
-            is_under_way = self._is_under_way(param, state := states.get(param, {}), options)
-            if state:
+            is_under_way = self._is_under_way(param, state, options)
+            if is_new and state:
                 states[param] = state
             buffers = dict(state)
             step, row = buffers.pop("step", None), (param, grad, *buffers.values())
