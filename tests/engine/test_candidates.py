@@ -101,6 +101,7 @@ CASES = {
         (lambda a, b: a.mT @ b, F32, (2, 21, 35), (2, 21, 1)),
         (torch.matmul, torch.complex64, (9, 11), (11, 13)),
         (torch.matmul, torch.float64, (37, 21), (21, 70)),
+        (lambda a, b: a @ b.mT, F32, (5, 9, 3), (5, 4, 3)),
         (in_window, F32, (2, 150, 16), (1, 99, 16), (1, 99, 8)),
     ],
     "grouped matmul": [(in_groups, dtype, (4, 37), (4, 7, 37)) for dtype in (F32, BF16)],

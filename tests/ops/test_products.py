@@ -306,3 +306,10 @@ def test_cross_entropy_over_a_large_vocabulary(device, expect):
     logits, labels = torch.randn(130, 1 << 15).bfloat16().to(device).requires_grad_(), torch.arange(130, device=device)
     F.cross_entropy(logits.float(), labels * 9, ignore_index=18).backward()
     expect([logits.grad[:4, :30], logits.grad[-1, 1155:1165]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_many_small_transforms(dtype, expect):
+    points, poses = (torch.randint(-4, 5, shape).to(dtype) for shape in ((3001, 3), (2100, 4, 4)))
+    results = points @ poses[0, :3].mT[:3], poses @ poses.mT, poses[:, :, :3] @ points[:2100, :, None]
+    expect([result[::701] for result in results], strides=False)

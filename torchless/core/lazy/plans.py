@@ -192,12 +192,22 @@ class _Sizes:
         return tuple(self.add(size, ones + self._short_rows * (at == last)) for at, size in enumerate(shape, 1))
 
 
+def _lies_outside(strides: list[tuple[int, ...]], dim: int, other: int) -> bool:
+    """By the first operand that has both dimensions."""
+    return next((steps[dim] > steps[other] for steps in strides if steps[dim] and steps[other]), False)
+
+
 def _batch_geometry(layouts: list[Layout], batch: int) -> tuple[list[int], list[list[int]]]:
-    """The shared leading dimensions, merged, in the memory order of the first operand that is not broadcast."""
+    """The shared leading dimensions, merged, in the memory order of the first operand that is least broadcast."""
     shape = layouts[0].shape[:batch]
     strides = [layout.strides[:batch] for layout in layouts]
     guide = min(strides, key=lambda steps: sum(size > 1 and not step for size, step in zip(shape, steps, strict=True)))
     order = sorted(range(batch), key=lambda dim: -guide[dim] if guide[dim] else -(1 << 62))
+    for dim in [dim for dim in order if shape[dim] > 1 and not guide[dim]]:  # the other operands place these
+        outer = [at for at, other in enumerate(order) if shape[other] > 1 and _lies_outside(strides, other, dim)]
+        if outer and outer[-1] > order.index(dim):
+            order.remove(dim)
+            order.insert(outer[-1], dim)
     sizes, merged = merge_dims(shape, strides, order)
     return (sizes, merged) if sizes else ([1], [[0] for _ in layouts])
 

@@ -17,6 +17,7 @@ from torchless.core.backends.cpu import (
 )
 
 CANDIDATES = [
+    gemv.Unrolled(),
     panel_matmul.Amx(),
     panel_matmul.Bfloat16Dot(),
     panel_matmul.Float32(),

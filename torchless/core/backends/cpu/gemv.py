@@ -12,9 +12,24 @@ from torchless.core.tensor import Tensor, allocated, dtypes, strides, viewed
 from torchless.core.tensor.layout import packed
 from torchless.engine.backends.cpu.cpu_device import pool
 from torchless.engine.codegen import llvm
-from torchless.mappings.kernels.cpu import gemv
+from torchless.mappings.kernels.cpu import gemv, small_matmul
 
 MOST_ROWS = 32  # for which that is faster. Twice as many where half precision would be widened for BLAS
+
+
+class Unrolled(Candidate[Matmul]):
+    name, kind = "unrolled matmul", "matmul"
+
+    def supports(self, problem: Matmul) -> bool:
+        is_real = problem.a.dtype is problem.b.dtype and problem.a.dtype.is_floating_point
+        return is_real and max(problem.sizes[2:]) <= small_matmul.LARGEST
+
+    def pays(self, problem: Matmul) -> bool:
+        return problem.out.numel >= 1 << 13  # fewer would not earn back its compilation
+
+    def build(self, problem: Matmul) -> Route:
+        *_, n, k = problem.sizes
+        return one_launch(small_matmul.unrolled_rows, problem, work=problem.work // 2, steps=k, columns=n)
 
 
 class RegisterBlocked(Candidate[Matmul]):
