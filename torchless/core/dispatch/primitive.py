@@ -74,6 +74,11 @@ class Primitive:
 _signature = functools.cache(inspect.signature)
 
 
+@functools.cache
+def _keyword_only(function: Function) -> set[str]:
+    return {name for name, each in _signature(function).parameters.items() if each.kind is each.KEYWORD_ONLY}
+
+
 def primitive(*names: str, composed: bool = False, **rules: Any) -> Callable[[Function], Any]:
     """Declare a function to be a primitive's kernel. It gets plain tensors, and autograd does not look inside it.
 
@@ -84,7 +89,7 @@ def primitive(*names: str, composed: bool = False, **rules: Any) -> Callable[[Fu
     def declare(kernel: Function) -> Any:
         def by_position(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
             """Rules name their parameters as they like."""
-            if not kwargs:
+            if not kwargs or kwargs.keys() <= _keyword_only(kernel):
                 return args, kwargs
             bound = _signature(kernel).bind(*args, **kwargs)
             return bound.args, bound.kwargs

@@ -141,12 +141,12 @@ def _generated(pending: Pending) -> Tensor | None:
             return None
         entries.append(second)
         values.append(offset[0] if offset else first)
-    start(_generating_plan(pending.step, pending.layout, *entries), result := allocated(pending.layout), *values)
+    start(generating_plan(pending.step, pending.layout, *entries), result := allocated(pending.layout), *values)
     return result
 
 
 @shape_cache
-def _generating_plan(step: Step, layout: Layout, *entries: Any) -> Launch:
+def generating_plan(step: Step, layout: Layout, *entries: Any) -> Launch:
     operands = [Positions(entry) if isinstance(entry, Layout) else entry for entry in entries]
     recipe = layout, *operands, (step, *range(1, len(entries) + 1))
     return make_plan(store, recipe, ((0, None), (len(recipe) - 1, layout.shape)), len(layout.shape), None, ())
@@ -434,17 +434,18 @@ def launch(
     elementwise operations, where the largest tensor's size does not. Nothing runs on `meta`, or if the first output
     is empty.
     """
-    if len(outputs) == 1 and not (target := outputs[0]._storage).has_readers:
-        # The short way, when nothing is deferred and the output overlaps no input.
-        entries: list[Any] = [outputs[0]._layout]
-        values: list[Any] = [outputs[0]]
+    target, last = outputs[0]._storage, outputs[-1]._storage
+    if len(outputs) <= (1 if observers else 2) and not target.has_readers and not last.has_readers:
+        # The short way, when nothing is deferred and the outputs overlap no input.
+        entries: list[Any] = [output._layout for output in outputs] if len(outputs) > 1 else [outputs[0]._layout]
+        values: list[Any] = [*outputs]
         for item in inputs:
             if type(item) is int:
                 entries.append(item)
             elif type(item) is Number and not item.dtype.is_complex:
                 entries.append(item.dtype)
                 values.append(item.value)
-            elif isinstance(item, Tensor) and item._storage.block is not None and item._storage is not target:
+            elif isinstance(item, Tensor) and (source := item._storage).block and target is not source is not last:
                 entries.append(item._layout)
                 values.append(item)
             else:

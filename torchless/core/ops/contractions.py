@@ -16,10 +16,11 @@ from torchless.core.tensor.layout import wrap_dim, wrap_dims
 
 
 def _require_ranks(name: str, *expected: tuple[Tensor, int]) -> None:
-    if any(tensor.ndim != rank for tensor, rank in expected):
-        wanted = " and ".join(f"{rank}D" for _, rank in expected)
-        given = " and ".join(f"{tensor.ndim}D" for tensor, _ in expected)
-        raise RuntimeError(f"{name}: {wanted} tensors expected, but got {given} tensors")
+    for operand, needed in expected:
+        if len(operand._layout.shape) != needed:
+            wanted = " and ".join(f"{rank}D" for _, rank in expected)
+            given = " and ".join(f"{tensor.ndim}D" for tensor, _ in expected)
+            raise RuntimeError(f"{name}: {wanted} tensors expected, but got {given} tensors")
 
 
 @op("dot")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -109,6 +110,9 @@ def _plain(data: Any, found: set[Any]) -> Any:
     if type(data) in _PYTHON_NUMBERS:
         found.add(type(data))
         return data
+    if type(data) in (list, tuple) and (kinds := set(map(type, data))) <= _PYTHON_NUMBERS:
+        found |= kinds
+        return data
     if isinstance(data, Tensor):
         if data.numel() != 1:
             raise ValueError("only one element tensors can be converted to Python scalars")
@@ -125,10 +129,8 @@ def _plain(data: Any, found: set[Any]) -> Any:
     if not isinstance(data, Sequence):
         if isinstance(data, dict) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
             raise RuntimeError(f"Could not infer dtype of {type(data).__name__}")
-        data = [data[position] for position in range(len(data))]
-    if (kinds := set(map(type, data))) <= _PYTHON_NUMBERS:
-        found |= kinds
-        return data
+    if type(data) not in (list, tuple):
+        return _plain([data[position] for position in range(len(data))], found)
     found.add(bool)  # promotes to anything, and marks that there was a sequence
     return [_plain(item, found) for item in data]
 
@@ -136,6 +138,12 @@ def _plain(data: Any, found: set[Any]) -> Any:
 def _require_range(values: np.ndarray, limits: np.iinfo) -> None:
     if values.size and not limits.min <= int(values.min()) <= int(values.max()) <= limits.max:
         raise OverflowError
+
+
+@functools.cache
+def _inferred(default: dtypes.dtype, *found: Any) -> dtypes.dtype:
+    kinds = [kind if isinstance(kind, dtypes.dtype) else dtypes.of_number(kind) for kind in found]
+    return dtypes.result_type(kinds or [default], [], [])  # type: ignore[arg-type]
 
 
 def _from_data(data: Any, dtype: dtypes.dtype | None, device: devices.device) -> Tensor:
@@ -147,15 +155,16 @@ def _from_data(data: Any, dtype: dtypes.dtype | None, device: devices.device) ->
         return from_array(data.transpose(order), dtype, device).movedim(tuple(range(data.ndim)), order).detach()
     found: set[Any] = set()
     data = _plain(data, found)
-    kinds = [kind if isinstance(kind, dtypes.dtype) else dtypes.of_number(kind) for kind in found]
-    inferred = dtypes.result_type(kinds or [dtypes.default], [], [])  # type: ignore[arg-type]
-    target = dtype or inferred
+    target = dtype or _inferred(dtypes.default, *found)
     try:
         if _NUMPY_WRAPS and target._kind == "i" and target is not dtypes.int64:
             _require_range(np.array(data), np.iinfo(target._name))
-        with np.errstate(over="ignore"):
-            values = np.array(data, dtypes.opmath(target)._numpy)
-            values = values.astype(target._numpy or values.dtype, copy=False)
+        if target._kind in "bi":
+            values = np.array(data, target._numpy)
+        else:
+            with np.errstate(over="ignore"):
+                values = np.array(data, dtypes.opmath(target)._numpy)
+                values = values.astype(target._numpy or values.dtype, copy=False)
     except OverflowError:
         raise RuntimeError(f"value cannot be converted to type {target._name} without overflow") from None
     return from_array(values, target if values.size or dtype else dtypes.default, device)

@@ -210,21 +210,23 @@ def _without_leading_ones(value: Tensor, rank: int) -> Tensor:
     return value if len(shape) == value.ndim else value.view(shape)
 
 
+def _is_like(value: Tensor, target: Tensor) -> bool:
+    given, wanted = value._layout, target._layout
+    return given.shape == wanted.shape and given.device is wanted.device and value._storage is not target._storage
+
+
 @op("Tensor.__setitem__")
 def setitem(input: Tensor, index: Any, value: Any) -> None:
     if not isinstance(value, Tensor) and dtypes.of_number(type(value)) is None:
         raise TypeError(f"can't assign a {type(value).__name__} to a {input.dtype} tensor")
     layout = input._layout
-    if type(index) is int and isinstance(value, Tensor) and layout.shape[1:] == value._layout.shape and layout.shape:
-        is_plain = not active and value._storage is not input._storage and value._layout.device is layout.device
-        if is_plain:  # as a loop fills a buffer
-            writing.write(getitem(input, index), value)
-            return
     if layout.dtype.itemsize == 2 and layout.dtype.is_floating_point and not isinstance(value, Tensor):
         value = filled(value, packed((), layout.dtype, layout.device))  # PyTorch lets it overflow to infinity
-    view, indices = _apply_basic(input, index)
+    view, indices = (getitem(input, index), {}) if type(index) is int else _apply_basic(input, index)
     if indices:
         _put(view, indices, value, accumulate=False)
+    elif isinstance(value, Tensor) and not active and _is_like(value, view):
+        writing.write(view, value)
     elif not isinstance(value, Tensor) or not value._layout.shape:
         view.fill_(value)
     elif value._storage is view._storage:  # which overlaps are refused depends on the broadcast layout

@@ -15,15 +15,17 @@ from torchless.core.dispatch.primitive import Primitive, dispatch
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.lazy import fusion, reordering
 from torchless.core.lazy.compiler_trials import make_plan
+from torchless.core.lazy.launch import start
 from torchless.core.lazy.plans import computes
 from torchless.core.primitives import direct
-from torchless.core.tensor import Tensor, deferred, devices, dtypes, math_bits, memory_formats
+from torchless.core.tensor import Tensor, allocated, deferred, devices, dtypes, math_bits, memory_formats
 from torchless.core.tensor.layout import Layout, broadcast_shapes, expanded, packed, result_order
 from torchless.core.tensor.shape_caches import charge, shape_cache, shape_table
 from torchless.core.tensor.storage import Number, Pending, Step, View, conversion_step
 from torchless.engine import signals
 from torchless.engine.codegen import gradient
 from torchless.engine.codegen.builder import Builder
+from torchless.engine.runtime.device import Launch
 from torchless.mappings.kernels.common.copy_loops import store
 from torchless.mappings.language.declare import COMPLEX_FORMS, DECLARATIONS, OWN_GRADIENTS, Declaration
 from torchless.mappings.language.formats import placeholder
@@ -47,6 +49,7 @@ _NUMBER_TYPES: dict[str, Callable[[Any], Any]] = {"b": bool, "i": _integer, "f":
 
 
 _new_tuple = tuple.__new__
+_FILLED_AT_ONCE = 1 << 10  # values
 
 
 class NotAnOperand(TypeError):
@@ -531,11 +534,24 @@ def _snapshot(layout: Layout) -> Callable[..., Tensor]:
 
 
 def filled(value: Any, layout: Layout) -> Tensor:
-    """A new dense tensor that holds one number. It takes no memory until it is written or read whole."""
+    """A new dense tensor that holds one number. Unless it is small, it takes no memory until it is written or read
+    whole.
+    """
+    carrier, step, plan = _filling(layout)
+    value = _NUMBER_TYPES[carrier._kind](value.real if isinstance(value, complex) and not carrier.is_complex else value)
+    if plan is None or fusion.observers:
+        return generated(layout, step, Number(value, carrier))
+    start(plan, result := allocated(layout), value)
+    return result
+
+
+@shape_cache
+def _filling(layout: Layout) -> tuple[dtypes.dtype, Step, Launch | None]:
+    """The number's dtype, the step, and a plan if running it at once costs less than deferring it."""
     carrier = dtypes.opmath(layout.dtype)
-    value = value.real if isinstance(value, complex) and not carrier.is_complex else value
-    number = Number(_NUMBER_TYPES[carrier._kind](value), carrier)
-    return generated(layout, conversion(carrier, layout.dtype).step, number)
+    step = conversion(carrier, layout.dtype).step
+    is_small = layout.device is devices.CPU and 0 < layout.numel <= _FILLED_AT_ONCE and not carrier.is_complex
+    return carrier, step, fusion.generating_plan(step, layout, carrier) if is_small else None
 
 
 def positions(count: int, device: devices.device) -> Tensor:

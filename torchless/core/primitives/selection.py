@@ -7,8 +7,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from torchless.core.autograd import forward, graph, view_gradients
 from torchless.core.autograd.forward import TangentOf, zeros_for
 from torchless.core.dispatch.batching import Batch, refused
@@ -301,8 +299,9 @@ def true_coordinates(mask: Tensor) -> Tensor:
     flat = stored(mask, packed((mask.numel(),), dtypes.bool, device))
     counts = empty((-(-mask.numel() // _MASK_BLOCK),), dtypes.int64, device)
     fusion.launch(gather_scatter.count_true, [counts], flat, _MASK_BLOCK)
-    starts = np.concatenate([[0], to_array(counts).cumsum()])
-    rows = operator.index(starts[-1])
+    found = to_array(counts)
+    ends = found.cumsum()
+    rows = operator.index(ends[-1]) if len(ends) else 0
     result = uninitialised(packed((rows, len(shape)), dtypes.int64, device, (1, 0)))
-    fusion.launch(gather_scatter.list_true, [result], flat, from_array(starts[:-1], None, device), _MASK_BLOCK, *shape)
+    fusion.launch(gather_scatter.list_true, [result], flat, from_array(ends - found, None, device), _MASK_BLOCK, *shape)
     return result

@@ -175,6 +175,8 @@ class Twister(Stream):
         return self.uniform(count, dtypes.float64)
 
     def normal(self, count: int, dtype: DType, mean: float, std: float, in_blocks: bool) -> Tensor:
+        if count < BLOCK and dtype.itemsize >= 4 and max(abs(mean), std) < 1e30:  # no rounding can overflow
+            return from_array(np.array([self.one_normal() * std + mean for _ in range(count)], dtype._numpy))
         if count < BLOCK or not in_blocks:
             return _vectorised(count, dtype, lambda count: as_stored(self.normals(count) * std + mean, dtype))
         units = self.doubles if dtype is dtypes.float64 else self.singles

@@ -16,7 +16,7 @@ def nms(dets: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     if not (total := len(dets)):
         return dets.new_empty(0, dtype=torch.int64)
     require_alike("nms", dets, scores if dets.is_cpu else scores.to(dets.dtype))
-    order = scores.sort(descending=True, stable=True).indices
+    order = scores.argsort(descending=True, stable=True)
     boxes, kept = widened(dets)[order].t().contiguous(), order.new_ones(total, dtype=torch.bool)
     if boxes.dtype is torch.float32 and float(nearest := np.float32(iou_threshold)) > iou_threshold:
         iou_threshold = float(np.nextafter(nearest, np.float32(-np.inf)))  # compares as the float64 threshold would
