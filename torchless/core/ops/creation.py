@@ -126,11 +126,11 @@ def _plain(data: Any, found: set[Any]) -> Any:
         return data
     if isinstance(data, str | bytes):
         raise (ValueError if found else TypeError)(f"new(): invalid data type '{type(data).__name__}'")
-    if not isinstance(data, Sequence):
-        if isinstance(data, dict) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
-            raise RuntimeError(f"Could not infer dtype of {type(data).__name__}")
+    if isinstance(data, dict) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
+        raise RuntimeError(f"Could not infer dtype of {type(data).__name__}")
     if type(data) not in (list, tuple):
-        return _plain([data[position] for position in range(len(data))], found)
+        items = data if isinstance(data, Sequence) else map(data.__getitem__, range(len(data)))
+        return _plain(list(items), found)
     found.add(bool)  # promotes to anything, and marks that there was a sequence
     return [_plain(item, found) for item in data]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 import pkgutil
@@ -23,12 +24,22 @@ def _front(declaration: Declaration) -> Callable[..., Tensor]:
     function = elementwise(mapping)
     plain: Any = {1: function.of_one, 2: function.of_two}.get(code.co_argcount, function)
 
+    @functools.cache
+    def arranged(count: int, *names: str) -> tuple[list[Any], list[int], dict[str, int]]:
+        """The defaults, and where each operand and each option lies among the arguments and then those."""
+        signature = inspect.signature(mapping)
+        bound = signature.bind(*range(count), **{name: at for at, name in enumerate(names, count)})
+        missing = [each for name, each in signature.parameters.items() if name not in bound.arguments]
+        bound.arguments.update({each.name: at for at, each in enumerate(missing, count + len(names))})
+        return [each.default for each in missing], list(bound.args), bound.kwargs
+
     def front(*args: Any, **kwargs: Any) -> Tensor:
         if not kwargs and len(args) == code.co_argcount:
             return plain(*args)
-        bound = inspect.signature(mapping).bind(*args, **kwargs)
-        bound.apply_defaults()
-        return elementwise(mapping, **bound.kwargs)(*bound.args)
+        defaults, operands, options = arranged(len(args), *kwargs)
+        given = *args, *kwargs.values(), *defaults
+        chosen = elementwise(mapping, **{name: given[at] for name, at in options.items()}) if options else plain
+        return chosen(*map(given.__getitem__, operands))
 
     front.__doc__ = mapping.__doc__
     return autocast(gpu=declaration.gpu_cast)(front)

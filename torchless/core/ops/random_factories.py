@@ -22,7 +22,6 @@ from torchless.core.primitives import writing
 from torchless.core.primitives.checks import require_floats
 from torchless.core.primitives.pointwise import elementwise
 from torchless.core.primitives.reducing import reduced
-from torchless.core.primitives.transfer import to_array
 from torchless.core.random import rejection
 from torchless.core.random.generator import stream_for
 from torchless.core.random.philox import Philox
@@ -32,7 +31,7 @@ from torchless.core.tensor.layout import Shape, broadcast_shapes
 from torchless.core.tensor.limits import finfo
 from torchless.mappings.elementwise import variates
 
-_as_weight = elementwise(variates.as_weight)
+_as_weight = elementwise(variates.as_weight).of_one
 _REJECTION_CHUNK = 1 << 15  # samples at a time, which bounds the temporaries
 _RESERVED_WORDS = {"poisson": 20, "binomial": 42, "standard_gamma": 10, "dirichlet": 10}  # by PyTorch's CUDA kernels
 
@@ -184,10 +183,11 @@ def _bernoulli_function(
 
 
 def _require_distributions(weights: Tensor) -> None:
-    largest = to_array(reduced("max", _as_weight(weights), (weights.ndim - 1,), dtypes.opmath(weights.dtype)))
-    if np.count_nonzero(largest == math.inf):
+    largest = reduced("max", _as_weight(weights), (weights.ndim - 1,), weights.dtype)
+    found = {largest.item()} if largest.numel() == 1 else {largest.min().item(), largest.max().item()}
+    if math.inf in found:
         raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
-    if np.count_nonzero(largest) < largest.size:
+    if 0 in found:
         raise RuntimeError("invalid multinomial distribution (sum of probabilities <= 0)")
 
 
@@ -201,25 +201,26 @@ def _choose_for_each(call: Function, batch: batching.Batch, input: Tensor, *args
 @traits(exact_out=True)
 @_sampler("multinomial.default", batching=_choose_for_each)
 def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, generator: Any = None) -> Tensor:
-    if input.ndim not in (1, 2):
+    layout = input._layout
+    if layout.rank not in (1, 2):
         raise RuntimeError("prob_dist must be 1 or 2 dim")
-    if not input.dtype.is_floating_point:
-        raise RuntimeError(f"multinomial only supports floating-point dtypes for input, got: {input.dtype._label}")
+    if not layout.dtype.is_floating_point:
+        raise RuntimeError(f"multinomial only supports floating-point dtypes for input, got: {layout.dtype._label}")
     if num_samples <= 0:
         raise RuntimeError("cannot sample n_sample <= 0 samples")
-    if not replacement and num_samples > input.shape[-1]:
+    if not replacement and num_samples > layout.shape[-1]:
         raise RuntimeError("cannot sample n_sample > prob_dist.size(-1) samples without replacement")
-    if input.shape[-1] > 1 << 24:
+    if layout.shape[-1] > 1 << 24:
         raise RuntimeError("number of categories cannot exceed 2^24")
-    weights, shape = input.detach(), (*input.shape[:-1], num_samples)
-    if input.device.type == "meta" or not math.prod(shape):
-        return empty(shape, dtypes.int64, input.device)
+    weights, shape = graph.alias(input), (*layout.shape[:-1], num_samples)
+    if layout.backend is None or not math.prod(shape):
+        return empty(shape, dtypes.int64, layout.device)
     _require_distributions(weights)
     if replacement and num_samples > 1:
-        rows = weights.reshape(-1, input.shape[-1])
-        return stream_for(input.device, generator).categories(rows, num_samples).to(input.device).view(shape)
+        rows = weights.reshape(-1, layout.shape[-1])
+        return stream_for(layout.device, generator).categories(rows, num_samples).to(layout.device).view(shape)
     # The first to arrive, in a race of exponential waiting times, is a sample without replacement.
-    waits = uninitialised(memory_formats.like(input._layout, input.dtype, input.device))
+    waits = uninitialised(memory_formats.like(layout, layout.dtype, layout.device))
     speeds = weights / sampling.exponential_(waits, generator=generator)
     return speeds.argmax(-1, keepdim=True) if num_samples == 1 else speeds.topk(num_samples)[1]
 

@@ -27,7 +27,7 @@ from torchless.core.tensor.layout import packed
 from torchless.core.tensor.limits import finfo, largest
 from torchless.mappings.elementwise import variates
 
-_exponential = elementwise(variates.exponential)
+_exponential = elementwise(variates.exponential).of_two
 _FLOAT32, _INT64 = struct.Struct("f"), struct.Struct("q")
 _MANTISSA_BITS = {dtypes.float16: 11, dtypes.bfloat16: 8, dtypes.float32: 24, dtypes.float64: 53}
 _UNITS = 1 << 16  # that the CPU draws at a time, since each takes eight bytes

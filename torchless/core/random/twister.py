@@ -26,6 +26,7 @@ from torchless.mappings.kernels.cpu.mersenne import WORDS, spread, twist
 from torchless.mappings.kernels.cpu.shuffle import shuffle
 
 _CHUNK = 1 << 15  # values drawn at once: the temporaries stay in the cache
+_FEW = 16  # values, which Python makes sooner than numpy does
 _MOST_LISTED, _FEWEST_BY_KERNEL, _KERNEL_CHUNK = 64, 1 << 12, 1 << 17  # values
 # Seed, words left, seeded, position, the words, and the cached normal value with its flag.
 _STATE = struct.Struct(f"=QiiQ{WORDS * 8}s8xd8xi12x")
@@ -104,6 +105,8 @@ class Twister(Stream):
         return (self._words(count).astype(np.int32) & 0xFFFFFF).astype(np.float32) * np.float32(2**-24)
 
     def doubles(self, count: int) -> np.ndarray:
+        if count <= _FEW:
+            return np.array(self._few_doubles(count))
         return (self._pairs(count).view(np.int64) & (1 << 53) - 1) * 2.0**-53
 
     def lend_doubles(self, count: int, consume: Callable[[Tensor], int]) -> None:
@@ -114,15 +117,19 @@ class Twister(Stream):
                 self._source.state = before
                 self._twisted(2 * used)
 
+    def _few_doubles(self, count: int) -> list[float]:
+        words = iter(self._words(2 * count).tolist())
+        return [((high & 0x1FFFFF) << 32 | low) * 2.0**-53 for high, low in zip(words, words)]
+
     def double(self) -> float:
-        with _drawing:
-            return float(((word := self._source.random_raw)() << 32 | word()) % 2**53 * 2.0**-53)
+        return self._few_doubles(1)[0]
 
     def one_normal(self) -> float:
         """Each pair of uniform values gives two, and the second is kept for the next call."""
         value, self.spare_normal = self.spare_normal, None
         if value is None:
-            angle, radius = self.double() * math.tau, math.sqrt(-2 * math.log1p(-self.double()))
+            turn, unit = self._few_doubles(2)
+            angle, radius = turn * math.tau, math.sqrt(-2 * math.log1p(-unit))
             value, self.spare_normal = radius * math.cos(angle), radius * math.sin(angle)
         return value
 

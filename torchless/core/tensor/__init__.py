@@ -60,10 +60,7 @@ class Tensor(_Base):
     shape = cast("Size", property(attrgetter("_layout.size")))
     dtype = cast("dtypes.dtype", property(attrgetter("_layout.dtype")))
     device = cast("devices.device", property(attrgetter("_layout.device")))
-
-    @property
-    def ndim(self) -> int:
-        return len(self._layout.shape)
+    ndim = cast("int", property(attrgetter("_layout.rank")))
 
     def dim(self) -> int:
         return len(self._layout.shape)

@@ -65,6 +65,7 @@ class Layout:
         "math_bits",
         "nbytes",
         "numel",
+        "rank",
         "shape",
         "size",
         "span",
@@ -74,6 +75,7 @@ class Layout:
     def __init__(self, shape: Shape, strides: Shape, dtype: DType, device: devices.device, math_bits: int = 0) -> None:
         self.size = Size(shape)
         self.shape = tuple(self.size)
+        self.rank = len(self.shape)
         self.strides = tuple(map(operator.index, strides))
         self.dtype = dtype
         self.device = device

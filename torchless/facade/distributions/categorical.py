@@ -41,12 +41,17 @@ class Categorical(Odds):
         return self.probs.argmax(-1)
 
     def _draw(self, sample_shape: Shape) -> Tensor:
+        if not sample_shape and len(self._batch_shape) < 2:
+            return self.probs.multinomial(1).squeeze(-1)
         chosen = self.probs.reshape(-1, self._num_events).multinomial(math.prod(sample_shape), replacement=True)
         return chosen.t().reshape(self._extended_shape(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        positions, logits = torch.broadcast_tensors(self._checked(value).long().unsqueeze(-1), self.logits)
-        return logits.gather(-1, positions[..., :1]).squeeze(-1)
+        positions, logits = self._checked(value).long().unsqueeze(-1), self.logits
+        if value.shape != self._batch_shape:
+            positions, logits = torch.broadcast_tensors(positions, logits)
+            positions = positions[..., :1]
+        return logits.gather(-1, positions).squeeze(-1)
 
     def entropy(self) -> Tensor:
         return -(self.probs * self.logits.clamp(min=torch.finfo(self.logits.dtype).min)).sum(-1)

@@ -56,7 +56,8 @@ class _IndependentConstraint(Constraint):
         if value.ndim < self.event_dim:
             raise ValueError(f"Expected value.dim() >= {self.event_dim} but got {value.ndim}")
         each = self.base_constraint.check(value)
-        return each.flatten(-self.reinterpreted_batch_ndims).all(-1) if self.reinterpreted_batch_ndims else each
+        count = self.reinterpreted_batch_ndims
+        return (each if count == 1 else each.flatten(-count)).all(-1) if count else each
 
     def __repr__(self) -> str:
         return f"IndependentConstraint({self.base_constraint!r}, {self.reinterpreted_batch_ndims})"

@@ -28,7 +28,10 @@ class Distribution:
         for name, constraint in (self.arg_constraints or {}).items() if self._validate_args else ():
             is_derived = name not in vars(self) and isinstance(getattr(type(self), name, None), lazy_property)
             if not is_derived and not constraints.is_dependent(constraint):
-                self._require(constraint, torch.as_tensor(getattr(self, name)), f"parameter {name}")
+                value = getattr(self, name)
+                self._require(
+                    constraint, value if isinstance(value, Tensor) else torch.as_tensor(value), f"parameter {name}"
+                )
 
     def _require(self, constraint: constraints.Constraint, value: Tensor, role: str) -> None:
         if not value.is_meta and not (holds.all() if (holds := constraint.check(value)).ndim else holds):
@@ -40,14 +43,14 @@ class Distribution:
     def _validate_sample(self, value: Tensor) -> None:
         if not isinstance(value, Tensor):
             raise ValueError("The value argument to log_prob must be a Tensor")
-        expected = self._extended_shape()
-        fits = all(1 in pair or pair[0] == pair[1] for pair in zip(value.shape[::-1], expected[::-1], strict=False))
-        if not fits or value.shape[value.ndim - len(self._event_shape) :] != self._event_shape:
-            raise ValueError(
-                f"A value of {value.shape} does not fit batch {self._batch_shape}, event {self._event_shape}"
-            )
-        if self.support is not None:
-            self._require(self.support, value, "value argument")
+        if value.shape != (expected := (*self._batch_shape, *self._event_shape)):
+            fits = all(1 in pair or pair[0] == pair[1] for pair in zip(value.shape[::-1], expected[::-1], strict=False))
+            if not fits or value.shape[value.ndim - len(self._event_shape) :] != self._event_shape:
+                raise ValueError(
+                    f"A value of {value.shape} does not fit batch {self._batch_shape}, event {self._event_shape}"
+                )
+        if (support := self.support) is not None:
+            self._require(support, value, "value argument")
 
     def _checked(self, value: Tensor) -> Tensor:
         if self._validate_args:

@@ -52,7 +52,7 @@ def in_format_of(input: Tensor, result: Tensor) -> Tensor:
 
 def along(values: Tensor, dim: int) -> Tensor:
     """`values`, shaped so that its last dimension broadcasts along the negative dimension `dim`."""
-    return values.reshape(*values.shape, *[1] * (-dim - 1))
+    return values if dim == -1 else values.reshape(*values.shape, *[1] * (-dim - 1))
 
 
 def positions(count: int, like: Tensor) -> Tensor:
