@@ -417,3 +417,122 @@ def image_filters(device: str) -> Step:
         )
 
     return step
+
+
+def dqn(device: str) -> Step:
+    """60 steps of deep Q-learning: a greedy action, a batch from the replay buffer, and a soft update."""
+    online, target = (_mlp(4, 128, 128, 2).to(device) for _ in range(2))
+    optimizer, buffer = _adam(online.parameters()), list(noise(0, 1000, 1, 4).to(device))
+
+    def learn(i: int) -> float:
+        with torch.no_grad():
+            action = online(buffer[i % 1000]).max(1).indices.view(1, 1).item()
+        states = torch.cat([buffer[at] for at in integers(i, 1000, 64).tolist()])
+        with torch.no_grad():
+            wanted = 1 + 0.99 * target(states + action).max(1).values
+        values = online(states).gather(1, integers(i, 2, 64, 1).to(device))
+        loss = _descend(optimizer, F.smooth_l1_loss(values, wanted.unsqueeze(1)))
+        for slow, fast in zip(target.parameters(), online.parameters(), strict=True):
+            slow.data.copy_(0.005 * fast.data + 0.995 * slow.data)
+        return loss
+
+    return lambda i: np.array([learn(60 * i + j) for j in range(60)])
+
+
+def crf_train(device: str) -> Step:
+    """Four steps of a linear-chain CRF's likelihood, a position at a time, and a Viterbi decoding."""
+    emit, moves = nn.Linear(32, 9).to(device), nn.Parameter(noise(0, 9, 9).to(device))
+    rows, optimizer = torch.arange(16, device=device), _adam([moves, *emit.parameters()])
+    mask = (torch.arange(40)[:, None] < integers(0, 20, 16) + 20).to(device)
+
+    def loss(i: int) -> torch.Tensor:
+        scores, tags = emit(noise(i, 40, 16, 32).to(device)), integers(i, 9, 40, 16).to(device)
+        total, path = scores[0], scores[0, rows, tags[0]]
+        for t in range(1, 40):
+            path = path + (moves[tags[t - 1], tags[t]] + scores[t, rows, tags[t]]) * mask[t]
+            following = (total.unsqueeze(2) + moves + scores[t].unsqueeze(1)).logsumexp(1)
+            total = torch.where(mask[t].unsqueeze(1), following, total)
+        return (total.logsumexp(1) - path).mean()
+
+    return _train(optimizer, loss, 4)
+
+
+def hmc(device: str) -> Step:
+    """Twenty Hamiltonian Monte Carlo proposals of ten leapfrog steps, for a logistic regression."""
+    x, y = noise(0, 100, 5).to(device), integers(0, 2, 100).float().to(device)
+    prior = torch.distributions.Normal(torch.zeros(5, device=device), 1.0)
+
+    def energy(position: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        position = position.detach().requires_grad_()
+        value = F.binary_cross_entropy_with_logits(x @ position, y, reduction="sum") - prior.log_prob(position).sum()
+        return value.detach(), torch.autograd.grad(value, position)[0]
+
+    def step(i: int) -> np.ndarray:
+        current = noise(i, 5).to(device) / 10
+        for _ in range(20):
+            position, momentum = current, torch.randn(5).to(device)
+            value, slope = energy(position)
+            before = value + momentum.dot(momentum) / 2
+            for _ in range(10):
+                momentum = momentum - 0.01 * slope
+                position = position + 0.02 * momentum
+                value, slope = energy(position)
+                momentum = momentum - 0.01 * slope
+            if torch.rand(()).log().item() < (before - value - momentum.dot(momentum) / 2).item():
+                current = position
+        return host(current)
+
+    return step
+
+
+def neural_ode(device: str) -> Step:
+    """Two steps of fitting a vector field through 25 Runge-Kutta steps."""
+    field = _mlp(2, 50, 2, activation=nn.Tanh).to(device)
+
+    def loss(i: int) -> torch.Tensor:
+        states, h = [noise(i, 20, 2).to(device)], 0.04
+        for _ in range(25):
+            k1 = field(y := states[-1])
+            k2 = field(y + h / 2 * k1)
+            k3 = field(y + h / 2 * k2)
+            states.append(y + h / 6 * (k1 + 2 * k2 + 2 * k3 + field(y + h * k3)))
+        return torch.stack(states).abs().mean()
+
+    return _train(_adam(field.parameters()), loss, 2)
+
+
+def boxes(device: str) -> Step:
+    """A detector's post-processing of 50 images: thresholds, box conversion, suppression and overlaps."""
+    from torchvision import ops
+
+    def kept(i: int) -> float:
+        raw = noise(i, 500, 14).to(device).sigmoid()
+        confidence, label = raw[:, 4:].max(1)
+        is_likely = confidence > 0.85
+        corners = ops.clip_boxes_to_image(ops.box_convert(raw[is_likely, :4] * 400, "cxcywh", "xyxy"), (400, 400))
+        chosen = corners[ops.batched_nms(corners, confidence[is_likely], label[is_likely], 0.5)[:100]]
+        return ops.box_iou(chosen, corners[:10]).max(0).values.mean().item()
+
+    return lambda i: np.array([kept(50 * i + j) for j in range(50)])
+
+
+def text_batches(device: str) -> Step:
+    """Collating 40 batches of 32 token lists: padding, masks and masked-language-model corruption."""
+    rows = [integers(row, 30000, 10 + row % 50).tolist() for row in range(1280)]
+
+    def collate(batch: list[list[int]]) -> float:
+        ids = nn.utils.rnn.pad_sequence([torch.tensor(row) for row in batch], batch_first=True)
+        labels, is_masked = ids.clone(), torch.bernoulli(torch.full(ids.shape, 0.15)).bool() & (ids != 0)
+        labels[~is_masked] = -100
+        ids[is_masked & (torch.rand(ids.shape) < 0.8)] = 103
+        return (ids + labels).to(device).sum().item()
+
+    return lambda i: np.array(list(torch.utils.data.DataLoader(rows, 32, shuffle=True, collate_fn=collate)), float)
+
+
+def detector(device: str) -> Step:
+    """torchvision's Faster R-CNN with MobileNetV3, on one image."""
+    from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn
+
+    model = fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None, box_score_thresh=0.0).eval().to(device)
+    return torch.no_grad()(lambda i: host(model([noise(i, 3, 320, 400).to(device).sigmoid()])[0]["scores"][:10]))
