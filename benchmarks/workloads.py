@@ -293,24 +293,32 @@ def host_denoise(device: str) -> Step:
     return torch.no_grad()(step)
 
 
-def mlp_train(device: str) -> Step:
-    """200 steps of a small classifier with dropout, clipping and AdamW, whose time is the host's."""
+def _mlp_train(device: str, wrap: Callable[[Step], Step]) -> Step:
     nn = torch.nn
     layers = nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.1), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)
     model, x, y = nn.Sequential(*layers).to(device), noise(0, 32, 64).to(device), torch.arange(32, device=device) % 10
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6)
 
+    @wrap
     def step(i: int) -> np.ndarray:
-        for _ in range(200):
-            loss = nn.functional.cross_entropy(model(x), y)
-            loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            logged = host(loss[None])
-        return logged
+        loss = nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return host(loss[None])
 
-    return step
+    return lambda i: [step(i) for _ in range(200)][-1]
+
+
+def mlp_train(device: str) -> Step:
+    """200 steps of a small classifier with dropout, clipping and AdamW, whose time is the host's."""
+    return _mlp_train(device, lambda step: step)
+
+
+def mlp_train_compiled(device: str) -> Step:
+    """The same with the whole step under torch.compile."""
+    return _mlp_train(device, torch.compile)
 
 
 def lstm(device: str) -> Step:

@@ -67,11 +67,11 @@ def test_a_shape_that_keeps_coming_is_recorded_after_others_that_did_not(monkeyp
 
 def test_modules_replay_inside_a_call_whose_numbers_change_and_are_left_alone_if_its_shapes_do():
     inner, sizes = torch.nn.Sequential(*[torch.nn.Tanh()] * 12), random.Random(0)
-    compiled, before = torch.compile(lambda x, step: inner(x) * step), reports().recordings["Sequential"]
+    compiled, before = torch.compile(lambda x, step: inner(x).clamp(max=step)), reports().recordings["Sequential"]
     for step in range(100):
         compiled(torch.ones(sizes.randrange(2, 20)), step)
     assert reports().recordings["Sequential"] == before
-    compiled = torch.compile(lambda x, step: inner(x) * step)
+    compiled = torch.compile(lambda x, step: inner(x).clamp(max=step))
     for step in range(20):
         compiled(torch.ones(2), step)
     assert reports().recordings["Sequential"] == before + 1

@@ -21,6 +21,8 @@ from torchless.engine.runtime.device import Launch
 from torchless.engine.runtime.memory_pool import Block
 from torchless.mappings.kernels.common.copy_loops import store
 
+READS, UNCOVERED = "reads a tensor's values in Python", "uses a tensor that no guard covers"
+
 _lock = fork_safe_lock()
 _running: set["Recorder"] = set()
 _initialise_storage, _bytes_of_block = Storage.__init__, vars(HostBlock)["array"]
@@ -86,7 +88,7 @@ class Recorder:
             self._on_refusal(reason)
 
     def touched_on_host(self, block: Block) -> None:
-        self.refuse("reads a tensor's values in Python")
+        self.refuse(READS)
 
     def exposed(self, storage: Storage) -> None:
         self.refuse("shares a tensor's memory with outside code")
@@ -116,6 +118,10 @@ class Recorder:
             self.given.append(slot)
         return slot
 
+    def declare(self, storage: Storage, source: Callable[[], Storage]) -> None:
+        """In a replay, `source` gives the storage that takes its place."""
+        self._slots[id(storage)] = Slot(storage, False, source)
+
     def slot(self, storage: Storage) -> Slot:
         slot = self._slots.get(id(storage))
         if slot is None or slot.storage() is not storage:
@@ -127,7 +133,7 @@ class Recorder:
         return slot
 
     def _undeclared(self, storage: Storage) -> Slot:
-        self.refuse("uses a tensor that no guard covers")
+        self.refuse(UNCOVERED)
         return Slot(storage, is_made=False)
 
     def will_write(self, storage: Storage) -> None:
@@ -167,8 +173,8 @@ class Recorder:
         if self.steps is not None:
             self.steps.before_backward(roots, accumulates)
 
-    def final_read(self, read: Callable[[Tensor], Any], tensor: Tensor) -> bool:
-        return self.steps is not None and self.steps.final_read(read, tensor)
+    def read(self, read: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+        return NotImplemented if self.steps is None else self.steps.read(read, tensor)
 
     def rerun(self, method: Callable[[Any], Any], owner: Any, written: list[Tensor] | None) -> bool:
         return self.steps is not None and self.steps.rerun(method, owner, written)
@@ -186,7 +192,7 @@ class Recorder:
                 fusion.materialise(storage := values._storage)
         result = uninitialised(values._layout)
         if values._layout.backend is not None:
-            self._slots[id(storage)] = Slot(storage, False, lambda: storage)
+            self.declare(storage, lambda: storage)
             _store_whole(values, result._storage)
         return result
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import itertools
 import operator
 import threading
@@ -9,12 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torchless.capture import room, tape
+from torchless.capture.dataflow.flow import Flow
+from torchless.capture.dataflow.frames import ask_for_instruction_events
+from torchless.capture.dataflow.numbers import Numbers
 from torchless.capture.guards import ambient, checks
 from torchless.capture.guards.checks import Values
 from torchless.capture.guards.interpreter import RACES
 from torchless.capture.guards.reach import Reach, grad_of, spelled
 from torchless.capture.guards.trace import Trace, Tracer
-from torchless.capture.recorder import Recorder, Rehearsal
+from torchless.capture.recorder import UNCOVERED, Recorder, Rehearsal
 from torchless.capture.reports import Declined, Reason
 from torchless.capture.results import Results
 from torchless.capture.stages import Stages
@@ -47,8 +51,17 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def roots(self) -> tuple[Any, ...]:
-        return *self, ambient.settings_in_force(), ambient.interceptors()
+    def roots(self, free: Sequence[int] = ()) -> tuple[Any, ...]:
+        """`free` has the positions of numbers that the guard is not to see, among arguments, keywords and values."""
+        function, args, kwargs = self
+        if free:
+            flat = [None if at in free else each for at, each in enumerate((*args, *kwargs, *kwargs.values()))]
+            args, kwargs = tuple(flat[: len(args)]), dict(zip(kwargs, flat[len(args) + len(kwargs) :]))
+        return function, args, kwargs, ambient.settings_in_force(), ambient.interceptors()
+
+    def numbers(self, free: Sequence[int]) -> list[Any]:
+        flat = (*self.args, *self.kwargs, *self.kwargs.values())
+        return [flat[at] for at in free]
 
 
 _ROOT_NAMES = ("the function", "args", "kwargs", "a global setting", "a mode")
@@ -64,12 +77,19 @@ class _Movable(NamedTuple):
 
 class Replay:
     def __init__(
-        self, reach: Reach, recorder: Recorder, results: Results, steps: Steps, template: Template | None, place: int
+        self,
+        reach: Reach,
+        recorder: Recorder,
+        results: Results,
+        steps: Steps,
+        numbers: Numbers,
+        template: Template | None,
+        place: int,
     ) -> None:
         """`place` is that of the call's result."""
         self.guard, self._place, values = reach.guard, place, reach.values
         self._template, self._schedules, self._lock = template, steps.schedules, threading.Lock()
-        self._read = steps.read and steps.read[0]
+        self._numbers = numbers
         self.recorded_launches = len(recorder.entries)
         self._storages = checks.picker(reach.storages)
         used = set(itertools.chain.from_iterable(entry.slots for entry in recorder.entries)) | results.saved
@@ -89,7 +109,8 @@ class Replay:
         self._stages, self._blanks, self.programs = plan.stages, plan.blanks, plan.programs
         # Only a first program that lacks memory can leave the call to its Python.
         needs = sum((program.needs for program in plan.programs), collections.Counter[Any]())
-        self._needs = needs if len(plan.stages) > 1 and needs.total() > room.NEGLIGIBLE_BYTES else None
+        has_later = any(stage.program for stage in plan.stages[1:])
+        self._needs = needs if has_later and needs.total() > room.NEGLIGIBLE_BYTES else None
         if template is not None:
             slots = [*recorder.given, *results.slots]
             template.shifts = [shifts.get(slots[at], 0) * self._itemsizes.get(slots[at], 0) for at in template.saved]
@@ -123,7 +144,7 @@ class Replay:
         self._offsets = [each.offset for each in self._movable]
         return shifts
 
-    def run(self, roots: Sequence[Any]) -> Any:
+    def run(self, roots: Sequence[Any], numbers: Sequence[Any]) -> Any:
         """The call's result, or `MISSED` if its Python has to run."""
         if (values := self.guard.values(roots)) is None or (self._needs and not room.can_spare(self._needs)):
             return MISSED
@@ -132,7 +153,7 @@ class Replay:
         if not self._lock.acquire(False):  # runs share their programs' arguments and temporaries
             return MISSED
         try:
-            return self._run(values)
+            return self._run(values) if not numbers or self._numbers.prepare(numbers) else MISSED
         finally:
             self._lock.release()
 
@@ -157,7 +178,7 @@ class Replay:
         if (template := self._template) is not None:
             saved = list(self._saved(table))
             Folded(template, values, saved, list(map(originals.get, template.saved, saved)))
-        return values[self._place] if self._read is None else self._read(values[self._place])
+        return values[self._place]
 
     def _copy_moved(self, values: Values, table: list[Storage]) -> dict[int, Storage]:
         """Put copies of the arguments that have moved in the table. Returns the originals, by position."""
@@ -198,7 +219,9 @@ class Attempt:
     Afterwards there is a `replay`, or a `reason` why there can be none, or only the `trace`, for the next attempt.
     """
 
-    def __init__(self, call: Call, earlier: Trace | None, most_values: int, new_site: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, call: Call, free: Sequence[int], earlier: Trace | None, most_values: int, new_site: Callable[[Any], Any]
+    ) -> None:
         """Raises `Declined` if no guard can cover what `earlier` saw."""
         self.replay: Replay | None = None
         self.reason: Reason | None = None
@@ -208,16 +231,19 @@ class Attempt:
         self._tracer = Tracer(self._recorder.refuse)
         self.trace = self._tracer.trace
         self._may_catch = self._is_fallible = False
-        self._steps = self._recorder.steps = Steps(self._tracer, self._recorder, self._note_handlers)
+        self.pinned: set[int] = set()  # of the free numbers' positions: the Python may depend on their values
+        self._free, self._flow = free, Flow(self._recorder, call, free, earlier.readers if earlier else set())
+        self._follows_values = bool(free or (earlier and earlier.readers))
+        self._steps = self._recorder.steps = Steps(self._tracer, self._recorder, self._flow, self._note_handlers)
         self._tracer.effects = self._steps.effects
         if earlier is not None:
             try:
-                self._reach = Reach(earlier, dict(zip(_ROOT_NAMES, call.roots())), most_values)
+                self._reach = Reach(earlier, dict(zip(_ROOT_NAMES, call.roots(free))), most_values)
             except RACES as error:
                 raise Declined(Reason(f"uses state that changed while it was read ({error!r})")) from None
 
     def _refused(self, text: str) -> None:
-        self.reason = self._tracer.here(text)
+        self.reason = self._flow.refusal or self._tracer.here(text)
         self._tracer.stop()
 
     def _note_handlers(self, *errors: type) -> None:
@@ -229,11 +255,24 @@ class Attempt:
             return self._rehearse() if self._reach is None else self._record(self._reach)
         finally:
             self._recorder.steps, self._tracer.effects = None, tuple
-            del self._reach, self._call, self._recorder, self._tracer, self._steps
+            self._flow.close()
+            del self._reach, self._call, self._recorder, self._tracer, self._steps, self._flow
 
     def _rehearse(self) -> Any:
         with self._recorder.running():
+            return self._traced()
+
+    def _traced(self) -> Any:
+        if not self._follows_values:
             return self._tracer.call(*self._call)
+        ask_for_instruction_events()
+        self._tracer.wrap_frames(self._flow.entered)
+        try:
+            self._flow.start()
+            return self._tracer.call(*self._call)
+        finally:
+            self._flow.finish(self._reach is not None and id(locals) in self._reach.constants)
+            self.pinned = self._flow.pinned
 
     def _record(self, reach: Reach) -> Any:
         recorder, steps, place, template = self._recorder, self._steps, None, None
@@ -243,22 +282,25 @@ class Attempt:
                 fusion.materialise(storage)
             recorder.give(storage)
         before = list(map(_hidden_state, tensors))
-        steps.record(reach, results := Results(reach, recorder))
+        results = self._flow.results = Results(reach, recorder)
+        steps.record(reach, results)
         with recorder.running():
-            result = self._tracer.call(*self._call)
+            collected, result = _collected(), self._traced()
+            if recorder.refusal == UNCOVERED and _collected() != collected:  # a finalizer may have used that tensor
+                self.reason = None
             try:
-                if self.reason is None and self._is_covered(reach):
+                if recorder.refusal is None and not self.pinned and self._is_covered(reach):
                     with _grads_set(steps.holders(), steps.first_grads):
                         self._require_unchanged(reach, before)
-                    place = results.add(steps.read[1] if steps.read else result)
+                    place = self._flow.add_result(result)
                     if any(tensor._history is not None for tensor in results.tensors.values()):
                         template = Template(results, reach, steps.since, self._new_site)
                     steps.finish()
                     self._require_no_skipped_handler()
             except Declined as refusal:
                 self.reason = refusal.reason
-        if place is not None and self.reason is None:
-            self.replay = Replay(reach, recorder, results, steps, template, place)
+        if place is not None and self.reason is None and recorder.refusal is None:
+            self.replay = Replay(reach, recorder, results, steps, self._flow.numbers, template, place)
         return result
 
     def _is_covered(self, reach: Reach) -> bool:
@@ -276,7 +318,7 @@ class Attempt:
             raise Declined(Reason("may catch an error that comes after it has written a tensor or drawn a number"))
 
     def _require_unchanged(self, reach: Reach, before: Sequence[Any]) -> None:
-        roots, values = self._call.roots(), reach.values
+        roots, values = self._call.roots(self._free), reach.values
         if ambient.obstacle() is not None:
             raise Declined(Reason("enters a mode and does not leave it"))
         if (after := reach.guard.values(roots)) is None:
@@ -301,6 +343,10 @@ def _grads_set(tensors: Sequence[Tensor], grads: Sequence[Tensor | None]) -> Ite
     finally:
         for tensor, _, now in changed:
             tensor._attached.grad = now
+
+
+def _collected() -> int:
+    return sum(generation["collected"] for generation in gc.get_stats())
 
 
 def _hidden_state(tensor: Tensor) -> tuple[Any, ...]:

@@ -107,6 +107,20 @@ class Results:
             raise Declined(Reason("returns an object that holds itself"))
         return place
 
+    def add_call(self, function: Callable[..., Any], places: Sequence[int]) -> int:
+        """Have replays call a function on the objects at these places. Returns its result's place."""
+        pick = picker(places)
+        self._makers.append(lambda values, storages: function(*pick(values)))
+        return self._count + len(self._makers) - 1
+
+    def add_container(self, container: Any, places: Sequence[int]) -> int:
+        """A new tuple, list or dictionary, whose values are at these places."""
+        if (place := self._places.get(id(container))) is None:
+            kind, keys = type(container), list(container) if type(container) is dict else None
+            place = self.add_call(lambda *parts: kind(parts if keys is None else zip(keys, parts)), places)
+            self._places[id(container)] = place
+        return place
+
     def _maker(self, value: Any) -> Maker:
         kind = type(value)
         if object_kinds.is_constant(value) or id(value) in self._reach.constants:

@@ -31,6 +31,7 @@ _LONGEST_SLEEP = 256
 _IDLE_SLEEPS, _RARE_SLEEPS = 2, 16
 _MOST_SIGHTINGS = 256
 _LAUNCHES_FOR_A_MODULE = 12  # with fewer, a module's guard takes as long as its Python
+_NUMBERS = (int, float)
 _KEYED_BY_VALUE = (bool, int, float, str, type(None))
 
 Key = tuple[Any, ...]  # of a signature
@@ -45,9 +46,10 @@ _class_refusals: weakref.WeakKeyDictionary[type, dict[Key, int]] = weakref.WeakK
 class _Signature:
     """What is known of the calls with the same layouts and simple values as arguments."""
 
-    __slots__ = ("may_inherit", "misses", "refusals", "replays", "timing", "trace", "traces", "wait")
+    __slots__ = ("free", "may_inherit", "misses", "refusals", "replays", "timing", "trace", "traces", "wait")
 
-    def __init__(self, wait: int) -> None:
+    def __init__(self, key: Key, wait: int) -> None:
+        self.free = [at for at, part in enumerate(key[1:]) if part is int or part is float]  # numbers that may vary
         self.wait = wait  # calls until the next attempt
         self.misses = self.refusals = self.traces = 0
         self.may_inherit = True  # it may start from the trace of another signature, or of a module of its class
@@ -77,6 +79,9 @@ class Site:
         self.module_caller: Callable[..., Any] | None = None  # what calls its modules meanwhile
         self._idle_calls, self._seen_replays = 0, -1
         self._layouts: list[Layout] = []  # of the last miss's arguments
+        self._missed: Key = ()
+        self._free: set[int] = set()  # positions in a key at which a number has changed, and counts only by its type
+        self._pinned: set[int] = set()  # those where it has turned out to count by its value
         self._steady = 0  # how many misses in a row before that one had the same layouts
         self._signatures: OrderedDict[Key, _Signature] = OrderedDict()
         self._recorded: OrderedDict[Key, _Signature] = OrderedDict()
@@ -101,7 +106,7 @@ class Site:
             reports.note_declined(self.name, Reason(obstacle, *self._where))
             return compiled.with_module_caller(None, function, args, kwargs)
         key = signature_of(args, kwargs) if self._class is None else signature_of(*args[1:])
-        call = Call(function, args, kwargs)
+        key, call = self.loosened(key) if self._free else key, Call(function, args, kwargs)
         if (signature := self._recorded.get(key)) is None:
             return self._miss(key, signature, call, records)
         if (timing := signature.timing).until_trial <= 0:
@@ -115,14 +120,33 @@ class Site:
         self._account.saved(max(timing.python - since(began, budget.REPLAY), 0.0))
         return result
 
+    def loosened(self, key: Key) -> Key:
+        """With its type in place of each number that has been changing."""
+        return tuple(
+            [type(part) if at in self._free and type(part) in _NUMBERS else part for at, part in enumerate(key)]
+        )
+
+    def _with_changed_numbers_free(self, key: Key) -> Key:
+        last, self._missed = self._missed, key
+        if self._class is not None or len(last) != len(key):
+            return key
+        pairs = enumerate(zip(key, last))
+        changed = {at for at, (now, before) in pairs if type(now) is type(before) in _NUMBERS and now != before}
+        if not changed - self._pinned:
+            return key
+        self._free |= changed - self._pinned
+        if (key := self.loosened(key)) == self.loosened(last) and key not in self._signatures:
+            self._first_sighting(key).wait = 0
+        return key
+
     def _replay(self, key: Key, signature: _Signature, call: Call) -> Any:
-        roots = call.roots()
+        roots, numbers = call.roots(signature.free), signature.free and call.numbers(signature.free)
         for replay in signature.replays:
             if replay.refusal is not None:
                 self._decline(key, signature, Reason(replay.refusal))
                 self._forget(key, signature)
                 break
-            if (result := replay.run(roots)) is not MISSED:
+            if (result := replay.run(roots, numbers)) is not MISSED:
                 reports.replays[self.name] += 1
                 _module_replays[0] += self._class is not None
                 self._misses = signature.misses = 0
@@ -153,7 +177,9 @@ class Site:
 
     def _miss(self, key: Key, signature: _Signature | None, call: Call, records: bool, lost: float = 0.0) -> Any:
         """`lost` is the time of the guards that have just failed."""
-        signature = signature or self._signatures.get(key) or self._first_sighting(key)
+        if signature is None:
+            key = self._with_changed_numbers_free(key)
+            signature = self._signatures.get(key) or self._first_sighting(key)
         timing, account = signature.timing, self._account
         self._misses += 1
         signature.misses += 1
@@ -203,7 +229,7 @@ class Site:
 
     def _first_sighting(self, key: Key) -> _Signature:
         """The first call is never recorded: it may be the only one, and it does set-up that later ones skip."""
-        signature = self._signatures[key] = _Signature(self._first_wait)
+        signature = self._signatures[key] = _Signature(key, self._first_wait)
         if len(self._signatures) > _MOST_SIGHTINGS:
             self._signatures.popitem(last=False)
             self._is_counting = False
@@ -214,15 +240,20 @@ class Site:
         if signature.may_inherit and signature.trace is None:
             inherited = self._trace or (self._class and _class_traces.get(self._class))
         try:
-            attempt = Attempt(call, signature.trace or inherited, signature.timing.most_values(), _site_of_backward)
+            trace = signature.trace or inherited
+            attempt = Attempt(call, signature.free, trace, signature.timing.most_values(), _site_of_backward)
         except Declined as refusal:
             if signature.trace is not None:
                 self._decline(key, signature, refusal.reason)
                 return compiled.with_module_caller(_call_module, *call)
-            attempt = Attempt(call, None, 0, _site_of_backward)
+            attempt = Attempt(call, signature.free, None, 0, _site_of_backward)
         change = self._change(signature, call) if self._has_recorded and reports.logs_recordings() else None
         result = compiled.with_module_caller(None, attempt.run, (), {})
-        if attempt.reason is not None and inherited and attempt.is_recording:
+        if attempt.pinned:
+            self._pinned |= {position + 1 for position in attempt.pinned}
+            self._free -= self._pinned
+            self._trace = self._trace or (None if attempt.reason else attempt.trace)
+        elif attempt.reason is not None and inherited and attempt.is_recording:
             signature.may_inherit = False  # the other call's trace may be to blame
         elif attempt.reason is not None:
             self._decline(key, signature, attempt.reason)
@@ -243,7 +274,7 @@ class Site:
 
     def _change(self, signature: _Signature, call: Call) -> str:
         if signature.replays:
-            return signature.replays[0].change(call.roots())
+            return signature.replays[0].change(call.roots(signature.free))
         shown = (*call.args, *call.kwargs.values()) if self._class is None else (*call.args[1], *call.args[2].values())
         arguments = ", ".join(map(_brief, shown))
         return f"its arguments are now ({arguments}), with grad mode {'on' if mode.enabled else 'off'}"

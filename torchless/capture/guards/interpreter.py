@@ -1,7 +1,7 @@
 """Runs a guard's instructions as native code, in a quarter of the time that Python takes.
 
 An instruction fetches one object, checks it, and may store it in a list of values, from which later ones fetch its
-parts. The interpreter holds the GIL. It calls CPython's API, and itself reads only what CPython's macros do: an object's
+parts. The interpreter holds the GIL. It calls CPython's API, and itself reads only what its macros do: an object's
 type, size and slots, and the items of a list or a tuple. An object is borrowed only while no Python can run.
 """
 

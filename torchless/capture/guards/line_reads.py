@@ -77,14 +77,6 @@ class Reads:
         is_bare = any(step.offset in starts and step.name in ("POP_TOP", "NOP") for step in steps)
         return found + [Operand("constant", BaseException)] * is_bare
 
-    def returns_method_call(self, offset: int, method: str) -> bool:
-        """Whether the instruction there is the call in `return x.method()`."""
-        steps = [step for step in self._decoder.instructions(0, len(self._decoder.bytes)) if step.name != "PRECALL"]
-        at = max(position for position, step in enumerate(steps) if step.offset <= offset)
-        load, call, *rest = steps[at - 1 : at + 2]
-        is_call = load.name in _ATTRIBUTE_LOADS and load.value == method and (call.name, call.argument) == ("CALL", 0)
-        return is_call and [step.name for step in rest] == ["RETURN_VALUE"]
-
     def line(self, number: int | None) -> Line:
         if number not in self._lines:
             line = Line()

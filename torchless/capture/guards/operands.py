@@ -5,6 +5,7 @@ No trace function sees a built-in's arguments. So they are evaluated a second ti
 
 import abc
 import inspect
+import threading
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -54,7 +55,7 @@ def evaluate(operand: Operand, frame: types.FrameType) -> Any:
     if kind == "tuple":
         return tuple(found)
     if kind == "attribute":
-        return _attribute(found[0], value)
+        return attribute(found[0], value)
     if kind == "item":
         is_plain = type(found[0]) in (dict, list, tuple, str) and is_plain_value(found[1])
         return _tried(found[0].__getitem__, found[1]) if is_plain else UNKNOWN
@@ -77,12 +78,14 @@ def _tried(function: Callable[..., Any], *arguments: Any) -> Any:
         return UNKNOWN
 
 
-def _attribute(holder: Any, name: str) -> Any:
+def attribute(holder: Any, name: str) -> Any:
     if is_plain_value(holder):
         return getattr(holder, name, UNKNOWN)
     if name in ("__name__", "__qualname__") and type(holder) in (type, abc.ABCMeta, types.FunctionType):
         return getattr(holder, name)
     if type(inspect.getattr_static(type(holder), "__getattribute__", None)) is not types.WrapperDescriptorType:
+        return UNKNOWN
+    if issubclass(type(holder), threading.local):  # whose attributes are not where `inspect` looks
         return UNKNOWN
     found = inspect.getattr_static(holder, name, MISSING)
     if found is vars(object)["__class__"]:

@@ -46,15 +46,17 @@ def is_plain_leaf(tensor: Tensor) -> bool:
     return not hasattr(tensor, "_attached") or not (tensor._attached.hooks or tensor._attached.after_accumulation)
 
 
-def _slot_offsets(cls: type, *names: str) -> dict[str, int]:
-    sample: Any = cls.__new__(cls)
+def _slot_offsets(cls: Any, *names: str) -> dict[str, int]:
+    sample = cls.__new__(cls)
     for name in names:
         setattr(sample, name, object())
     return interpreter.offsets(sample, names)
 
 
 def _function_offsets() -> dict[str, int]:
-    sample = lambda first=None, *, second=None: sample  # noqa: E731
+    def sample(first: None = None, *, second: None = None) -> Any:
+        return sample
+
     return interpreter.offsets(sample, ("__code__", "__globals__", "__module__", *_FUNCTION_FIELDS[:3]))
 
 

@@ -43,6 +43,7 @@ class Trace:
         self.opened: set[type] = set()  # their instances may have been used as a whole. `object` stands for any
         self.identified: set[type] = set()  # `id` or `hash` was taken of their instances, or of any
         self.makes_text = False  # of an object, which may show an address
+        self.readers: set[int] = set()  # the identities of the code that was running when a tensor was read
         self.exits_may_catch = False  # it uses a context manager that may act on an error
 
     def covers(self, other: "Trace") -> bool:
@@ -50,6 +51,7 @@ class Trace:
             other.computed_names <= self.computed_names
             and other.opened <= self.opened
             and other.identified <= self.identified
+            and other.readers <= self.readers
             and other.makes_text <= self.makes_text
             and all(key in self.lines and ran <= self.lines[key][1] for key, (_, ran) in other.lines.items())
         )
@@ -58,6 +60,7 @@ class Trace:
         self.computed_names |= other.computed_names
         self.opened |= other.opened
         self.identified |= other.identified
+        self.readers |= other.readers
         self.makes_text |= other.makes_text
         for key, (code, ran) in other.lines.items():
             self.lines.setdefault(key, (code, set()))[1].update(ran)
@@ -102,6 +105,17 @@ class Tracer:
         finally:
             if not self.stop():
                 self._refuse("sets a trace function")
+
+    def wrap_frames(self, entered: Callable[[FrameType, TraceFunction, bool], TraceFunction]) -> None:
+        """`entered` is to choose each traced frame's trace function. It is told whether the frame is the outermost."""
+        inner = self._trace
+
+        def on_call(frame: FrameType, event: str, argument: Any) -> TraceFunction | None:
+            if (tracer := inner(frame, event, argument)) is None:
+                return None
+            return entered(frame, tracer, frame.f_back is not None and frame.f_back.f_code is Tracer.call.__code__)
+
+        self._trace = on_call
 
     def stop(self) -> bool:
         if is_following := sys.gettrace() is self._trace:
@@ -256,13 +270,13 @@ class Tracer:
             for classes in reads_of(frame.f_code).handlers
         )
 
-    def is_returning(self, method: str) -> bool:
-        """Whether the compiled function itself is at `return x.method()`, and has no handler for an error from that."""
-        frame = next(self._frames(), None)
-        if frame is None or frame.f_back is None or frame.f_back.f_code is not Tracer.call.__code__:
-            return False
-        reads = reads_of(frame.f_code)
-        return not reads.handlers and reads.returns_method_call(frame.f_lasti, method)
+    def reader(self, method: str) -> FrameType | None:
+        """The innermost frame, if it names this method of a tensor. All that lead to it become `readers`."""
+        frames = list(self._frames())
+        if not frames or method not in frames[0].f_code.co_names:
+            return None
+        self.trace.readers.update(id(frame.f_code) for frame in frames)
+        return frames[0]
 
     def here(self, text: str) -> Reason:
         for frame in self._frames():

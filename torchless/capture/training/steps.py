@@ -8,10 +8,11 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from torchless.capture.dataflow.flow import Flow
 from torchless.capture.guards import ambient
 from torchless.capture.guards.reach import Reach, grad_of, is_plain_leaf
 from torchless.capture.guards.trace import RUNS_BACKWARD, Tracer
-from torchless.capture.recorder import Recorder
+from torchless.capture.recorder import READS, Recorder
 from torchless.capture.reports import Declined, Reason
 from torchless.capture.results import Results
 from torchless.capture.tape import Slot
@@ -40,12 +41,12 @@ class Cut(NamedTuple):
 
 
 class Steps:
-    def __init__(self, tracer: Tracer, recorder: Recorder, on_fallible_step: Callable[..., None]) -> None:
+    def __init__(self, tracer: Tracer, recorder: Recorder, flow: Flow, on_fallible_step: Callable[..., None]) -> None:
         self.cuts: list[Cut] = []
         self.schedules: list[int] = []  # the places of those that are rerun
-        self.read: tuple[Callable[[Tensor], Any], Tensor] | None = None  # what the call's result is read from
         self.since = nodes.sequence_now()
         self._tracer, self._recorder, self._on_fallible_step = tracer, recorder, on_fallible_step
+        self._flow = flow
         self._settings = ambient.settings_in_force()
         self._reach: Reach | None = None
         self._holders: list[int] = []
@@ -120,12 +121,28 @@ class Steps:
             self._recorder.written.update(self._writes())
         return True
 
-    def final_read(self, read: Callable[[Tensor], Any], tensor: Tensor) -> bool:
-        """For a step that ends in `return loss.item()`."""
-        if intercepts(tensor) or type(tensor._storage) is not Storage or not self._tracer.is_returning(read.__name__):
-            return False
-        self.read = read, graph.alias(fusion.stored(tensor))
-        return True
+    def read(self, read: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+        """For a step that returns `loss.item()`. Only a recording finds out where the value goes."""
+        if intercepts(tensor) or type(tensor._storage) is not Storage or not tensor._layout.backend:
+            return NotImplemented
+        if (frame := self._tracer.reader(read.__name__)) is None:
+            return NotImplemented
+        if is_recorded := self._reach is not None and self._flow.is_reading(frame, read.__name__):
+            self.before_fallible_step()
+            try:
+                alias = graph.alias(fusion.stored(tensor))
+                place = self._results.add_call(read, [self._results.add(alias)])
+                self._track(alias._storage)
+                self._cut(None)
+            except Declined:
+                return NotImplemented
+        elif self._reach is not None:
+            return NotImplemented
+        with observing.paused():
+            value = read(tensor)
+        if is_recorded:
+            self._flow.read(frame, value, place, self._tracer.here(READS))
+        return value
 
     def _optimizer_obstacle(self, params: list[Tensor]) -> str | None:
         tensors = [*params, *(grad for grad in map(grad_of, params) if grad is not None)]
@@ -179,11 +196,15 @@ class Steps:
             if grad is None:
                 continue
             self._published.append((grad, _state(grad)))
-            if self._recorder.made(storage := grad._storage):
-                self._recorder.publish(storage)
-                self._storages.append(storage)
-                self._versions.append(storage.version)
+            self._track(grad._storage)
         return pairs
+
+    def _track(self, storage: Storage) -> None:
+        """Of a storage that a replay is about to show to Python."""
+        if self._recorder.made(storage):
+            self._recorder.publish(storage)
+            self._storages.append(storage)
+            self._versions.append(storage.version)
 
     def _writes(self) -> dict[Slot, int]:
         """Since this was last asked."""

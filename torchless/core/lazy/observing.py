@@ -45,8 +45,8 @@ class Observer(Protocol):
     def compute(self, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
         """`function(*tensors)`, which reads their values in Python. It gives a new dense tensor, and has no effect."""
 
-    def final_read(self, read: Callable[[Tensor], Any], tensor: Tensor) -> bool:
-        """Whether the call returns `read(tensor)` at once. Each replay then does so, and the caller must pause now."""
+    def read(self, read: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+        """`read(tensor)`, which each replay repeats for the call's result. NotImplemented if that cannot be."""
 
     def before_backward(self, roots: Sequence[Any], accumulates: bool) -> None:
         """A backward pass is about to start from these nodes. One that `accumulates` adds to `.grad`s."""
@@ -82,8 +82,8 @@ def by_values(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     return function(*tensors)
 
 
-def is_final_read(read: Callable[[Tensor], Any], tensor: Tensor) -> bool:
-    return (observer := current()) is not None and observer.final_read(read, tensor)
+def read(read: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    return NotImplemented if (observer := current()) is None else observer.read(read, tensor)
 
 
 def rerun(method: Callable[[Any], Any], owner: Any, written: list[Tensor] | None = None) -> bool:

@@ -84,6 +84,8 @@ def numpy(input: Tensor, *, force: bool = False) -> np.ndarray:
         raise RuntimeError(f"Can't call numpy() on Tensor that has {kind} bit set. Use tensor.{remedy}().numpy().")
     if input._layout.dtype._numpy is None:
         raise TypeError(f"Got unsupported ScalarType {input.dtype._label}")
+    if observers and (value := observing.read(numpy, input)) is not NotImplemented:
+        return value
     if input._layout.numel:
         fusion.expose(input._storage)
         input._storage.fix()
@@ -102,9 +104,8 @@ def wrap_array(input: Tensor, array: np.ndarray, context: Any = None, return_sca
 
 @op("Tensor.tolist")
 def tolist(input: Tensor) -> Any:
-    if observers and observing.is_final_read(tolist, input):
-        with observing.paused():
-            return tolist(input)
+    if observers and (value := observing.read(tolist, input)) is not NotImplemented:
+        return value
     layout = input._layout
     return (as_array(input) if layout.device is devices.CPU and layout.dtype._numpy else to_array(input)).tolist()
 
@@ -138,9 +139,8 @@ def item(input: Tensor) -> Any:
         raise RuntimeError(f"a Tensor with {layout.numel} elements cannot be converted to Scalar")
     if active and intercepts(input):
         return dispatch(item.primitive, (input,), {})
-    if observers and observing.is_final_read(item, input):
-        with observing.paused():
-            return item(input)
+    if observers and (value := observing.read(item, input)) is not NotImplemented:
+        return value
     if layout.device is devices.CPU and not layout.math_bits and (read := _READERS.get(layout.dtype)):
         block = input._storage.block or fusion.materialise(input._storage)
         return read(block.array, input._offset * layout.dtype.itemsize)[0]

@@ -76,7 +76,7 @@ class CompileContext:
     def _require_known(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], stance: str) -> None:
         if (earlier := site.signatures_so_far()) is None or (not earlier and stance != "fail_on_recompile"):
             return
-        if _recompiles.is_new(signature_of(args, kwargs), earlier, self.dynamic):
+        if _recompiles.is_new(site.loosened(signature_of(args, kwargs)), earlier, self.dynamic):
             switch = "the stance is fail_on_recompile" if stance == "fail_on_recompile" else "error_on_recompile is set"
             raise RecompileError(f"{site.name} gets arguments of a new kind, and {switch}")
 

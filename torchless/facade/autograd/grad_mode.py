@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -32,7 +31,9 @@ class _Switch(_NoParamDecoratorContextManager):
         (thread_state.mode.enabled, thread_state.mode.inference), self._outer = self._outer[-1], self._outer[:-1]
 
     def clone(self) -> Self:
-        return copy.copy(self)
+        twin = object.__new__(type(self))  # no guard could cover the tables that `copy` reads
+        vars(twin).update(vars(self))
+        return twin
 
 
 class no_grad(_Switch):
