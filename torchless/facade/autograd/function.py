@@ -6,6 +6,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, ClassVar
 
 from torch.autograd import _function_transforms
@@ -156,6 +157,12 @@ def _untracked(output: Any) -> Any:
     return graph.alias(output) if isinstance(output, Tensor) and graph.requires_grad(output) else output
 
 
+def _has_all(forward: Any, args: tuple[Any, ...]) -> bool:
+    """Whether these arguments leave no default to fill in, which takes `inspect` longer than a small op."""
+    is_plain = type(forward) is FunctionType and not vars(forward) and not forward.__kwdefaults__
+    return is_plain and len(args) >= forward.__code__.co_argcount
+
+
 class Function:
     """Subclass it with static `forward` and `backward` methods, and optionally `setup_context`; then call `apply`."""
 
@@ -182,7 +189,7 @@ class Function:
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         ctx, takes_ctx = FunctionCtx(), cls.setup_context is Function.setup_context
-        if kwargs or not takes_ctx:
+        if kwargs or not (takes_ctx or _has_all(cls.forward, args)):
             bound = inspect.signature(cls.forward).bind(*[ctx] * takes_ctx, *args, **kwargs)
             bound.apply_defaults()
             args, kwargs = bound.args[takes_ctx:], bound.kwargs
