@@ -7,14 +7,53 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tinygrad import UOp
+from tinygrad import UOp, dtypes
 from tinygrad.device import Buffer, Compiled, Compiler
 from tinygrad.renderer import Renderer
 from tinygrad.renderer.llvmir import LLVMRenderer
-from tinygrad.uop.ops import Ops, PatternMatcher
+from tinygrad.uop.ops import GroupOp, Ops, PatternMatcher
+
+# Values.
+
+_KEEPING_DTYPE = frozenset({Ops.ADD, Ops.MUL, Ops.MAX, Ops.AND, Ops.OR, Ops.XOR, Ops.FLOORDIV, Ops.FLOORMOD})
+_INTEGERS, _integer = frozenset(dtypes.ints), functools.lru_cache(1024)(UOp.const)
+_negated = functools.lru_cache(1024)(lambda number: -UOp.const(number))
+
+
+class Scalar(UOp):
+    """A value of a kernel. Its operators give tinygrad's nodes, but skip promotion where that would change nothing."""
+
+    def _unpromoted(self, other: Any) -> UOp | None:
+        if type(other) is int:
+            return _integer(other) if self.dtype in _INTEGERS else None
+        if not isinstance(other, UOp):
+            return None
+        is_integer = other.op is Ops.CONST and other.dtype is dtypes.weakint
+        return other if other.dtype is self.dtype or (is_integer and self.dtype in _INTEGERS) else None
+
+    def _broadcasted(self, y: Any, reverse: bool = False) -> Any:
+        if (other := self._unpromoted(y)) is None:
+            return super()._broadcasted(y, reverse)
+        return (other, self) if reverse else (self, other)
+
+    def _binop(self, op: Ops, x: Any, reverse: bool) -> Any:
+        if op in _KEEPING_DTYPE and (other := self._unpromoted(x)) is not None:
+            return Scalar(op, self.dtype, (other, self) if reverse else (self, other))
+        return Scalar(op, dtypes.bool if op in GroupOp.Comparison else None, self._broadcasted(x, reverse))  # type: ignore[arg-type]
+
+    def sub(self, x: Any, reverse: bool = False) -> Any:
+        if type(x) is int and not reverse and self.dtype in _INTEGERS:
+            return Scalar(Ops.ADD, self.dtype, (self, _negated(x)))
+        return super().sub(x, reverse)
+
+    def alu(self, op: Ops, *src: UOp, **kwargs: Any) -> Any:
+        keeps = op in _KEEPING_DTYPE and self._unpromoted(src[0]) is not None
+        return Scalar(op, self.dtype if keeps else None, (self, *src), **kwargs)  # type: ignore[arg-type]
+
 
 # Memory. An allocator knows its memory by an opaque object.
 

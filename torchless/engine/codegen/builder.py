@@ -19,6 +19,7 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import AxisType, KernelInfo, Ops, identity_element
 
 from torchless.engine.codegen.lowering import Instructions
+from torchless.engine.tinygrad_compat import Scalar
 
 Index = UOp | int
 Formula = int | list[Any]  # a number, ["size", position], or [operator, left, right]
@@ -55,7 +56,8 @@ def evaluate(formula: Formula, sizes: Sequence[int]) -> int:
 
 @functools.cache
 def _scalar_parameter(slot: int, dtype: DType, name: str | None) -> UOp:
-    return UOp.param(slot, dtype, (), vmin_vmax=(0, dtype.max) if name else None, name=name, addrspace=AddrSpace.ALU)
+    plain = UOp.param(slot, dtype, (), vmin_vmax=(0, dtype.max) if name else None, name=name, addrspace=AddrSpace.ALU)
+    return Scalar(plain.op, dtype, plain.src, plain.arg, "scalar")  # without a tag, tinygrad would give `plain` back
 
 
 class Memory:
@@ -68,7 +70,7 @@ class Memory:
     def absolute(self, position: Index) -> UOp:
         """From the start of the buffer, which is aligned."""
         index = self._code.value(position, self._index_dtype if isinstance(position, int) else None)
-        return index if self._offset is None else self._code.total_of(self._code.value(self._offset), index)
+        return index if self._offset is None else self._code.value(self._offset + index)
 
     def address(self, position: Index) -> UOp:
         return self._code.emit(Ops.INDEX, self._buffer, self.absolute(position), dtype=self.dtype)

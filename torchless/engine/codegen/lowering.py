@@ -18,6 +18,8 @@ from tinygrad.dtype import DType, bitcast, least_upper_dtype, truncate
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import GroupOp, Ops
 
+from torchless.engine.tinygrad_compat import Scalar
+
 _BOOLEAN_FORMS = {Ops.ADD: Ops.OR, Ops.MAX: Ops.OR, Ops.MUL: Ops.AND}
 _POLYNOMIALS = {Ops.EXP2: transcendental.xexp2, Ops.LOG2: transcendental.xlog2, Ops.SIN: transcendental.xsin}
 _IDENTITIES = {Ops.ADD: 0, Ops.MUL: 1, Ops.FLOORDIV: 1, Ops.SHL: 0, Ops.SHR: 0}
@@ -58,7 +60,7 @@ class Instructions:
 
     def emit(self, op: Ops, *sources: UOp, arg: Any = None, dtype: DType | None = None) -> UOp:
         # tinygrad merges equal nodes; the tag keeps apart, say, two loads on either side of a store.
-        instruction = UOp(op, dtype, sources, arg, next(self._serial))  # type: ignore[arg-type]
+        instruction = Scalar(op, dtype, sources, arg, next(self._serial))  # type: ignore[arg-type]
         self.body.append(instruction)
         return self.adopt(instruction)
 
@@ -109,7 +111,7 @@ class Instructions:
         if op is Ops.CAST:
             return self._cast(sources[0], dtype)
         if op is Ops.BITCAST:
-            return self.emit(op, self.value(sources[0]), arg=dtype)
+            return self.emit(op, self.value(sources[0]), arg=dtype, dtype=dtype)
         if op is Ops.WHERE and sources[0].is_variable and sources[0].arg.name == "has_exp2":
             return self.value(sources[1 if self.has_exp2 else 2], dtype)  # see `mappings.elementwise.elementary`
         if op is Ops.WHERE:
@@ -137,7 +139,7 @@ class Instructions:
         if dtypes.is_float(dtype) and "e" in str(number) and "." not in str(number):  # nor LLVM for 1e-05
             bits = bitcast(number, dtype, _UNSIGNED[dtype.itemsize])
             return self.emit(Ops.BITCAST, self._constant(bits, _UNSIGNED[dtype.itemsize]), arg=dtype)
-        return self.emit(Ops.CAST, UOp.const(number), arg=dtype)
+        return self.emit(Ops.CAST, _number(number, str(number)), arg=dtype, dtype=dtype)
 
     def _cast(self, source: UOp, dtype: DType) -> UOp:
         if source.op is Ops.CONST:
@@ -145,7 +147,7 @@ class Instructions:
         value = self.value(source, self._concrete(source.dtype, dtype))
         if value.dtype == dtype:
             return value
-        return self.value(value.ne(0)) if dtype == dtypes.bool else self.emit(Ops.CAST, value, arg=dtype)
+        return self.value(value.ne(0)) if dtype == dtypes.bool else self.emit(Ops.CAST, value, arg=dtype, dtype=dtype)
 
     def _fused_float(self, op: Ops, sources: tuple[UOp, ...], dtype: DType) -> UOp | None:
         """tinygrad spells `a / b` as `a * (1 / b)`, which rounds twice; and `a * b + c` may round once."""
@@ -188,10 +190,6 @@ class Instructions:
     def _select_by(self, smaller: UOp, larger: UOp, chosen: UOp, other: UOp) -> UOp:
         condition = self.emit(Ops.CMPLT, smaller, larger, dtype=dtypes.bool)
         return self.emit(Ops.WHERE, condition, chosen, other, dtype=chosen.dtype)
-
-    def total_of(self, first: UOp, second: UOp) -> UOp:
-        """Of two emitted integers. tinygrad's `+` takes several times as long, and every address needs one."""
-        return self.value(UOp(Ops.ADD, first.dtype, (first, second)) if first.dtype is second.dtype else first + second)
 
 
 class InstructionsWithExp2(Instructions):

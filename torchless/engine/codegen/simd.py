@@ -6,6 +6,7 @@ A vector may be longer than a register.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ _PAIR_DOTS = {16: "x86.avx512bf16.dpbf16ps.512", 4: "aarch64.neon.bfdot.v4f32.v8
 _QUAD_DOTS = {16: "x86.avx512.vpdpbusd.512", 8: "x86.avx512.vpdpbusd.256", 4: "aarch64.neon.sdot.v4i32.v16i8"}
 
 
+@functools.cache
 def vector_type(dtype: DType, width: int) -> str:
     return f"<{width} x {ldt(dtype)}>"
 
