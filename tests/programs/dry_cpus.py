@@ -15,13 +15,13 @@ from torchless.engine.backends.cpu.cpu_device import CpuDevice
 from torchless.engine.codegen import llvm
 
 FEATURES = frozenset({"avx", "avx2", "fma", "f16c", "avx512f", "avx512_bf16", "avx512_vnni"})
-llvm._target_machine()
+llvm._target_machine(2)
 machine = llvmlite.binding.Target.from_triple("x86_64-none-unknown-elf").create_target_machine("sapphirerapids")
 called = set()
 
 
 def compile_only(device, blueprint):
-    with mock.patch.object(llvm, "_target_machine", lambda: machine):
+    with mock.patch.dict(llvm._idle_machines, {2: [machine]}):
         llvm.LlvmliteCompiler().compile(blueprint.source)
     called.update(re.findall(r"@llvm\.([\w.]+)", blueprint.source))
     return device.load_source(f"define {llvm.ABI}void @kernel(ptr %cells, i64 %first, i64 %end) {{ ret void }}")

@@ -7,11 +7,12 @@ import time
 import torch
 import torch.nn.functional as F
 from torchless.engine.backends.cpu import tiering
+from torchless.engine.backends.cpu.cpu_device import optimiser
 from torchless.engine.runtime import cache
 from torchless.engine.runtime.totals import totals
 
-pending = tiering.optimiser._pending
-tiering._QUIET_SECONDS = 1e9  # so that only hot kernels are optimised
+pending = optimiser._pending
+tiering._LEAST_HEATS = {1e9: 0.25}  # so that only hot kernels are optimised
 
 
 def results():
@@ -34,7 +35,7 @@ def same_values():
     early, stored = as_bytes(results()), len(cache.entries())
     count = len(pending)
     assert count > 10
-    tiering.optimiser.finish()
+    optimiser.finish()
     assert len(cache.entries()) == stored + count
     assert as_bytes(results()) == early
 
@@ -49,6 +50,18 @@ def hot_kernel():
         x.exp()
     assert pending == {idle}
     assert x.exp()[0].item() == 2.7182817459106445
+
+
+def launches_help():
+    optimiser._add_thread = lambda: True  # as if the background threads were busy
+    x = torch.ones(1 << 16).add_(1)
+    x.sum(dtype=torch.int32).item()
+    before, deadline = set(pending), time.monotonic() + 60
+    x.cumsum(0)[0].item()
+    new = pending - before
+    while new <= pending and time.monotonic() < deadline:
+        assert x.cumsum(0)[-1].item() == 1 << 17
+    assert not new <= pending
 
 
 def small():

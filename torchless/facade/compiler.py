@@ -11,7 +11,7 @@ import torch
 from torchless.core.lazy import observing
 from torchless.engine import compiled as _compiled
 from torchless.engine import signals
-from torchless.engine.backends.cpu.tiering import optimiser as _optimiser
+from torchless.engine.backends.cpu.cpu_device import optimiser as _optimiser
 from torchless.engine.runtime import cache as _cache
 
 Function = TypeVar("Function")

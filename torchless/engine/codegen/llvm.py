@@ -6,10 +6,12 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import mmap
 import os
 import re
 import sys
 import sysconfig
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,10 @@ from tinygrad import UOp, dtypes
 from tinygrad.device import Compiler, TinyELF
 from tinygrad.dtype import AddrSpace, DType
 from tinygrad.helpers import Target
-from tinygrad.renderer.llvmir import LLVMRenderer, base_rewrite, ldt
+from tinygrad.renderer.llvmir import LLVMRenderer, base_rewrite, ldt, lop
 from tinygrad.uop.ops import Ops, PatternMatcher, UPat
 
+from torchless.engine.codegen.llvm_threads import emit_object, run_passes
 from torchless.engine.environment import using_tinygrad
 from torchless.engine.tinygrad_compat import WrappingLlvmRenderer
 
@@ -51,6 +54,7 @@ FLOAT_INSTRUCTIONS = {
     Ops.CMPEQ: "fcmp oeq",
 }
 _COMMON = frozenset({Ops.INDEX, Ops.LOAD, Ops.STORE, Ops.BITCAST, Ops.WHERE})
+_INTEGER_OPS = frozenset({Ops.ADD, Ops.MUL, Ops.CMPLT})
 INTRINSICS = {Ops.SQRT: "sqrt", Ops.MULACC: "fmuladd", Ops.MAX: "maximum"}
 
 
@@ -121,40 +125,63 @@ def _parsed(source: str, machine: Any) -> Any:
     """`fmuladd` leaves it to LLVM whether to round once or twice, and the optimiser may choose either."""
     import llvmlite.binding as llvm  # slow to load, and not needed when every kernel is cached
 
-    module = llvm.parse_assembly(source.replace("@llvm.fmuladd.", "@llvm.fma.") if has_fma() else source)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    return module
+    source = source.replace("@llvm.fmuladd.", "@llvm.fma.") if has_fma() else source
+    return llvm.parse_assembly(f"{_target_lines(machine)}\n{source}", llvm.create_context())
+
+
+@functools.cache
+def _target_lines(machine: Any) -> str:
+    return f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"'
+
+
+_idle_machines: dict[int, list[Any]] = {0: [], 2: []}
+
+
+@contextlib.contextmanager
+def _borrowed_machine(level: int) -> Iterator[Any]:
+    """A target machine serves one thread at a time."""
+    try:
+        machine = _idle_machines[level].pop()
+    except IndexError:
+        machine = _target_machine(level)
+    yield machine
+    _idle_machines[level].append(machine)
 
 
 def compile_unoptimised(source: str) -> bytes:
     import llvmlite.binding as llvm
 
-    machine = _target_machine(level=0)
-    module, passes = _parsed(source, machine), llvm.create_new_module_pass_manager()
-    passes.add_always_inliner_pass()
-    passes.add_sroa_pass()
-    passes.add_dead_code_elimination_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=0)))
-    return bytes(machine.emit_object(module))
+    with _borrowed_machine(0) as machine, _parsed(source, machine) as module:
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_always_inliner_pass()
+        passes.add_sroa_pass()
+        passes.add_dead_code_elimination_pass()
+        run_passes(passes, module, llvm.create_pass_builder(machine, _pipeline_options(0)))
+        return emit_object(machine, module)
 
 
-def _optimised(source: str, machine: Any) -> Any:
+@functools.cache
+def _pipeline_options(level: int) -> Any:
     import llvmlite.binding as llvm
 
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options = llvm.create_pipeline_tuning_options(speed_level=level)
     options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = True
     options.loop_unrolling = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module := _parsed(source, machine), passes)
-    return module
+    keep_forever(options)
+    return options
 
 
 class LlvmliteCompiler(Compiler):
     def compile(self, src: str) -> bytes:
-        module = _optimised(src, machine := _target_machine())
-        if IS_X86 and ("fpext half" in src or "predicate.enable" in src or "llvm.masked" in src):
-            module = _parsed(_with_peepholes(str(module)), machine)
-        return bytes(machine.emit_object(module))
+        import llvmlite.binding as llvm
+
+        with _borrowed_machine(2) as machine, _parsed(src, machine) as module:
+            builder = llvm.create_pass_builder(machine, _pipeline_options(2))
+            run_passes(builder.getModulePassManager(), module, builder)
+            if not (IS_X86 and ("fpext half" in src or "predicate.enable" in src or "llvm.masked" in src)):
+                return emit_object(machine, module)
+            with _parsed(_with_peepholes(str(module)), machine) as edited:
+                return emit_object(machine, edited)
 
 
 class CpuRenderer(WrappingLlvmRenderer):
@@ -218,6 +245,9 @@ class _ScalarRules:
         op, sources = x.op, x.src
         if op is Ops.CUSTOM:
             return _verbatim(ctx, x)
+        if op in _INTEGER_OPS and (kind := sources[0].dtype) is dtypes.int64:
+            name = "add" if op is Ops.ADD else lop[kind][op]
+            return f"  {ctx[x]} = {name} i64 {ctx[sources[0]]}, {ctx[sources[1]]}"
         if op not in _COMMON:
             return CpuRenderer.string_rewrite.rewrite(x, ctx=ctx)
         typed = [f"{_type(source.dtype)} {ctx[source]}" for source in sources]
@@ -250,8 +280,7 @@ def _require_recent_llvmlite() -> None:
         )
 
 
-@functools.cache
-def _target_machine(level: int = 2) -> Any:
+def _target_machine(level: int) -> Any:
     import llvmlite.binding as llvm
 
     _require_recent_llvmlite()
@@ -324,19 +353,34 @@ def target_identity() -> str:
 
 
 @functools.cache
-def loader() -> Any:
-    """Importing it reads tinygrad's settings. After that, `load` is safe in any thread."""
+def loader() -> Callable[[bytes], tuple[int, object]]:
+    """Gives the code's address and its owner. Importing it reads tinygrad's settings, but then any thread may load."""
     with using_tinygrad():
-        from tinygrad.runtime.ops_cpu import CPUProgram
+        if not (IS_X86 and sys.platform == "linux"):
+            from tinygrad.runtime.ops_cpu import CPUProgram
 
-    return CPUProgram
+            device: Any = None
+            return lambda binary: ((own := CPUProgram(device, TinyELF(binary, "kernel", Target("CPU"), ()))).addr, own)
+        # Here nothing but a mapping is needed, and tinygrad's runtime would take 70 ms to import.
+        from tinygrad.runtime.support.c import DLL
+        from tinygrad.runtime.support.elf import jit_loader
+
+        libraries: list[ctypes.CDLL] = [DLL("m", "m"), DLL("rt", "gcc_s")]
+
+    def mapped(binary: bytes) -> tuple[int, object]:
+        memory = mmap.mmap(-1, len(binary), mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        memory.write(jit_loader(binary, address, libraries))
+        return address, memory
+
+    return mapped
 
 
 def load(binary: bytes) -> int:
     """Make compiled code executable for the rest of the process, and return the address of its first function."""
-    program = loader()(None, TinyELF(binary, "kernel", Target("CPU"), ()))
-    keep_forever(program)
-    return int(program.addr)
+    address, owner = loader()(binary)
+    keep_forever(owner)
+    return int(address)
 
 
 def keep_forever(owner: object) -> None:

@@ -15,7 +15,7 @@ from torchless.engine.backends.cpu.cpu_builder import BLAS_TABLE, GEMMS, HEAP_RO
 from torchless.engine.backends.cpu.host_memory import HostBlock, SharedAddress, hold_memory_for, host_block, new_block
 from torchless.engine.backends.cpu.native_loop import Loop
 from torchless.engine.backends.cpu.threads import ThreadPool
-from torchless.engine.backends.cpu.tiering import TieredKernel, optimiser
+from torchless.engine.backends.cpu.tiering import Optimiser, TieredKernel
 from torchless.engine.codegen import llvm
 from torchless.engine.codegen.builder import Blueprint, Builder, evaluate
 from torchless.engine.environment import using_tinygrad
@@ -64,7 +64,7 @@ class CpuDevice(Device):
     def load(self, blueprint: Blueprint) -> int | TieredKernel:
         key = self.cache_key(blueprint.source)
         if optimiser.accepts(blueprint.source) and cache.read(key) is None:
-            return TieredKernel(blueprint.source, key)
+            return TieredKernel(blueprint.source, key, optimiser)
         return self.load_source(blueprint.source)
 
     def load_source(self, source: str) -> int:
@@ -128,5 +128,6 @@ def _address_for(position: int) -> int:
 
 host = CpuDevice()
 pool = ThreadPool(host.load_source, hold_memory_for)
+optimiser = Optimiser(pool)
 HostBlock.finish_with = pool.finish_with
 _loop = Loop(host.load_source, pool)

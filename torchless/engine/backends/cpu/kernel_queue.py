@@ -25,6 +25,7 @@ CELLS = {
     "backlog": 5,  # the work queued since the queue was last empty
     "last_thread": 6,  # the thread that launched last
     "cooldown": 7,  # launches that stay synchronous after a second thread has launched
+    "cores_wanted": 8,  # by other threads, for which workers must leave
     "added": 16,  # the end of the last record
     "deferred_end": 17,  # the end of the last record whose launch returned before it had run
     "claimed": 18,  # a record's position, shifted up by 16 bits, and its next chunk
@@ -53,7 +54,10 @@ serve:
   %is_busy = or i1 %worked, %is_behind
   %idle_more = add i64 %idle, 1
   %idle_next = select i1 %is_busy, i64 0, i64 %idle_more
-  %keeps_spinning = icmp ult i64 %idle_next, {spins}
+  %is_patient = icmp ult i64 %idle_next, {spins}
+  %asked = load atomic i64, ptr %cores_wanted monotonic, align 8
+  %may_stay = icmp eq i64 %asked, 0
+  %keeps_spinning = and i1 %is_patient, %may_stay
   br i1 %keeps_spinning, label %serve, label %end
 finish:
   call void @work_until(ptr %state, i64 %due)

@@ -7,12 +7,13 @@ its last chunk and then sleeps. A thread that waits for a kernel takes chunks to
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tinygrad.helpers import NUM_CPU_THREADS
@@ -59,6 +60,8 @@ class ThreadPool:
         self.state, self._ring = first + -first % 64, _FIRST_BYTE + -first % 64
         self._cells = memoryview(self._memory).cast("q")[-first % 64 // 8 :]
         llvm.keep_forever(self._cells)
+        self.alarm = self.state + 8 * CELLS["needs_wakeup"]  # once native code sets it, a launch calls `on_alarm`
+        self.on_alarm: Callable[[], object] = tuple
         self._reset()
         atexit.register(self._stop_running_ahead)
         if hasattr(os, "register_at_fork"):
@@ -69,6 +72,7 @@ class ThreadPool:
         self._cells[CELLS["needs_wakeup"]] = 1
         self._workers = -1
         self._sleepers: list[threading.Lock] = []
+        self._borrowers: list[threading.Event] = []  # for whom no worker has left yet
         self._resizing = threading.RLock()  # a finalizer may launch a kernel meanwhile
 
     @functools.cached_property
@@ -102,6 +106,7 @@ class ThreadPool:
 
     def ready(self, wakes: bool = True) -> None:
         """Start the workers, and wake them."""
+        self.on_alarm()
         if self._workers != self.count - 1:
             self._resize()
         self._cells[CELLS["needs_wakeup"]] = not wakes
@@ -110,6 +115,27 @@ class ThreadPool:
                 self._sleepers.pop().release()
             except IndexError:  # another caller woke the last one
                 break
+
+    @contextlib.contextmanager
+    def borrowed_core(self) -> Iterator[None]:
+        """A worker rests meanwhile. If it shared a core, every launch could wait for its next time slice."""
+        self._borrowers.append(returned := threading.Event())
+        self._cells[CELLS["cores_wanted"]] = 1
+        try:
+            yield
+        finally:
+            returned.set()
+
+    def _lend_core(self) -> bool:
+        self._cells[CELLS["cores_wanted"]] = 0
+        try:
+            returned = self._borrowers.pop()
+        except IndexError:
+            return False
+        if self._borrowers:
+            self._cells[CELLS["cores_wanted"]] = 1
+        returned.wait()
+        return True
 
     def _resize(self) -> None:
         with self._resizing, signals.held():
@@ -128,6 +154,8 @@ class ThreadPool:
         wakeup.acquire()
         while generation is self._generation:
             self._native(self.state, None, kernel_queue.SERVE)
+            if self._lend_core():
+                continue
             self._sleepers.append(wakeup)
             self._cells[CELLS["needs_wakeup"]] = 1
             wakeup.acquire()
