@@ -302,3 +302,31 @@ def test_gradgradcheck_finds_a_wrong_second_derivative():
     x = torch.tensor([0.5, 2], dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: x * x, x)
     assert not torch.autograd.gradgradcheck(Square.apply, x, raise_exception=False)
+
+
+def _steps(node):
+    return [type(node).__name__, *(name for each, _ in node.next_functions if each for name in _steps(each))]
+
+
+@pytest.mark.parametrize("shape", [(5, 4), (2, 5, 4)])
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_linear_layer_shows_its_steps_to_whoever_looks(shape, has_bias, device, expect):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(4, 3, has_bias).to(device), torch.empty(shape, device=device, requires_grad=True)
+    leaves, seen = [x, *layer.parameters()], []
+    for leaf in leaves:
+        leaf.data.copy_(torch.randint(-2, 3, leaf.shape))
+    out = layer(x * 2)
+    expect(torch.autograd.grad(out.square().sum(), leaves, retain_graph=True))
+    expect([name.replace("Leaf", "AccumulateGrad") for name in _steps(out.grad_fn)])
+    out.grad_fn.register_hook(lambda inputs, outputs: seen.extend(each.shape for each in inputs))
+    expect(torch.autograd.grad(out.square().sum(), leaves))
+    expect([list(shape) for shape in seen])
+
+    out = layer(x * 2)  # looked at while its backward pass is under way
+    out.register_hook(lambda gradient, node=out.grad_fn: node.next_functions and None)
+    first = torch.autograd.grad(out.square().sum(), leaves, create_graph=True)
+    expect(torch.autograd.grad(sum(each.square().sum() for each in first), leaves))
+
+    out, layer.weight.data = layer(x), layer.weight.data * 3
+    expect(torch.autograd.grad(out.square().sum(), leaves, create_graph=True))

@@ -102,7 +102,7 @@ class Folded(Node):
             nodes[position].release()
         for wanted in (running.wanted for running in mode.passes if running.wanted is not None):
             for node in nodes:
-                if any(edge is not None and edge.node in wanted for edge in node.edges):
+                if node.leads_to(wanted):
                     wanted.add(node)
 
 
@@ -110,7 +110,8 @@ class _Front(Node):
     folded: Folded
     edges: list[Edge | None]
 
-    def __init__(self) -> None: ...
+    def __init__(self) -> None:
+        self.watchers = None
 
     def unfold(self) -> None:
         self.folded.unfold()

@@ -73,7 +73,7 @@ class GraphCopy:
                 _refuse("takes a gradient by a tensor that is new, or that no guard covers")
             if node.watchers is not None or not is_trusted_module(home_of(type(node))):
                 _refuse(f"records a step with a hook, or with a backward of its own: {node.label}")
-            self.nodes[node] = object.__new__(type(node))
+            self.nodes[node] = object.__new__(type(node.shown()))
             self._unfilled.append(node)
         return self.nodes[node]
 

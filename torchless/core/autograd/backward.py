@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from torchless.core.autograd import graph, sparse_gradients
@@ -28,11 +29,8 @@ def _fit(gradient: Tensor, layout: Layout) -> Tensor:
     actual = gradient._layout
     if actual.math_bits:  # so that no rule meets one
         gradient = gradient.clone()
-    if actual.shape[1:] == layout.shape and actual.shape and not (active or graph.mode.enabled):  # a bias
-        gradient = gradient.sum(0)
-    elif actual.shape != layout.shape:
-        can_sum = gradient.ndim >= len(layout.shape)
-        gradient = gradient.sum_to_size(layout.shape) if can_sum else gradient.expand(layout.shape)
+    if actual.shape != layout.shape:
+        gradient = gradient.sum_to_size(layout.shape) if actual.rank >= layout.rank else gradient.expand(layout.shape)
     if gradient._layout.dtype is layout.dtype and actual.device is layout.device:
         return gradient
     if actual.dtype.is_complex and not layout.dtype.is_complex:
@@ -104,8 +102,8 @@ def _nodes_leading_to(targets: set[Node], roots: Iterable[Node]) -> set[Node]:
                 reachable.add(edge.node)
                 unvisited.append(edge.node)
     leading = set(targets)
-    for node in sorted(reachable, key=lambda node: node.sequence):
-        if any(edge is not None and edge.node in leading for edge in node.edges):
+    for node in sorted(reachable, key=attrgetter("sequence")):
+        if node.leads_to(leading):
             leading.add(node)
     return leading
 
@@ -139,6 +137,7 @@ class Pass:
         self.retain_graph, self.targets, self.captures = retain_graph, targets, captures
         self.captured: dict[Place, Tensor | None] = {edge[:2]: None for edge in targets or () if captures}
         self.wanted: set[Node] | None = None
+        self._ends = {edge.node for edge in targets or ()}
         self.node: Node | None = None  # the one that is running
         self.callbacks: list[Callable[[], None]] = []  # for when it has finished
         self._totals: dict[Node, list[Any]] = {}  # of the gradients that have arrived for each output
@@ -155,7 +154,7 @@ class Pass:
         if self.targets is not None:
             for edge in self.targets:
                 edge.node.unfold()
-            self.wanted = _nodes_leading_to({edge.node for edge in self.targets}, self._roots)
+            self.wanted = _nodes_leading_to(self._ends, self._roots)
         with thread_state.changed(enabled=create_graph, inference=False, passes=(*graph.mode.passes, self)):
             for edge, gradient in roots:
                 self._send(edge, gradient)
@@ -187,15 +186,16 @@ class Pass:
             return
         if (totals := self._totals.get(node)) is None:
             totals = self._totals[node] = [None] * node.outputs
-            turn = self._turn(node) if type(node) is Leaf else node.sequence
-            heapq.heappush(self._latest_first, (-turn, -node.sequence, node))
-        if gradient.is_sparse:
-            self._given_sparse.add(node)
+            order = -node.sequence
+            heapq.heappush(self._latest_first, (-self._turn(node) if type(node) is Leaf else order, order, node))
         total = totals[output]
-        if type(gradient) is Patch:
-            totals[output] = gradient.added_to(total, total is not None and (node, output) in self._patched)
-            self._patched.add((node, output))
-            return
+        if type(gradient) is not Tensor:
+            if type(gradient) is Patch:
+                totals[output] = gradient.added_to(total, total is not None and (node, output) in self._patched)
+                self._patched.add((node, output))
+                return
+            if gradient.is_sparse:
+                self._given_sparse.add(node)
         if gradient._layout is not layout or layout.math_bits:
             gradient = _fit(gradient, layout)
         totals[output] = gradient if total is None else sparse_gradients.total(total, gradient)
@@ -204,9 +204,9 @@ class Pass:
 
     def _visit(self, node: Node) -> None:
         self.node, gradients, is_leaf = node, self._totals.pop(node), isinstance(node, Leaf)
-        if node.watchers or self.captures or (is_leaf and graph.attached(node.variable).hooks):  # type: ignore[attr-defined]
+        if node.watchers or node in self._ends or (is_leaf and graph.attached(node.variable).hooks):  # type: ignore[attr-defined]
             self._show_to_tensors(node, gradients)
-        if self.wanted is not None and (self.captures or node.edges) and not any(map(graph.is_wanted, node.edges)):
+        if self.wanted is not None and (self.captures or node.edges) and not node.leads_to(self.wanted):
             return
         if node.watchers:
             gradients = _through_node_hooks(gradients, node.watchers.before)
@@ -220,8 +220,8 @@ class Pass:
             results = sparse_gradients.applied(node, gradients) if node in self._given_sparse else node.apply(gradients)
         if (node.watchers and node.watchers.after) or graph.mode.detects_nan:
             results = self._inspect(node, results, gradients)
-        for edge, gradient in zip(node.edges, results, strict=True):
-            if edge is not None and gradient is not None:
+        for at, edge in enumerate(node.edges):
+            if edge is not None and (gradient := results[at]) is not None:
                 self._send(edge, gradient)
         if not self.retain_graph:
             node.release()

@@ -164,15 +164,15 @@ class Saved:
             )
         # A subclass need not know `detach` to be an operand.
         is_kept = active and output is None and type(tensor) in state.subclasses
-        self.values: Any = tensor if is_kept else alias(tensor, shown=output is not None)
-        self.version = tensor._storage.version
+        self.values: Any = tensor if is_kept else alias(tensor, output is not None)
+        self.version, hooks = tensor._storage.version, mode.saved_hooks
         self.origin = edge_to(tensor) if output is None else output  # an edge to its own node would be a cycle
-        if self.origin is None and requires_grad(tensor):  # a view that no gradient reaches comes back as a leaf
+        if self.origin is None and tensor._base is not None and requires_grad(tensor):  # cut off, so it is a leaf
             self.origin = edge_to(differentiable(tensor, keeps_history=False))
         self.restore = None
-        self.source = weakref.ref(tensor) if output is None and not is_kept and mode.saved_hooks is None else None
-        if mode.saved_hooks is not None:
-            pack, self.restore = mode.saved_hooks
+        self.source = weakref.ref(tensor) if output is None and not is_kept and hooks is None else None
+        if hooks is not None:
+            pack, self.restore = hooks
             with changed(enabled=False, saved_hooks=None):
                 self.values = pack(self.values)
 
@@ -210,52 +210,55 @@ class Saved:
         return alias(now) if fits else values
 
 
-class _Rules(Node):
-    last_first = False
+Rule = tuple[Callable[..., Any], list[Any]]  # a function, and what it takes after the gradient
 
-    def __init__(self, result: Tensor, rules: Sequence[tuple[Any, ...]], shared_by: Sequence[Any] = ()) -> None:
-        """There is a rule for each input, or one rule for all of `shared_by`."""
-        # Later nodes run first, so this lets leaves get their gradients from left to right.
-        if shared_by:
-            edges = [None if input is None else edge_to(input) for input in shared_by[::-1]]
-        else:
-            edges = [edge_to(rules[0][0])] if len(rules) == 1 else [edge_to(rule[0]) for rule in rules[::-1]]
-        edges.reverse()
+
+class Rules(Node):
+    """A step of a built-in op. It has a rule for each edge, or one rule for all.
+
+    All share this class until a program looks, since Python reads attributes far faster from objects of one class.
+    """
+
+    def __init__(self, name: str, edges: list[Edge | None], rules: Iterable[Sequence[Any]], result: Any = None) -> None:
+        """The `rules` are as `record` takes them."""
         once: dict[int, Saved] = {}  # rules often share a tensor, and hooks should pack it once
         kept = []
         for _, function, *saved in rules:
-            for at, item in enumerate(saved):
+            for at, item in enumerate(saved) if saved else ():
                 if isinstance(item, Tensor):
                     if (known := once.get(id(item))) is None:
                         known = once[id(item)] = Saved(item, 0 if item is result else None)
                     saved[at] = known
             kept.append((function, saved))
-        self._holds_tensors = bool(once)
-        self._rules: list[tuple[Callable[..., Any], list[Any]]] | None = kept
-        Node.__init__(self, type(self).__name__, edges)
+        self.rules: list[Rule] | None = kept
+        self.holds_tensors, self.last_first = bool(once), False
+        Node.__init__(self, _label(name), edges)
 
-    def apply(self, gradients: list[Tensor | None]) -> Sequence[Any]:
-        if (rules := self._rules) is None:
+    def shown(self) -> Node:
+        if "shows" not in vars(type(self)):
+            self.__class__ = _shown_type(self.label, type(self))
+        return self
+
+    def apply(self, gradients: list[Any]) -> Sequence[Any]:
+        if (rules := self.rules) is None:
             raise already_freed()
-        edges, unpacked = self.edges, {}  # type: ignore[var-annotated]
+        edges, leading, gradient = self.edges, mode.passes[-1].wanted, gradients[0]
+        unpacked: dict[Saved, Tensor] | None = {} if self.holds_tensors else None
         if len(rules) < len(edges):
             ((function, saved),) = rules
-            wanted = list(map(is_wanted, edges))
-            found = function(gradients[0], wanted, *self._restored(saved, unpacked))
-            return [gradient if is_used else None for is_used, gradient in zip(wanted, found, strict=True)]
-        results, leading = [None] * len(edges), mode.passes[-1].wanted
-        if len(edges) == 1 and leading is None and edges[0] is not None:  # the short way
-            function, saved = rules[0]
-            return [function(gradients[0], *(self._restored(saved, unpacked) if self._holds_tensors else saved))]
+            wanted = [edge is not None and (leading is None or edge.node in leading) for edge in edges]
+            found = function(gradient, wanted, *self._restored(saved, unpacked))
+            return found if all(wanted) else [each if is_used else None for is_used, each in zip(wanted, found)]
+        results = [None] * len(edges)
         for at in range(len(edges) - 1, -1, -1) if self.last_first else range(len(edges)):
             if (edge := edges[at]) is not None and (leading is None or edge.node in leading):
                 function, saved = rules[at]
-                results[at] = function(
-                    gradients[0], *(self._restored(saved, unpacked) if self._holds_tensors else saved)
-                )
+                results[at] = function(gradient, *self._restored(saved, unpacked)) if saved else function(gradient)
         return results
 
-    def _restored(self, saved: list[Any], unpacked: dict[Saved, Tensor]) -> list[Any]:
+    def _restored(self, saved: list[Any], unpacked: dict[Saved, Tensor] | None) -> list[Any]:
+        if unpacked is None:
+            return saved
         items = saved.copy()
         for at, item in enumerate(saved):
             if type(item) is Saved:
@@ -265,22 +268,44 @@ class _Rules(Node):
         return items
 
     def release(self) -> None:
-        if self._holds_tensors:
-            self._rules = None
+        if self.holds_tensors:
+            self.rules = None
 
 
 @functools.cache
-def node_type(name: str, base: type[Node] = _Rules) -> Any:
+def _label(name: str) -> str:
+    return "".join(word[:1].upper() + word[1:] for word in name.split("_")) + "Backward0"
+
+
+@functools.cache
+def _shown_type(label: str, base: type[Node]) -> Any:
     """Programs tell steps apart by the name of `grad_fn`'s class."""
-    return type("".join(word[:1].upper() + word[1:] for word in name.split("_")) + "Backward0", (base,), {})
+    return type(label, (base,), {"shows": base})
+
+
+def node_type(name: str, base: type[Node]) -> Any:
+    return _shown_type(_label(name), base)
+
+
+def rename(node: Node, name: str) -> None:
+    node.label = _label(name)
+    node.__class__ = vars(type(node)).get("shows", type(node))
 
 
 def named(result: Tensor, name: str) -> Tensor:
     """Name the last step of a composite op, which made `result`, after the whole op."""
-    if result._history is not None and isinstance(node := result._history.node, _Rules):
-        node.__class__ = node_type(name)
-        node.label = type(node).__name__
+    if result._history is not None and isinstance(node := result._history.node, Rules):
+        node.expand()
+        rename(node, name)
     return result
+
+
+def edges_to(inputs: Sequence[Tensor | None]) -> list[Edge | None]:
+    """Later nodes run first, so making leaves from right to left lets them get their gradients from left to right."""
+    edges = []
+    for input in inputs[::-1]:
+        edges.append(None if input is None else edge_to(input))
+    return edges[::-1]
 
 
 def record(result: Tensor, name: str, *rules: tuple[Any, ...], last_first: bool = False) -> Tensor:
@@ -292,14 +317,14 @@ def record(result: Tensor, name: str, *rules: tuple[Any, ...], last_first: bool 
     """
     if not mode.enabled or result._layout.dtype._kind not in "fc":
         return result
-    needed = []
+    needed, inputs = [], []
     for rule in rules:
         if isinstance(input := rule[0], Tensor) and (input._history is not None or tracking(input)):
             needed.append(rule)
+            inputs.append(input)
     if needed:
-        node = node_type(name)(result, needed)
-        if last_first:
-            node.last_first = True
+        node = Rules(name, edges_to(inputs) if len(inputs) > 1 else [edge_to(inputs[0])], needed, result)
+        node.last_first = last_first
         set_history(result, node)
     return result
 
@@ -312,13 +337,13 @@ def record_jointly(
     `function(gradient, wanted, *saved)` gets a boolean for each input, and returns an item for each.
     """
     if tracking(*inputs):
-        set_history(result, node_type(name)(result, [(None, function, *saved)], inputs))
+        set_history(result, Rules(name, edges_to(inputs), [(None, function, *saved)], result))
     return result
 
 
-class _SharedRules(_Rules):
+class _SharedRules(Rules):
     def apply(self, gradients: list[Any]) -> Sequence[Any]:
-        return super().apply([gradients])  # type: ignore[list-item]
+        return super().apply([gradients])
 
 
 def record_together(
@@ -326,7 +351,7 @@ def record_together(
 ) -> None:
     """`record_jointly` for several results, none of them saved. `function` gets a list of gradients, or of None."""
     if tracking(*inputs):
-        node = node_type(name, _SharedRules)(results[0], [(None, function, *saved)], inputs)
+        node = _SharedRules(name, edges_to(inputs), [(None, function, *saved)])
         node.outputs = len(results)
         for output, result in enumerate(results):
             set_history(result, node, output)

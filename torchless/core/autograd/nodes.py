@@ -42,23 +42,36 @@ class Watchers:
 class Node:
     """One step of backward, served as `grad_fn`. Its edges lead to nodes that were made earlier."""
 
-    watchers: Watchers | None = None
     takes_sparse = False  # gradients, as they are
     borrowed_outputs: frozenset[int] = frozenset()  # those that share an input's memory without being its view
 
     def __init__(self, name: str, edges: Sequence[Edge | None], outputs: int = 1) -> None:
         self.label, self.edges, self.outputs = name, edges, outputs
         self.sequence: float = next(_sequence)
+        self.watchers: Watchers | None = None
 
     def apply(self, gradients: list[Tensor | None]) -> Sequence[Any]:
         """A gradient or None for each edge, given one for each output."""
         raise NotImplementedError
+
+    def leads_to(self, nodes: set[Node]) -> bool:
+        for edge in self.edges:  # noqa: SIM110  (a generator takes three times as long)
+            if edge is not None and edge.node in nodes:
+                return True
+        return False
 
     def release(self) -> None:
         """Drop what was saved for `apply`."""
 
     def unfold(self) -> None:
         """A node that stands for a replayed call's steps turns into the step that it is named after."""
+
+    def expand(self) -> None:
+        """A node that does the work of several of PyTorch's steps turns into the last, and makes the others."""
+
+    def shown(self) -> Node:
+        """Itself, made fit for a program to look at."""
+        return self
 
     def name(self) -> str:
         return self.label
@@ -68,7 +81,8 @@ class Node:
 
     @property
     def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
-        return tuple((None, 0) if edge is None else edge[:2] for edge in self.edges)
+        self.expand()
+        return tuple((None, 0) if edge is None else (edge.node.shown(), edge.output) for edge in self.edges)
 
     @functools.cached_property
     def metadata(self) -> dict[Any, Any]:
@@ -83,7 +97,9 @@ class Node:
         return add_hook(self.watched().before, hook)
 
     def register_hook(self, hook: Hook) -> RemovableHandle:
-        return add_hook(self.watched().after, hook)
+        watchers = self.watched()
+        self.expand()
+        return add_hook(watchers.after, hook)
 
 
 class Leaf(Node):

@@ -125,7 +125,7 @@ def _backward(
 
 
 Tensor.requires_grad = property(graph.requires_grad, _set_requires_grad)
-Tensor.grad_fn = property(_grad_fn)
+Tensor.grad_fn = property(lambda tensor: (node := _grad_fn(tensor)) and node.shown())
 Tensor.is_leaf = property(lambda tensor: _grad_fn(tensor) is None)
 Tensor.grad = Tensor._grad = property(_grad, _set_grad, _set_grad)
 Tensor.retains_grad = property(graph.retains_grad)

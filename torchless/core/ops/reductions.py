@@ -9,6 +9,7 @@ from torchless.core.autograd import forward
 from torchless.core.autograd.graph import record
 from torchless.core.dispatch.batching import along_dim, over_dims
 from torchless.core.dispatch.primitive import primitive
+from torchless.core.dispatch.state import active
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op, op_family
 from torchless.core.ops.scans import accumulated, product_before, scanned
@@ -17,6 +18,7 @@ from torchless.core.primitives.pointwise import unstored
 from torchless.core.primitives.reducing import LONGEST_PLAIN_SUM, by_rows, count_over, kept_shape, reduced, reduced_dims
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
 from torchless.core.tensor.layout import Shape, sizes_of
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.mappings.kernels.cpu import row_reductions
 
 
@@ -51,13 +53,20 @@ def sum(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = N
     return total(source, reduced_dims(input, dim), dtype, keepdim)
 
 
+@shape_cache
+def _broadcast_dims(whole: Shape, shape: Shape) -> Shape:
+    added = len(whole) - len(shape)
+    if added < 0 or any(wanted not in (1, length) for wanted, length in zip(shape, whole[added:])):
+        raise RuntimeError(f"size {list(shape)} is not expandable to size {list(whole)}.")
+    return tuple(dim for dim, length in enumerate(whole) if dim < added or shape[dim - added] != length)
+
+
 @op("Tensor.sum_to_size")
 def sum_to_size(input: Tensor, *sizes: Any, size: Any = None) -> Tensor:
-    shape = sizes_of(sizes if size is None else size)
-    added = input.ndim - len(shape)
-    if added < 0 or any(wanted not in (1, length) for wanted, length in zip(shape, input.shape[added:])):
-        raise RuntimeError(f"size {list(shape)} is not expandable to size {list(input.shape)}.")
-    dims = [dim for dim, length in enumerate(input.shape) if dim < added or shape[dim - added] != length]
+    shape, layout = sizes_of(sizes if size is None else size), input._layout
+    dims, added = _broadcast_dims(layout.shape, shape), layout.rank - len(shape)
+    if dims and added in (0, len(dims)) and layout.dtype._kind == "f" and not active:  # no view is needed
+        return total(input, dims, layout.dtype, not added)
     summed = sum(input, dims, True) if dims or not shape else input
     return summed.view(shape) if added else summed
 

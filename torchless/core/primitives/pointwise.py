@@ -100,7 +100,10 @@ class Formula:
     def __call__(self, *operands: Any) -> Tensor:
         if active and intercepts(*operands):
             return dispatch(self.primitive, operands, {})
-        return _formula_call(self, *map(_signature, operands)).run(*operands)
+        key = []
+        for operand in operands:
+            key.append(operand._layout if isinstance(operand, Tensor) else type(operand))
+        return _formula_call(self, *key).run(*operands)
 
     @functools.cached_property
     def primitive(self) -> Primitive:
@@ -224,14 +227,19 @@ class BoundFormula:
         return (operand._storage, view, operand._offset), True
 
     def record(self, result: Tensor, operands: Sequence[Any]) -> None:
-        if not graph.mode.enabled or self.name is None or self.result.dtype._kind not in "fc":
+        if self.name is None or self.result.dtype._kind not in "fc" or not graph.mode.enabled:
             return
-        rules = []
+        rules, inputs = [], []
         for position, operand in enumerate(operands):
-            if isinstance(operand, Tensor) and graph.requires_grad(operand):
+            if isinstance(operand, Tensor) and (operand._history is not None or graph.requires_grad(operand)):
                 formula, used = self.formula.gradient(position)
-                rules.append((operand, formula, *[result if at == 1 else operands[at - 2] for at in used[1:]]))
-        graph.record(result, self.name, *rules)
+                rule = [operand, formula]
+                for at in used[1:]:
+                    rule.append(result if at == 1 else operands[at - 2])
+                rules.append(rule)
+                inputs.append(operand)
+        if rules:
+            graph.set_history(result, graph.Rules(self.name, graph.edges_to(inputs), rules, result))
 
     def tangent(self, tangent_of: TangentOf, result: Tensor, operands: Sequence[Any]) -> Any:
         """For real values the Jacobian is diagonal, so the formulas that pull gradients back also push tangents."""
