@@ -1,5 +1,7 @@
 """The composed functions of nn.functional: values, gradients, shapes on `meta`, and errors."""
 
+import math
+
 import pytest
 
 import torch
@@ -139,3 +141,21 @@ def test_norms_of_equal_values_are_zero(fill, device, expect):
 def test_a_group_norm_of_equal_values_is_zero_with_channels_last():
     """PyTorch's own is not."""
     assert not F.group_norm(torch.full((2, 8, 12, 8), -9999.9).contiguous(memory_format=torch.channels_last), 2).any()
+
+
+ELEMENTWISE_LOSSES = {
+    "mse": F.mse_loss,
+    "smooth_l1": lambda *operands, **options: F.smooth_l1_loss(*operands, beta=0.5, **options),
+    "binary_cross_entropy": F.binary_cross_entropy,
+    "with_logits": F.binary_cross_entropy_with_logits,
+}
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE_LOSSES)
+def test_elementwise_losses_and_their_slopes_at_the_edges(name, device, expect):
+    wild = [math.inf, -math.inf, math.nan] if name == "smooth_l1" else [0.25] * 3
+    input = torch.tensor([0.0, 1.0, 1.0, 0.5, 0.75, *wild], device=device, requires_grad=True)
+    target = torch.tensor([1.0, 1.0, 0.5, 0.5, 0.0, 0.5, 0.25, 1.0], device=device, requires_grad=True)
+    loss = ELEMENTWISE_LOSSES[name](input, target, reduction="none")
+    slopes = torch.autograd.grad(loss.sum(), (input, target), create_graph=True)
+    expect([loss, *slopes, torch.autograd.grad(slopes[0].sum(), input)[0][3:5]])

@@ -76,6 +76,8 @@ def _plain(item: Any) -> Any:
 def _dims_covered(item: Any) -> int:
     if type(item) is slice or type(item) is int:
         return 1
+    if isinstance(item, Tensor):
+        return item._layout.rank if item._layout.dtype in _MASKS else 1
     if item is None or item is ... or isinstance(item, bool | np.bool_):
         return 0
     if isinstance(item, np.ndarray | Sequence):
@@ -196,6 +198,14 @@ def getitem(input: Tensor, index: Any) -> Tensor:
         return view_of(input, strides.dropped(layout, 0), input._offset + index * layout.strides[0], select, 0, index)
     if type(index) is int and shape:
         return select(input, 0, index)
+    if (
+        type(index) is Tensor
+        and index._layout.dtype is dtypes.int64
+        and index._layout.shape
+        and (layout := input._layout).shape
+    ):
+        chosen = _selection(layout, (0,), index._layout.shape)
+        return selection.read(input, chosen, _beside(input, index), keeps_order=True)
     view, indices = _apply_basic(input, index)
     if not indices:
         return view

@@ -299,9 +299,11 @@ def true_coordinates(mask: Tensor) -> Tensor:
     flat = stored(mask, packed((mask.numel(),), dtypes.bool, device))
     counts = empty((-(-mask.numel() // _MASK_BLOCK),), dtypes.int64, device)
     fusion.launch(gather_scatter.count_true, [counts], flat, _MASK_BLOCK)
-    found = to_array(counts)
-    ends = found.cumsum()
-    rows = operator.index(ends[-1]) if len(ends) else 0
+    if counts.numel() == 1:
+        rows, starts = counts.item(), filled(0, counts._layout)
+    else:
+        ends = (found := to_array(counts)).cumsum()
+        rows, starts = operator.index(ends[-1]) if len(ends) else 0, from_array(ends - found, None, device)
     result = uninitialised(packed((rows, len(shape)), dtypes.int64, device, (1, 0)))
-    fusion.launch(gather_scatter.list_true, [result], flat, from_array(ends - found, None, device), _MASK_BLOCK, *shape)
+    fusion.launch(gather_scatter.list_true, [result], flat, starts, _MASK_BLOCK, *shape)
     return result

@@ -19,7 +19,8 @@ class _Registered:
         self._module = module
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return OPS[f"{self._module}.{name}"]
+        found = vars(self)[name] = OPS[f"{self._module}.{name}"]
+        return found
 
 
 ops, F = _Registered("torch"), _Registered("torch.nn.functional")

@@ -4,39 +4,47 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import warnings
 from collections.abc import Callable
 
-from torchless.core.autograd.graph import differentiated, named
+from torchless.core.autograd.graph import named
 from torchless.core.dispatch.traits import autocast
 from torchless.core.ops.nn.batch_norm import pairwise_distance
 from torchless.core.ops.nn.class_loss import is_usual, usual_loss
 from torchless.core.ops.nn.common import F, along, functional, ops, positions, widened
 from torchless.core.ops.nn.loss_reduction import check, resolve
 from torchless.core.primitives.checks import forbid
+from torchless.core.primitives.pointwise import elementwise
 from torchless.core.tensor import Tensor, dtypes
 from torchless.errors import UnsupportedError
+from torchless.mappings.elementwise import losses
 
 Flag = bool | None
 _EPSILON = 1e-12
+_squared_error, _cross_entropy = elementwise(losses.squared_error).of_two, elementwise(losses.cross_entropy).of_two
+_smoothed_error, _is_no_probability = elementwise(losses.smoothed_error), elementwise(losses.is_no_probability).of_one
+_cross_entropy_of_logits = elementwise(losses.cross_entropy_of_logits)
 
 
 def reduced(loss: Tensor, reduction: str, *sources: Tensor) -> Tensor:
     """Reduce `loss`, then round it to the precision of `sources` if that is narrower."""
     check(reduction)
     result = loss.mean() if reduction == "mean" else loss.sum() if reduction == "sum" else loss
-    dtype = ops.result_type(sources[0], sources[-1]) if sources else result.dtype
+    if not sources or sources[0].dtype is sources[-1].dtype is result.dtype:
+        return result
+    dtype = ops.result_type(sources[0], sources[-1])
     return result.to(dtype) if dtype.is_floating_point else result
 
 
-def _difference(input: Tensor, target: Tensor) -> Tensor:
+def _compared(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     if input.shape != target.shape:
         warnings.warn(
             f"Using a target size ({target.shape}) that is different to the input size ({input.shape}). "
             "This will likely lead to incorrect results due to broadcasting.",
             stacklevel=3,
         )
-    return widened(input) - widened(target)
+    return widened(input), widened(target)
 
 
 def _require_same_shape(name: str, other: Tensor, input: Tensor) -> None:
@@ -63,7 +71,8 @@ def l1_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
-    return _weighted(_difference(input, target).abs(), weight, resolve(size_average, reduce, reduction), input, target)
+    distances = operator.sub(*_compared(input, target)).abs()
+    return _weighted(distances, weight, resolve(size_average, reduce, reduction), input, target)
 
 
 @functional
@@ -76,13 +85,13 @@ def mse_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
-    squares = _difference(input, target).square()
+    squares = _squared_error(*_compared(input, target))
     return named(_weighted(squares, weight, resolve(size_average, reduce, reduction), input, target), "MseLoss")
 
 
 def _smoothed_distance(input: Tensor, target: Tensor, width: float) -> Tensor:
-    distance = _difference(input, target).abs()
-    return ops.where(distance < width, 0.5 * distance * distance / width, distance - 0.5 * width) if width else distance
+    input, target = _compared(input, target)
+    return _smoothed_error(input, target, width) if width else (input - target).abs()
 
 
 @functional
@@ -241,21 +250,13 @@ def binary_cross_entropy(
     reduce: Flag = None,
     reduction: str = "mean",
 ) -> Tensor:
-    def entropy(p: Tensor) -> Tensor:
-        return (wanted - 1) * (-p).log1p().clamp_min(-100) - wanted * p.log().clamp_min(-100)
-
     _require_same_shape("Target", target, input)
     if target.dtype != input.dtype:
         raise RuntimeError(f"Found dtype {target.dtype} but expected {input.dtype}")
     for name, values in (("input", input), ("target", target)):
         if values.device.type == "cpu":
-            forbid(~((values >= 0) & (values <= 1)), RuntimeError, f"all elements of {name} should be between 0 and 1")
-    p, wanted = widened(input), widened(target)
-    loss = entropy(fixed := p.detach())
-    if differentiated(p):  # at 0 and 1 the slope is infinite, and PyTorch limits it
-        extreme = fixed * (1 - fixed) < _EPSILON
-        limited = loss + (p - fixed) * (fixed - wanted.detach()) / _EPSILON
-        loss = limited.where(extreme, entropy(p.masked_fill(extreme, 0.5)))
+            forbid(_is_no_probability(values), RuntimeError, f"all elements of {name} should be between 0 and 1")
+    loss = _cross_entropy(widened(input), widened(target))
     return reduced(loss if weight is None else loss * weight, resolve(size_average, reduce, reduction), input)
 
 
@@ -273,10 +274,7 @@ def binary_cross_entropy_with_logits(
     _require_same_shape("Target", target, input)
     if not target.is_floating_point():
         raise RuntimeError(f"result type {input.dtype} can't be cast to the desired output type {target.dtype}")
-    logits, wanted = widened(input), widened(target)
-    log_sigmoid = F.logsigmoid(logits)
-    weighted = log_sigmoid if pos_weight is None else log_sigmoid * ((pos_weight - 1) * wanted + 1)
-    loss = (1 - wanted) * logits - weighted
+    loss = _cross_entropy_of_logits(widened(input), widened(target), pos_weight)
     return reduced(loss if weight is None else loss * weight, resolve(size_average, reduce, reduction), target)
 
 
