@@ -1,6 +1,6 @@
 """Runs speed.py's workloads several times, and prints the table of docs/performance.md and draws its chart.
 
-python benchmarks/report.py --reference TORCH_PYTHON [--openvino] [--chart docs/performance.svg] [NAME ...]
+python benchmarks/report.py --reference TORCH_PYTHON [--workloads FILE] [--cold] [--openvino] [--chart SVG] [NAME ...]
 """
 
 import argparse
@@ -44,34 +44,49 @@ def chart(ratios: dict[str, float]) -> str:
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>\n"])
 
 
+def _median(name: str, args: argparse.Namespace, metric: str) -> float:
+    return statistics.median(speed.measure(name, args)[0][metric] for _ in range(args.runs))
+
+
 def main() -> None:
-    known = descriptions(WORKLOADS)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", default=list(known), help="by default, every workload")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="by default, every workload in the file")
     parser.add_argument("--reference", required=True, help="a Python with PyTorch")
+    parser.add_argument("--workloads", default=str(WORKLOADS))
+    parser.add_argument("--cold", dest="also_cold", action="store_true", help="also start from an empty kernel cache")
     parser.add_argument("--openvino", action="store_true", help="also time peers.py. The reference needs OpenVINO")
     parser.add_argument("--runs", type=int, default=3, help="each figure is the median of this many")
     parser.add_argument("--steps", type=int, default=7, help="timed steps in a run")
     parser.add_argument("--chart", type=Path, help="the SVG file to write")
-    parser.set_defaults(candidate=sys.executable, workloads=str(WORKLOADS), device="cpu")
+    parser.set_defaults(candidate=sys.executable, device="cpu")
     parser.set_defaults(cold=False, inductor=False, self_test=False)
     args = parser.parse_args()
+    known = descriptions(Path(args.workloads))
     if unknown := set(args.names) - set(known):
         parser.error(f"no workload is named {', '.join(sorted(unknown))}")
 
     peers = descriptions(PEERS) if args.openvino else {}
     beside_openvino = argparse.Namespace(**vars(args) | {"workloads": str(PEERS)})
-    columns = ["PyTorch, s", "Steady", "Start", "Memory", *["Over OpenVINO"] * args.openvino]
+    from_cold = argparse.Namespace(**vars(args) | {"cold": True, "steps": 1})
+    columns = [
+        "PyTorch, s",
+        "Steady",
+        "Start",
+        "Memory",
+        *["Cold start"] * args.also_cold,
+        *["Over OpenVINO"] * args.openvino,
+    ]
     print(f"| Workload | What it is | {' | '.join(columns)} |\n|---|---|{'--:|' * len(columns)}")
     steady = {}
-    for name in args.names:
+    for name in args.names or known:
         runs = [speed.measure(name, args) for _ in range(args.runs)]
         ratios = {metric: statistics.median(run[0][metric] for run in runs) for metric in runs[0][0]}
         seconds, steady[name] = statistics.median(run[1]["steady"] for run in runs), ratios["steady"]
         cells = " | ".join(f"{ratio:.2f}" for ratio in ratios.values())
+        if args.also_cold:
+            cells += f" | {_median(name, from_cold, 'start'):.2f}"
         if name in peers:
-            times = [speed.measure(name, beside_openvino)[0]["steady"] for _ in range(args.runs)]
-            cells += f" | {statistics.median(times):.2f}"
+            cells += f" | {_median(name, beside_openvino, 'steady'):.2f}"
         elif peers:
             cells += " |"
         print(f"| `{name}` | {known[name].removesuffix('.')} | {seconds:.2f} | {cells} |", flush=True)
