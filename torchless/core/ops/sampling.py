@@ -25,9 +25,10 @@ from torchless.core.tensor import Tensor, devices, dtypes, empty, memory_formats
 from torchless.core.tensor.dtypes import dtype as DType
 from torchless.core.tensor.layout import packed
 from torchless.core.tensor.limits import finfo, largest
-from torchless.mappings.elementwise import variates
+from torchless.mappings.elementwise import losses, variates
 
 _exponential = elementwise(variates.exponential).of_two
+_is_no_probability = elementwise(losses.is_no_probability).of_one
 _FLOAT32, _INT64 = struct.Struct("f"), struct.Struct("q")
 _MANTISSA_BITS = {dtypes.float16: 11, dtypes.bfloat16: 8, dtypes.float32: 24, dtypes.float64: 53}
 _UNITS = 1 << 16  # that the CPU draws at a time, since each takes eight bytes
@@ -182,7 +183,7 @@ def bernoulli_(input: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
         return _transformed(input, generator, lambda units: units < p)
     require_floats("bernoulli_", p.dtype)
     p = p.detach().to(input.device)
-    if p.device.type == "cpu" and not batching.all_samples((p >= 0) & (p <= 1)).all():
+    if p.device.type == "cpu" and batching.all_samples(_is_no_probability(p)).any():
         raise RuntimeError("Expected p_in >= 0 && p_in <= 1 to be true, but got false.")
     if not draws_on_cpu(input.device):
         order = _pointwise_apply_order(input, p.expand(input.shape))

@@ -31,6 +31,7 @@ _MOST_LISTED, _FEWEST_BY_KERNEL, _KERNEL_CHUNK = 64, 1 << 12, 1 << 17  # values
 # Seed, words left, seeded, position, the words, and the cached normal value with its flag.
 _STATE = struct.Struct(f"=QiiQ{WORDS * 8}s8xd8xi12x")
 _ENGINE, _float32 = packed((WORDS + 1,), dtypes.uint32, devices.CPU), ctypes.c_float
+_LOW_24, _UNIT_24 = np.array(0xFFFFFF, np.uint64), np.array(2**-24, np.float32)  # numpy is slower with scalars
 _drawing = fork_safe_lock()  # or values that one thread has drawn could be drawn again when another steps back
 
 
@@ -102,7 +103,7 @@ class Twister(Stream):
 
     def singles(self, count: int) -> np.ndarray:
         """Uniform in [0, 1), as are `doubles`."""
-        return (self._words(count).astype(np.int32) & 0xFFFFFF).astype(np.float32) * np.float32(2**-24)
+        return (self._words(count) & _LOW_24).astype(np.float32) * _UNIT_24
 
     def doubles(self, count: int) -> np.ndarray:
         if count <= _FEW:
@@ -187,12 +188,13 @@ class Twister(Stream):
         if count < BLOCK or not in_blocks:
             return _vectorised(count, dtype, lambda count: as_stored(self.normals(count) * std + mean, dtype))
         units = self.doubles if dtype is dtypes.float64 else self.singles
-        result, rest = empty((count,), dtype, devices.CPU), count % BLOCK
+        result, rest = allocated(packed((count,), dtype, devices.CPU)), count % BLOCK
         numbers = [fusion.Number(number, dtypes.opmath(dtype)) for number in (mean, std)]
 
         def draw(start: int, end: int) -> None:
             drawn = self.uniform(end - start, dtypes.opmath(dtype))
-            fusion.launch(normal_blocks, [result[start:end]], drawn, *numbers, work=8 * (end - start))
+            part = wrap(result._storage, packed((end - start,), dtype, devices.CPU), start)
+            fusion.launch(normal_blocks, [part], drawn, *numbers, work=8 * (end - start))
 
         for start in range(0, count - rest, _KERNEL_CHUNK):
             draw(start, min(start + _KERNEL_CHUNK, count - rest))
