@@ -126,7 +126,7 @@ CASES = {
         for shape in ((2, 9, 11, 24), (1, 3, 2, 4))
     ],
     "resampling": [(resized_bytes, F32, (2, 3, 37, 41))],
-    "solve": [(lambda a, b: torch.linalg.solve(a + 8 * torch.eye(4, device=a.device), b), F32, (5, 4, 4), (5, 4, 2))],
+    "routine": [(lambda a, b: torch.linalg.solve(a + 8 * torch.eye(4, device=a.device), b), F32, (5, 4, 4), (5, 4, 2))],
     "fft": [(lambda x: torch.fft.irfft(torch.fft.fft(torch.fft.rfft(x))), F32, (9, 22))],
 }
 CASES |= {"wgrad": CASES["dgrad"], "recurrence backward": CASES["recurrence"]}

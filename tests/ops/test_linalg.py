@@ -3,7 +3,7 @@
 import warnings
 
 import pytest
-from digests import check_with_gradients, noise
+from digests import check_with_gradients, digest, noise
 
 import torch
 from torch import linalg
@@ -183,3 +183,71 @@ def test_gels_refuses_a_matrix_with_an_empty_column(expect):
     expect.raises(lambda: linalg.lstsq(A, b, driver="gels"))
     expect.raises(lambda: linalg.lstsq(A.mT, b[:3], driver="gels"))
     expect([linalg.lstsq(A, b, driver="gelsd").solution, linalg.lstsq(A * 0, b, driver="gels").solution], strides=False)
+
+
+def digests(*results):
+    """With the strides, and integers whole."""
+    values = (torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in results)
+    return [(digest(each) if each.is_floating_point() else each, each.stride()) for each in values]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.float32, 131), (torch.float64, 300), (torch.complex128, 70)], ids=str
+)
+def test_blocked_factorisations_have_lapacks_pivots_and_signs(dtype, size, expect):
+    A = torch.randn(2, size, size, dtype=dtype) / size**0.5
+    regular = A + 3 * torch.eye(size).roll(1, 0)
+    L = linalg.cholesky(regular @ regular.mH)
+    found = [L, linalg.inv(regular), linalg.solve(regular, A[..., :9]), linalg.solve(regular[0], A[..., :1])]
+    found += [linalg.solve_triangular(L.mH, A[:, :9], upper=True, left=False), *linalg.slogdet(regular / 3)]
+    for part in A[:, : size // 2], A[..., : size // 2], A.mT[..., :20]:
+        found += [*linalg.lu_factor(part), *linalg.qr(part), *torch.geqrf(part)]
+    expect(digests(*found, *linalg.qr(A[0, :, :40], "complete")), rtol=1e-4, atol=1e-4)
+
+
+def test_info_names_the_first_failure_beyond_a_block(expect):
+    A = (torch.eye(70) + torch.randn(70, 70) / 70).repeat(3, 1, 1)
+    A[1, :, 45] = A[1, :, 60] = A[2, :, 3] = 0
+    A[1, 45] = A[2, 3] = 0
+    expect([linalg.cholesky_ex(A).info, linalg.lu_factor_ex(A).info, linalg.inv_ex(A).info, linalg.det(A)[1:]])
+    A[0, 50, 2] = torch.nan
+    expect(linalg.cholesky_ex(A).info)
+
+
+@pytest.mark.parametrize("rows", [[[1.0, 2], [3, 6]], [[1.0, 2, 3], [4, 5, 6], [7, 8, 9]]], ids=["2x2", "3x3"])
+def test_the_textbook_singular_matrices_are_refused(rows, expect):
+    expect.raises(lambda: linalg.inv(torch.tensor(rows)))
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_qr_neither_overflows_nor_underflows(scale, expect):
+    Q, R = linalg.qr(torch.randn(5, 3) * scale)
+    expect([Q, R / scale])
+
+
+def test_qr_of_a_triangle_changes_nothing(expect):
+    expect(digests(*linalg.qr(torch.randn(70, 70).triu())))
+
+
+@pytest.mark.parametrize("shape", [(0, 0), (0, 3, 3), (3, 0), (0, 3)], ids=str)
+def test_empty_matrices(shape, expect):
+    A = torch.ones(shape)
+    found = [linalg.lu_factor_ex(A), linalg.lu(A), linalg.qr(A), linalg.qr(A, "complete"), torch.geqrf(A)]
+    if shape[-1] == shape[-2]:
+        found += [linalg.cholesky_ex(A), linalg.inv_ex(A), linalg.solve_ex(A, A), linalg.det(A), linalg.slogdet(A)]
+    expect(found, strides=False)
+
+
+def test_lu_solve_broadcasts_and_checks_its_pivots(expect):
+    LU, pivots = linalg.lu_factor(torch.randn(2, 1, 4, 4, dtype=torch.float64))
+    B = torch.randn(3, 4, 4, dtype=torch.float64)
+    expect(
+        [
+            linalg.lu_solve(LU, pivots, B, left=left, adjoint=adjoint)
+            for left in (True, False)
+            for adjoint in (True, False)
+        ]
+    )
+    for wrong in pivots - 4, pivots + 4:
+        expect.raises(lambda wrong=wrong: linalg.lu_solve(LU, wrong, B))
+        expect.raises(lambda wrong=wrong: torch.lu_unpack(LU, wrong))

@@ -1,4 +1,4 @@
-"""Runs a numpy routine on tensors. One that takes values off a GPU says so once, and is counted."""
+"""Runs numpy's routines or the CPU's kernels on tensors. Taking values off a GPU warns once, and is counted."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torchless.core.primitives.transfer import as_array, from_array, to_array
 from torchless.core.tensor import Tensor, devices, dtypes, empty
 from torchless.core.tensor.layout import Shape
 
-__all__ = ["LeftGpuWarning", "by_numpy", "departures", "note_departure", "on_host"]
+__all__ = ["LeftGpuWarning", "by_numpy", "departures", "note_departure", "on_cpu", "on_host"]
 
 
 def _values(tensor: Tensor) -> np.ndarray:
@@ -20,6 +20,19 @@ def _values(tensor: Tensor) -> np.ndarray:
     values = as_array(tensor) if is_direct else to_array(tensor)
     values.flags.writeable = False
     return values
+
+
+def on_cpu(name: str, function: Callable[..., tuple[Tensor, ...]], *arguments: Any) -> tuple[Tensor, ...]:
+    """`function(*arguments)`, which has kernels only for the CPU. The first argument is a tensor."""
+    device = arguments[0]._layout.device
+    for each in arguments:
+        if isinstance(each, Tensor) and each._layout.device is not device:
+            devices.require_same(device, each.device)
+    if device is devices.CPU or device is devices.META:
+        return function(*arguments)
+    note_departure(name, device)
+    results = function(*[each.to(devices.CPU) if isinstance(each, Tensor) else each for each in arguments])
+    return tuple(result.to(device) for result in results)
 
 
 def on_host(

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torchless.core.lazy.observing import current, observers
-from torchless.core.tensor import Tensor
+from torchless.core.tensor import Tensor, wrap
+from torchless.core.tensor.layout import Layout
 from torchless.engine.runtime.device import Launch
 
 
@@ -73,6 +74,17 @@ def start_each(launches: Iterable[tuple[Launch, Sequence[Tensor]]], tensors: Seq
         for tensor in row:
             values += (tensor._storage.block or tensor._storage.materialise()).handle, tensor._offset
         plan(*values, *shared)
+
+
+def start_on_parts(plan: Launch, tensors: Sequence[Tensor], parts: Sequence[tuple[int, Layout, int]]) -> None:
+    """`start` for views, without making them. A part has its tensor's position, its layout and its offset in that."""
+    if observers:
+        return start(plan, *[wrap(tensors[at]._storage, layout, tensors[at]._offset + by) for at, layout, by in parts])
+    values: list[Any] = []
+    for at, _, by in parts:
+        storage = (tensor := tensors[at])._storage
+        values += (storage.block or storage.materialise()).handle, tensor._offset + by
+    plan(*values)
 
 
 class Place(NamedTuple):

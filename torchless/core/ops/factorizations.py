@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from torchless.core.autograd.graph import record
 from torchless.core.dispatch.batching import over_leading_dims
 from torchless.core.dispatch.primitive import primitive
 from torchless.core.dispatch.traits import autocast, traits
 from torchless.core.forms.registry import OPS, op
+from torchless.core.host import on_cpu
 from torchless.core.ops.solving import require_system, solve_triangular
 from torchless.core.primitives import return_types
-from torchless.core.primitives.checks import require_same_dtype
+from torchless.core.primitives.checks import forbid, require_same_dtype
 from torchless.core.primitives.pointwise import positions
-from torchless.core.routes import lapack
+from torchless.core.routes import factoring, lapack
 from torchless.core.routes.linear_algebra import (
+    are_plain,
     by_columns,
     by_lapack,
     identity,
@@ -67,7 +68,7 @@ def _cholesky_tangent(
     batching=of_matrices,
 )
 def _lower_factor(A: Tensor, *, is_mirrored: bool) -> tuple[Tensor, ...]:
-    return by_lapack("linalg.cholesky", lapack.cholesky, [A], (A.shape, A.dtype), (A.shape[:-2], dtypes.int32))
+    return on_cpu("linalg.cholesky", factoring.cholesky, A)
 
 
 def _cholesky_gradient(gradient: Tensor, L: Tensor) -> Tensor:
@@ -98,7 +99,11 @@ def _solved_by_factor(B: Tensor, L: Tensor) -> Tensor:
 def _record_cholesky_solve(result: Tensor, input: Tensor, L: Tensor) -> None:
     def to_factor(gradient: Tensor, L: Tensor, solution: Tensor) -> Tensor:
         """As in PyTorch, the other triangle gets a gradient too."""
-        half = cholesky_solve(gradient, L) @ solution.mH
+        to_sides = cholesky_solve(gradient, L)
+        if 3 * solution.shape[-1] < L.shape[-1]:  # the same products, in the order that needs fewer multiplications
+            cat = OPS["torch.cat"]
+            return -cat([to_sides, solution], -1) @ (cat([solution, to_sides], -1).mH @ L)
+        half = to_sides @ solution.mH
         return -(half + half.mH) @ L
 
     record(result, "CholeskySolve", (input, cholesky_solve, L), (L, to_factor, L, result))
@@ -124,9 +129,7 @@ def lu_factor_ex(A: Tensor, *, pivot: bool = True, check_errors: bool = False) -
     require_factorable("linalg.lu_factor", A)
     if not pivot and A.device is devices.CPU:
         raise RuntimeError("linalg.lu_factor: on the CPU, pivot must be True")
-    batch, routine = A.shape[:-2], functools.partial(lapack.lu_factor, pivot=pivot)
-    results = (A.shape, A.dtype), ((*batch, min(A.shape[-2:])), dtypes.int32), (batch, dtypes.int32)
-    LU, pivots, info = by_lapack("linalg.lu_factor", routine, [A], *results)
+    LU, pivots, info = on_cpu("linalg.lu_factor", factoring.lu_factor, A, bool(pivot))
     if check_errors:
         raise_on_failure("linalg.lu_factor", info, "U[{0},{0}] is zero and using it on lu_solve would divide by zero.")
     return return_types.linalg_lu_factor_ex((LU, pivots, info))
@@ -155,18 +158,29 @@ def packed_lu(A: Tensor, pivot: bool = True, get_infos: bool = False) -> tuple[T
     return tuple(lu_factor_ex(A, pivot=pivot)[: 3 if get_infos else 2])
 
 
-def _permutation(LU: Tensor, pivots: Tensor) -> Tensor:
-    rows = LU.shape[-2]
-    if pivots.dtype is not dtypes.int32 or pivots.shape != (*LU.shape[:-2], min(LU.shape[-2:])):
+def _require_pivots_of(LU: Tensor, pivots: Tensor) -> None:
+    shape = LU._layout.shape
+    if pivots.dtype is not dtypes.int32 or pivots._layout.shape != (*shape[:-2], min(shape[-2:])):
         raise RuntimeError("pivots must be the torch.int32 tensor that torch.linalg.lu_factor returned with LU")
-    return (positions(rows, LU.device).unsqueeze(1) == _row_order(pivots, rows).unsqueeze(-2)).to(LU.dtype)
+
+
+def _in_range(pivots: Tensor, rows: int) -> Tensor:
+    if not pivots.is_meta:
+        message = f"pivots must be between 1 and the number of rows, {rows}"
+        forbid(pivots.clamp(1, rows) != pivots, RuntimeError, message)
+    return pivots
 
 
 @traits(leaves_gpu=True)
 @primitive(batching=over_leading_dims)
 def _row_order(pivots: Tensor, rows: int) -> Tensor:
-    routine = functools.partial(lapack.row_order, rows=rows)
-    return by_lapack("lu_unpack", routine, [pivots], ((*pivots.shape[:-1], rows), dtypes.int64))[0]
+    return on_cpu("lu_unpack", lambda pivots: (factoring.row_order(_in_range(pivots, rows), rows),), pivots)[0]
+
+
+def _permutation(LU: Tensor, pivots: Tensor) -> Tensor:
+    _require_pivots_of(LU, pivots)
+    rows = LU.shape[-2]
+    return (positions(rows, LU.device).unsqueeze(1) == _row_order(pivots, rows).unsqueeze(-2)).to(LU.dtype)
 
 
 @op("torch.lu_unpack")
@@ -194,10 +208,16 @@ def linalg_lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True,
     require_system("linalg.lu_solve", LU, B, left)
     if not left:
         return linalg_lu_solve(LU, pivots, B.mH, adjoint=not adjoint).mH.resolve_conj()
-    P = _permutation(LU, pivots)
+    _require_pivots_of(LU, pivots)
+    if not adjoint and are_plain(LU, pivots, B):
+        return factoring.lu_solve(LU, _in_range(pivots, LU.shape[-2]), B)
+    shape = (*broadcast_shapes(LU.shape[:-2], B.shape[:-2]), *B.shape[-2:])
+    order = _row_order(pivots, LU.shape[-2]).unsqueeze(-1)
     if adjoint:
-        return P @ solve_triangular(LU.mH, solve_triangular(LU.mH, B, upper=False), upper=True, unitriangular=True)
-    return solve_triangular(LU, solve_triangular(LU, P.mT @ B, upper=False, unitriangular=True), upper=True)
+        swapped = solve_triangular(LU.mH, solve_triangular(LU.mH, B, upper=False), upper=True, unitriangular=True)
+        return by_columns(swapped.gather(-2, order.argsort(-2).expand(shape)))
+    swapped = B.expand(shape).gather(-2, order.expand(shape))
+    return solve_triangular(LU, solve_triangular(LU, swapped, upper=False, unitriangular=True), upper=True)
 
 
 @op("lu_solve")
@@ -207,12 +227,16 @@ def lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor) -> Tensor:
 
 @traits(leaves_gpu=True)
 @primitive()
-def _without_derivative(name: str, routine: Any, results: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-    return by_lapack(name, routine, inputs, *results)
+def _without_derivative(name: str, compute: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
+    return compute(*inputs)
+
+
+def _by_numpy(name: str, routine: Any, results: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+    return _without_derivative(name, lambda *plain: by_lapack(name, routine, plain, *results), *inputs)
 
 
 @_without_derivative.backward
-def _record_refusal(found: Any, name: str, routine: Any, results: Any, *inputs: Tensor) -> None:
+def _record_refusal(found: Any, name: str, compute: Any, *inputs: Tensor) -> None:
     def refuse(gradient: Tensor) -> Tensor:
         """PyTorch has none either."""
         raise NotImplementedError(f"the derivative for '{name}' is not implemented.")
@@ -226,7 +250,7 @@ def ldl_factor_ex(input: Tensor, *, hermitian: bool = False, check_errors: bool 
     require_factorable("linalg.ldl_factor", input, square=True)
     results = (input.shape, input.dtype), (input.shape[:-1], dtypes.int32), (input.shape[:-2], dtypes.int32)
     routine = functools.partial(lapack.ldl_factor, hermitian=hermitian)
-    LD, pivots, info = _without_derivative("linalg.ldl_factor", routine, results, input)
+    LD, pivots, info = _by_numpy("linalg.ldl_factor", routine, results, input)
     if check_errors:
         raise_on_failure("linalg.ldl_factor", info, "D[{0},{0}] is zero, so the input matrix is singular.")
     return return_types.linalg_ldl_factor_ex((LD, pivots, info))
@@ -245,7 +269,7 @@ def ldl_solve(LD: Tensor, pivots: Tensor, B: Tensor, *, hermitian: bool = False)
     batch = broadcast_shapes(LD.shape[:-2], B.shape[:-2])
     inputs = [LD.expand(*batch, -1, -1), pivots.expand(*batch, -1), B.expand(*batch, -1, -1)]
     routine = functools.partial(lapack.ldl_solve, hermitian=hermitian)
-    return _without_derivative("linalg.ldl_solve", routine, [(inputs[2].shape, B.dtype)], *inputs)[0]
+    return _by_numpy("linalg.ldl_solve", routine, [(inputs[2].shape, B.dtype)], *inputs)[0]
 
 
 @op("torch.linalg.qr")
@@ -261,12 +285,7 @@ def linalg_qr(A: Tensor, mode: str = "reduced") -> Any:
     require_factorable("linalg.qr", A)
     if mode not in ("reduced", "complete", "r"):
         raise RuntimeError(f"qr received unrecognized mode '{mode}' but expected one of 'reduced', 'r', or 'complete'")
-    *batch, rows, columns = A.shape
-    inner = rows if mode == "complete" else min(rows, columns)
-    results = ((*batch, rows, inner), A.dtype), ((*batch, inner, columns), A.dtype)
-    routine = functools.partial(np.linalg.qr, mode=mode)
-    factors = by_lapack("linalg.qr", routine, [A], *results[mode == "r" :])
-    return return_types.linalg_qr((A.new_empty(0), *factors) if mode == "r" else factors)
+    return return_types.linalg_qr(on_cpu("linalg.qr", factoring.qr, A, mode))
 
 
 @linalg_qr.backward
@@ -299,13 +318,7 @@ def qr(input: Tensor, some: bool = True) -> Any:
 @autocast(cpu="float32")
 def geqrf(input: Tensor) -> Any:
     require_factorable("geqrf", input)
-
-    def routine(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        transposed, scales = np.linalg.qr(matrices, "raw")
-        return transposed.swapaxes(-1, -2), scales
-
-    results = (input.shape, input.dtype), ((*input.shape[:-2], min(input.shape[-2:])), input.dtype)
-    return return_types.geqrf(_without_derivative("geqrf", routine, results, input))
+    return return_types.geqrf(_without_derivative("geqrf", functools.partial(on_cpu, "geqrf", factoring.geqrf), input))
 
 
 def _reflected(name: str, packed: Tensor, tau: Tensor, other: Tensor, adjoint: bool = False) -> Tensor:

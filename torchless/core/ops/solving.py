@@ -5,34 +5,31 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from torchless.core.autograd import graph
 from torchless.core.autograd.graph import record, record_jointly
 from torchless.core.dispatch.batching import all_samples, over_leading_dims
 from torchless.core.dispatch.primitive import primitive
 from torchless.core.dispatch.traits import autocast, traits
 from torchless.core.forms.registry import OPS, op
+from torchless.core.host import on_cpu
 from torchless.core.lazy import fusion
 from torchless.core.ops.reductions import product_of_others
 from torchless.core.primitives import return_types
 from torchless.core.primitives.checks import require_same_dtype
-from torchless.core.routes import lapack
-from torchless.core.routes.linear_algebra import by_lapack, identity, of_matrices, raise_on_failure, require_factorable
-from torchless.core.routes.problems import Solve
-from torchless.core.routes.selection import cached_route
-from torchless.core.tensor import Tensor, dtypes, empty
-from torchless.core.tensor.layout import broadcast_shapes, packed
+from torchless.core.routes import factoring
+from torchless.core.routes.linear_algebra import by_columns, of_matrices, raise_on_failure, require_factorable
+from torchless.core.tensor import Tensor, devices, empty, memory_formats
+from torchless.core.tensor.layout import broadcast_shapes
 from torchless.mappings.kernels.common import triangular
 
-_LARGEST_SUBSTITUTION = 64  # larger systems are halved, so that matrix products do most of the work
+_LARGEST_SUBSTITUTION = 64  # on a GPU. Larger systems are halved, so that matrix products do most of the work
 _SINGULAR = "The diagonal element {} is zero, the solution could not be completed because the input matrix is singular."
 
 
 def require_system(name: str, A: Tensor, B: Tensor, left: bool = True) -> None:
     require_factorable(name, A, square=True)
     require_same_dtype(name, A, B)
-    if B.ndim < 2 or B.shape[-2 if left else -1] != A.shape[-1]:
+    if len(sizes := B._layout.shape) < 2 or sizes[-2 if left else -1] != A._layout.shape[-1]:
         raise RuntimeError(
             f"{name}: Incompatible shapes of A and B for the equation {'AX' if left else 'XA'} = B "
             f"({list(A.shape)} and {list(B.shape)})"
@@ -58,23 +55,27 @@ def solve_triangular(
 ) -> Tensor:
     require_system("linalg.solve_triangular", input, B, left)
     if not left:
-        return solve_triangular(input.mT, B.mT, upper=not upper, unitriangular=unitriangular).mT
-    return _substituted(input, B, bool(upper), bool(unitriangular))
+        return _substituted(input.mT, B.mT, not upper, bool(unitriangular), True).mT
+    return _substituted(input, B, bool(upper), bool(unitriangular), False)
 
 
 @primitive(
-    spelling=lambda A, B, upper, unit: ("linalg_solve_triangular", (A, B), {"upper": upper, "unitriangular": unit}),
+    spelling=lambda A, B, upper, unit, _: ("linalg_solve_triangular", (A, B), {"upper": upper, "unitriangular": unit}),
     batching=over_leading_dims,
 )
-def _substituted(A: Tensor, B: Tensor, upper: bool, unitriangular: bool) -> Tensor:
-    batch = broadcast_shapes(A.shape[:-2], B.shape[:-2])
-    result = empty((*batch, *B.shape[-2:]), B.dtype, B.device)
-    _substitute(result, A.expand(*batch, -1, -1), B.expand(result.shape), upper, unitriangular)
-    return result
+def _substituted(A: Tensor, B: Tensor, upper: bool, unitriangular: bool, by_rows: bool) -> Tensor:
+    devices.require_same(device := A._layout.device, B._layout.device)
+    if A._layout.shape[:-2] != B._layout.shape[:-2]:
+        batch = broadcast_shapes(A.shape[:-2], B.shape[:-2])
+        A, B = A.expand(*batch, -1, -1), B.expand(*batch, -1, -1)
+    if device is devices.CPU:
+        return factoring.solve_triangular(A, B, upper, unitriangular, by_rows)
+    _substitute(result := empty(B.shape, B.dtype, B.device), A, B, upper, unitriangular)
+    return result if by_rows else by_columns(result)
 
 
 @_substituted.backward
-def _record_substitution(result: Tensor, input: Tensor, B: Tensor, upper: bool, unitriangular: bool) -> None:
+def _record_substitution(result: Tensor, input: Tensor, B: Tensor, upper: bool, unitriangular: bool, _: bool) -> None:
     def to_sides(gradient: Tensor, A: Tensor) -> Tensor:
         return solve_triangular(A.mH, gradient, upper=not upper, unitriangular=unitriangular)
 
@@ -91,19 +92,14 @@ def triangular_solve(
     input: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> Any:
     solution = solve_triangular(A.mT if transpose else A, input, upper=upper != transpose, unitriangular=unitriangular)
-    return return_types.triangular_solve((solution, A.expand(*solution.shape[:-2], -1, -1).clone()))
+    copy = A.expand(*solution.shape[:-2], -1, -1).mT.clone(memory_format=memory_formats.contiguous_format).mT
+    return return_types.triangular_solve((solution, copy))
 
 
 @traits(leaves_gpu=True)
 @primitive(batching=over_leading_dims)
 def _solved(name: str, A: Tensor, B: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor]:
-    require_system(name, A, B)
-    shape = (*broadcast_shapes(A.shape[:-2], B.shape[:-2]), *B.shape[-2:])
-    by_columns = (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
-    route = cached_route(Solve(packed(shape, A.dtype, A.device, by_columns), A._layout, B._layout))
-    if route and (result := route(A, B)) is not None:  # LAPACK judges a system that may be singular
-        return result, A.new_zeros(A.shape[:-2], dtype=dtypes.int32)
-    result, info = by_lapack(name, lapack.solve, [A, B], (shape, A.dtype), (A.shape[:-2], dtypes.int32))
+    result, info = on_cpu(name, factoring.solve, A, B)
     if check_errors:
         raise_on_failure(name, info, _SINGULAR)
     return result, info
@@ -119,7 +115,7 @@ def _record_solution(results: Any, name: str, A: Tensor, B: Tensor, check_errors
 
 
 def are_vectors(A: Tensor, B: Tensor) -> bool:
-    return B.ndim == 1 or B.shape == A.shape[:-1]
+    return len(sizes := B._layout.shape) == 1 or sizes == A._layout.shape[:-1]
 
 
 @op("torch.linalg.solve_ex")
@@ -143,11 +139,15 @@ def _record_inverse(results: Any, A: Tensor, **_: Any) -> None:
 
 
 @op("torch.linalg.inv_ex")
+@traits(leaves_gpu=True)
 @autocast(cpu="float32")
 @primitive("linalg_inv_ex.default", backward=_record_inverse, batching=of_matrices)
 def inv_ex(A: Tensor, *, check_errors: bool = False) -> Any:
     require_factorable("linalg.inv", A, square=True)
-    return return_types.linalg_inv_ex(_solved("linalg.inv", A, identity(A, *A.shape[-2:]), check_errors))
+    inverse, info = on_cpu("linalg.inv", factoring.invert, A)
+    if check_errors:
+        raise_on_failure("linalg.inv", info, _SINGULAR)
+    return return_types.linalg_inv_ex((inverse, info))
 
 
 @op("torch.linalg.inv")
@@ -186,7 +186,7 @@ def tensorsolve(input: Tensor, other: Tensor, dims: Any = None) -> Tensor:
 @primitive(backward=lambda result, A: record(result, "LinalgDet", (A, _det_gradient, A, result)), batching=of_matrices)
 def det(A: Tensor) -> Tensor:
     require_factorable("linalg.det", A, square=True)
-    return by_lapack("linalg.det", np.linalg.det, [A], (A.shape[:-2], A.dtype))[0]
+    return on_cpu("linalg.det", factoring.determinant_factors, A)[0].prod(-1)
 
 
 def _det_gradient(gradient: Tensor, A: Tensor, result: Tensor) -> Tensor:
@@ -204,9 +204,8 @@ def _det_gradient(gradient: Tensor, A: Tensor, result: Tensor) -> Tensor:
 @primitive(batching=of_matrices)
 def linalg_slogdet(A: Tensor) -> Any:
     require_factorable("linalg.slogdet", A, square=True)
-    batch = A.shape[:-2]
-    sign, size = by_lapack("linalg.slogdet", np.linalg.slogdet, [A], (batch, A.dtype), (batch, A.dtype.to_real()))
-    return return_types.linalg_slogdet((sign, size))
+    (factors,) = on_cpu("linalg.slogdet", factoring.determinant_factors, A)
+    return return_types.linalg_slogdet((factors.sgn().prod(-1), factors.abs().log().sum(-1)))
 
 
 @linalg_slogdet.backward

@@ -262,8 +262,9 @@ def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str |
 def cond(input: Tensor, p: Any = None) -> Tensor:
     require_factorable("linalg.cond", input, square=p not in (None, 2, -2))
     if p not in (None, 2, -2):
-        result = matrix_norm(input, p) * matrix_norm(inv_ex(input).inverse.nan_to_num(0), p)
-        return result.masked_fill((result == 0) & bool(input.numel()), math.inf)
+        inverse, info = inv_ex(input)
+        result = matrix_norm(input, p) * matrix_norm(inverse.masked_fill(info[..., None, None] != 0, 0), p)
+        return result.masked_fill(((result == 0) | result.isnan()) & bool(input.numel()), math.inf)
     values = svdvals(input)
     if not values.shape[-1]:
         return values.sum(-1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,10 +10,13 @@ import numpy as np
 
 from torchless.core.autograd import graph
 from torchless.core.dispatch.batching import Batch, all_samples
+from torchless.core.dispatch.state import active, intercepts
 from torchless.core.host import on_host
+from torchless.core.lazy import observing
 from torchless.core.primitives.pointwise import in_order, positions
-from torchless.core.tensor import Tensor, dtypes
+from torchless.core.tensor import Tensor, devices, dtypes
 from torchless.core.tensor.layout import Shape
+from torchless.core.tensor.storage import Storage
 
 
 class LinAlgError(RuntimeError):
@@ -22,20 +26,27 @@ class LinAlgError(RuntimeError):
 
 
 def require_matrices(name: str, A: Tensor, square: bool = False) -> None:
-    if A.ndim < 2:
+    if len(shape := A._layout.shape) < 2:
         raise RuntimeError(f"{name}: The input tensor A must have at least 2 dimensions.")
-    if square and A.shape[-1] != A.shape[-2]:
+    if square and shape[-1] != shape[-2]:
         raise RuntimeError(
-            f"{name}: A must be batches of square matrices, but they are {A.shape[-2]} by {A.shape[-1]} matrices"
+            f"{name}: A must be batches of square matrices, but they are {shape[-2]} by {shape[-1]} matrices"
         )
 
 
 def require_factorable(name: str, A: Tensor, square: bool = False) -> None:
     require_matrices(name, A, square)
-    if A.dtype._kind in "bi":
-        raise RuntimeError(f"{name}: Expected a floating point or complex tensor as input. Got {A.dtype._label}")
-    if dtypes.opmath(A.dtype) is not A.dtype:
-        raise NotImplementedError(f"{name}: Low precision dtypes not supported. Got {A.dtype._label}")
+    if (dtype := A._layout.dtype)._kind in "bi":
+        raise RuntimeError(f"{name}: Expected a floating point or complex tensor as input. Got {dtype._label}")
+    if dtypes.opmath(dtype) is not dtype:
+        raise NotImplementedError(f"{name}: Low precision dtypes not supported. Got {dtype._label}")
+
+
+def are_plain(*tensors: Tensor) -> bool:
+    """Whether a composite may give them straight to the CPU's kernels, past autograd, transforms and modes."""
+    if graph.tracking(*tensors) or (active and intercepts(*tensors)):
+        return False
+    return all(each._layout.device is devices.CPU and not each._layout.math_bits for each in tensors)
 
 
 def of_matrices(call: Callable[..., Any], batch: Batch, A: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -60,9 +71,20 @@ def by_lapack(
 
 def raise_on_failure(name: str, info: Tensor, problem: str) -> None:
     """`info` is LAPACK's, for each matrix. The first that is not zero fills the gap in `problem`."""
-    for at, code in enumerate(() if info.is_meta else all_samples(info).reshape(-1).tolist()):
-        if code:
-            raise LinAlgError(f"{name}: {f'(Batch element {at}): ' if info.ndim else ''}{problem.format(code)}")
+    if info.is_meta:
+        return
+    if observing.observers and (observer := observing.current()) and type(info._storage) is Storage:
+        observer.verify(functools.partial(_raise_first, name, problem), [info], LinAlgError)
+    else:
+        _raise_first(name, problem, info)
+
+
+def _raise_first(name: str, problem: str, info: Tensor) -> None:
+    info_of_all = all_samples(info)
+    codes = info_of_all.reshape(-1).tolist() if info_of_all._layout.numel != 1 else [info_of_all.item()]
+    if any(codes):
+        at, code = next((at, code) for at, code in enumerate(codes) if code)
+        raise LinAlgError(f"{name}: {f'(Batch element {at}): ' if info.ndim else ''}{problem.format(code)}")
 
 
 def by_columns(matrices: Tensor) -> Tensor:

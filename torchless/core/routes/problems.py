@@ -219,13 +219,14 @@ class Resampling(NamedTuple):
     kind: str = "resampling"
 
 
-class Solve(NamedTuple):
-    """A batch of linear systems. The route takes `a` and `b`, and gives None if one may be singular."""
+class Routine(NamedTuple):
+    """The LAPACK routine of that `name`, on a batch. The route takes `out`, which it overwrites, and the `others`."""
 
     out: Layout
-    a: Layout
-    b: Layout
-    kind: str = "solve"
+    others: tuple[Layout, ...]
+    name: str
+    options: tuple[bool, ...]
+    kind: str = "routine"
 
 
 class Fourier(NamedTuple):

@@ -146,6 +146,12 @@ def packed(shape: Shape, dtype: DType, device: devices.device, order: Shape | No
     return strided(shape, packed_strides(shape, range(len(shape)) if order is None else order), dtype, device)
 
 
+@shape_cache
+def by_columns_layout(shape: Shape, dtype: DType, device: devices.device) -> Layout:
+    """For matrices that are each stored by columns."""
+    return packed(shape, dtype, device, (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2))
+
+
 def packed_strides(shape: Shape, order: Sequence[int]) -> Shape:
     strides, step = [0] * len(shape), 1
     for dim in reversed(order):

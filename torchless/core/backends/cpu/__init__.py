@@ -4,6 +4,7 @@ from torchless.core.backends.cpu import (
     attention,
     convolution,
     dequantising,
+    factorizations,
     fourier,
     gemm,
     gemv,
@@ -12,7 +13,6 @@ from torchless.core.backends.cpu import (
     panel_matmul,
     recurrence,
     resampling,
-    solve,
     winograd,
 )
 
@@ -55,7 +55,7 @@ CANDIDATES = [
     recurrence.Forward(),
     recurrence.Backward(),
     resampling.Strips(),
-    solve.Elimination(),
+    factorizations.Blocked(),
     fourier.AcrossRows(),
     fourier.ByNumpy(),
 ]
