@@ -251,3 +251,31 @@ def test_lu_solve_broadcasts_and_checks_its_pivots(expect):
     for wrong in pivots - 4, pivots + 4:
         expect.raises(lambda wrong=wrong: linalg.lu_solve(LU, wrong, B))
         expect.raises(lambda wrong=wrong: torch.lu_unpack(LU, wrong))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+@pytest.mark.parametrize("shape", [(2, 150, 40), (33, 140), (40, 40)], ids=str)
+def test_spectra_of_larger_matrices(shape, dtype, expect):
+    A = torch.randn(shape, dtype=dtype) / 10
+    (U, S, Vh), (values, V) = linalg.svd(A, False), linalg.eigh(A[..., :33, :33], "U")
+    rebuilt = U * S.unsqueeze(-2) @ Vh, V * values.unsqueeze(-2) @ V.mH
+    expect([each.stride() for each in (U, Vh, V)])
+    expect(digests(S, values, *rebuilt, linalg.svdvals(A), linalg.eigvalsh(A[..., :33, :33])), rtol=1e-4, atol=1e-4)
+    A[..., 20, 30] = torch.nan
+    expect.raises(lambda: linalg.svd(A, False))
+
+
+@pytest.mark.parametrize("driver", ["gels", "gelsy", "gelsd"])
+@pytest.mark.parametrize(("shape", "sides"), [((1, 9, 3), (2, 9, 2)), ((90, 40), (90,))], ids=str)
+def test_lstsq_of_full_rank(shape, sides, driver, expect):
+    A, B = torch.randn(shape, dtype=torch.complex128), torch.randn(sides, dtype=torch.complex128)
+    expect(linalg.lstsq(A, B, driver=driver), strides=False)
+
+
+@pytest.mark.parametrize(("smallest", "rank"), [(0.0, 5), (0.8e-3, 5), (1.2e-3, 6), (3e-3, 6)])
+def test_lstsq_on_either_side_of_the_cutoff(smallest, rank, expect):
+    U, V = (linalg.qr(torch.randn(2, rows, 6, dtype=torch.float64)).Q for rows in (20, 6))
+    A = U * torch.tensor([[[1.0] * 6], [[1.0] * 5 + [smallest]]], dtype=torch.float64) @ V
+    found = linalg.lstsq(A, torch.randn(2, 20, dtype=torch.float64), 1e-3, driver="gelsd")
+    assert found.rank.tolist() == [6, rank]
+    expect(found.solution, strides=False)

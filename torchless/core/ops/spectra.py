@@ -13,12 +13,14 @@ from torchless.core.dispatch.batching import all_samples
 from torchless.core.dispatch.primitive import primitive
 from torchless.core.dispatch.traits import autocast, traits
 from torchless.core.forms.registry import op
-from torchless.core.ops.distances import matrix_norm
+from torchless.core.ops.distances import matrix_norm, vector_norm
 from torchless.core.ops.solving import are_vectors, inv_ex, solve
 from torchless.core.primitives import return_types
 from torchless.core.primitives.checks import require_same_dtype
+from torchless.core.routes import factoring, lapack
 from torchless.core.routes.linear_algebra import (
     LinAlgError,
+    are_plain,
     by_columns,
     by_lapack,
     of_matrices,
@@ -27,6 +29,8 @@ from torchless.core.routes.linear_algebra import (
     require_factorable,
 )
 from torchless.core.tensor import Tensor, devices, dtypes
+
+_SMALLEST_OBLONG = 4096  # values. LAPACK's own QR starts threads for not many more
 
 
 def _gaps(values: Tensor) -> Tensor:
@@ -48,7 +52,25 @@ def _require_driver(name: str, A: Tensor, driver: str | None) -> None:
 def _finite_svd(matrices: np.ndarray, **options: Any) -> Any:
     if not np.isfinite(matrices).all():  # LAPACK may never return from an infinity
         raise LinAlgError("linalg.svd: The algorithm failed to converge because the input contained non-finite values.")
-    return np.linalg.svd(matrices, **options)
+    return lapack.svd(matrices, **options)
+
+
+def _is_oblong(A: Tensor) -> bool:
+    """Whether to decompose QR's triangle instead. From this ratio on LAPACK does so too, so the signs are the same."""
+    short, long = sorted(A._layout.shape[-2:])
+    return A.is_cpu and 6 * long >= 11 * short and short * long >= _SMALLEST_OBLONG
+
+
+def _svd_factors(A: Tensor, full: bool) -> tuple[Tensor, ...]:
+    *batch, rows, columns = A._layout.shape
+    if not full and _is_oblong(A):
+        Q, R = factoring.qr(A if rows > columns else A.mH.resolve_conj())
+        U, S, Vh = _svd_factors(R if rows > columns else R.mH, False)
+        return ((U.mT @ Q.mT).mT.detach(), S, Vh) if rows > columns else (U, S, by_columns(Vh @ Q.mH))
+    size, dtype = min(rows, columns), A.dtype
+    left, right = (rows, columns) if full else (size, size)
+    results = ((*batch, rows, left), dtype), ((*batch, size), dtype.to_real()), ((*batch, right, columns), dtype)
+    return by_lapack("linalg.svd", functools.partial(_finite_svd, full=full), [A], *results)
 
 
 @op("torch.linalg.svd")
@@ -58,11 +80,7 @@ def _finite_svd(matrices: np.ndarray, **options: Any) -> Any:
 def linalg_svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
     require_factorable("linalg.svd", A)
     _require_driver("linalg.svd", A, driver)
-    (*batch, rows, columns), size = A.shape, min(A.shape[-2:])
-    left, right = (rows, columns) if full_matrices else (size, size)
-    U, S, Vh = ((*batch, rows, left), A.dtype), ((*batch, size), A.dtype.to_real()), ((*batch, right, columns), A.dtype)
-    routine = functools.partial(_finite_svd, full_matrices=full_matrices)
-    return return_types.linalg_svd(by_lapack("linalg.svd", routine, [A], U, S, Vh))
+    return return_types.linalg_svd(_svd_factors(A, full_matrices))
 
 
 @linalg_svd.backward
@@ -95,8 +113,10 @@ def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
     _require_driver("linalg.svdvals", A, driver)
     if differentiated(A):
         return linalg_svd(A, False).S
+    if _is_oblong(A) and are_plain(A):
+        A = factoring.qr(A if A.shape[-2] > A.shape[-1] else A.mT, "r")[1]
     result = (*A.shape[:-2], min(A.shape[-2:])), A.dtype.to_real()
-    return by_lapack("linalg.svdvals", functools.partial(_finite_svd, compute_uv=False), [A], result)[0]
+    return by_lapack("linalg.svdvals", functools.partial(_finite_svd, vectors=False), [A], result)[0]
 
 
 @op("svd")
@@ -121,7 +141,7 @@ def _triangle(name: str, A: Tensor, UPLO: str) -> Any:
 @autocast(cpu="float32")
 @primitive(spelling=lambda *args: ("_linalg_eigh", args, {}), batching=of_matrices)
 def eigh(input: Tensor, UPLO: str = "L") -> Any:
-    routine = functools.partial(np.linalg.eigh, UPLO=_triangle("linalg.eigh", input, UPLO))
+    routine = functools.partial(lapack.eigh, UPLO=_triangle("linalg.eigh", input, UPLO))
     results = (input.shape[:-1], input.dtype.to_real()), (input.shape, input.dtype)
     return return_types.linalg_eigh(by_lapack("linalg.eigh", routine, [input], *results))
 
@@ -142,7 +162,7 @@ def _record_eigh(factors: Any, input: Tensor, UPLO: str = "L") -> None:
 def eigvalsh(input: Tensor, UPLO: str = "L") -> Tensor:
     if differentiated(input):
         return eigh(input, UPLO).eigenvalues
-    routine = functools.partial(np.linalg.eigvalsh, UPLO=_triangle("linalg.eigvalsh", input, UPLO))
+    routine = functools.partial(lapack.eigh, vectors=False, UPLO=_triangle("linalg.eigvalsh", input, UPLO))
     return by_lapack("linalg.eigvalsh", routine, [input], (input.shape[:-1], input.dtype.to_real()))[0]
 
 
@@ -225,10 +245,25 @@ def pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
     return pinv(input, rcond)
 
 
+def _fitted_by_qr(A: Tensor, B: Tensor, cutoff: float) -> Tensor | None:
+    """The least-squares solutions, if every matrix is tall and well clear of losing a singular value to the cutoff."""
+    rows, columns = A._layout.shape[-2:]
+    if rows < columns or not A._layout.numel or not are_plain(A, B):
+        return None
+    R, projected = factoring.triangular_system(A, B)
+    limit = 1 / (2 * max(cutoff, float(np.finfo(A.dtype._numpy).eps) * columns))  # of the condition number
+    # The Frobenius norms overstate it, and cost far less than the singular values.
+    if not (vector_norm(R, 2, (-2, -1)) * vector_norm(factoring.invert_upper(R), 2, (-2, -1)) < limit).all():
+        values = svdvals(R)
+        if not (values[..., 0] / limit < values[..., -1]).all():
+            return None
+    return factoring.solve_triangular(R, projected, True, False)
+
+
 @op("torch.linalg.lstsq")
 @autocast(cpu="float32")
 def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Any:
-    """Every driver is served by the singular value decomposition, and decides which results are filled in."""
+    """The driver only decides which results are filled in."""
     require_factorable("linalg.lstsq", input)
     require_same_dtype("linalg.lstsq", input, b)
     driver = (driver or ("gelsy" if input.device is devices.CPU else "gels")).lower()
@@ -245,15 +280,20 @@ def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str |
     cutoff, precise = 0 if driver == "gels" else rcond, dtypes.promote_types(input.dtype, dtypes.float64)
     if cutoff is None:
         cutoff = float(np.finfo(input.dtype._numpy).eps) * max(rows, columns)
-    # A pseudo-inverse applied in single precision would lose the digits that LAPACK's solvers keep.
-    wide = precise if input.device is devices.CPU else input.dtype
-    solution = by_columns((pinv(input.to(wide), cutoff) @ sides.to(wide)).to(input.dtype))
-    values = svdvals(input.detach()).expand(*solution.shape[:-2], -1)
-    rank = _significant(values, input, 0, cutoff).sum(-1)
+    solution = _fitted_by_qr(input, sides, cutoff)
+    needs_values = solution is None or driver in ("gelsd", "gelss")
+    values = svdvals(input.detach()) if needs_values else input.new_empty(0, dtype=input.dtype.to_real())
+    if solution is None:
+        # A pseudo-inverse applied in single precision would lose the digits that LAPACK's solvers keep.
+        wide = precise if input.device is devices.CPU else input.dtype
+        solution = by_columns((pinv(input.to(wide), cutoff) @ sides.to(wide)).to(input.dtype))
+        rank = _significant(values, input, 0, cutoff).sum(-1)
+    else:
+        rank = input.new_full(input.shape[:-2], columns, dtype=dtypes.int64)
     has_residuals = rows > columns and driver != "gelsy" and (input.is_meta or (rank == columns).all().item())
     residuals = (input @ solution - sides).abs().square().sum(-2) if has_residuals else values.new_empty(0)
     rank = rank.new_empty(0) if driver == "gels" else rank
-    values = values.contiguous() if driver in ("gelsd", "gelss") else values.new_empty(0)
+    values = values if driver in ("gelsd", "gelss") else values.new_empty(0)
     return return_types.linalg_lstsq((solution.squeeze(-1) if vectors else solution, residuals, rank, values))
 
 

@@ -110,6 +110,10 @@ def solve_triangular(A: Tensor, B: Tensor, upper: bool, unit: bool, by_rows: boo
     return _run("trsm", out, A, options=(upper, unit))
 
 
+def invert_upper(R: Tensor) -> Tensor:
+    return _run("trtri", _new(_layouts_for(R._layout).factors), R)
+
+
 def geqrf(A: Tensor) -> tuple[Tensor, Tensor]:
     """R with the Householder vectors below it, and their factors."""
     layouts = _layouts_for(A._layout)
@@ -126,3 +130,14 @@ def qr(A: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
         return _working_copy(identity(A, rows, inner), Q[0]._layout.shape), R
     _run("qr", copied(A, layouts.factors), _new(layouts.diagonal), R, *Q)
     return Q[0] if Q else A.new_empty(0), R
+
+
+def triangular_system(A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
+    """R and Q^H B for the reduced QR of tall matrices, without forming Q."""
+    layout, batch = A._layout, broadcast_shapes(A._layout.shape[:-2], B._layout.shape[:-2])
+    (rows, columns), sides = layout.shape[-2:], B._layout.shape[-1]
+    both = _new(by_columns_layout((*batch, rows, columns + sides), layout.dtype, layout.device))
+    both[..., :columns], both[..., columns:] = A, B
+    R = _new(by_columns_layout((*batch, columns, columns), layout.dtype, layout.device))
+    _run("qr", both, _new(_layouts_for(R._layout).diagonal), R)
+    return R, both[..., :columns, columns:]

@@ -1,8 +1,36 @@
-"""What numpy's LAPACK interface leaves out: LDL factors."""
+"""What numpy's LAPACK interface leaves out: single precision, and LDL factors."""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
+
+_SMALLEST_IN_SINGLE = 32  # rows and columns. Double precision costs a smaller matrix little more
+
+
+def _in_own_precision(gufunc: str, public: Callable[..., Any], matrices: np.ndarray, **options: Any) -> Any:
+    """`numpy.linalg` widens its operands, which doubles the time. The loops behind it are private, and need not.
+
+    The public function serves where this release has no such loop, or where that did not converge.
+    """
+    loop = getattr(getattr(np.linalg, "_umath_linalg", None), gufunc, None)
+    if loop is not None and matrices.dtype.char in "fF" and min(matrices.shape[-2:]) >= _SMALLEST_IN_SINGLE:
+        with contextlib.suppress(FloatingPointError), np.errstate(invalid="raise"):
+            return loop(matrices)
+    return public(matrices, **options)
+
+
+def svd(matrices: np.ndarray, full: bool = False, vectors: bool = True) -> Any:
+    gufunc = ("svd_f" if full else "svd_s") if vectors else "svd"
+    return _in_own_precision(gufunc, np.linalg.svd, matrices, full_matrices=full, compute_uv=vectors)
+
+
+def eigh(matrices: np.ndarray, UPLO: str, vectors: bool = True) -> Any:
+    public = np.linalg.eigh if vectors else np.linalg.eigvalsh
+    return _in_own_precision(f"{public.__name__}_{'lo' if UPLO == 'L' else 'up'}", public, matrices, UPLO=UPLO)
 
 
 def _size(values: np.ndarray) -> np.ndarray:

@@ -14,8 +14,8 @@ from torchless.core.dispatch.state import active, intercepts
 from torchless.core.host import on_host
 from torchless.core.lazy import observing
 from torchless.core.primitives.pointwise import in_order, positions
-from torchless.core.tensor import Tensor, devices, dtypes
-from torchless.core.tensor.layout import Shape
+from torchless.core.tensor import Tensor, devices, dtypes, viewed
+from torchless.core.tensor.layout import Shape, by_columns_layout
 from torchless.core.tensor.storage import Storage
 
 
@@ -59,13 +59,21 @@ def by_lapack(
     name: str, routine: Callable[..., Any], inputs: Sequence[Tensor], *results: tuple[Shape, dtypes.dtype]
 ) -> tuple[Tensor, ...]:
     """Matrices among the results are stored by columns, as PyTorch's are."""
+    rank = max(len(inputs[0]._layout.shape), 2)
+    are_matrices = [len(shape) >= rank and dtype._kind in "fc" for shape, dtype in results]
+
+    def transposing(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        """`on_host` keeps the order of the values, whatever the shape that it gives them."""
+        parts = found if isinstance(found := routine(*arrays), tuple) else (found,)
+        return tuple([part.swapaxes(-1, -2) if is_matrix else part for part, is_matrix in zip(parts, are_matrices)])
+
     try:
-        found = on_host(name, routine, inputs, results)
+        stored = on_host(name, transposing, inputs, results)
     except np.linalg.LinAlgError as error:
         raise LinAlgError(f"{name}: The algorithm failed; the input may be ill-conditioned or not finite") from error
-    rank = max(inputs[0].ndim, 2)
     return tuple(
-        part.mT.contiguous().mT.detach() if part.ndim >= rank and part.dtype._kind in "fc" else part for part in found
+        viewed(part, by_columns_layout(part._layout.shape, part.dtype, part.device)) if is_matrix else part
+        for part, is_matrix in zip(stored, are_matrices)
     )
 
 

@@ -192,6 +192,10 @@ class _Schedule:
         self._unit_lower(inverse)
         self.gesv(matrix, pivots, info, inverse)
 
+    def trtri(self, inverse: _Block, upper: _Block) -> None:
+        self._unit_lower(inverse)
+        self.trsm(inverse, upper, True, False)
+
     def _reflect(self, target: _Block, packed: _Block, taus: _Block, adjoint: bool) -> None:
         """Multiplies `target` by the product of some reflections, or by its adjoint.
 
