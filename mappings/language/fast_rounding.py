@@ -2,7 +2,7 @@
 
 The result is the conversion's, ties included, unless it overflows or is subnormal. A sum of float16 values and of their
 whole multiples is exact where it is subnormal, and has a known bound while those values are below `SMALL`. In bfloat16,
-overflow gives NaN, and only values below 1e-38 keep bits that the conversion would drop.
+overflow is not finite, and only values below 1e-38 keep bits that the conversion would drop.
 """
 
 from typing import Any, NamedTuple
@@ -92,7 +92,8 @@ class FastRounding:
         if node.arg == _HALF and not (known and known.bound < _LARGEST_HALF):
             return self._op(node)
         shift = float(1 << (24 - bits))
-        result = self._k.settle(value * -shift + self._k.settle(value * (shift + 1)))
+        # With the usual `shift + 1`, a value just below a power of two would keep a bit too many.
+        result = self._k.settle(value * shift + self._k.settle(value * (1 - shift)))
         if known:
             self._ranges[result] = known._replace(bound=known.bound * (1 + 2.0**-bits))
         self._after_split.add(result)

@@ -106,6 +106,13 @@ def test_each_step_of_unpacking_rounds_as_if_it_were_stored(dtype, scale, expect
     expect(torch.cat(columns), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_unpacked_values_beside_a_power_of_two_round_to_it(dtype, expect):
+    codes, ones = torch.ones(256, 8, 32, dtype=torch.int8), torch.ones(256, 8, 1).to(dtype)
+    minima = (torch.arange(-128, 128) * 2.0**-24).to(dtype).view(256, 1, 1).repeat(1, 8, 1)
+    expect(functional.linear(torch.eye(1, 256), (codes * ones - minima).view(256, 256).float()), rtol=0, atol=0)
+
+
 def test_an_infinite_weight_that_a_later_step_limits(expect):
     codes, scales = torch.randint(1, 9, (256, 8, 32), dtype=torch.int8), torch.full((256, 8, 1), torch.inf).bfloat16()
     expect(functional.linear(torch.ones(1, 256), (codes * scales).nan_to_num(0, 2).view(256, 256).float())[:, :4])
