@@ -140,6 +140,17 @@ def fill_runs(k: Kernel, out: Array, lengths: Array, ends: Array) -> None:
             out[k.settle(end, k.index_dtype) - 1 - back] = run.cast(out.format.opmath)
 
 
+def count_bins(k: Kernel, counts: Array, bins: Array) -> None:
+    """On one thread. A bin that `counts` lacks is passed over."""
+    with k.parallel([1]):
+        with k.loop(counts.shape[0]) as at:
+            counts[at] = UOp.const(0, dtypes.int64)
+        with k.loop(bins.shape[0]) as at:
+            place = k.settle(bins[at], k.index_dtype)
+            with k.when((place > -1) & (place < counts.shape[0])):
+                counts[place] = counts[place] + 1
+
+
 def count_true(k: Kernel, counts: Array, mask: Array, length: Index) -> None:
     """How many are true in each block of `length`."""
     with k.parallel(counts.shape) as (block,):

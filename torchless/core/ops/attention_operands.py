@@ -42,7 +42,7 @@ def _split_heads(layout: Layout, group: int) -> Layout:
 
 
 @shape_cache
-def _arranged(grouped: bool, query: Layout, key: Layout, value: Layout, *per_query: Any) -> tuple[list[Any], Layout]:
+def arranged(grouped: bool, query: Layout, key: Layout, value: Layout, *per_query: Any) -> tuple[list[Any], Layout]:
     check(query, key, value, *per_query)
     group = group_size(query, key) if grouped else 1
     others = [(*other.shape[:-3], 1) if group > 1 else other.shape[:-2] for other in (key, value)]
@@ -66,7 +66,7 @@ def _arranged(grouped: bool, query: Layout, key: Layout, value: Layout, *per_que
 
 def broadcast(tensors: Sequence[Any], grouped: bool) -> tuple[list[Any], Layout]:
     """Of a query, a key, a value, a mask, and perhaps spans and slopes. Also gives the layout of the result."""
-    views, layout = _arranged(grouped, *layouts_of(tensors))
+    views, layout = arranged(grouped, *layouts_of(tensors))
     operands = [
         tensor if view is None or view is tensor._layout else view_of(tensor, view, tensor._offset, as_strided)
         for tensor, view in zip(tensors, views)

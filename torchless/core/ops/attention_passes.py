@@ -13,11 +13,12 @@ from torchless.core.autograd.graph import differentiating, record_jointly, track
 from torchless.core.dispatch import state
 from torchless.core.forms.registry import OPS
 from torchless.core.ops import attention_bands as bands
-from torchless.core.ops.attention_operands import broadcast, check, group_size
+from torchless.core.ops.attention_operands import arranged, broadcast, check, group_size
 from torchless.core.primitives.pointwise import copied
+from torchless.core.primitives.settings import route_cache
 from torchless.core.routes import attention as route
 from torchless.core.routes.attention import Lengths, Settings
-from torchless.core.tensor import Tensor, devices, math_bits
+from torchless.core.tensor import Tensor, devices, math_bits, viewed, wrap
 from torchless.core.tensor.layout import Layout, packed
 
 
@@ -28,13 +29,30 @@ def _recomputes(query: Layout, key: Layout) -> bool:
     return min(queries, key.shape[-2]) >= fewest
 
 
+def _scale(query: Tensor, scale: float | None) -> float:
+    return 1 / math.sqrt(query._layout.shape[-1] or 1) if scale is None else float(scale)
+
+
 def _settings(query: Tensor, scale: float | None, *others: Any) -> Settings:
-    return Settings(1 / math.sqrt(query._layout.shape[-1] or 1) if scale is None else float(scale), *others)
+    return Settings(_scale(query, scale), *others)
+
+
+@route_cache
+def _unmasked_route(query: Layout, key: Layout, value: Layout, causal: bool, grouped: bool) -> Any:
+    """Any fused kernel, with the layouts of its operands and of the result."""
+    (*views, _), layout = arranged(grouped, query, key, value, None)
+    found = None if causal and query.shape[-2] < key.shape[-2] else route.forward_route(causal, 0.0, layout, *views)
+    return found and (found, *views, layout)
 
 
 def attention(tensors: Sequence[Any], dropout_p: float, causal: bool, scale: float | None, grouped: bool) -> Tensor:
     """PyTorch's, of a query, a key, a value and a mask or None, which nothing intercepts."""
-    query, key, _, mask = tensors
+    query, key, value, mask = tensors
+    is_plain = mask is None and not dropout_p and not tracking(query, key, value)
+    if is_plain and (known := _unmasked_route(query._layout, key._layout, value._layout, causal, grouped)):
+        run, queries, keys, values, layout = known
+        result = run(_scale(query, scale), viewed(query, queries), viewed(key, keys), viewed(value, values))
+        return wrap(result._storage, layout)
     (operands, layout), settings = broadcast(tensors, grouped), _settings(query, scale, causal)
     if causal and not dropout_p and 0 < (seen := query._layout.shape[-2]) < key._layout.shape[-2]:
         # No query sees the later keys, which may be the unwritten part of a cache, and hold NaN.

@@ -13,7 +13,7 @@ from torchless.core.forms.registry import op, op_family
 from torchless.core.lazy import fusion
 from torchless.core.primitives import writing
 from torchless.core.primitives.factories import finished
-from torchless.core.primitives.pointwise import copied, filled
+from torchless.core.primitives.pointwise import converter, copied, filled
 from torchless.core.primitives.transfer import moved
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
 from torchless.core.tensor.layout import packed
@@ -100,7 +100,7 @@ def to(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args[0] is layout.dtype or args[0] is layout.device:
             return input
         if type(args[0]) is dtypes.dtype and not active:
-            return moved(input, memory_formats.like(layout, args[0], layout.device))
+            return converter(layout, args[0])(input)
     named, dtype, non_blocking, copy, memory_format = parse_to(*args, **kwargs)
     device, dtype = layout.device if named is None else devices.resolve(named), dtype or layout.dtype
     is_default = memory_format in (None, memory_formats.preserve_format)

@@ -49,6 +49,8 @@ def with_inplace_flag(function: Callable[..., Tensor], arity: int) -> Callable[.
     """Add `torch.nn.functional`'s `inplace`, which follows the first `arity` parameters."""
 
     def flagged(input: Tensor, *args: Any, inplace: bool = False, **kwargs: Any) -> Tensor:
+        if not (args or kwargs or inplace):
+            return function(input)
         if len(args) == arity:
             args, inplace = args[:-1], args[-1]
         return writing.in_place(function, input, *args, **kwargs) if inplace else function(input, *args, **kwargs)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from torchless.core.dispatch.state import active
 from torchless.core.forms.registry import op
 from torchless.core.lazy import fusion
 from torchless.core.ops.elementwise import common_dtype
@@ -14,9 +15,10 @@ from torchless.core.ops.ranges import linspace
 from torchless.core.primitives import return_types
 from torchless.core.primitives.ordering import insertion_points, sorted_order
 from torchless.core.primitives.pointwise import elementwise, filled, positions, unstored
-from torchless.core.tensor import Tensor, dtypes
+from torchless.core.tensor import Tensor, devices, dtypes, empty
 from torchless.core.tensor.layout import packed
 from torchless.mappings.elementwise import rounding
+from torchless.mappings.kernels.common.gather_scatter import count_bins
 
 _TALLIED = 1 << 20  # values at a time, since the bin of each takes eight bytes
 
@@ -130,6 +132,9 @@ def unique_consecutive(
 
 def _tally(bins: Tensor, count: int, weights: Tensor | None, dtype: dtypes.dtype) -> Tensor:
     """Counting is done in integers, which do not stall at 2 ** 24 as float32 does."""
+    if weights is None and bins.device is devices.CPU and len(bins) and not active:
+        fusion.launch(count_bins, [counts := empty((count,), dtypes.int64, devices.CPU)], bins)
+        return counts.to(dtype)
     addends = bins.new_ones(()).expand(bins.shape) if weights is None else weights.detach().to(dtype)
     totals = addends.new_zeros(count)
     if len(bins) <= _TALLIED:

@@ -26,6 +26,7 @@ from torchless.core.tensor.layout import Layout, Shape, expanded, packed, sizes_
 
 END = (1 << 63) - 1
 """How ATen spells a slice without an end."""
+_DTYPES = dtypes.dtype | type  # made once, for `view`
 
 
 def of_wholes(call: Function, batch: Batch, input: Tensor, *args: Any) -> Tensor:
@@ -44,7 +45,7 @@ def _view_each(call: Function, batch: Batch, input: Tensor, shape: Any) -> Tenso
 @op("Tensor.view")
 @view_primitive("view.default", adjoint=_reshaped_back, batching=_view_each)
 def view(input: Tensor, *sizes: Any, size: Any = None, dtype: Any = None) -> Tensor:
-    if dtype is not None or (len(sizes) == 1 and isinstance(sizes[0], dtypes.dtype | type)):
+    if dtype is not None or (len(sizes) == 1 and isinstance(sizes[0], _DTYPES)):
         return _reinterpreted(input, dtypes.parse(dtype or sizes[0]))
     shape = sizes_of(sizes if size is None else size)
     if (layout := strides.reshaped(input._layout, shape)) is None:

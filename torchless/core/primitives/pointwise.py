@@ -489,6 +489,12 @@ def copied(source: Tensor, layout: Layout) -> Tensor:
     return _copy_call(source._layout, layout).run(source)
 
 
+@shape_cache
+def converter(source: Layout, dtype: dtypes.dtype) -> Callable[[Tensor], Tensor]:
+    """`copied` to another dtype, in the same order in memory, for a tensor that nothing intercepts."""
+    return _copy_call(source, memory_formats.like(source, dtype, source.device)).run
+
+
 def relaid(stored: Tensor, layout: Layout) -> Tensor:
     """`copied` for a new tensor that nothing else leads to. A GPU keeps a large one in the order that it has."""
     given = stored._layout

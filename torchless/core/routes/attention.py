@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -37,14 +38,13 @@ def _route(kind: str, causal: bool, softcap: float, result: Layout, *operands: A
     return select(Attention(kind, out, *operands)._replace(causal=causal, softcap=softcap))
 
 
+forward_route = functools.partial(_route, "attention")
+
+
 def fused(layout: Layout, operands: Sequence[Any], settings: Settings) -> Tensor | None:
     """None where there is no kernel for these. Autograd is not told."""
     scale, causal, softcap, _ = settings
-    if len(operands) == 4 and operands[3] is None:  # the short way
-        query, key, value, _ = operands
-        route = _route("attention", causal, softcap, layout, query._layout, key._layout, value._layout)
-        return route and wrap(route(scale, query, key, value)._storage, layout)
-    route = _route("attention", causal, softcap, layout, *layouts_of(operands))
+    route = forward_route(causal, softcap, layout, *layouts_of(operands))
     return route and wrap(route(scale, *[each for each in operands if each is not None])._storage, layout)
 
 

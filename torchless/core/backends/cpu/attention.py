@@ -8,6 +8,7 @@ from typing import Any
 from torchless.core.backends.common.matmul import is_row_major
 from torchless.core.backends.cpu.panel_matmul import beats_blas
 from torchless.core.lazy import fusion
+from torchless.core.lazy.launch import start
 from torchless.core.primitives.pointwise import copied
 from torchless.core.routes.candidate import Candidate, Direct
 from torchless.core.routes.problems import Attention, Route
@@ -49,7 +50,8 @@ class ByLoops(Candidate[Attention]):
     def build(self, problem: Attention) -> Route:
         out, kernel, caps, (of_query, of_key, of_value) = problem.out, self.kernel, problem.caps, self.copies(problem)
         precise = strided(out.shape, out.strides, dtypes.opmath(out.dtype), out.device)
-        settings = dict[str, Any](self.options, batch=len(out.shape) - 2, work=problem.work // 8)
+        work = max(problem.work // 8, problem.work // out.shape[-2] // 2)  # few queries still read every key
+        settings = dict[str, Any](self.options, batch=len(out.shape) - 2, work=work)
         settings |= {"variant": problem.variant, "with_logsumexp": problem.with_logsumexp}
 
         def run(scale: float, query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> Tensor:
@@ -58,7 +60,16 @@ class ByLoops(Candidate[Attention]):
             fusion.launch(kernel, [result], *operands, number, *caps, *others, **settings)
             return result if precise is out else copied(result, out)
 
-        return run
+        if len(problem.operands) > 3 or caps or of_query or of_key or of_value:
+            return run
+        plan = fusion.stored_plan(kernel, precise, *problem.operands, precise.dtype, **settings)
+        assert plan is not None
+
+        def run_plan(scale: float, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            start(plan, result := allocated(precise), query, key, value, scale)
+            return result if precise is out else copied(result, out)
+
+        return run_plan
 
 
 class ByBlas(ByLoops):
