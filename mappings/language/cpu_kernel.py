@@ -26,6 +26,9 @@ class CpuKernel(Kernel, Protocol):
         """A vector of the memory's own dtype, where `vector` takes its bits as float32."""
 
     def lane_numbers(self, width: int) -> UOp: ...
+    def in_lane_quarters(self, vector: UOp) -> list[UOp]:
+        """Each has four neighbours out of every 16 values. AVX2 widens such bytes in one instruction, not three."""
+
     def store_vector(self, memory: Memory, position: Index, vector: UOp) -> None:
         """Its bits, whatever the memory's dtype."""
 

@@ -124,6 +124,13 @@ def test_any_steps_may_unpack_a_weight(expect):
     expect(functional.linear(torch.randn(7, 256) / 16, weight.view(256, 256))[:, ::16])
 
 
+def test_any_steps_may_unpack_signed_halves_of_bytes(expect):
+    packed, scales = torch.randint(256, (259, 5, 1, 32), dtype=torch.uint8), torch.rand(259, 5, 2, 1)
+    codes = ((packed >> torch.tensor([[0], [4]], dtype=torch.uint8)) & 15).to(torch.int8) - 8
+    weight = torch.where(torch.rand(32) > 0.7, scales, codes * scales + torch.rand(32)).view(259, 320)
+    expect(functional.linear(torch.randn(2, 320) / 16, weight)[:, ::16])
+
+
 def test_a_deferred_weight_times_itself(expect):
     weight = torch.randint(-9, 9, (8192, 8), dtype=torch.int8).t() * 0.5
     expect(weight @ weight.t())

@@ -19,8 +19,8 @@ _MOST_UNROLLED = 8  # registers of weights
 _ACCUMULATORS = 4  # registers, which hide the latency of an FMA
 
 
-def _has_stride(array: Array, stride: int) -> bool:
-    return isinstance(array.strides[-1], int) and array.strides[-1] == stride
+def _has_stride(array: Array, stride: int, dim: int = -1) -> bool:
+    return isinstance(array.strides[dim], int) and array.strides[dim] == stride
 
 
 def _along_lanes(k: CpuKernel, array: Array, index: Sequence[Index], width: int) -> Any:
@@ -40,35 +40,47 @@ def _along_lanes(k: CpuKernel, array: Array, index: Sequence[Index], width: int)
 
 @contextlib.contextmanager
 def _blocks(
-    k: CpuKernel, count: Index, runs: Sequence[int], kept: Sequence[bool], most_unrolled: int
+    k: CpuKernel, right: Array, runs: Sequence[int], kept: Sequence[bool], most_unrolled: int
 ) -> Iterator[tuple[UOp, Iterator[tuple[Index, ...]]]]:
     """Loops over a band. Yields a block's number, and the indices in it that the loop's body takes.
 
-    Short dimensions that are not unrolled go outermost, so the shifts and masks that they choose stay in registers.
+    A short dimension that chooses shifts or masks is unrolled or goes outermost, so that those stay in registers.
     """
     choices: list[Sequence[Index]] = [range(size) for size in runs]
+    tables = [each for each in right.tensors if _has_stride(each, 0, dim=1)]
+    inner = [dim for dim, size in enumerate(runs) if size > SHORT_RUN]
     with contextlib.ExitStack() as nest:
         for dim, size in reversed(list(enumerate(runs))):
             if kept[dim] or size > SHORT_RUN:
                 continue
             if size <= most_unrolled:
                 most_unrolled //= size
+            elif all(_has_stride(each, 0, dim + 2) for each in tables):
+                inner.append(dim)
             else:
                 choices[dim] = [nest.enter_context(k.plain_loop(size))]
-        outer = nest.enter_context(k.plain_loop(count))
-        for dim, size in enumerate(runs):
-            if size > SHORT_RUN:
-                choices[dim] = [nest.enter_context(k.plain_loop(size))]
+        outer = nest.enter_context(k.plain_loop(right.shape[1]))
+        for dim in sorted(inner):
+            choices[dim] = [nest.enter_context(k.plain_loop(runs[dim]))]
         yield outer, itertools.product(*choices)
 
 
 def dequantising_gemv(
-    k: CpuKernel, out: Array, left: Array, right: Array, *, height: int, block: tuple[int, ...], kept: tuple[bool, ...]
+    k: CpuKernel,
+    out: Array,
+    left: Array,
+    right: Array,
+    *,
+    height: int,
+    block: tuple[int, ...],
+    kept: tuple[bool, ...],
+    in_lanes: bool,
 ) -> None:
     """`right` is (bands of columns, blocks along k, *block), and `kept` marks a block's dimensions of columns.
 
     `left` is (height, blocks, *block), and `out` is (height, bands, *the kept sizes). A block's sizes are compiled in.
-    The last one is a single vector, so steps on bytes take a quarter of the instructions that those on floats do.
+    The last one is a single vector, so steps on bytes take a quarter of the instructions that those on floats do. With
+    `in_lanes`, `left` has the values of that dimension in the order of `k.in_lane_quarters`.
     """
     *runs, width = block
     columns = list(itertools.product(*map(range, itertools.compress(runs, kept))))
@@ -89,7 +101,7 @@ def dequantising_gemv(
     def add_up(band: UOp, is_fast: bool) -> None:
         for total in sums.values():
             total[0] = k.join([0.0] * lanes)
-        with _blocks(k, left.shape[1], runs, kept, _MOST_UNROLLED // (parts * len(columns)) * is_fast) as (outer, some):
+        with _blocks(k, right, runs, kept, _MOST_UNROLLED // (parts * len(columns)) * is_fast) as (outer, some):
             for run in some:
                 index = band, outer, *run
                 weights = right.from_tensors(fast if is_fast else k, functools.partial(read, index, is_fast))
@@ -98,7 +110,10 @@ def dequantising_gemv(
                     total = sums[row, tuple(itertools.compress(run, kept)), part % each]
                     position = left.position((row, outer, *run, part * lanes))
                     factor = left.memory[position] if _has_stride(left, 0) else k.vector(left.memory, position, lanes)
-                    weight = k.shuffle(weights, weights, range(part * lanes, (part + 1) * lanes))
+                    if in_lanes:
+                        weight = k.in_lane_quarters(weights)[part]
+                    else:
+                        weight = k.shuffle(weights, weights, range(part * lanes, (part + 1) * lanes))
                     total[0] = factor * weight + k.vector(total, 0, lanes)
 
     def added(totals: Iterable[Memory]) -> UOp:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tinygrad import UOp, dtypes
 from tinygrad.dtype import DType
+from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import Ops
 
 from torchless.engine.codegen import llvm
@@ -21,14 +22,49 @@ def _interleaving(count: int, span: int, is_upper: bool) -> list[int]:
     return [start + at + side for start in starts for at in range(span // 2) for side in (0, count)]
 
 
+def _in_lane(count: int, part: int) -> list[int]:
+    return [start + 4 * part + at for start in range(0, count, 16) for at in range(4)]
+
+
 class ByteVectorInstructions(VectorInstructions):
+    def __init__(self, renderer: Renderer, index_dtype: DType) -> None:
+        super().__init__(renderer, index_dtype)
+        self._origins: dict[UOp, tuple[Ops, Sequence[UOp], Any]] = {}
+        self._quarters: dict[UOp, list[UOp]] = {}
+
     def emit(self, op: Ops, *sources: UOp, arg: Any = None, dtype: DType | None = None) -> UOp:
         if op in (Ops.SHR, Ops.WHERE) and sources[1].dtype == dtypes.uint8:
             shared = sources[1 if op is Ops.SHR else 0]
             width = max(self._widths.get(source, 0) for source in sources)
             if width >= 4 and shared not in self._widths:
                 return self._shifted(*sources) if op is Ops.SHR else self._selected(*sources)
-        return super().emit(op, *sources, arg=arg, dtype=dtype)
+        if (result := super().emit(op, *sources, arg=arg, dtype=dtype)) in self._widths:
+            self._origins[result] = op, sources, arg
+        return result
+
+    def in_lane_quarters(self, vector: UOp) -> list[UOp]:
+        """Its steps are repeated on each quarter, from where bytes were widened. LLVM drops the unused originals."""
+        if (vector := self.value(vector)) not in self._widths:
+            return [vector] * 4
+        if vector not in self._quarters:
+            self._quarters[vector] = self._quartered(vector)
+        return self._quarters[vector]
+
+    def _quartered(self, vector: UOp) -> list[UOp]:
+        quarters = [_in_lane(self._widths[vector], part) for part in range(4)]
+        if vector not in self._origins or vector.dtype.itemsize == 1:
+            return [self.shuffle(vector, vector, picks) for picks in quarters]
+        op, sources, arg = self._origins[vector]
+        if op is Ops.CAST and sources[0].dtype in (dtypes.uint8, dtypes.int8):
+            return [self.value(self._widened(sources[0], picks).cast(arg)) for picks in quarters]
+        return [self.emit(op, *each, arg=arg) for each in zip(*map(self.in_lane_quarters, sources), strict=True)]
+
+    def _widened(self, values: UOp, picks: Sequence[int]) -> UOp:
+        """Some of the bytes, as int32. A signed one goes to the top, from where a shift extends its sign."""
+        width, place = self._widths[values], 3 if values.dtype == dtypes.int8 else 0
+        spread = [pick if byte == place else width for pick in picks for byte in range(4)]
+        zeros = self._splat(self.value(0, values.dtype), width)
+        return self._as(self.shuffle(values, zeros, spread), dtypes.int32) >> 8 * place
 
     def _shifted(self, values: UOp, count: UOp) -> UOp:
         """x86 shifts no single bytes. The mask that this needs merges with those that follow."""
@@ -78,22 +114,21 @@ class ByteVectorInstructions(VectorInstructions):
         planes = [self.shuffle(table, table, [at % _TABLE * 4 + byte for at in range(count)]) for byte in range(4)]
         kind, name = vector_type(dtypes.uint8, count), "avx2.pshuf.b" if count == 32 else "ssse3.pshuf.b.128"
         text = f"call {kind} @llvm.x86.{name}({kind} {{0}}, {kind} {{1}})"
-        # Unpacking stays within 16 bytes, so the indices are first dealt out to the halves, four at a time.
-        dealt = [
-            4 * word + at
-            for half in range(count // 16)
-            for word in range(half, count // 4, count // 16)
-            for at in range(4)
-        ]
-        found = []
+        found, order = [], list[int]()
         for first in range(0, self._widths[index], count):
-            part = self.shuffle(index, index, [first + at for at in dealt])
-            read = [self._result(text, [plane, part], count, dtypes.uint8) for plane in planes]
+            some = self.shuffle(index, index, range(first, first + count))
+            read = [self._result(text, [plane, some], count, dtypes.uint8) for plane in planes]
             for is_upper in (False, True):
                 picks = _interleaving(count, 16, is_upper)
                 low, high = (self._as(self.shuffle(read[at], read[at + 1], picks), dtypes.uint16) for at in (0, 2))
                 found += [self.shuffle(low, high, _interleaving(count // 2, 8, each)) for each in (False, True)]
-        return self._concatenated([self._as(each, dtypes.float32) for each in found])
+            order += [first + at for part in range(4) for at in _in_lane(count, part)]
+        found = [self._as(each, dtypes.float32) for each in found]
+        whole = self._concatenated(found)
+        result = self.shuffle(whole, whole, [order.index(at) for at in range(len(order))])
+        if len(found) == 4:
+            self._quarters[result] = found
+        return result
 
     def _concatenated(self, parts: list[UOp]) -> UOp:
         while len(parts) > 1:

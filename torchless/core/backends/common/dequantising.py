@@ -53,6 +53,10 @@ class Gemv(Candidate[Matmul]):
         order = [0, leading, *(dim for dim in range(1, len(view.shape)) if dim not in (leading, last)), last]
         return view, order, [dim < leading for dim in range(len(order))]
 
+    def adapted(self, problem: Matmul, left: Layout) -> tuple[Layout, dict[str, Any]]:
+        """The view of `a` that has its values in the kernel's order, and any further options of the kernel."""
+        return left, {}
+
     def supports(self, problem: Matmul) -> bool:
         return runs_along_k(problem) and problem.a.shape[0] <= self.most_rows
 
@@ -65,13 +69,14 @@ class Gemv(Candidate[Matmul]):
         block, dims = tuple(view.shape[dim] for dim in order[2:]), (0, *[dim + 1 for dim in order])
         split = strides.reshaped(problem.a, (rows, *along_k))
         assert split is not None
-        given, right = strides.permuted(split, dims), strides.permuted(view, tuple(order))
-        wanted = packed(given.shape, dtypes.float32, out.device)
+        ordered, right = strides.permuted(split, dims), strides.permuted(view, tuple(order))
+        given, options = self.adapted(problem, ordered)
+        wanted, dense = (packed(each.shape, dtypes.float32, out.device) for each in (given, ordered))
         is_ready = given.contiguous and given.dtype is dtypes.float32
-        left = expanded(strides.dropped(given if is_ready else wanted, 1), (rows, given.shape[2], *block))
+        left = expanded(strides.dropped(dense, 1), (rows, dense.shape[2], *block))
         in_blocks = packed((rows, *view.shape[: sum(kept)]), out.dtype, out.device)
         target = strides.permuted(in_blocks, (0, *[dim + 1 for dim in order if kept[dim]]))
-        options: dict[str, Any] = {"height": rows, "block": block, "kept": tuple(kept[dim] for dim in order[2:])}
+        options |= {"height": rows, "block": block, "kept": tuple(kept[dim] for dim in order[2:])}
 
         def run(a: Tensor, b: Tensor) -> Tensor:
             a, result = fusion.stored(a if is_ready else copied(viewed(a, given), wanted)), uninitialised(out)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from torchless.core.backends.common.dequantising import Gemv, InSlices, blocks_of, runs_along_k
 from torchless.core.backends.common.matmul import GEMV_ROWS, for_gemm
 from torchless.core.backends.cpu import gemm, gemv, panel_matmul
+from torchless.core.lazy import blocking
 from torchless.core.routes.problems import Blocks, Matmul
-from torchless.core.tensor import Tensor, dtypes, empty, uninitialised, viewed
+from torchless.core.tensor import Tensor, dtypes, empty, strides, uninitialised, viewed
+from torchless.core.tensor.layout import Layout
 from torchless.engine.backends.cpu.cpu_device import host
 from torchless.mappings.kernels.cpu import dequantising_gemv
 from torchless.mappings.kernels.cpu.dequantising_gemv import SHORT_RUN
@@ -29,6 +32,15 @@ class VectorGemv(Gemv):
     def innermost(self, blocks: Blocks) -> int:
         """A sum may take its terms in any order, so this is the longest along which the sources are contiguous."""
         return max(_contiguous_dims(blocks), key=blocks.view.shape.__getitem__)
+
+    def adapted(self, problem: Matmul, left: Layout) -> tuple[Layout, dict[str, Any]]:
+        """Bytes that hold one value each are widened as they are loaded, which is as fast in any order."""
+        is_packed = max(map(blocking.distinct_values, blocks_of(problem).sources)) < problem.b.numel
+        if not (is_packed and host.vector_lanes == 8 and left.shape[-1] == 32):
+            return left, {"in_lanes": False}
+        last = left.rank - 1
+        halves = blocking.split(blocking.split(left, last, 16), last + 1, 4)
+        return strides.transposed(halves, last, last + 1), {"in_lanes": True}
 
     def supports(self, problem: Matmul) -> bool:
         if not super().supports(problem) or not _contiguous_dims(blocks_of(problem)):

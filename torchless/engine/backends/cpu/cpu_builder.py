@@ -58,7 +58,7 @@ class CpuBuilder(Builder):
         self.native_half, self.lanes, code = llvm.converts_half(), llvm.vector_lanes(), self._code
         self.join, self.split, self.shuffle, self.total = code.join, code.split, code.shuffle, code.total
         self.bf16_dot, self.int8_dot, self.int16_dot = code.bf16_dot, code.int8_dot, code.int16_dot
-        self.lane_numbers = code.lane_numbers
+        self.lane_numbers, self.in_lane_quarters = code.lane_numbers, code.in_lane_quarters
         self._first, self._end = self._scalar(998, dtypes.int64, "first"), self._scalar(999, dtypes.int64, "end")
 
     def _carrier(self, letter: str) -> DType:
