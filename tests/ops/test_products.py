@@ -230,6 +230,21 @@ def test_convolution_by_regions(shape, weight, settings, expect):
         check_with_gradients(expect, result.contiguous(), x, weight)
 
 
+@pytest.mark.parametrize(
+    ("shape", "weight", "settings"),
+    [
+        ((1, 12, 150, 140), (3, 12, 5, 6), {"padding": (4, 1), "dilation": (2, 1)}),
+        ((3, 34, 800), (2, 17, 4), {"padding": 2, "groups": 2}),
+        ((2, 2, 40, 41), (9, 2, 3, 3), {"padding": (0, 3)}),
+    ],
+    ids=str,
+)
+def test_convolution_to_and_from_few_channels(shape, weight, settings, expect):
+    x, weight = noise("cpu", *shape), noise("cpu", *weight, scale=0.1)
+    result = getattr(F, f"conv{len(shape) - 2}d")(F.relu(x), weight, **settings)
+    check_with_gradients(expect, result, x, weight)
+
+
 def test_winograd_with_channels_last(expect):
     x = torch.randn(3, 32, 19, 22).to(memory_format=torch.channels_last).requires_grad_()
     weight = noise("cpu", 48, 32, 3, 3, scale=0.1)

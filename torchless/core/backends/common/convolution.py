@@ -64,6 +64,12 @@ def window_gradients(problem: Convolution, gradient: Tensor, weight: Tensor) -> 
     return found.view(problem.input.shape[1], *problem.taps, len(gradient), *gradient.shape[2:])
 
 
+def mirrored(problem: Convolution, weight: Tensor) -> Tensor:
+    """The weight of the `reversed` convolution, in which filters and channels change places."""
+    flipped = weight.flip(tuple(range(2, weight.ndim))) if max(problem.taps) > 1 else weight
+    return flipped.unflatten(0, (problem.geometry.groups, -1)).transpose(1, 2).flatten(0, 1)
+
+
 class Pointwise(Direct[Convolution]):
     """A 1x1 convolution is a matmul for each image."""
 
@@ -142,9 +148,7 @@ class DgradAsFprop(Direct[Convolution]):
         return max(problem.geometry.stride) == 1
 
     def run(self, problem: Convolution, gradient: Tensor, weight: Tensor) -> Tensor:
-        mirrored = weight.flip(tuple(range(2, weight.ndim))) if max(problem.taps) > 1 else weight
-        by_channel = mirrored.unflatten(0, (problem.geometry.groups, -1)).transpose(1, 2).flatten(0, 1)
-        return fprop(gradient, by_channel, problem.reversed())
+        return fprop(gradient, mirrored(problem, weight), problem.reversed())
 
 
 class DgradByTaps(Direct[Convolution]):

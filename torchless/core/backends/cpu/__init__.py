@@ -39,6 +39,7 @@ CANDIDATES = [
     dequantising.InLongRuns(),
     winograd.Fprop(),
     indirect_convolution.Fprop(),
+    convolution.FpropByCol2im(),
     panel_convolution.PanelConvolution(),
     convolution.DepthwisePlanes(),
     convolution.DepthwiseRows(),

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 
-from torchless.core.backends.common.convolution import Depthwise, in_planes, window_gradients
+from torchless.core.backends.common.convolution import Depthwise, in_planes, mirrored, window_gradients
 from torchless.core.lazy import fusion
 from torchless.core.routes.candidate import Direct
 from torchless.core.routes.problems import Convolution
 from torchless.core.tensor import Tensor, dtypes, empty, uninitialised
-from torchless.core.tensor.layout import image_pieces
+from torchless.core.tensor.layout import image_pieces, packed
 from torchless.core.tensor.shape_caches import shape_cache
 from torchless.engine.backends.cpu.cpu_device import host
 from torchless.mappings.kernels.common.depthwise import MOST_TAPS
 from torchless.mappings.kernels.cpu import col2im, depthwise_planes
 from torchless.mappings.kernels.cpu.depthwise_planes import Bands
+
+_LEAST_NARROWING_WORK = 1 << 18  # multiplications. Fewer would not earn back a kernel's compilation
 
 
 @shape_cache
@@ -58,6 +60,11 @@ class DepthwiseRows(Depthwise):
     name, merges_rows = "depthwise convolution in one row", True
 
 
+def _narrows(problem: Convolution, channels: int, results: int) -> bool:
+    """To as few channels as a picture has. They would not fill a vector, and their windows are far the smaller."""
+    return results <= 3 and channels >= 4 * results and max(problem.taps) > 1 and problem.work >= _LEAST_NARROWING_WORK
+
+
 class Col2im(Direct[Convolution]):
     """A band of the input's rows at a time gathers from the gradients of the windows that cover it."""
 
@@ -67,7 +74,7 @@ class Col2im(Direct[Convolution]):
         return min(problem.geometry.before) >= 0
 
     def pays(self, problem: Convolution) -> bool:
-        return max(problem.geometry.stride) > 1
+        return max(problem.geometry.stride) > 1 or _narrows(problem, problem.sizes[1], problem.weight.shape[1])
 
     def run(self, problem: Convolution, gradient: Tensor, weight: Tensor) -> Tensor:
         geometry, (_, channels, height, *_), rows = problem.geometry, problem.input.shape, gradient.shape[2]
@@ -83,3 +90,19 @@ class Col2im(Direct[Convolution]):
             sizes = *geometry.stride, *geometry.dilation, top - first * step, *geometry.before[1:]
             fusion.launch(col2im.add_windows, [result[images, :, band]], windows, *sizes)
         return result
+
+
+class FpropByCol2im(Col2im):
+    """Without strides, a convolution is the dgrad of its mirrored filters."""
+
+    name, kind = "col2im convolution", "fprop"
+
+    def supports(self, problem: Convolution) -> bool:
+        return max(problem.geometry.stride) == 1 and min(problem.reversed().before) >= 0
+
+    def pays(self, problem: Convolution) -> bool:
+        return _narrows(problem, problem.weight.shape[1], problem.sizes[1])
+
+    def run(self, problem: Convolution, input: Tensor, weight: Tensor) -> Tensor:
+        weight, out = mirrored(problem, weight), packed(problem.out.shape, dtypes.opmath(input.dtype), input.device)
+        return super().run(Convolution("dgrad", out, weight._layout, problem.input, problem.reversed()), input, weight)

@@ -33,6 +33,7 @@ from torchless.mappings.kernels.cpu.register_tiles import LINES, panel_width
 _STEPS = 256  # of a product, whose panel then stays in L1
 _LEAST_WORK = 1 << 20  # multiplications. Fewer would not earn back a kernel's compilation
 _FEWEST_POSITIONS = 64  # that make up for packing a filter's tap
+_WIDE = 1 << 18  # values of a group's weight
 _LONGEST_FILTER = 64  # along an axis. Listing the regions' taps takes its square
 
 
@@ -172,9 +173,10 @@ def _flat(source: Tensor) -> Tensor:
     return viewed(source, packed((layout.span,), layout.dtype, layout.device))
 
 
-def _all_products(problem: Convolution) -> int:
-    """As `_Regions.products`, with those of the padding."""
-    return math.prod((*_regions(problem).positions, *problem.taps))
+def _skips_much(problem: Convolution) -> bool:
+    """Whether over a third of a GEMM's multiplications would be by padding."""
+    regions = _regions(problem._replace(kind="fprop"))
+    return 3 * regions.products < 2 * math.prod((*regions.positions, *problem.taps))
 
 
 def _is_ample(problem: Convolution) -> bool:
@@ -187,6 +189,22 @@ def _is_ample(problem: Convolution) -> bool:
     regions = _regions(problem)
     has_positions = positions >= max(_FEWEST_POSITIONS * math.prod(regions.periods), LINES * regions.number)
     return has_positions and problem.work >= _LEAST_WORK and not problem.is_depthwise
+
+
+def _is_wide_matmul(problem: Convolution) -> bool:
+    """Windows that do not overlap unfold into no more than the input, and a GEMM streams that better once it is wide.
+
+    A stride counts as width, since it spreads the values that are read in place over more cache lines.
+    """
+    (_, filters, _, k), stride = problem.sizes, problem.geometry.stride
+    is_disjoint = all(map(int.__le__, problem.taps, stride))
+    return is_disjoint and filters * k * math.prod(stride) >= _WIDE
+
+
+def _is_mostly_weight(problem: Convolution) -> bool:
+    """Whether transposing a large weight would cost more than unfolding its few windows."""
+    _, filters, positions, k = problem.sizes
+    return filters >= 4 * positions and filters * k >= 2 * _WIDE and not _skips_much(problem)
 
 
 def _work(problem: Convolution) -> int:
@@ -206,9 +224,11 @@ class Fprop(Direct[Convolution]):
 
     def pays(self, problem: Convolution) -> bool:
         """With AVX-512 the panel convolution is kept, unless much of its work would be on padding."""
-        if not _is_ample(problem) or problem.is_matmul or 2 * _widths(problem)[0] < llvm.vector_lanes():
+        if not _is_ample(problem) or 2 * _widths(problem)[0] < llvm.vector_lanes():
             return False
-        return llvm.vector_lanes() == 8 or 3 * _regions(problem).products < 2 * _all_products(problem)
+        if problem.is_matmul or _is_wide_matmul(problem) or (self.kind == "fprop" and _is_mostly_weight(problem)):
+            return False
+        return llvm.vector_lanes() == 8 or _skips_much(problem)
 
     def run(self, problem: Convolution, source: Tensor, weight: Tensor) -> Tensor:
         source, (groups, filters, _, _) = fusion.stored(source.float()), problem.sizes
@@ -229,14 +249,17 @@ class Dgrad(Fprop):
         phases = math.prod(problem.geometry.stride)
         if phases == 1:  # as fprop, a video may get Winograd's method
             return len(problem.taps) < 3 and super().pays(problem)
-        return _is_ample(problem) and phases <= 8 and _widths(problem)[0] >= llvm.vector_lanes()
+        suits = _is_ample(problem) and phases <= 8 and _widths(problem)[0] >= llvm.vector_lanes()
+        return suits and not _is_wide_matmul(problem) and not _is_mostly_weight(problem)
 
 
 class Wgrad(Fprop):
     name, kind = "indirect wgrad", "wgrad"
 
     def pays(self, problem: Convolution) -> bool:
-        return _is_ample(problem)
+        """The gradient is packed an image at a time, which is slow for a few pixels."""
+        is_tiny = math.prod(problem.output.shape[2:]) < 4 and _is_wide_matmul(problem)
+        return _is_ample(problem) and not is_tiny and not _is_mostly_weight(problem)
 
     def run(self, problem: Convolution, source: Tensor, gradient: Tensor) -> Tensor:
         source, gradient = fusion.stored(source.float()), fusion.stored(gradient.contiguous()).flatten(2)

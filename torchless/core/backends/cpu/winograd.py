@@ -218,7 +218,9 @@ class Fprop(Direct[Convolution]):
             return False
         if problem.input.shape[-1] < 128 and max(problem.geometry.before[-2:]) > 1:
             return False  # the border's tiles have windows of padding, and would all be computed again
-        if len(problem.taps) == 3 and min(filters, channels) < 32 and llvm.vector_lanes() == 8:
+        if math.prod(problem.output.shape[-2:]) < 9 or filters < 3:
+            return False  # most of a tile, or of a vector of filters, would be thrown away
+        if len(problem.taps) == 3 and filters > 3 and min(filters, channels) < 32 and llvm.vector_lanes() == 8:
             return False  # the indirect convolution needs no padded copy
         return _IS_ALLOWED and channels >= 16 and problem.output.numel * channels >= 1 << 19
 
