@@ -232,17 +232,21 @@ class Recorder:
             raise
         return Hosted(functools.partial(_on_views, function, views), slots, ())
 
-    def compute(self, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
+    def run_kernel(self, kernel: Callable[..., Any], fake: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return NotImplemented if self.steps is None else self.steps.run_kernel(kernel, fake, args, kwargs)
+
+    def compute(self, function: Callable[..., Any], tensors: Sequence[Tensor], errors: tuple[type, ...] = ()) -> Any:
         slots, views = self._shown_to_python(tensors)
         with observing.paused():
             values = function(*[wrap(tensor._storage, *view) for tensor, view in zip(tensors, views)])
-        result = uninitialised(layout := values._layout)
+        results = tuple(uninitialised(part._layout) for part in _parts(values))
         with observing.paused():
-            _store_whole(values, result._storage)
-        step = functools.partial(_on_views, functools.partial(_compute_into, function), [(layout, 0), *views])
-        written = [self.slot(result._storage)]
-        self._append(Hosted(step, [*written, *slots], written, is_repeatable=True))
-        return result
+            _store_parts(values, results)
+        views = [*((result._layout, 0) for result in results), *views]
+        step = functools.partial(_on_views, functools.partial(_compute_into, function, len(results)), views)
+        written = [self.slot(result._storage) for result in results]
+        self._append(Hosted(step, [*written, *slots], written, is_repeatable=True), errors)
+        return results if type(values) is tuple else results[0]
 
     def _shown_to_python(self, tensors: Sequence[Tensor]) -> tuple[list[Slot], list[tuple[Any, int]]]:
         for tensor in tensors:
@@ -253,12 +257,22 @@ class Recorder:
         return slots, [(tensor._layout, tensor._offset) for tensor in tensors]
 
 
-def _compute_into(function: Callable[..., Tensor], target: Tensor, *tensors: Tensor) -> None:
+def _parts(result: Any) -> Sequence[Tensor]:
+    return result if type(result) is tuple else (result,)
+
+
+def _store_parts(result: Any, targets: Sequence[Tensor]) -> None:
+    for part, target in zip(_parts(result), targets, strict=True):
+        if part._layout is not target._layout:
+            raise RuntimeError(f"An op's result has the layout {part._layout}, where {target._layout} was expected")
+        _store_whole(part, target._storage)
+
+
+def _compute_into(function: Callable[..., Any], count: int, *tensors: Tensor) -> None:
+    """The first `count` tensors are the targets."""
     with registry.unintercepted():
-        values = function(*tensors)
-    if values._layout is not target._layout:
-        raise RuntimeError(f"An op has a result of shape {list(values.shape)}, where {list(target.shape)} was expected")
-    _store_whole(values, target._storage)
+        result = function(*tensors[count:])
+    _store_parts(result, tensors[:count])
 
 
 def _on_views(function: Callable[..., Any], views: Sequence[tuple[Any, int]], *storages: Storage) -> None:

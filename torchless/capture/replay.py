@@ -168,7 +168,7 @@ class Replay:
                     originals = self._copy_moved(values, table)
                 if (program := stage.program) is not None:
                     collections.deque(map(table.__setitem__, stage.outputs, program.run(stage.inputs(table))), 0)
-            except (IndexError, RuntimeError, ValueError, MemoryError):
+            except Exception:
                 if stage is not first or (stage.program and stage.program.has_started and stage.program.has_effects):
                     raise
                 for position, count in stage.writes:

@@ -52,8 +52,9 @@ class Numbers:
                 present.append(function(*operands()))
                 if type(present[-1]) is not kind:
                     return False
-            with registry.unintercepted():
-                self._storages[:] = [make()._storage for make in self._makers]
+            if self._makers:
+                with registry.unintercepted():
+                    self._storages[:] = [make()._storage for make in self._makers]
         except _ERRORS:
             return False
         return True

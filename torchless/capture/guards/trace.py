@@ -263,7 +263,7 @@ class Tracer:
             frame = frame.f_back
 
     def may_catch(self, errors: tuple[type, ...]) -> bool:
-        """Whether a function that is now running has an `except` clause for one of these."""
+        """Whether a function that is now running has an `except` clause for one of these. `Exception` is any."""
         return any(
             _may_catch(evaluate(classes, frame), errors)
             for frame in self._frames()
@@ -302,4 +302,4 @@ def _has_no_address(value: Any) -> bool:
 def _may_catch(classes: Any, errors: tuple[type, ...]) -> bool:
     if type(classes) is tuple:
         return any(_may_catch(each, errors) for each in classes)
-    return not isinstance(classes, type) or any(classes in error.__mro__ for error in errors)
+    return not isinstance(classes, type) or any(error is Exception or classes in error.__mro__ for error in errors)

@@ -5,9 +5,10 @@ counts, rates and all their other state thus stay exact, and no guard has to cov
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from torchless.capture import custom_kernels
 from torchless.capture.dataflow.flow import Flow
 from torchless.capture.guards import ambient
 from torchless.capture.guards.reach import Reach, grad_of, is_plain_leaf
@@ -94,9 +95,7 @@ class Steps:
         else:
             self._tracer.trace.computed_names.add("grad")
             obstacle = self._optimizer_obstacle(written)
-        with self._tracer.paused():
-            is_intercepted = ambient.interceptors() or ambient.obstacle()
-        if is_intercepted or ambient.settings_in_force()[1:] != self._settings[1:]:  # it sets its own grad mode
+        if self._has_own_settings(1):  # it sets its own grad mode
             obstacle = "steps an optimizer or a schedule under autocast, a mode or settings of its own"
         if obstacle is None and self._reach is not None and id(owner) not in self._reach.places:
             obstacle = "steps an optimizer or a schedule that it has just made"
@@ -120,6 +119,18 @@ class Steps:
         if self._reach is not None:
             self._recorder.written.update(self._writes())
         return True
+
+    def _has_own_settings(self, first: int) -> bool:
+        """Whether Python that a replay calls here would find other settings, among those from this position on."""
+        with self._tracer.paused():
+            is_intercepted = ambient.interceptors() or ambient.obstacle()
+        return bool(is_intercepted) or ambient.settings_in_force()[first:] != self._settings[first:]
+
+    def run_kernel(self, kernel: Callable[..., Any], fake: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._has_own_settings(2):  # neither grad mode nor inference mode changes its values
+            return NotImplemented
+        with self._tracer.paused():
+            return custom_kernels.recorded(self._recorder, kernel, fake, args, kwargs)
 
     def read(self, read: Callable[[Tensor], Any], tensor: Tensor) -> Any:
         """For a step that returns `loss.item()`. Only a recording finds out where the value goes."""

@@ -72,6 +72,8 @@ def _close_window() -> None:
     window = compiled.thread.mode.window
     while len(_recent) > window:
         if (storage := (reference := _recent[0])()) is not None and type(storage.pending) is Pending:
+            if observing.waiting and observing.is_held(storage):
+                return
             if storage.has_readers == 1 and type(reference) is not _Requeued:
                 _recent.append(_Requeued(storage))
             else:

@@ -45,6 +45,9 @@ class Observer(Protocol):
     def compute(self, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
         """`function(*tensors)`, which reads their values in Python. It gives a new dense tensor, and has no effect."""
 
+    def run_kernel(self, kernel: Callable[..., Any], fake: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Offers to `compute` a custom operator that writes no argument. NotImplemented if that has not been done."""
+
     def read(self, read: Callable[[Tensor], Any], tensor: Tensor) -> Any:
         """`read(tensor)`, which each replay repeats for the call's result. NotImplemented if that cannot be."""
 
@@ -64,6 +67,8 @@ class Observer(Protocol):
 
 observers: dict[int, Observer] = {}
 """By thread."""
+waiting: dict[int, Observer] = {}
+"""The same for those that are paused."""
 
 
 def current() -> Observer | None:
@@ -82,6 +87,10 @@ def by_values(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     return function(*tensors)
 
 
+def run_kernel(kernel: Callable[..., Any], fake: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return NotImplemented if (observer := current()) is None else observer.run_kernel(kernel, fake, args, kwargs)
+
+
 def read(read: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     return NotImplemented if (observer := current()) is None else observer.read(read, tensor)
 
@@ -92,9 +101,15 @@ def rerun(method: Callable[[Any], Any], owner: Any, written: list[Tensor] | None
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    observer = observers.pop(get_ident(), None)
+    if (observer := observers.pop(thread := get_ident(), None)) is not None:
+        waiting[thread] = observer
     try:
         yield
     finally:
         if observer is not None:
-            observers[get_ident()] = observer
+            observers[thread] = waiting.pop(thread, observer)
+
+
+def is_held(storage: Storage) -> bool:
+    """Whether a paused recording has made it, and would miss the launch that computes it."""
+    return (observer := waiting.get(get_ident())) is not None and observer.made(storage)

@@ -16,6 +16,7 @@ from torchless.core.dispatch.batching import Batch
 from torchless.core.dispatch.operators import OpOverload, OpOverloadPacket
 from torchless.core.dispatch.primitive import show
 from torchless.core.dispatch.schema import Schema
+from torchless.core.lazy import observing
 from torchless.core.tensor import math_bits
 
 Function = Callable[..., Any]
@@ -39,7 +40,8 @@ class Operator(OpOverload):
         self.backward: Function | None = None
         self.setup_context: Function | None = None
         self.batching: Function | None = None
-        self._opaque = opaque
+        self._opaque, self._is_functional = opaque, opaque and not schema.is_mutable and not self.is_view
+        self._step_class: Any = None
         packet.add(self)
 
     def remove(self) -> None:
@@ -82,6 +84,9 @@ class Operator(OpOverload):
         if kernel is None:
             raise NotImplementedError(f"Could not run '{self.name()}' with arguments from the '{key}' backend")
         with graph.grad_enabled(graph.mode.enabled and not self._opaque):
+            fake = self.kernels.get("Meta") if self._is_functional else None
+            if fake is not None and (result := observing.run_kernel(kernel, fake, args, kwargs)) is not NotImplemented:
+                return result
             return kernel(*args, **kwargs)
 
     def _on_resolved(self, values: list[Any]) -> Any:
@@ -114,27 +119,13 @@ class Operator(OpOverload):
 
 def _step(operator: Operator, values: list[Any]) -> Any:
     """Records one step, whose inputs and outputs may be in lists."""
-    args, kwargs = operator.split(values)
+    args, _ = operator.split(values)
     leaves, structure = tree_flatten(args, lambda value: not (value is args or _holds_tensors(value)))
+    if operator._step_class is None:
+        name = f"GeneratedBackwardFor_{operator.namespace}_{operator._opname}_{operator._overloadname}"
+        operator._step_class = type(name, (_Step,), {})
     returned: list[Any] = []
-
-    class Step(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            output = operator.evaluate(values)
-            if operator.setup_context is not None:
-                ctx.needs_input_grad = structure.unflatten(ctx.needs_input_grad)
-                operator.setup_context(ctx, args, *([kwargs] if kwargs else ()), output)
-            outputs, like_output = tree_flatten(output)
-            returned[:] = [like_output]
-            return tuple(outputs)
-
-    Step.__name__ = f"GeneratedBackwardFor_{operator.namespace}_{operator._opname}_{operator._overloadname}"
-    Step.backward = _backward(operator, structure, returned)  # type: ignore[method-assign]
-    try:
-        outputs = Step.apply(*leaves)
-    finally:
-        del Step.forward  # the graph keeps the class, which must not keep the inputs
+    outputs = operator._step_class.apply(*leaves, (operator, values, structure, returned))
     return returned[0].unflatten(outputs)
 
 
@@ -142,12 +133,30 @@ def _holds_tensors(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(isinstance(item, torch.Tensor) for item in value)
 
 
-def _backward(operator: Operator, structure: Any, returned: list[Any]) -> Any:
+class _Step(torch.autograd.Function):
+    """Its last input describes the call. `returned` gets the structure of the outputs."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        operator, values, structure, returned = inputs[-1]
+        output, flat = operator.evaluate(values), ctx.needs_input_grad
+        if operator.setup_context is not None:
+            args, kwargs = operator.split(values)
+            ctx.needs_input_grad = structure.unflatten(flat[:-1])
+            operator.setup_context(ctx, args, *([kwargs] if kwargs else ()), output)
+            ctx.needs_input_grad = flat
+        outputs, like_output = tree_flatten(output)
+        returned.append(like_output)
+        ctx._call = operator, structure, like_output
+        return tuple(outputs)
+
+    @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
+        operator, structure, like_output = ctx._call
         if operator.backward is None:
             raise RuntimeError(f"Trying to backward through {operator} but no autograd formula was registered")
-        given, flat = returned[0].unflatten(gradients), ctx.needs_input_grad
-        ctx.needs_input_grad = structure.unflatten(flat)
+        given, flat = like_output.unflatten(gradients), ctx.needs_input_grad
+        ctx.needs_input_grad = structure.unflatten(flat[:-1])
         try:
             found = operator.backward(ctx, *(given if isinstance(given, tuple) else (given,)))
         finally:
@@ -159,5 +168,3 @@ def _backward(operator: Operator, structure: Any, returned: list[Any]) -> Any:
             for each in ([None] * like.num_leaves if part is None else like.flatten_up_to(part))
         ]
         return (*gathered, *[None] * (len(flat) - len(gathered)))
-
-    return staticmethod(backward)
