@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import layer_programs
+import number_programs
 import training_programs
 import view_programs
 from execution import PRELUDE, execute
@@ -32,8 +33,10 @@ _MAKERS = (
     layer_programs.matmul,
     layer_programs.layers,
     training_programs.training,
+    number_programs.numbers,
 )
 FAMILIES = {maker.__name__: maker for maker in _MAKERS}
+_LOOPS = ("training", "numbers")
 _PATIENCE, _SHORTENING_TIME = 300, 15  # seconds
 _LEAST_REPLAYED = 0.8  # of the calls that could be
 _REFUSED = Mismatch("refused", "PyTorch refuses it")
@@ -120,7 +123,7 @@ def main() -> int:
     def judge(lines: list[str]) -> Mismatch | None:
         if not options.compile:
             return compare(lines, product.call(execute, lines), 0)
-        if isinstance(rounds := product.call(execute_loop if family == "training" else execute_rounds, lines), str):
+        if isinstance(rounds := product.call(execute_loop if family in _LOOPS else execute_rounds, lines), str):
             return compare(lines, rounds, 0)
         counts.update(calls=rounds.calls, replays=rounds.replays)
         for round_, ours in enumerate(rounds.runs):

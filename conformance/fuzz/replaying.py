@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from execution import MAKERS, Value, execute, fresh_names, results
+from number_programs import LOOKS
 from training_programs import FIRST_REPLAY, STEPS
 
 ROUNDS = 7
@@ -52,12 +53,12 @@ def _function(lines: list[str], earlier: Iterable[str]) -> Callable[..., dict[st
 
 
 def execute_loop(lines: list[str]) -> Rounds:
-    """For a training program, which has its own loop and says what is to be compiled."""
+    """For a program that has its own loop and says what is to be compiled."""
     import torch
     from torchless.capture import reports
 
     before = reports.replays["step"] + reports.replays["model"]
-    run, calls = execute(lines, compiled=torch.compile), STEPS - FIRST_REPLAY
+    run, calls = execute(lines, compiled=torch.compile), (STEPS - FIRST_REPLAY) * (LOOKS not in "".join(lines))
     return Rounds([run], calls, min(reports.replays["step"] + reports.replays["model"] - before, calls))
 
 

@@ -37,6 +37,8 @@ _SCHEDULES = (
     "CosineAnnealingWarmRestarts(optimizer, 3, 2)",
     "LambdaLR(optimizer, lambda at: min(1.0, (at + 1) / 7))",
 )
+_TIMED = ("h", "h", "h * (1 + t / 20)", "h + torch.tensor([t], device=h.device).sin()", "h - h.new_full((), t) / 10")
+_RETURNED = ("loss", "loss.detach()", "loss.item()", "loss.detach().cpu().numpy()")
 _CLIPS = ("torch.nn.utils.clip_grad_norm_(params, 0.5)", "torch.nn.utils.clip_grad_value_(params, 0.1)")
 _ZEROINGS = ("optimizer.zero_grad()", "optimizer.zero_grad(set_to_none=False)")
 _INTERRUPTIONS = (
@@ -49,7 +51,7 @@ _INTERRUPTIONS = (
 
 
 def _model(rng: random.Random, depth: int) -> str:
-    lines = ["def model(h):"]
+    lines = ["def model(h, t):", f"h = {rng.choice(_TIMED)}"]
     for at in range(depth):
         layer = rng.choice(_LAYERS).format(f"F.linear(h, params[{2 * at}], params[{2 * at + 1}])")
         if rng.random() < 0.3:
@@ -59,13 +61,13 @@ def _model(rng: random.Random, depth: int) -> str:
 
 
 def _step(rng: random.Random, has_schedule: bool) -> str:
-    one_pass = ["out = model(x)", f"loss = {rng.choice(_LOSSES)}", "loss.backward()"]
+    one_pass = ["out = model(x, t)", f"loss = {rng.choice(_LOSSES)}", "loss.backward()"]
     body = [*one_pass, *["x = x.flip(0)", *one_pass] * (rng.random() < 0.2)]
     body += [rng.choice(_CLIPS)] * (rng.random() < 0.5) + ["optimizer.step()"] + ["schedule.step()"] * has_schedule
     if rng.random() < 0.9:
         body.insert(rng.choice((0, 2, len(body))), rng.choice(_ZEROINGS))
     body += ["average.lerp_(params[0].detach(), 0.3)"] * (rng.random() < 0.3)
-    return "\n    ".join(["def step(x, y):", *body, "return " + rng.choice(("loss", "loss.detach()"))])
+    return "\n    ".join(["def step(x, y, t):", *body, "return " + rng.choice(_RETURNED)])
 
 
 def training(rng: random.Random) -> list[str]:
@@ -87,7 +89,7 @@ def training(rng: random.Random) -> list[str]:
         _model(rng, depth),
         _step(rng, schedule is not None),
         f"{wrapped}, losses = compiled({wrapped}), []",
-        f"for at in range({STEPS}):\n    if at == 7: {interruption}\n    losses.append(step(data[at], labels[at]))",
-        "s0, s1 = torch.stack(losses).detach(), average",
+        f"for at in range({STEPS}):\n    if at == 7: {interruption}\n    losses.append(step(data[at], labels[at], at))",
+        "s0, s1 = torch.stack([torch.as_tensor(each, dtype=data.dtype).cpu() for each in losses]).detach(), average",
         *(f"s{at + 2}, g{at} = params[{at}].detach(), params[{at}].grad" for at in range(2 * depth)),
     ]
