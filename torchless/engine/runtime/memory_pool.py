@@ -59,7 +59,7 @@ class MemoryPool:
         idle_limit: float = math.inf,
         free_lists: bool = False,
     ) -> None:
-        self._free_lists: dict[int, list[Block]] = {}
+        self._free_lists: dict[int, deque[Block]] = {}
         self._largest_listed = _LARGEST_LISTED if free_lists else 0
         self._create, self._destroy, self._idle_limit = create, destroy, idle_limit
         self._idle: OrderedDict[int, list[Block]] = OrderedDict()
@@ -72,10 +72,10 @@ class MemoryPool:
         self._collect()
         return self._allocated
 
-    def free_list(self, nbytes: int) -> list[Block]:
-        """Idle blocks that are large enough. For a size that has no free list, a list that stays empty."""
+    def free_list(self, nbytes: int) -> deque[Block] | tuple[()]:
+        """Idle blocks that are large enough. There are never any for a size that has no free list."""
         size = size_class(nbytes)
-        return self._free_lists.setdefault(size, []) if size <= self._largest_listed else []
+        return self._free_lists.setdefault(size, deque()) if size <= self._largest_listed else ()
 
     def allocate(self, nbytes: int) -> Block:
         """Raises MemoryError when the device has no room even without the idle blocks."""
@@ -103,7 +103,7 @@ class MemoryPool:
         return None
 
     def _small_block(self, size: int) -> Block:
-        free_list = self._free_lists.setdefault(size, [])
+        free_list = self._free_lists.setdefault(size, deque())
         try:
             return free_list.pop()
         except IndexError:
@@ -111,7 +111,7 @@ class MemoryPool:
         if size == size_class(1):  # scalars take turns, so that Python seldom waits for a kernel that had the block
             blocks = [self._create(size) for _ in range(_LONGEST_FREE_LIST // 2)]
             for block in blocks:
-                block.give_back = functools.partial(free_list.insert, 0, block)
+                block.give_back = functools.partial(free_list.appendleft, block)
             free_list += blocks[1:]
             return blocks[0]
         block = self._create(size)
