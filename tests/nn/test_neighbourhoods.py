@@ -75,3 +75,16 @@ def test_resizing_moves_values_unchanged(device, expect):
 @pytest.mark.parametrize("widths", [(-1, -1), (0, 0), (-1, 0, 0, -2), (-1, 1)])
 def test_padding_that_only_cuts_keeps_the_order_of_strides(widths, expect):
     expect(F.pad(torch.randn(3, 4, 2).permute(2, 0, 1), widths))
+
+
+@pytest.mark.parametrize(
+    ("mode", "padding_mode", "lengths"),
+    [("bilinear", "reflection", (3, 1, 4)), ("bicubic", "border", (4, 5)), ("nearest", "zeros", (4, 5))],
+)
+def test_sampling_strided_images_beyond_their_borders(mode, padding_mode, lengths, expect):
+    x = noise("cpu", 2, *lengths, 17).movedim(-1, 1).requires_grad_()
+    grid = noise("cpu", 2, *[3] * len(lengths), len(lengths), scale=1.5).requires_grad_()
+    result = F.grid_sample(x, grid, mode, padding_mode, align_corners=mode == "bicubic")
+    plain = torch.autograd.grad(result.square().sum(), (x, grid), retain_graph=True)
+    recorded = torch.autograd.grad(result.square().sum(), (x, grid), create_graph=True)
+    expect([each.detach()[:, -2:].contiguous() for each in (result, *plain, *recorded)], rtol=1e-4, atol=1e-4)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torchless.core.autograd import backward, graph
 from torchless.core.forms.registry import OPS, Function, op
 from torchless.core.primitives import pointwise
 from torchless.core.tensor import Tensor, dtypes, memory_formats
@@ -58,3 +59,17 @@ def along(values: Tensor, dim: int) -> Tensor:
 
 def positions(count: int, like: Tensor) -> Tensor:
     return pointwise.positions(count, like.device)
+
+
+def differentiable_gradients(
+    function: Callable[..., Any], incoming: list[Tensor], wanted: list[bool], operands: Sequence[Tensor]
+) -> list[Any]:
+    """In place of a kernel's gradients, those of `function`, which gives the same results by ops."""
+    again = graph.differentiating()
+    with graph.grad_enabled(True):
+        # Gradients are taken at views, so that the pass stops there even if one operand was computed from another.
+        aliases = [operand.view(operand.shape) for operand in operands]
+        results = function(*aliases)
+    targets = [operand for operand, is_wanted in zip(aliases, wanted) if is_wanted]
+    found = iter(backward.grad(results, targets, incoming, create_graph=again))
+    return [next(found) if is_wanted else None for is_wanted in wanted]

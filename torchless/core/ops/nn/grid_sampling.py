@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torchless.core.autograd import forward
-from torchless.core.autograd.graph import record
+from torchless.core.autograd.graph import differentiating, record, record_jointly, tracking
 from torchless.core.dispatch.batching import Batch, with_room_for
 from torchless.core.dispatch.primitive import Function, primitive
+from torchless.core.dispatch.state import active, intercepts, needs_steps
 from torchless.core.dispatch.traits import autocast
 from torchless.core.lazy import fusion
-from torchless.core.ops.nn.common import along, functional, ops, positions, widened
-from torchless.core.ops.nn.resizing import neighbour_weights
+from torchless.core.ops.nn.common import along, differentiable_gradients, functional, ops, positions, widened
 from torchless.core.primitives.checks import require_floats
-from torchless.core.tensor import Tensor, dtypes, empty
+from torchless.core.primitives.pointwise import elementwise
+from torchless.core.tensor import Tensor, dtypes, empty, math_bits, viewed
 from torchless.core.tensor.layout import Shape, image_pieces
-from torchless.mappings.kernels.common import neighbourhoods
+from torchless.mappings.kernels.common import grid_points, neighbourhoods
+from torchless.mappings.kernels.common.grid_points import Method
+from torchless.mappings.math.interpolation import neighbour_weights
 
 _CPU_SCRATCH, _GPU_SCRATCH = 1 << 18, 1 << 26  # values of all taps at a time
+_SAMPLE_WORK = 8  # elementwise operations for one value
 
 
 def _blend_each(call: Function, batch: Batch, *operands: Tensor) -> Tensor:
@@ -63,22 +69,12 @@ def _record_blend(result: Tensor, planes: Tensor, weights: Tensor, places: Tenso
     record(result, "GridSampler", *rules)
 
 
-def _fold_into_image(coordinate: Tensor, length: int, padding_mode: str, align_corners: bool) -> Tensor:
-    if padding_mode == "zeros":
-        return coordinate
-    if padding_mode == "reflection" and length > 1:
-        low, span = (0, length - 1) if align_corners else (-0.5, length)
-        phase = (coordinate - low).abs() % (2 * span)
-        coordinate = phase.minimum(2 * span - phase) + low
-    # Not `clamp`, whose gradient passes at the very border.
-    return coordinate.where(coordinate > 0, 0).masked_fill(coordinate >= length - 1, length - 1)
-
-
-def _grid_taps(grid: Tensor, length: int, mode: str, padding_mode: str, align_corners: bool) -> tuple[Tensor, Tensor]:
+def _grid_taps(grid: Tensor, length: int, method: Method) -> tuple[Tensor, Tensor]:
     """The neighbours along one dimension and their weights, as (images, taps, points). Those outside are at -1."""
-    fold = functools.partial(_fold_into_image, length=length, padding_mode=padding_mode, align_corners=align_corners)
-    source = (grid + 1) * ((length - 1) / 2) if align_corners else (grid + 1) * (length / 2) - 0.5
-    source = source if mode == "bicubic" else fold(source)
+    mode, padding_mode, align_corners, _ = method
+    into_image = elementwise(grid_points.into_image, padding_mode=padding_mode, align_corners=align_corners)
+    source = elementwise(grid_points.in_pixels, align_corners=align_corners)(grid, length)
+    source = source if mode == "bicubic" else into_image(source, length)
     if mode == "nearest":
         coordinates = source.detach().round()
         weights = 1 + 0 * source.sign()  # so that the grid gets a gradient, of zero
@@ -86,9 +82,51 @@ def _grid_taps(grid: Tensor, length: int, mode: str, padding_mode: str, align_co
         below = source.detach().floor()
         by_offset = neighbour_weights(source - below, mode == "bicubic")
         coordinates = below + (positions(len(by_offset), grid)[:, None] + min(by_offset))
-        coordinates = fold(coordinates) if mode == "bicubic" else coordinates
+        coordinates = into_image(coordinates, length) if mode == "bicubic" else coordinates
         weights = ops.cat([*by_offset.values()], 1)
     return coordinates.where((coordinates >= 0) & (coordinates < length), -1), weights
+
+
+def _sampled_by_ops(method: Method, input: Tensor, grid: Tensor) -> Tensor:
+    """For transforms, second derivatives and a GPU's gradients."""
+    lengths = input.shape[2:]
+    planes = widened(input).flatten(2)
+    axes = widened(grid).flatten(1, -2).unsqueeze(1).unbind(-1)[::-1]  # the grid lists x first
+    taps = [_grid_taps(axis, length, method) for axis, length in zip(axes, lengths)]
+    index = dtypes.int32 if planes.shape[2] < 1 << 31 else dtypes.int64
+    (places, weights), *others = ((coordinates.to(index), factors) for coordinates, factors in taps)
+    for length, (coordinates, factors) in zip(lengths[1:], others):
+        outer, inner = places[:, :, None], coordinates[:, None]
+        places = (outer * length + inner).where(outer.minimum(inner) >= 0, -1).flatten(1, 2)
+        weights = (weights[:, :, None] * factors[:, None]).flatten(1, 2)
+    result = _blend(planes, weights, places)
+    return result.reshape(*input.shape[:2], *grid.shape[1:-1]).to(input.dtype)
+
+
+def _planes(images: Tensor) -> tuple[Tensor, list[int]]:
+    """With their axes, as `grid_points` takes them."""
+    layout = images._layout
+    axes = [*zip(layout.shape[:1:-1], layout.strides[:1:-1], strict=True)]
+    span = 1 + sum((length - 1) * stride for length, stride in axes)
+    planes = layout.restrided((*layout.shape[:2], span), (*layout.strides[:2], 1))
+    return viewed(fusion.stored(images), planes), [*itertools.chain(*axes)]
+
+
+def _gradients(gradient: Tensor, wanted: list[bool], method: Method, input: Tensor, grid: Tensor) -> list[Any]:
+    if (active and intercepts(gradient, input, grid)) or differentiating() or math_bits.found_in([gradient]):
+        return differentiable_gradients(
+            lambda *both: [_sampled_by_ops(method, *both)], [gradient], wanted, (input, grid)
+        )
+    launch = functools.partial(fusion.launch, work=gradient.numel() * _SAMPLE_WORK, method=method)
+    gradient, points = fusion.stored(gradient.flatten(2)), fusion.stored(grid.flatten(1, -2))
+    of_input = of_grid = None
+    if wanted[0]:
+        planes, axes = _planes(of_input := empty(input.shape, dtypes.opmath(input.dtype), input.device))
+        launch(grid_points.to_planes, [planes], gradient, points, *axes)
+    if wanted[1]:
+        (planes, axes), of_grid = _planes(input), empty(grid.shape, grid.dtype, grid.device)
+        launch(grid_points.to_grid, [of_grid.flatten(1, -2)], gradient, planes, points, *axes)
+    return [of_input, of_grid]
 
 
 @functional
@@ -113,17 +151,14 @@ def grid_sample(
             f"grid_sample(): expected input and grid to have the same dtype, but got {input.dtype} and {grid.dtype}"
         )
     require_floats("grid_sampler", input.dtype)
-    planes = widened(input).flatten(2)
-    axes = widened(grid).flatten(1, -2).unsqueeze(1).unbind(-1)[::-1]  # the grid lists x first
-    taps = [_grid_taps(axis, length, mode, padding_mode, bool(align_corners)) for axis, length in zip(axes, lengths)]
-    index = dtypes.int32 if planes.shape[2] < 1 << 31 else dtypes.int64
-    (places, weights), *others = ((coordinates.to(index), factors) for coordinates, factors in taps)
-    for length, (coordinates, factors) in zip(lengths[1:], others):
-        outer, inner = places[:, :, None], coordinates[:, None]
-        places = (outer * length + inner).where(outer.minimum(inner) >= 0, -1).flatten(1, 2)
-        weights = (weights[:, :, None] * factors[:, None]).flatten(1, 2)
-    result = _blend(planes, weights, places)
-    return result.reshape(*input.shape[:2], *grid.shape[1:-1]).to(input.dtype)
+    operands, span = (input, grid), max(input._layout.span, input.numel())
+    method = Method(mode, padding_mode, bool(align_corners), span >= 1 << 31)
+    if (active and needs_steps(operands)) or math_bits.found_in(operands) or (tracking(*operands) and not input.is_cpu):
+        return _sampled_by_ops(method, input, grid)
+    result, (planes, axes) = empty((*input.shape[:2], *grid.shape[1:-1]), input.dtype, input.device), _planes(input)
+    points, work = grid.detach().flatten(1, -2), result.numel() * _SAMPLE_WORK
+    fusion.launch(grid_points.sample, [result.flatten(2)], planes, points, *axes, work=work, method=method)
+    return record_jointly(result, "GridSampler", operands, _gradients, method, input, grid)
 
 
 @functional

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchless.core.autograd import backward, graph
+from torchless.core.autograd import graph
 from torchless.core.dispatch.state import active, intercepts, needs_steps
 from torchless.core.forms import torch_function
 from torchless.core.lazy import fusion
-from torchless.core.ops.nn.common import F, ops
+from torchless.core.ops.nn.common import F, differentiable_gradients, ops
 from torchless.core.primitives.transfer import from_array
 from torchless.core.routes.problems import Recurrence
 from torchless.core.routes.selection import cached_route
@@ -75,7 +75,7 @@ def _cell_gradients(incoming: list[Any], wanted: list[bool], mode: str, *operand
     last = operands[-1]
     incoming = [last.new_zeros(last.shape) if each is None else each for each in incoming]
     if (active and intercepts(incoming, operands)) or graph.differentiating():
-        return _differentiable_gradients(functools.partial(_step_by_ops, mode), incoming, wanted, operands)
+        return differentiable_gradients(functools.partial(_step_by_ops, mode), incoming, wanted, operands)
     results = [empty(each.shape, last.dtype, last.device) for each in operands[mode == "LSTM" :]]
     fusion.launch(rnn_cells.cell_back, results, *incoming, *operands, work=last.numel() * _CELL_WORK, mode=mode)
     return [results[0], *results[-2:]]
@@ -182,7 +182,7 @@ def _gradients(
             out, last = _sweep_by_steps(mode, sizes, directions, given[2 * count + 1 :])
             return out, *last
 
-        return _differentiable_gradients(again, incoming, wanted, operands)
+        return differentiable_gradients(again, incoming, wanted, operands)
     of_out, weights = incoming[0].unflatten(1, (count, units)), operands[count : 2 * count]
     problem = problem._replace(kind="recurrence backward")
     of_gates, of_start = _solved(problem, offsets, of_out, incoming[1:], (gates, before), weights)
@@ -191,17 +191,3 @@ def _gradients(
         of_input, of_hidden = ops.cat([of_gates[:, :, 1:3], of_gates[:, :, :1]], 2).flatten(2), of_hidden[..., units:]
     of_weights = [of_hidden[:, at].t() @ before[:, at, 0] if wanted[count + at] else None for at in range(count)]
     return [*of_input.unbind(1), *of_weights, of_hidden.sum(0) if wanted[2 * count] else None, *of_start]
-
-
-def _differentiable_gradients(
-    function: Callable[..., State], incoming: list[Tensor], wanted: list[bool], operands: Sequence[Tensor]
-) -> list[Any]:
-    """Gradients with a history, for which `function` takes the steps again."""
-    again = graph.differentiating()
-    with graph.grad_enabled(True):
-        # Gradients are taken at views, so that the pass stops there even if one operand was computed from another.
-        aliases = [operand.view(operand.shape) for operand in operands]
-        results = function(*aliases)
-    targets = [operand for operand, is_wanted in zip(aliases, wanted) if is_wanted]
-    found = iter(backward.grad(results, targets, incoming, create_graph=again))
-    return [next(found) if is_wanted else None for is_wanted in wanted]

@@ -21,26 +21,11 @@ from torchless.core.routes.bands import Band
 from torchless.core.routes.problems import Resampling
 from torchless.core.routes.selection import cached_route
 from torchless.core.tensor import Tensor, dtypes, memory_formats
+from torchless.mappings.math.interpolation import keys_cubic, neighbour_weights
 
 SMOOTH_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2, "lanczos": 2}
 FILTER_RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 Taps = tuple[np.ndarray, np.ndarray]  # source coordinates and their weights, each as (output, tap)
-
-
-def _cubic(distance: Any, a: float) -> tuple[Any, Any]:
-    """Keys' cubic kernel, for distances up to 1 and for those from 1 to 2."""
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    return near, ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
-
-
-def neighbour_weights(fraction: Any, cubic: bool) -> dict[int, Any]:
-    """Weights by offset from the whole coordinate below."""
-    if not cubic:
-        return {0: 1 - fraction, 1: fraction}
-    return {
-        offset: _cubic(offset - fraction if offset > 0 else fraction - offset, -0.75)[offset in (-1, 2)]
-        for offset in (-1, 0, 1, 2)
-    }
 
 
 def _step(length: int, size: int, scale: float | None, align_corners: bool, real: Any) -> Any:
@@ -78,7 +63,7 @@ def _filter_band(length: int, size: int, step: Any, mode: str) -> Band:
     coordinates = starts + np.arange(2 * math.ceil(support) + 1)[:, None]  # numpy is quicker along long rows
     distance = np.abs((coordinates - centres + 0.5) / stretch)
     if mode == "bicubic":
-        weights = np.where(distance < 1, *_cubic(distance, -0.5))
+        weights = np.where(distance < 1, *keys_cubic(distance, -0.5))
     else:
         weights = 1 - distance if mode == "bilinear" else np.sinc(distance) * np.sinc(distance / 3)
     weights *= (coordinates < ends) & (distance < FILTER_RADII[mode])
