@@ -33,14 +33,28 @@ def test_the_first_stray_class_is_named():
         functional.cross_entropy(torch.zeros(3, 4), torch.tensor([1, 7, -1]))
 
 
-def test_ctc_with_short_empty_and_impossible_sequences(expect):
-    scores = noise("cpu", 7, 4, 5).requires_grad_()
-    labels = torch.tensor([[1, 1, 2], [3, 4, 0], [0, 0, 0], [2, 2, 2]])
+def test_ctc_with_short_empty_and_impossible_sequences(device, expect):
+    scores = noise(device, 7, 4, 5).requires_grad_()
+    labels = torch.tensor([[1, 1, 2], [3, 4, 0], [0, 0, 0], [2, 2, 2]], device=device)
     lengths = [7, 3, 4, 4], [3, 2, 0, 3]
     loss = functional.ctc_loss(scores.log_softmax(2), labels, *lengths, reduction="none", zero_infinity=True)
-    (gradient,) = torch.autograd.grad(loss, scores, noise("cpu", 4), create_graph=True)
+    (gradient,) = torch.autograd.grad(loss, scores, noise(device, 4), create_graph=True)
     expect([loss, gradient.contiguous()])
     expect.raises(gradient.square().sum().backward)
+
+
+def test_ctc_with_many_labels_and_undefined_gradients(expect):
+    scores, labels = noise("cpu", 300, 3, 4).mul(4).round().div(4) - 2, (torch.arange(3 * 140) // 2 % 3).view(3, 140)
+    scores[1, 1, 2], labels[1:, 2:] = -torch.inf, -100
+    scores = scores.double().requires_grad_()
+    loss = functional.ctc_loss(scores, labels, [300, 5, 1], [140, 2, 2], blank=3, reduction="none")
+    (gradient,) = torch.autograd.grad(loss.sum(), scores)
+    expect([loss, gradient[:3, 1:].contiguous(), gradient[::60, 0].contiguous()])
+
+
+def test_ctc_refuses_a_label_that_is_no_class():
+    with pytest.raises(RuntimeError, match="index 4 is out of bounds"):
+        functional.ctc_loss(torch.zeros(3, 1, 4), torch.tensor([[1, 4]]), [3], [2])
 
 
 @pytest.mark.parametrize(("name", "units", "batch"), [("LSTM", 259, 3), ("GRU", 345, 50)])
