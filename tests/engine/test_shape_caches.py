@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 
 import torch
 from torchless.core.tensor import shape_caches
@@ -31,6 +32,14 @@ def test_a_layout_in_use_outlasts_the_caches():
     kept = torch.empty(7, 11).t()
     shape_caches.charge(shape_caches.BUDGET + 1)
     assert torch.empty(7, 11).t()._layout is kept._layout
+
+
+def test_many_scalars_are_freed_in_linear_time():
+    pool = MemoryPool(new_block, None, 1 << 20, free_lists=True)
+    block, began = pool.allocate(4), time.thread_time()
+    for _ in range(300_000):
+        block.give_back()
+    assert time.thread_time() - began < 2
 
 
 def test_small_blocks_of_many_sizes_do_not_pile_up():
