@@ -200,3 +200,16 @@ def test_filling_a_buffer_row_by_row(expect):
     buffer[1] = buffer[0]
     expect([buffer, torch.autograd.grad(buffer.sum(), value)])
     expect.raises(lambda: buffer.__setitem__(3, value))
+
+
+def test_rolling_keeps_channels_last_only_if_both_parts_do(device, expect):
+    image = torch.arange(48.0).view(2, 3, 4, 2).to(device).permute(0, 3, 1, 2).requires_grad_()
+    results = [image.roll((5, -1, 2), (3, 2, -1)), image.roll(3, 2), image.roll(1, 0), image[..., ::2].roll(7)]
+    (gradient,) = torch.autograd.grad(results[0], image, image.detach())
+    expect([*results, gradient.contiguous()])
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [(torch.uint8, 3), (torch.float32, 2)])
+def test_flipping_long_rows_of_pixels(dtype, channels):
+    pixels = torch.arange(9 * 4115 * channels).view(9, 4115, channels).remainder(251).to(dtype)
+    assert pixels[:, 2:].permute(2, 0, 1).flip(1, 2).permute(1, 2, 0).tolist() == pixels.numpy()[::-1, :1:-1].tolist()

@@ -6,8 +6,9 @@ from typing import Any
 
 from tinygrad import UOp
 
-from torchless.mappings.language.fusable import fusable
+from torchless.mappings.language.fusable import fusable, interleaving
 from torchless.mappings.language.kernel import Array, Index, Kernel
+from torchless.mappings.language.pairs import Value
 
 _RUN, _ROWS = 4096, 16  # in a piece of work
 
@@ -21,9 +22,13 @@ def _inside(coordinate: UOp, length: Index, mode: str) -> UOp:
     return coordinate.maximum(0).minimum(length - 1)
 
 
-@fusable(reads_once=(1, 2))
-def pad(k: Kernel, out: Array, source: Array, filling: Array, *before: Index, mode: str) -> None:
-    """Of the last dimensions, one for each of `before`. Only a `constant` border holds the `filling`."""
+@interleaving
+@fusable(reads_once=(1,))
+def pad(k: Kernel, out: Array, source: Array, filling: Value, *before: Index, mode: str) -> None:
+    """Of the last dimensions, one for each of `before`. Only a `constant` border holds the `filling`.
+
+    A `circular` result may end before the source does, which rolls it.
+    """
     (*batch_shape, rows, _), lengths, height = out.shape, source.shape[-len(before) :], 1 if k.on_gpu else _ROWS
     with (
         k.tiles([*batch_shape, (rows + height - 1) // height, out.shape[-1]], _RUN) as ((*batch, band), start, count),
@@ -41,7 +46,12 @@ def pad(k: Kernel, out: Array, source: Array, filling: Array, *before: Index, mo
         within = k.settle(within)
         with k.short_loop(within) as step:
             out[*outer, start + low + step] = source[*row, start + low + step - before[-1]]
+        if mode == "circular":  # its borders may be long
+            for first, length, turns in ((start, low, 1), (start + low + within, -low - within + count, -1)):
+                with k.short_loop(length) as step:
+                    out[*outer, first + step] = source[*row, first + step - before[-1] + lengths[-1] * turns]
+            return
         with (k.short_loop if mode == "constant" else k.plain_loop)(-within + count) as step:
             at = k.settle((step < low).where(step, step + within) + start)
             is_constant, column = mode == "constant", _inside(at - before[-1], lengths[-1], mode)
-            out[*outer, at] = filling[*outer, at] if is_constant else source[*row, column]
+            out[*outer, at] = filling if is_constant else source[*row, column]

@@ -8,9 +8,11 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from tinygrad import UOp, dtypes
 
+from torchless.mappings.language.cpu_kernel import CpuKernel
 from torchless.mappings.language.declare import pointwise
 from torchless.mappings.language.fusable import fusable, interleaving
 from torchless.mappings.language.gpu_kernel import GpuKernel
@@ -125,8 +127,31 @@ def kept(mask: UOp, input: Value) -> Value:
     return from_parts([mask.where(part, part.const_like(0)) for part in parts(input)])
 
 
+def _flip_pixels(k: CpuKernel, out: Array, source: Array, dims: tuple[int, ...]) -> None:
+    """Reverses rows of pixels by shuffles, which LLVM does not find."""
+    (*_, width, channels), group = out.shape, 16 // out.memory.dtype.itemsize
+    picks = [pixel * channels + at for pixel in reversed(range(group)) for at in range(channels)]
+    with k.tiles(out.shape[:-1], _READ_TILE) as (outer, start, count):
+        row = [out.shape[dim] - 1 - at if dim in dims else at for dim, at in enumerate(outer)]
+        with k.plain_loop(count // group) as number:
+            first = k.settle(start + number * group)
+            values = k.values(source.memory, source.position((*row, -first - group + width, 0)), len(picks))
+            k.store_vector(out.memory, out.position((*outer, first, 0)), k.shuffle(values, values, picks))
+        with k.plain_loop(count % group) as number:
+            last = k.settle(start + count - 1 - number)
+            for at in range(channels):
+                out[*outer, last, at] = source[*row, -last - 1 + width, at]
+
+
 @interleaving
-def flip(k: Kernel, out: Array, source: Array, *, dims: tuple[int, ...]) -> None:
+def flip(k: Any, out: Array, source: Array, *, dims: tuple[int, ...]) -> None:
+    """`out` is contiguous."""
+    rank, known = len(out.shape), [each for each in (out.shape[-1], *source.strides[-2:]) if isinstance(each, int)]
+    has_pixels = (
+        len(known) == 3 and known[0] == known[1] and known[2] == 1 and rank - 2 in dims and rank - 1 not in dims
+    )
+    if has_pixels and not k.on_gpu and out.memory.dtype.itemsize < 8:
+        return _flip_pixels(k, out, source, dims)
     with k.elements(out.shape) as index:
         out[index] = source[tuple(out.shape[dim] - 1 - at if dim in dims else at for dim, at in enumerate(index))]
 

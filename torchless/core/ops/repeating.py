@@ -13,14 +13,17 @@ from torchless.core.dispatch.batching import over_dims, with_room_for
 from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import op, op_family
 from torchless.core.lazy import fusion
+from torchless.core.lazy.launch import start
 from torchless.core.ops.joining import cat
 from torchless.core.ops.views import copied_as
 from torchless.core.primitives import selection
 from torchless.core.primitives.ordering import insertion_points
+from torchless.core.primitives.padding import rolled
 from torchless.core.primitives.pointwise import elementwise, filled, positions
 from torchless.core.primitives.transfer import from_array
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, uninitialised
-from torchless.core.tensor.layout import Shape, packed, sizes_of, wrap_dim, wrap_dims
+from torchless.core.tensor.layout import Layout, Shape, merge_dims, packed, sizes_of, strided, wrap_dim, wrap_dims
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.mappings.kernels.common import gather_scatter
 
 _kept = elementwise(gather_scatter.kept)
@@ -94,12 +97,25 @@ def flip(input: Tensor, *axes: Any, dims: Any = None) -> Tensor:
     batching=over_dims,
 )
 def _flipped(input: Tensor, dims: Shape) -> Tensor:
-    layout = input._layout
-    result = uninitialised(memory_formats.like(layout, layout.dtype, layout.device))
-    order = [dim for dim in result._layout.order() if layout.shape[dim] > 1]
-    out, source = (selection.as_bits(tensor).permute(result._layout.order()).squeeze() for tensor in (result, input))
-    fusion.launch(gather_scatter.flip, [out], source, dims=tuple(at for at, dim in enumerate(order) if dim in dims))
+    layout, plan = _flipping(input._layout, dims)
+    result = uninitialised(layout)
+    if plan is not None:
+        start(plan, result, input)
     return result
+
+
+@shape_cache
+def _flipping(input: Layout, dims: Shape) -> tuple[Layout, Any]:
+    """The result's layout, and the plan unless there is nothing to run."""
+    result = memory_formats.like(input, input.dtype, input.device)
+    # Only neighbours that run in the same direction can merge.
+    signed = [
+        tuple(-step if dim in dims else step for dim, step in enumerate(each.strides)) for each in (result, input)
+    ]
+    shape, both = merge_dims(input.shape, signed, result.order())
+    bits, flipped = selection.bits_of(input.dtype), tuple(at for at, step in enumerate(both[0]) if step < 0)
+    layouts = [strided(tuple(shape or [1]), tuple(map(abs, each or [0])), bits, input.device) for each in both]
+    return result, fusion.stored_plan(gather_scatter.flip, *layouts, batch=None, work=None, dims=flipped)
 
 
 @op_family("flipud", "fliplr")
@@ -135,10 +151,7 @@ def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
         )
     if not input.numel():
         return input.clone()
-    for shift, dim in zip(shifts, dims, strict=True):
-        size = input.size(dim)
-        input = cat(input.split([size - shift % size, shift % size], dim)[::-1], dim)
-    return input
+    return rolled(input, tuple(map(input._existing_dim, dims)), shifts)
 
 
 @op_family("tril", "tril_", "triu", "triu_")
@@ -190,8 +203,8 @@ def fill_diagonal_(input: Tensor, fill_value: Any, wrap: bool = False) -> Tensor
     shape = input._layout.shape
     if len(shape) < 2 or (len(shape) > 2 and len(set(shape)) > 1):
         raise RuntimeError("fill_diagonal_ needs a matrix, or more dimensions that are all of equal length")
-    for start in range(0, shape[0], shape[1] + 1) if wrap else [0]:
-        block = input[start:]
+    for first in range(0, shape[0], shape[1] + 1) if wrap else [0]:
+        block = input[first:]
         block.as_strided([min(block.shape)], [sum(block.stride())]).fill_(fill_value)
     return input
 

@@ -1,18 +1,18 @@
-"""Borders around a tensor's last dimensions: constant, reflected, replicated or circular."""
+"""Borders around a tensor's last dimensions: constant, reflected, replicated or circular, which also rolls."""
 
 from __future__ import annotations
 
 import itertools
 from typing import Any
 
-from torchless.core.autograd.forward import TangentOf
+from torchless.core.autograd.forward import TangentOf, linear
 from torchless.core.autograd.graph import record
-from torchless.core.dispatch.batching import over_leading_dims
+from torchless.core.dispatch.batching import over_dims, over_leading_dims
 from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.lazy import fusion
-from torchless.core.primitives.pointwise import copied
-from torchless.core.tensor import Tensor, memory_formats, strides, uninitialised, wrap
-from torchless.core.tensor.layout import Layout, Shape, expanded
+from torchless.core.primitives.pointwise import copied, filled, number_for
+from torchless.core.tensor import Tensor, memory_formats, strides, uninitialised, viewed
+from torchless.core.tensor.layout import Layout, Shape
 from torchless.core.tensor.shape_caches import shape_cache
 from torchless.mappings.kernels.common import borders
 
@@ -65,14 +65,59 @@ def _tangent(call: Function, tangent_of: TangentOf, result: Tensor, input: Tenso
 def bordered(input: Tensor, before: Shape, after: Shape, mode: str, value: Any) -> Tensor:
     """No border is negative, or wider than what it repeats. The result keeps `channels_last`."""
     layout, out, source, margins = _layouts(input._layout, before, after, mode)
-    filling = input.new_full((), value)
-    if layout.shape == input._layout.shape or not input._layout.numel:
-        return copied(input if input._layout.numel else filling, layout)
-    result = uninitialised(layout)
-    operands = wrap(input._storage, source, input._offset), wrap(filling._storage, expanded(filling._layout, out.shape))
-    batch = len(out.shape) - len(margins)
-    fusion.launch(borders.pad, [wrap(result._storage, out)], *operands, *margins, batch=batch, mode=mode)
+    if not input._layout.numel:
+        return filled(value, layout)
+    if layout.shape == input._layout.shape:
+        return copied(input, layout)
+    return _shifted(input, layout, out, source, margins, mode, value)
+
+
+def _shifted(
+    input: Tensor, layout: Layout, out: Layout, source: Layout, margins: Shape, mode: str, value: Any
+) -> Tensor:
+    result, batch = uninitialised(layout), len(out.shape) - len(margins)
+    operands = viewed(input, source), number_for(value, layout.dtype), *margins
+    fusion.launch(borders.pad, [viewed(result, out)], *operands, batch=batch, mode=mode)
     return result
+
+
+@shape_cache
+def _rolling(input: Layout, dims: Shape, shifts: Shape) -> tuple[Layout, Layout, Layout, Shape]:
+    """As `_layouts`. Dimensions that stay join the one before them where strides allow, which makes long rows."""
+    result = input
+    for dim, shift in zip(dims, shifts, strict=True):  # PyTorch's format is that of joining two parts, each time
+        moved = shift % input.shape[dim]
+        first, second = (
+            memory_formats.suggested(strides.resized(result, dim, size)) for size in (moved, input.shape[dim] - moved)
+        )
+        result = memory_formats.in_format(input.shape, input.dtype, input.device, first if first is second else None)
+    axes = [(1, 0, 0, 0)]  # each one's size, both strides and shift
+    for dim in result.order():
+        size, stride = input.shape[dim], input.strides[dim]
+        shift = sum(each for at, each in zip(dims, shifts, strict=True) if at == dim) % size
+        if size > 1 and not shift and len(axes) > 1 and axes[-1][2] == size * stride:
+            outer_size, *_, outer_shift = axes.pop()
+            size, shift = outer_size * size, outer_shift * size
+        if size > 1:
+            axes.append((size, result.strides[dim], stride, shift))
+    shape, out, source, margins = zip(*axes, *[(1, 0, 0, 0)] * (len(axes) == 1), strict=True)
+    first = next((at for at, margin in enumerate(margins) if margin), len(margins) - 1)
+    return result, result.restrided(shape, out), input.restrided(shape, source), margins[first:]
+
+
+def _record_roll(result: Tensor, input: Tensor, dims: Shape, shifts: Shape) -> None:
+    record(result, "Roll", (input, rolled, dims, tuple(-shift for shift in shifts)))
+
+
+@primitive(
+    spelling=lambda input, dims, shifts: ("roll", (input, shifts, dims), {}),
+    backward=_record_roll,
+    forward=linear,
+    batching=over_dims,
+)
+def rolled(input: Tensor, dims: Shape, shifts: Shape) -> Tensor:
+    """`input` is not empty."""
+    return _shifted(input, *_rolling(input._layout, dims, shifts), "circular", 0)
 
 
 def _adjoint(gradient: Tensor, before: Shape, after: Shape, mode: str) -> Tensor:

@@ -547,25 +547,31 @@ def _snapshot(layout: Layout) -> Callable[..., Tensor]:
     return BoundFormula(conversion(layout.dtype, layout.dtype), None, [layout], copy).direct()
 
 
+def number_for(value: Any, dtype: dtypes.dtype) -> Number:
+    """As a kernel takes it, to store it in that dtype."""
+    carrier = dtypes.opmath(dtype)
+    value = value.real if isinstance(value, complex) and not carrier.is_complex else value
+    return _new_tuple(Number, (_NUMBER_TYPES[carrier._kind](value), carrier))
+
+
 def filled(value: Any, layout: Layout) -> Tensor:
     """A new dense tensor that holds one number. Unless it is small, it takes no memory until it is written or read
     whole.
     """
-    carrier, step, plan = _filling(layout)
-    value = _NUMBER_TYPES[carrier._kind](value.real if isinstance(value, complex) and not carrier.is_complex else value)
+    number, (step, plan) = number_for(value, layout.dtype), _filling(layout)
     if plan is None or fusion.observers:
-        return generated(layout, step, Number(value, carrier))
-    start(plan, result := allocated(layout), value)
+        return generated(layout, step, number)
+    start(plan, result := allocated(layout), number.value)
     return result
 
 
 @shape_cache
-def _filling(layout: Layout) -> tuple[dtypes.dtype, Step, Launch | None]:
-    """The number's dtype, the step, and a plan if running it at once costs less than deferring it."""
+def _filling(layout: Layout) -> tuple[Step, Launch | None]:
+    """The step, and a plan if running it at once costs less than deferring it."""
     carrier = dtypes.opmath(layout.dtype)
     step = conversion(carrier, layout.dtype).step
     is_small = layout.device is devices.CPU and 0 < layout.numel <= _FILLED_AT_ONCE and not carrier.is_complex
-    return carrier, step, fusion.generating_plan(step, layout, carrier) if is_small else None
+    return step, fusion.generating_plan(step, layout, carrier) if is_small else None
 
 
 def positions(count: int, device: devices.device) -> Tensor:

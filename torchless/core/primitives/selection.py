@@ -63,7 +63,7 @@ class Selection(NamedTuple):
         return whole, [batch.aligned(index, len(self.shape) - self.trailing) for index in indices]
 
 
-def _bits(dtype: dtypes.dtype) -> dtypes.dtype:
+def bits_of(dtype: dtypes.dtype) -> dtypes.dtype:
     """Values that are only moved go as bits, so that dtypes of one size share a kernel."""
     return dtypes.UNSIGNED.get(dtype.itemsize, dtype)
 
@@ -108,7 +108,7 @@ def _gathering(selection: Selection, keeps_order: bool, tensor: Layout, *indices
     """The result's layout, and the plan unless there is nothing to run."""
     result = packed(selection.shape, tensor.dtype, tensor.device)
     result = _layout_like_operands(selection, tensor, *indices) if keeps_order else result
-    values, source, fault, places = _layouts(selection, _bits(tensor.dtype), result, tensor, *indices)
+    values, source, fault, places = _layouts(selection, bits_of(tensor.dtype), result, tensor, *indices)
     options: dict[str, Any] = {"batch": len(selection.shape), "work": values.numel, "wraps": selection.wraps}
     return result, fusion.stored_plan(gather_scatter.gather, values, fault, source, *places, **options)
 
@@ -116,11 +116,6 @@ def _gathering(selection: Selection, keeps_order: bool, tensor: Layout, *indices
 def stored(tensor: Tensor, layout: Layout) -> Tensor:
     """A view without history whose values are in memory, so that a kernel reads them and does not compute them."""
     return wrap(fusion.stored(tensor)._storage, layout, tensor._offset)
-
-
-def as_bits(tensor: Tensor) -> Tensor:
-    layout = tensor._layout
-    return stored(tensor, strided(layout.shape, layout.strides, _bits(layout.dtype), layout.device))
 
 
 def _read_in_aten(input: Tensor, selection: Selection, *indices: Tensor, keeps_order: bool = False) -> Any:
@@ -186,7 +181,7 @@ def write(target: Tensor, selection: Selection, indices: Any, values: Tensor, ki
         return writing.in_place(written, target, selection, indices, values, kind)
     layout = target._layout
     writing.require_writable(target, may_repeat=True)
-    dtype = _bits(layout.dtype) if kind == "assign" else layout.dtype
+    dtype = bits_of(layout.dtype) if kind == "assign" else layout.dtype
     layouts = _layouts(selection, dtype, values._layout, layout, *[index._layout for index in indices])
     record, count = index_errors.record_for(layout.device), layouts.values.numel
     outputs = [wrap(target._storage, layouts.tensor, target._offset), wrap(record.storage, layouts.fault)]
