@@ -130,8 +130,11 @@ check-kernels: oclgrind compile-sm_90 compile-gfx1100
 oclgrind: $(VENV)/.tools
 	$(BIN)/python tests/executors/on_oclgrind.py
 
+# HEADS=head compiles attention at every head size, which takes minutes.
+HEADS ?= '32, head 128, causal' '16, head 128, causal' 'mma, head 160, masked' 'k16, head 256, packed'
 compile-%: $(VENV)/.tools
 	$(BIN)/python tests/executors/compile_only.py $*
+	$(BIN)/python tests/executors/compile_only.py $* $(HEADS)
 
 # Static figures of the GPU's kernels at full size, against their limits. ARGS are words that choose among the figures.
 CARDS ?= h100 gfx1100

@@ -44,6 +44,9 @@ class GpuKernel(Kernel, Protocol):
     def unrolled(self, count: int) -> AbstractContextManager[UOp]:
         """A loop whose counter may index `scratch` and still leave it in registers."""
 
+    def rolled(self, count: int) -> AbstractContextManager[UOp]:
+        """A loop that is not to be unrolled, since the compiler would then start all of its loads at once."""
+
     def unrolled_fold(self, kind: Fold, dtype: Any, count: int, term: Callable[[UOp], UOp]) -> UOp: ...
 
     def load_words(self, memory: Memory, position: Index, count: int) -> list[UOp]:
@@ -54,5 +57,7 @@ class GpuKernel(Kernel, Protocol):
     def add_atomically(self, memory: Memory, position: Index, value: UOp) -> None:
         """For a dtype that the device says it has this for."""
 
-    def wmma(self, sizes: tuple[int, int, int], threads: int, dtype: Any, *fragments: Sequence[UOp]) -> list[UOp]:
-        """A thread's fragment of `a @ b + c`, for sizes (m, n, k). Halves come as their bits."""
+    def wmma(
+        self, sizes: tuple[int, int, int], threads: int, names: Sequence[str], *fragments: Sequence[UOp]
+    ) -> list[UOp]:
+        """A thread's fragment of `a @ b + c`, for sizes (m, n, k) and the dtypes' names. Narrow floats come as bits."""

@@ -15,11 +15,11 @@ import mock_amd
 import mock_cuda
 from tinygrad.runtime.autogen import nvrtc
 from tinygrad.runtime.support import compiler_cuda
-from tinygrad.runtime.support.elf import elf_loader
 
 from torchless.core.primitives import atomic_sums
 from torchless.core.routes import tuning
 from torchless.engine.backends import discovery
+from torchless.engine.backends.amd.amdgpu_compiler import scratch_bytes
 
 arch, *words = sys.argv[1:]
 spilled = []
@@ -41,15 +41,7 @@ def with_nvrtc():
     )
 
 
-def with_llvm():
-    def scratch_bytes(binary):
-        descriptor = next(section for section in elf_loader(binary)[1] if section.name == ".rodata").content
-        return int.from_bytes(descriptor[4:8], "little")  # private_segment_fixed_size
-
-    return mock_amd.device(arch), scratch_bytes
-
-
-gpu, bytes_spilled = with_nvrtc() if arch.startswith("sm_") else with_llvm()
+gpu, bytes_spilled = with_nvrtc() if arch.startswith("sm_") else (mock_amd.device(arch), scratch_bytes)
 
 
 def compile_afresh(source):

@@ -2,10 +2,12 @@
 
     python tests/executors/every_candidate.py [WORD ...]   # only the cases whose names have one of the words
 
+A word with "head" in it chooses among other cases: attention at every head size, as in 'head 160'.
 Exits with 1 on a mismatch. The other programs in this folder call it, on a device that they have set up.
 """
 
 import functools
+import itertools
 import sys
 import time
 from unittest import mock
@@ -16,15 +18,17 @@ from torchless.core.backends.gpu.tiled import has_arithmetic
 from torchless.core.lazy import plans
 from torchless.core.ops.attention_passes import extended_attention
 from torchless.core.primitives import selection
-from torchless.core.routes.problems import Matmul
+from torchless.core.routes.problems import Attention, Matmul
 from torchless.core.routes.selection import candidates, forced
 from torchless.core.tensor.layout import packed
 from torchless.engine.backends import discovery
 from torchless.engine.runtime.device import OutOfResources
+from torchless.extensions.attention.calls import Call, Window
 
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2
-BYTES = {"int8 matmul": torch.int8, "float8 matmul": FLOAT8[0]}
+HEAD_SIZES = 40, 64, 80, 96, 128, 160, 256
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2), (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+BYTES = {"int8 matmul": [torch.int8], "float8 matmul": [pair[0] for pair in FLOAT8]}
 
 
 def matmul(candidate, turn):
@@ -63,7 +67,8 @@ def float8_matmul(candidate, turn):
     def multiply(a, b):
         return torch._scaled_mm(a, b, *[torch.ones((), device=a.device)] * 2, out_dtype=torch.float32)
 
-    return _in_bytes(candidate, turn, (FLOAT8[turn % 3 == 1], FLOAT8[turn % 3 == 2]), multiply)
+    pair = FLOAT8[takes(candidate, FLOAT8[1][0])]
+    return _in_bytes(candidate, turn, (pair[turn % 3 == 1], pair[turn % 3 == 2]), multiply)
 
 
 def fprop(candidate, turn):
@@ -77,23 +82,23 @@ def fprop(candidate, turn):
     return function, 1 + turn % 3 % 2, (2, 8, side, width - 1), (filters, 8, 3, 2), (filters,)
 
 
-def attention(candidate, turn):
-    """In turn: causal; masked with the keys split; a window with ALiBi and a soft cap."""
+def attention(candidate, turn, head_dim=None):
+    """In turn: causal; masked with the keys split; two packed sequences with a window, ALiBi and a soft cap."""
     queries, keys, kind = candidate.tiles.queries + 3, candidate.tiles.keys + 3, turn % 3
-    head_dim = (24, 12, 16)[kind]
+    head_dim = head_dim or (24, 12, 16)[kind]
 
     def function(query, key, value, mask):
         if kind < 2:
             return extended_attention(query, key, value, mask.detach() if kind else None, causal=not kind)[0]
-        spans = (torch.arange(queries)[:, None] + torch.tensor([-20, -2, -9])).to(query.device, torch.int32)
-        slopes = torch.full((1, 1), 0.1, device=query.device)
-        return extended_attention(query, key, value, None, spans, slopes, softcap=2.0)[0]
+        call = Call().packed(Window(9, 2), ([0, 7, queries], [0, 5, keys - 1]), queries, keys)
+        spans, slopes = torch.tensor(call.spans, device=query.device), torch.full((1, 1), 0.1, device=query.device)
+        return extended_attention(query, key, value, None, spans, slopes, softcap=2.0, lengths=call.lengths)[0]
 
     return function, 1 + kind % 2, (1, queries, head_dim), *[(1, keys, head_dim)] * 2, (1, queries, keys)
 
 
-def attention_backward(candidate, turn):
-    forward, _, *shapes = attention(candidate, turn)
+def attention_backward(candidate, turn, head_dim=None):
+    forward, _, *shapes = attention(candidate, turn, head_dim)
 
     def function(gradient, *operands):
         inputs = [operand.requires_grad_() for operand in operands[:3]]
@@ -169,7 +174,7 @@ def cases(gpu):
             continue  # a library's routine for bytes, which has its own tests
         function, splits, *shapes = globals()[candidate.kind.replace(" ", "_")](candidate, turn)
         if candidate.kind in BYTES:
-            if candidate.serves(packed((2, 2), BYTES[candidate.kind], torch.device("cuda:0"))):
+            if any(takes(candidate, dtype) for dtype in BYTES[candidate.kind]):
                 on_gpu = functools.partial(by_candidate, gpu, candidate, splits, function)
                 yield candidate.name, torch.float32, 1e-6, (on_gpu, function, *shapes)
         elif dtypes := [
@@ -183,6 +188,23 @@ def cases(gpu):
             yield candidate.name, dtype, tolerance, (on_gpu, function, *shapes)
 
 
+def head_sizes(gpu, sizes=HEAD_SIZES):
+    """Attention's kernels at the head sizes of real models, which decide how many registers they take."""
+    tiled = [each for each in candidates(gpu) if each.kind.startswith("attention") and each.is_tuned]
+    for candidate, size, turn in itertools.product(tiled, sizes, range(3)):
+        dtype = torch.float16 if candidate.tiles.mma else torch.float32
+        matrix = packed((2, size), dtype, torch.device("cuda:0"))
+        if candidate.supports(Attention(candidate.kind, *[matrix] * 4)):
+            function, splits, *shapes = globals()[candidate.kind.replace(" ", "_")](candidate, turn, size)
+            on_gpu = functools.partial(by_candidate, gpu, candidate, splits, function)
+            name = f"{candidate.name}, head {size}, {('causal', 'masked', 'packed')[turn]}"
+            yield name, dtype, TOLERANCES[dtype], (on_gpu, function, *shapes)
+
+
+def takes(candidate, dtype):
+    return candidate.serves(packed((2, 2), dtype, torch.device("cuda:0")))
+
+
 def serves(candidate, matrix):
     if hasattr(candidate, "serves"):
         return has_arithmetic(matrix) and candidate.serves(matrix)
@@ -193,7 +215,9 @@ def main(words=(), compares=True):
     """Without `compares`, for a device that compiles kernels and runs none."""
     gpu, failures, count = discovery.gpus()[0], 0, 0
     torch.manual_seed(0)
-    for name, dtype, tolerance, (on_gpu, on_cpu, *shapes) in cases(gpu):
+    for name, dtype, tolerance, (on_gpu, on_cpu, *shapes) in (
+        head_sizes(gpu) if any("head" in word for word in words) else cases(gpu)
+    ):
         if words and not any(word in name for word in words):
             continue
         began, operands = time.perf_counter(), [torch.randn(shape).to(dtype) for shape in shapes]

@@ -13,16 +13,21 @@ from tinygrad.uop.ops import Ops
 
 from torchless.core.backends import amd, gpu, metal, nvidia
 from torchless.core.backends.gpu import tilings
-from torchless.core.backends.gpu.byte_matmul import Int8Matmul
+from torchless.core.backends.gpu.byte_matmul import Float8Matmul, Int8Matmul
 from torchless.engine.backends import discovery
 from torchless.engine.backends.common import gpu_device
 from torchless.engine.codegen.gpu_builder import GpuBuilder
 from torchless.mappings.kernels.gpu.multipliers import MatrixCores
 from torchless.mappings.kernels.nvidia.tensor_cores import Tf32Cores
+from torchless.mappings.language.formats import FORMATS
 
 
 class Synchronous(MatrixCores):
     _converted = Tf32Cores._converted
+
+
+def is_float8(operand):
+    return operand.dtype._name in ("float8_e4m3fn", "float8_e5m2")
 
 
 arch, *words = sys.argv[1:]
@@ -39,12 +44,21 @@ gpu.CANDIDATES = [
     for candidate in tilings.on_mma(MMA, lambda operand: operand.dtype._name in KINDS, 4 if MMA.takes == "tf32" else 2)
     if "channels-last" not in candidate.name and not (MMA.takes == "tf32" and candidate.kind == "attention")
 ]
-if MMA is amd.RDNA3:
-    gpu.CANDIDATES += tilings.for_bytes(Int8Matmul, MMA, lambda operand: operand.dtype._name == "int8", stages=2)
+if BYTES := {"gfx1100": amd.RDNA3, "gfx1201": amd.RDNA4_BYTES, "gfx950": amd.CDNA_BYTES}.get(arch):
+    gpu.CANDIDATES += tilings.for_bytes(Int8Matmul, BYTES, lambda operand: operand.dtype._name == "int8", stages=2)
+    if BYTES is not amd.RDNA3:
+        gpu.CANDIDATES += tilings.for_bytes(Float8Matmul, BYTES, is_float8, stages=2)
 
 
 class Builder(GpuBuilder):
     native_half = True
+
+    def wmma(self, sizes, threads, names, *fragments):
+        """The interpreter multiplies numbers, so float8's bits are decoded first."""
+        if not names[0].startswith("float8"):
+            return super().wmma(sizes, threads, names, *fragments)
+        a, b = ([FORMATS[name].decode(bits, True) for bits in each] for name, each in zip(names, fragments))
+        return super().wmma(sizes, threads, ["float32"] * 2, a, b, fragments[2])
 
 
 class Interpreted(gpu_device.GpuDevice):
@@ -89,4 +103,4 @@ with tinygrad.Context(DEV=f"PYTHON::{arch}"):
     device.needs_trials = False
     device.shared_memory, device.most_threads = 64 << 10, 256
 discovery.gpus = lambda: [device]
-sys.exit(every_candidate.main(words or ["tiled matmul", "implicit GEMM", "FlashAttention"]))
+sys.exit(every_candidate.main(words or ["tiled", "implicit GEMM", "FlashAttention"]))

@@ -10,12 +10,13 @@ from torchless.mappings.elementwise.elementary import exp
 from torchless.mappings.kernels.common.online_softmax import OnlineSoftmax
 from torchless.mappings.kernels.common.scoring import Scoring, Terms, Variant
 from torchless.mappings.kernels.gpu.multipliers import Multiplier, multiplier
-from torchless.mappings.kernels.gpu.warps import Access, SharedTile, warp_size
+from torchless.mappings.kernels.gpu.warps import CHUNK_BYTES, Access, Locate, SharedTile, warp_size
 from torchless.mappings.language.fusable import fusable
 from torchless.mappings.language.gpu_kernel import GpuKernel, Mma
 from torchless.mappings.language.kernel import Array, Index
 
 LOG2_E = math.log2(math.e)
+_CHUNK, _MOST_THREADS = CHUNK_BYTES // 2, 1024
 _LEAST_SCALE = 2.0**-100  # in place of 0, which would make NaN of a hidden score
 
 
@@ -30,25 +31,48 @@ class AttentionTiles(NamedTuple):
         """Whether two threads hold each value of an operand, as on RDNA 3, which then takes twice the registers."""
         return self.mma is not None and 1 << sum(map(str.isdigit, "".join(self.mma.a))) < self.mma.threads
 
+    def widest_in_registers(self, only_scales: bool) -> int:
+        """The widest head whose queries stay in registers. More work on the scores leaves less room."""
+        if self.repeats_operands:
+            return 128 if only_scales else 64
+        is_tight = self.mma and self.mma.takes == "stored" and not (self.mma.multiplier and only_scales)
+        return 192 if is_tight else self.widest_head
 
-def load_rows(warps: Multiplier, tile: SharedTile, stage: Index, batch: Sequence[UOp], start: UOp, end: UOp) -> None:
+
+def _rows(tile: SharedTile, batch: Sequence[UOp], start: UOp, end: UOp) -> Locate:
     """With zeros from the row `end` on, and beyond a head's dimension."""
 
     def locate(row: UOp, column: UOp) -> tuple[Index, UOp]:
         return tile.array.position((*batch, start + row, column)), (row < end - start) & (column < tile.array.shape[-1])
 
-    warps.load(tile, stage, locate)()
+    return locate
 
 
-def value_or_zero(array: Array, batch: Sequence[UOp], first: UOp, row: UOp, column: UOp) -> UOp:
+def load_rows(warps: Multiplier, tile: SharedTile, stage: Index, batch: Sequence[UOp], start: UOp, end: UOp) -> None:
+    warps.fill(tile, stage, _rows(tile, batch, start, end))
+
+
+def chunk_of(column: UOp, vectorised: bool) -> UOp:
+    """Its first column. One test and one address for each whole chunk of a head take few registers."""
+    return column & -_CHUNK if vectorised else column
+
+
+def value_or_zero(array: Array, vectorised: bool, batch: Sequence[UOp], first: UOp, row: UOp, column: UOp) -> UOp:
     """Rows beyond the last repeat it."""
-    rows, columns = array.shape[-2:]
-    return (column < columns).where(array[*batch, (first + row).minimum(rows - 1), column.minimum(columns - 1)], 0)
+    (rows, columns), column = array.shape[-2:], column + UOp.const(0, first.dtype)
+    exists = (start := chunk_of(column, vectorised)) < columns
+    return exists.where(array[*batch, (first + row).minimum(rows - 1), exists.where(start, 0) + (column - start)], 0)
+
+
+def forget_thread(k: GpuKernel, zero: UOp) -> None:
+    """Otherwise all that follows from the thread's index leaves the loop over sequences, and fills the registers."""
+    k.thread = k.settle(k.thread ^ zero) & (_MOST_THREADS - 1)
 
 
 def in_shared(k: GpuKernel, warps: Multiplier, tile: SharedTile, batch: Sequence[UOp], top: UOp) -> Any:
-    """The warp's rows as an operand, where registers are too few to hold them. A barrier must follow."""
+    """The warp's rows as an operand, where registers are too few to hold them. `wait_for_loads` must follow."""
     load_rows(warps, tile, 0, batch, top, k.settle(tile.array.shape[-2], k.index_dtype))
+    warps.commit_loads()
     return warps.a_from_shared(tile, 0, warps.warp * 16)
 
 
@@ -70,13 +94,15 @@ def flash_attention(
     threads, dtype = tiles.queries // 16 * warp_size(tiles.mma), query.format.opmath
     key_tile = SharedTile(k, key, Access(True, vectorised), tiles.mma, tiles.keys, head_dims[0])
     value_tile = SharedTile(k, value, Access(True, vectorised), tiles.mma, tiles.keys, head_dims[1])
-    shares_query = tiles.repeats_operands and head_dims[0] > (128 if scoring.only_scales else 64)
+    shares_query = head_dims[0] > tiles.widest_in_registers(scoring.only_scales)
     scales_late = scoring.only_scales and not shares_query
     bands = (queries + tiles.queries - 1) // tiles.queries
     with (
         k.grid([*batch_shape, splits, bands], threads) as (*batch, split, band),
         scoring.each_sequence(batch, k.settle(band * tiles.queries), tiles.queries) as (top, rows),
     ):
+        if variant.packed:
+            forget_thread(k, top >> 31)
         warps = multiplier(k, threads, query.format, tiles.mma)
         first, (begin, end) = k.settle(top + warps.warp * 16), scoring.key_range(batch, top, top + rows - 1)
         begin = k.settle(begin + split * split_keys)
@@ -99,7 +125,9 @@ def flash_attention(
             query_tile = SharedTile(k, query, Access(True, False), tiles.mma, tiles.queries, head_dims[0])
             q = in_shared(k, warps, query_tile, batch, top)
         else:
-            q = warps.a_from_values(lambda *place: value_or_zero(query, batch, first, *place) * sign, head_dims[0])
+            q = warps.a_from_values(
+                lambda *place: value_or_zero(query, vectorised, batch, first, *place) * sign, head_dims[0]
+            )
         acc, to_base_2 = warps.accumulator(16, head_dims[1]), k.settle(unit * LOG2_E, dtype)
         softmax = OnlineSoftmax(k, dtype, acc.thread_rows, lambda gap: warps.exp2(gap * to_base_2))
         with acc.rows() as (row, _):
@@ -146,7 +174,7 @@ def flash_attention(
         warps.reduce_rows(softmax.sums, acc.thread_rows, UOp.add)
         with acc.rows() as (row, m), k.when(first + m < (top + rows if variant.packed else queries)):
             normaliser = softmax.normaliser(row)
-            with acc.columns() as (column, n), k.when(n < value_dim):
+            with acc.columns() as (column, n), k.when(chunk_of(n, vectorised) < value_dim):
                 out[*batch, split, first + m, n] = acc[row, column] * normaliser
             if with_logsumexp:
                 with k.when(warps.is_first_in_row()):

@@ -12,10 +12,27 @@ from tinygrad import UOp
 
 from torchless.mappings.kernels.common.online_softmax import finite
 from torchless.mappings.kernels.common.scoring import Scoring, Variant
-from torchless.mappings.kernels.gpu.flash_attention import LOG2_E, AttentionTiles, in_shared, load_rows, value_or_zero
+from torchless.mappings.kernels.gpu.flash_attention import (
+    LOG2_E,
+    AttentionTiles,
+    chunk_of,
+    forget_thread,
+    in_shared,
+    load_rows,
+    value_or_zero,
+)
 from torchless.mappings.kernels.gpu.multipliers import multiplier
 from torchless.mappings.kernels.gpu.warps import Access, Accumulator, SharedTile, warp_size
 from torchless.mappings.language.gpu_kernel import GpuKernel
+
+
+def _operands_in_registers(tiles: AttentionTiles, head_dim: int, only_scales: bool) -> int:
+    """Of the two that a block keeps. Any other is in shared memory."""
+    if tiles.mma is None:
+        return 2
+    if head_dim > 128 or tiles.repeats_operands:
+        return int(only_scales and head_dim <= 128)
+    return 2 if head_dim <= 96 or (tiles.mma.multiplier and only_scales) else 1
 
 
 def flash_attention_backward(
@@ -32,6 +49,7 @@ def flash_attention_backward(
     scoring = Scoring(k, variant, queries := query.shape[-2], keys := key.shape[-2], *arguments)
     kept, streamed = ((key, value), (query, do)) if keeps_keys else ((query, do), (key, value))
     (*batch_shape, length, _), threads = kept[0].shape, tiles.queries // 16 * warp_size(tiles.mma)
+    in_registers = _operands_in_registers(tiles, max(head_dims), scoring.only_scales)
     stages = 2 if tiles.mma and tiles.mma.multiplier else 1  # a second pays only where loads are asynchronous
     shared = [
         SharedTile(k, array, Access(True, vectorised), tiles.mma, tiles.keys, head_dim, stages)
@@ -44,7 +62,7 @@ def flash_attention_backward(
         def store(accs: dict[str, Accumulator], seen: tuple[UOp, UOp] | None = None) -> None:
             for name, acc in accs.items():
                 with acc.rows() as (row, m), acc.columns() as (column, n):
-                    is_inside = (first + m < length) & (n < gradients[name].shape[-1])
+                    is_inside = (first + m < length) & (chunk_of(n, vectorised) < gradients[name].shape[-1])
                     with k.when(is_inside & (first + m >= seen[0]) & (first + m < seen[1]) if seen else is_inside):
                         gradients[name][*batch, first + m, n] = acc[row, column]
 
@@ -56,6 +74,10 @@ def flash_attention_backward(
         bottom = top + tiles.queries
         lowest, after = scoring.query_range(batch, top, bottom - 1) if keeps_keys else (top, bottom)
         with scoring.each_sequence(batch, lowest, after - lowest) as (lowest, count):
+            if variant.packed:
+                forget_thread(k, lowest >> 31)
+                warps = multiplier(k, threads, query.format, tiles.mma)
+                first = k.settle(top + warps.warp * 16)
             of_queries = lowest, k.settle(lowest + count)
             of_keys = scoring.key_range(batch, lowest, lowest + count - 1)
             of_kept, (begin, end) = (of_keys, of_queries) if keeps_keys else (of_queries, of_keys)
@@ -70,11 +92,13 @@ def flash_attention_backward(
                 load(begin, 0)
             held: list[Any] = []
             for array, head_dim in zip(kept[: 1 if wanted == "v" else 2], head_dims):
-                if tiles.repeats_operands and (held or not scoring.only_scales):
+                if len(held) >= in_registers:
                     tile = SharedTile(k, array, Access(True, vectorised), tiles.mma, tiles.queries, head_dim)
                     held.append(in_shared(k, warps, tile, batch, top))
                 else:
-                    held.append(warps.a_from_values(functools.partial(value_or_zero, array, batch, first), head_dim))
+                    held.append(
+                        warps.a_from_values(functools.partial(value_or_zero, array, vectorised, batch, first), head_dim)
+                    )
             accs = zeros()
             with k.loop((end - begin + tiles.keys - 1) // tiles.keys) as step:
                 start, stage = k.settle(begin + step * tiles.keys), k.settle(step & (stages - 1))

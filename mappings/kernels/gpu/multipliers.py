@@ -93,6 +93,10 @@ class Multiplier(ABC):
         """Start to fill a stage, with zeros where there is no value. The function that is returned finishes that."""
         return tile.prefetch(self._threads, stage, locate)
 
+    def fill(self, tile: SharedTile, stage: Index, locate: Locate) -> None:
+        """`load`, where no work comes between its start and its end. It keeps few values in registers."""
+        tile.copy(self._threads, stage, locate)
+
     def commit_loads(self) -> None:  # noqa: B027
         """End the loads of one stage."""
 
@@ -118,7 +122,9 @@ class Simt(Multiplier):
 
     def multiply(self, acc: Accumulator, a: Values, b: SharedTile, stage: Index = 0, first_column: Index = 0) -> None:
         a_column = self._k.scratch(acc.memory.dtype, acc.thread_rows)
-        with (self._k.plain_loop if self._loads_a else self._k.loop)(b.tile_k) as at_k:
+        is_wide = acc.thread_columns > 16  # one step then has loads enough to wait for
+        loop = self._k.loop if not self._loads_a else self._k.rolled if is_wide else self._k.plain_loop
+        with loop(b.tile_k) as at_k:
             with acc.rows() as (row, m):
                 a_column[row] = a(m, at_k)
             with acc.columns() as (column, n):
@@ -135,7 +141,6 @@ class MatrixCores(Multiplier):
 
     def __init__(self, k: Any, threads: int, format: Format, mma: Mma) -> None:
         super().__init__(k, threads, format, mma)
-        self._dtype = getattr(dtypes, self._dtype_name if mma.takes == "stored" else "float32")
         self._sizes = 1 << len(mma.a[0]), 1 << len(mma.b[0]), 1 << len(mma.a[1])
 
     def _converted(self, stored: UOp) -> UOp:
@@ -175,6 +180,8 @@ class MatrixCores(Multiplier):
         self, acc: Accumulator, a: Fragments, b: SharedTile, stage: Index = 0, first_column: Index = 0
     ) -> None:
         k, mma = self._k, self._mma
+        names = [self._dtype_name, dtype_name(b.array.format)] if mma.takes == "stored" else ["float32"] * 2
+        order = slice(None, None, -1 if mma.is_transposed else 1)
         b_fragments = self._fragments(mma.b, lambda n, at: b.memory[b.position(stage, first_column + n, at)])
         with k.unrolled(b.tile_k // self._sizes[2]) as step:
             a_fragments = self._in_registers(lambda atom, _: a(atom, step), acc.atoms_m, 1)
@@ -182,8 +189,8 @@ class MatrixCores(Multiplier):
                 b_fragment = b_fragments(n, step)
                 with k.unrolled(acc.atoms_m) as m:
                     slots = [(m * acc.atoms_n + n) * acc.per_atom + at for at in range(acc.per_atom)]
-                    operands = [a_fragments(m, 0), b_fragment][:: -1 if mma.is_transposed else 1]  # type: ignore[arg-type]
-                    sums = k.wmma(self._sizes, mma.threads, self._dtype, *operands, [acc.memory[at] for at in slots])
+                    operands = [a_fragments(m, 0), b_fragment][order]  # type: ignore[arg-type]
+                    sums = k.wmma(self._sizes, mma.threads, names[order], *operands, [acc.memory[at] for at in slots])
                     for slot, value in zip(slots, sums, strict=True):
                         acc.memory[slot] = value
 

@@ -128,8 +128,10 @@ class SharedTile:
 
     def copy(self, threads: int, stage: Index, locate: Locate) -> None:
         """Fill a stage a few loads at a time, where all of them would not fit the registers."""
-        count = math.gcd(self.loads_per_thread(threads), 8)
-        with self._k.loop(self.loads_per_thread(threads) // count) as group:
+        loads = self.loads_per_thread(threads)
+        if (count := max(count for count in range(1, 9) if not loads % count)) == loads:
+            return self.prefetch(threads, stage, locate)()
+        with self._k.rolled(loads // count) as group:
             self.prefetch(threads, stage, locate, (group * count, count))()
 
     def _store(self, position: Index, loaded: list[UOp]) -> None:

@@ -44,6 +44,9 @@ class _Ampere(Multiplier):
             self._k.cp_async(to, (tile.array.memory, position), exists)
         return lambda: None
 
+    def fill(self, tile: SharedTile, stage: Index, locate: Locate) -> None:
+        (self.load if tile.vectorised else super().fill)(tile, stage, locate)
+
     def larger(self, value: UOp, other: UOp) -> UOp:
         return self._k.max_f32(value, other)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tinygrad import UOp, dtypes
 from tinygrad.dtype import AddrSpace, DType
@@ -64,6 +64,9 @@ class GpuBuilder(Builder):
     def unrolled(self, count: int) -> contextlib.AbstractContextManager[UOp]:
         return self.loop(count)
 
+    def rolled(self, count: int) -> contextlib.AbstractContextManager[UOp]:
+        return self.loop(count)
+
     def unrolled_fold(self, kind: str, dtype: DType, count: int, term: Callable[[UOp], UOp]) -> UOp:
         @contextlib.contextmanager
         def steps() -> Iterator[list[UOp]]:
@@ -101,14 +104,20 @@ class GpuBuilder(Builder):
     def add_atomically(self, memory: Memory, position: Index, value: UOp) -> None:
         self._text(self.atomic_adds[memory.dtype], memory.address(position), self.settle(value, memory.dtype))
 
-    def wmma(self, sizes: tuple[int, int, int], threads: int, dtype: DType, *fragments: Sequence[UOp]) -> list[UOp]:
+    def wmma(
+        self, sizes: tuple[int, int, int], threads: int, names: Sequence[str], *fragments: Sequence[UOp]
+    ) -> list[UOp]:
+        dtype = getattr(dtypes, names[0])
+
         def operand(value: UOp) -> UOp:  # bfloat16 stays bits, which is how AMD's compilers take it
             return self.settle(value.bitcast(dtype) if dtype == dtypes.half else value)
 
         a, b = ([*map(operand, fragment)] for fragment in fragments[:2])
-        vectors = [self._code.emit(Ops.STACK, *values) for values in (a, b, [*map(self.settle, fragments[2])])]
         m, n, k = sizes
-        described = (n, m, k), dtype, self._renderer.target.device, threads, None
+        return self._wmma(((n, m, k), dtype, self._renderer.target.device, threads, None), a, b, fragments[2])
+
+    def _wmma(self, described: Any, *fragments: Sequence[UOp]) -> list[UOp]:
+        vectors = [self._code.emit(Ops.STACK, *map(self.settle, values)) for values in fragments]
         return self._elements(self._code.emit(Ops.WMMA, *vectors, arg=described), len(fragments[2]))
 
     @contextlib.contextmanager
@@ -145,4 +154,8 @@ class UnrollingBuilder(GpuBuilder):
 
     def unrolled(self, count: int) -> contextlib.AbstractContextManager[UOp]:
         self._text("#pragma unroll")
+        return self.loop(count)
+
+    def rolled(self, count: int) -> contextlib.AbstractContextManager[UOp]:
+        self._text("#pragma unroll 1")
         return self.loop(count)

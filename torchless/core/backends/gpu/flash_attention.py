@@ -19,6 +19,7 @@ from torchless.mappings.kernels.gpu.flash_attention_backward import flash_attent
 MANY_SCORES = 1 << 20  # from which it pays without a matrix instruction
 _LONG = 512  # queries and keys, from which the largest tiles are mostly full
 _LARGEST_JOINT_HEAD = 64
+_WIDEST_BYTES = 1024  # of a head, whose accumulator then takes half of the registers
 
 
 def _with_heads_as_queries(problem: Attention) -> Attention:
@@ -47,7 +48,8 @@ class FlashAttention(Tiled[Attention, AttentionTiles]):
         return self.tiles.queries, self.tiles.keys, 0
 
     def supports(self, problem: Attention) -> bool:
-        fits = max(problem.key.shape[-1], problem.value.shape[-1]) <= self.tiles.widest_head
+        widest = min(self.tiles.widest_head, _WIDEST_BYTES // problem.key.dtype.itemsize)
+        fits = max(problem.key.shape[-1], problem.value.shape[-1]) <= widest
         return fits and has_arithmetic(problem.key) and self.serves(problem.key)
 
     def pays(self, problem: Attention) -> bool:
@@ -99,10 +101,6 @@ class FlashAttentionBackward(FlashAttention):
     @property
     def name(self) -> str:  # type: ignore[override]
         return self.label("FlashAttention backward", f"{self.tiles.queries}x{self.tiles.keys}", self.tiles.mma)
-
-    def pays(self, problem: Attention) -> bool:
-        spills = self.tiles.repeats_operands and self.tiles.keys > 16 and not problem.variant.only_scales
-        return not spills and super().pays(problem)
 
     def splits(self, problem: Attention) -> int:
         return 1

@@ -29,7 +29,9 @@ def candidates(
     """
     rivals = tuple(tiles for tiles in matmuls[:2] if tiles.mma and min(tiles.m, tiles.n) >= 128)
     channels_last = [tiles._replace(channels_last=True) for tiles in convolutions if tiles.mma]
-    backward = [AttentionTiles(*sizes, 128, tiles.mma) for tiles in attention[:1] for sizes in ((64, 32), (32, 16))]
+    backward = [
+        AttentionTiles(*sizes, tiles.mma) for tiles in attention[:1] for sizes in ((64, 32, 128), (32, 16, 256))
+    ]
     return [
         *(TiledMatmul(tiles, serves, rivals=rivals) for tiles in matmuls),
         *(ImplicitGemm(tiles, serves, rivals=rivals) for tiles in (*channels_last, *convolutions)),
@@ -66,7 +68,7 @@ def scalar() -> list[Tiled[Any, Any]]:
 
 def for_bytes(kind: type[Int8Matmul], mma: Mma, serves: Serves, stages: int, resident: int = 1) -> list[Int8Matmul]:
     tiles = (
-        MatmulTiles(128, 128, 64, (2, 4), stages, mma, resident=resident),
+        MatmulTiles(128, 128, 64, (2, 128 // mma.threads), stages, mma, resident=resident),
         MatmulTiles(64, 64, 64, (2, 2), stages, mma),
         MatmulTiles(16, 64, 64, (1, 4), stages, mma),
     )

@@ -12,6 +12,7 @@ from tinygrad.renderer import Renderer
 from tinygrad.renderer.llvmir import ldt
 from tinygrad.uop.ops import Ops
 
+from torchless.engine.backends.amd.amdgpu_compiler import BYTE_TYPES, ByteInstruction
 from torchless.engine.codegen.builder import Blueprint, Index
 from torchless.engine.codegen.gpu_builder import GpuBuilder, UnrollingBuilder
 from torchless.engine.codegen.lowering import InstructionsWithExp2
@@ -48,16 +49,25 @@ class AmdLlvmBuilder(GpuBuilder):
             self._unroll_hints[counter.arg[0]] = hint
             yield counter
 
+    def rolled(self, count: int) -> contextlib.AbstractContextManager[UOp]:
+        return self.unrolled(count, '!"llvm.loop.unroll.disable"')
+
     def plain_loop(self, count: Index) -> contextlib.AbstractContextManager[UOp]:
         return self.unrolled(count, '!"llvm.loop.unroll.count", i32 4')
 
-    def wmma(self, sizes: tuple[int, int, int], threads: int, dtype: DType, *fragments: Sequence[UOp]) -> list[UOp]:
+    def wmma(
+        self, sizes: tuple[int, int, int], threads: int, names: Sequence[str], *fragments: Sequence[UOp]
+    ) -> list[UOp]:
         def words(values: Sequence[UOp]) -> list[UOp]:  # which is how LLVM takes bytes
             bits = [value.bitcast(dtypes.uint8).cast(dtypes.uint32) << at % 4 * 8 for at, value in enumerate(values)]
             return [bits[at] | bits[at + 1] | bits[at + 2] | bits[at + 3] for at in range(0, len(bits), 4)]
 
-        a, b = map(words, fragments[:2]) if dtype == dtypes.int8 else fragments[:2]
-        return super().wmma(sizes, threads, dtype, a, b, fragments[2])
+        if names[0] not in BYTE_TYPES:
+            return super().wmma(sizes, threads, names, *fragments)
+        a, b = map(words, fragments[:2])
+        if len(a) > 2:  # RDNA 3's int8, which tinygrad renders
+            return super().wmma(sizes, threads, names, a, b, fragments[2])
+        return self._wmma(ByteInstruction(threads, *names), a, b, fragments[2])
 
     def finish(self, name: str) -> Blueprint:
         blueprint = super().finish(name)

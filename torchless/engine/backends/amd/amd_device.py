@@ -34,6 +34,7 @@ class AmdDevice(GpuDevice):
         if isinstance(self.renderer, LLVMRenderer):
             self.builder_class, self.unoptimised_mark = AmdLlvmBuilder, UNOPTIMISED
             self.identity += f" llvmlite {llvmlite.__version__}"
+        self.has_byte_instructions = isinstance(self.renderer, AmdLlvmliteRenderer)  # which other renderers lack
         if found := re.match(r"gfx(\d+)([0-9a-f])[0-9a-f]\b", self.renderer.target.arch):
             self.capability = int(found[1]), int(found[2], 16)  # as ROCm gives it
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from tinygrad.codegen.opt import tc
 from tinygrad.device import CompileError, Compiler
@@ -12,15 +12,20 @@ from tinygrad.helpers import Target
 from tinygrad.renderer import Renderer
 from tinygrad.renderer.cstyle import HIPRenderer
 from tinygrad.renderer.llvmir import AMDLLVMRenderer, render_wmma_amd
-from tinygrad.uop.ops import Ops, PatternMatcher, UPat
+from tinygrad.runtime.support.elf import elf_loader
+from tinygrad.uop.ops import Ops, PatternMatcher, UOp, UPat
 
 from torchless.engine.codegen.source_edits import substituted
 
 UNOPTIMISED = "\n; unoptimised"
 """Ends a source that gets level 1. At 0 a kernel would expect preloaded registers that tinygrad does not set."""
+BYTE_TYPES = {"int8": "i8", "float8_e4m3fn": "fp8", "float8_e4m3fnuz": "fp8"}
+BYTE_TYPES |= {"float8_e5m2": "bf8", "float8_e5m2fnuz": "bf8"}
 _TRIPLE = "amdgcn-amd-amdhsa"
 _ALLOCA = re.compile(r"(?m)^  (%\w+) = alloca (.*)$")
 _PRIVATE_ALLOCA = r"  \1.private = alloca \2, addrspace(5)\n  \1 = addrspacecast ptr addrspace(5) \1.private to ptr"
+_MATRIX_INSTRUCTION = re.compile(r"(?m)^.* = call .*@llvm\.amdgcn\.(wmma|mfma)\..*$")
+_THEN_BARRIER = r"\g<0>\n  call void @llvm.amdgcn.sched.barrier(i32 0)"
 _ELF_MACH = 48  # the offset of `e_flags`, whose low byte is EF_AMDGPU_MACH
 
 
@@ -39,13 +44,26 @@ def _target_machine(arch: str, level: int) -> Any:
     return machine
 
 
+def scratch_bytes(binary: bytes) -> int:
+    """Of each thread's memory beyond its registers: the kernel descriptor's `private_segment_fixed_size`."""
+    descriptor = next(section for section in elf_loader(binary)[1] if section.name == ".rodata").content
+    return int.from_bytes(descriptor[4:8], "little")
+
+
 class AmdgpuCompiler(Compiler):
     def __init__(self, arch: str) -> None:
         super().__init__()
         self.arch = arch
 
     def compile(self, src: str) -> bytes:
-        machine, module = self.lower(src)
+        """LLVM starts loads early until no register is left, and at times spills. Such a tile is scheduled again."""
+        binary = self._emit(src)
+        if _MATRIX_INSTRUCTION.search(src) and scratch_bytes(binary):
+            return min(binary, self._emit(_MATRIX_INSTRUCTION.sub(_THEN_BARRIER, src)), key=scratch_bytes)
+        return binary
+
+    def _emit(self, source: str) -> bytes:
+        machine, module = self.lower(source)
         return bytes(machine.emit_object(module))
 
     def lower(self, source: str) -> tuple[Any, Any]:
@@ -67,6 +85,33 @@ class AmdgpuCompiler(Compiler):
         return machine, module
 
 
+class ByteInstruction(NamedTuple):
+    """The argument of a WMMA of int8 or float8 on RDNA 4 or CDNA. Each operand is two words."""
+
+    threads: int
+    a: str
+    b: str
+
+    def render(self, result: str, a: str, b: str, c: str) -> str:
+        is_int, kinds = self.a == "int8", f"{BYTE_TYPES[self.a]}.{BYTE_TYPES[self.b]}"
+        (suffix, scalar), operand = ("i32", "i32") if is_int else ("f32", "float"), "<2 x i32>"
+        if self.threads == 64:
+            casts = [f"  {result}.{at} = bitcast {operand} {value} to i64\n" for at, value in enumerate((a, b))]
+            name, sums = f"mfma.{suffix}.16x16x32.{'i8' if is_int else kinds}", f"<4 x {scalar}>"
+            arguments = f"i64 {result}.0, i64 {result}.1, {sums} {c}, i32 0, i32 0, i32 0"
+        else:
+            casts, signed, sums = [], "i1 true, " * is_int, f"<8 x {scalar}>"
+            name = f"wmma.{suffix}.16x16x16.{'iu8' if is_int else kinds}.v8{suffix}.v2i32"
+            arguments = f"{signed}{operand} {a}, {signed}{operand} {b}, {sums} {c}" + ", i1 false" * is_int  # no clamp
+        return f"{''.join(casts)}  {result} = call {sums} @llvm.amdgcn.{name}({arguments})"
+
+
+def _render_wmma(names: Any, wmma: UOp, is_cdna: bool, is_rdna4: bool) -> str:
+    if isinstance(wmma.arg, ByteInstruction):
+        return wmma.arg.render(names[wmma], *(names[source] for source in wmma.src))
+    return render_wmma_amd(names, wmma, is_cdna, is_rdna4)
+
+
 class AmdLlvmliteRenderer(AMDLLVMRenderer):
     def __init__(self, target: Target) -> None:
         Renderer.__init__(self, target)  # the base class's constructor needs a system LLVM
@@ -74,7 +119,7 @@ class AmdLlvmliteRenderer(AMDLLVMRenderer):
         self.compiler = AmdgpuCompiler(arch)
         self.tensor_cores, self.is_cdna = tc.get_amd(arch), HIPRenderer.is_cdna(arch)
         flags = self.is_cdna, self.is_rdna4(arch)  # as a default, since a rule cannot be a closure
-        matrix_rule = UPat(Ops.WMMA, name="x"), lambda ctx, x, flags=flags: render_wmma_amd(ctx, x, *flags)
+        matrix_rule = UPat(Ops.WMMA, name="x"), lambda ctx, x, flags=flags: _render_wmma(ctx, x, *flags)
         self.string_rewrite += PatternMatcher([matrix_rule])
         if self.is_cdna:
             self.extra_matcher += tc.pm_validate_wmma_cdna
