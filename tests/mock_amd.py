@@ -28,5 +28,6 @@ def device(arch="gfx1100"):
 
 
 def assembly(gpu, source):
-    machine, module = gpu.renderer.compiler.lower(source)
+    compiler = gpu.renderer.compiler
+    machine, module = compiler.lower(compiler.least_spilling(source)[0] if "@llvm.amdgcn.wmma" in source else source)
     return machine.emit_assembly(module)

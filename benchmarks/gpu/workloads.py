@@ -130,8 +130,39 @@ def linear():
     return _op(functional.linear, (4608, 3072), (3072, 3072), (3072,))
 
 
+def linear_160():
+    return _op(functional.linear, (2048, 1280), (1280, 1280), (1280,), dtype=torch.float16)
+
+
+def linear_backward():
+    return _op(torch.matmul, (4608, 3072), (3072, 3072))
+
+
 def gemv():
     return _op(functional.linear, (1, 4096), (14336, 4096))
+
+
+def quantised_gemv():
+    """By GGUF's Q4_0: 32 values share a scale, and two a byte."""
+    blocks, x = _values(14336 * 128, 18, dtype=torch.uint8), _values(1, 4096, dtype=torch.float16)
+    shifts = _values(2, 1, dtype=torch.uint8)
+
+    def multiply():
+        codes = ((blocks[:, None, 2:] >> shifts) & 15).view(-1, 32).to(torch.int8) - 8
+        return functional.linear(x, (blocks[:, :2].view(torch.float16) * codes).view(14336, -1))
+
+    return multiply, lambda call: call()
+
+
+def softmax():
+    return _op(lambda x: x.softmax(-1), (4096, 4096), dtype=torch.float32)
+
+
+def rotary():
+    from diffusers.models.embeddings import apply_rotary_emb
+
+    x, angles = _values(1, 4608, 24, 128, dtype=torch.bfloat16), _values(2, 4608, 128, dtype=torch.float32).unbind()
+    return apply_rotary_emb, lambda call: call(x, angles, sequence_dim=1)
 
 
 def convolution():

@@ -21,11 +21,12 @@ def softmax(k: Kernel, out: Array, source: Array, *, logarithm: bool, masked_row
     """Over the last dimension."""
     *rows, width = out.shape
     dtype = out.format.opmath
-    keeps_precision = out.format.stored == dtype  # then `out` can hold the values between passes
+    # Then `out` can hold the values between passes. A GPU that has wide loads is faster to read them again.
+    keeps_values = out.format.stored == dtype and runs.run_length(k, width, (out, -1)) == 1
     with k.blocks(rows) as row:
 
         def reduced(kind: Fold, term: Callable[[UOp], UOp], *, is_first: bool = False, keeps: bool = True) -> UOp:
-            if not keeps_precision:
+            if not keeps_values:
                 read_row = source, lambda column: (*row, column)
                 return runs.block_reduce(k, kind, dtype, [width], lambda value: term(value.cast(dtype)), read_row)
 
@@ -38,7 +39,7 @@ def softmax(k: Kernel, out: Array, source: Array, *, logarithm: bool, masked_row
             return k.block_reduce(kind, dtype, [width], at)
 
         def write(change: Callable[[UOp], UOp]) -> None:
-            if keeps_precision:  # each thread reads what it kept
+            if keeps_values:  # each thread reads what it kept
                 with k.block_stride([width]) as (column,):
                     out[*row, column] = change(out[*row, column])
             else:
@@ -52,7 +53,7 @@ def softmax(k: Kernel, out: Array, source: Array, *, logarithm: bool, masked_row
             return write(lambda value: (value - top) - log_total)
         total = reduced("sum", lambda value: exp(value - top))
         scale = k.settle(total.eq(0).where(0, 1 / total))
-        return write(lambda value: (value if keeps_precision else exp(value - top)) * scale)
+        return write(lambda value: (value if keeps_values else exp(value - top)) * scale)
 
 
 def softmax_across(k: Kernel, out: Array, source: Array, *, logarithm: bool) -> None:

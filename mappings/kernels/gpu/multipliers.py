@@ -10,6 +10,7 @@ from tinygrad import UOp, dtypes
 from torchless.mappings.kernels.gpu.warps import (
     CHUNK_BYTES,
     Accumulator,
+    ColumnOrder,
     Locate,
     SharedTile,
     Values,
@@ -31,6 +32,8 @@ def dtype_name(format: Format) -> str:
 class Multiplier(ABC):
     """The operand `a` of `multiply` is whatever one of the `a_from` methods returned."""
 
+    reads_single_values = True  # of a tile in shared memory, and so in any order. Otherwise it has `permute`
+
     def __init__(self, k: Any, threads: int, format: Format, mma: Any) -> None:
         self._k, self._threads, self._format, self._mma = k, threads, format, mma
         self._dtype_name = dtype_name(format)
@@ -49,6 +52,10 @@ class Multiplier(ABC):
     def exp2(self, value: UOp) -> UOp:
         """A subnormal result may be 0."""
         return self._k.settle(value.exp2())
+
+    def permute(self, acc: Accumulator, order: ColumnOrder) -> None:
+        """Exchange sums between threads, from the instruction's order of columns to this one."""
+        raise NotImplementedError
 
     def is_first_in_row(self) -> UOp:
         return (self._k.thread & sum(self._row_masks)).eq(0)

@@ -83,14 +83,18 @@ def _main_loop(
         acc = warps.accumulator(tiles.m // tiles.warps[0], tiles.n // tiles.warps[1])
         top = k.settle(warps.warp // tiles.warps[1] * acc.height)
         left = k.settle(warps.warp % tiles.warps[1] * acc.width)
-        # A vectorised load along n keeps its columns together.
-        may_permute = operands[1].access.k_major or not operands[1].access.vectorised
-        columns = ColumnOrder(acc.atom[1], acc.width, result.chunk, may_permute)
+        # Columns are permuted on their way into shared memory. A vectorised load along n keeps them together, so then
+        # that is done on their way out, or else to the sums.
+        stored, natural = (ColumnOrder(acc.atom[1], acc.width, chunk) for chunk in (result.chunk, 1))
+        stay_together = operands[1].access.vectorised and not operands[1].access.k_major
+        loaded = natural if stay_together else stored
+        summed = natural if stay_together and not warps.reads_single_values else stored
+        b = shared[1] if summed is loaded else shared[1].reordered(lambda column: left + summed.of_line(column))
 
         def load(step: UOp, stage: UOp) -> list[Callable[[], None]]:
             def located(operand: Operand, first: UOp) -> Locate:
                 def locate(line: UOp, at: UOp) -> tuple[Index, UOp]:
-                    outer, at_k = first + (columns.of_line(line) if operand is operands[1] else line), first_k + at
+                    outer, at_k = first + (loaded.of_line(line) if operand is operands[1] else line), first_k + at
                     # Past the edge, the last line or chunk stands in: its results are never stored.
                     last = operand.outer - (1 if operand.access.k_major else shared[operand is operands[1]].width)
                     position, exists = operand.locate(batch, k.settle(outer.minimum(last)), k.settle(at_k))
@@ -113,7 +117,7 @@ def _main_loop(
         def add_bias() -> None:
             if result.bias:
                 with k.unrolled(acc.thread_columns) as column, acc.rows() as (row, m):
-                    place = origin[0] + m, origin[1] + columns.of(k.thread, column)
+                    place = origin[0] + m, origin[1] + summed.of(k.thread, column)
                     value = result.bias(batch, *(at.minimum(size - 1) for at, size in zip(place, sizes)))
                     acc[row, column] = acc[row, column] + split.eq(0).where(value, 0)
 
@@ -128,14 +132,16 @@ def _main_loop(
         with k.loop((end - start + tiles.k - 1) // tiles.k) as step:
             warps.wait_for_loads(stages - 2)
             stage, unfinished = ring[0], load(step + (stages - 1), ring[1])
-            warps.multiply(acc, warps.a_from_shared(shared[0], stage, top), shared[1], stage, left)
+            warps.multiply(acc, warps.a_from_shared(shared[0], stage, top), b, stage, left if b is shared[1] else 0)
             for finish in unfinished:
                 finish()
             ring[0], ring[1] = stage.eq(stages - 1).where(0, stage + 1), stage
         warps.wait_for_loads(0)
         if not starts_from_bias:
             add_bias()
-        _store(k, acc, columns, result, (*batch, split), origin, sizes)
+        if summed is not stored:
+            warps.permute(acc, stored)
+        _store(k, acc, stored, result, (*batch, split), origin, sizes)
 
 
 def _store(
@@ -147,12 +153,17 @@ def _store(
     first: tuple[UOp, UOp],
     sizes: tuple[Index, Index],
 ) -> None:
-    length = columns.chunk
-    with acc.rows() as (row, m), k.unrolled(acc.thread_columns // length) as number:
-        place = k.settle(first[0] + m), k.settle(first[1] + columns.of(k.thread, number * length))
+    def store(row: UOp, m: UOp, column: UOp, length: int) -> None:
+        place = k.settle(first[0] + m), k.settle(first[1] + columns.of(k.thread, column))
         chunk = Chunk(k, (*leading, *result.locate(*place)), length)
         with k.when((place[0] < sizes[0]) & (place[1] < sizes[1])):
-            result.array.assign(chunk, lambda step: acc[row, number * length + step])
+            result.array.assign(chunk, lambda step: acc[row, column + step])
+
+    with acc.rows() as (row, m):
+        for group in columns.groups:
+            length = min(group.chunk, result.chunk)
+            with k.unrolled(len(group.thread_columns) // length) as number:
+                store(row, m, group.thread_columns.start + number * length, length)
 
 
 def _by_rows(array: Array, access: Access) -> Operand:

@@ -70,6 +70,7 @@ class SharedTile:
         self._k, self.array, self.tile_k, (self.k_major, self.vectorised) = k, array, tile_k, access
         self._lines, self._run = self._oriented(outer, tile_k)
         self._chunk = CHUNK_BYTES // dtype.itemsize
+        self._order: Callable[[Any], Any] = lambda outer: outer
         self._pitch = self._run if swizzled else self._run + self._chunk
         self._swizzle = math.gcd(self._run // self._chunk, 8) if swizzled else 1  # chunks that change places
         self.width = CHUNK_BYTES // array.format.stored.itemsize if self.vectorised else 1  # of a load
@@ -81,12 +82,18 @@ class SharedTile:
         other.k_major, other.tile_k = not self.k_major, self._lines if self.k_major else self._run
         return other
 
+    def reordered(self, order: Callable[[UOp], UOp]) -> "SharedTile":
+        """The same memory, for reading `order(outer)` in place of `outer`."""
+        other = copy.copy(self)
+        other._order = order
+        return other
+
     def _oriented(self, first: Any, second: Any) -> tuple[Any, Any]:
         return (first, second) if self.k_major else (second, first)
 
     def position(self, stage: Index, outer: Index, at_k: Index, skipped: Index = 0) -> Index:
         """`skipped` lines, a multiple of 8, leave the swizzle as it is. Given apart, they cost no register."""
-        line, at = self._oriented(outer, at_k)
+        line, at = self._oriented(self._order(outer), at_k)
         if self._swizzle > 1:
             mask = (UOp.const(0, self._k.index_dtype) + line & 7) >> (8 // self._swizzle).bit_length() - 1
             at = UOp.const(0, self._k.index_dtype) + at
@@ -145,27 +152,58 @@ class SharedTile:
             self.memory[position] = loaded[0]
 
 
+class ColumnGroup(NamedTuple):
+    """A power of two of a warp's columns. Their bits are spelt as in `Mma`, and continue into the next atoms."""
+
+    first: int
+    natural: str  # as the instruction gives them
+    bits: str  # once permuted
+    swaps: list[tuple[int, int]]  # which lead there: masks of a bit of the thread, and of a bit of its column
+
+    @property
+    def chunk(self) -> int:
+        return fragment_size("".join(itertools.takewhile(str.isalpha, self.bits)))
+
+    @property
+    def thread_columns(self) -> range:
+        count = fragment_size(self.bits)
+        return range(first := self.first * count >> len(self.bits), first + count)
+
+
 class ColumnOrder:
-    """Which columns of the result an accumulator holds. An instruction gives a thread few neighbours, so the columns of
-    `b` are permuted on their way into shared memory, until it has a `chunk` of them and can store that at once.
+    """Which columns of the result an accumulator holds. An instruction gives a thread few neighbours, so the columns
+    are permuted until it has the `wanted` number of them, and can store those at once.
     """
 
-    def __init__(self, atom: str, width: int, wanted: int, may_permute: bool) -> None:
-        """`atom` is as in `Mma`. It continues into the next atoms, as far as they divide the warp's `width`."""
-        self._natural = atom + "abcdefgh"[sum(map(str.isalpha, atom)) :]
-        self._natural = self._natural[: (width & -width).bit_length() - 1]
-        letters = itertools.takewhile(str.isalpha, sorted(self._natural, key=str.isdigit) if may_permute else atom)
-        lowest = "".join(letters)[: wanted.bit_length() - 1]
-        self._bits, self.chunk = lowest + "".join(bit for bit in self._natural if bit not in lowest), 1 << len(lowest)
+    def __init__(self, atom: str, width: int, wanted: int) -> None:
+        self._width, self.groups = width, list[ColumnGroup]()
+        for size in (bit for bit in reversed(range(width.bit_length())) if width >> bit & 1):
+            natural = bits = (atom + "abcdefgh"[sum(map(str.isalpha, atom)) :])[:size]
+            swaps = []
+            for at, letter in enumerate([*filter(str.isalpha, natural)][: wanted.bit_length() - 1]):
+                if (digit := bits[at]) != letter:
+                    swaps.append((1 << int(digit), 1 << at))
+                    bits = bits.translate(str.maketrans(digit + letter, letter + digit))
+            self.groups.append(ColumnGroup(width & -(2 << size), natural, bits, swaps))
 
     def of_line(self, line: UOp) -> UOp:
-        """The column of `b` for a line of its tile in shared memory."""
-        sources = "".join(str(self._natural.index(bit)) for bit in self._bits)
-        return line if self._bits == self._natural else (line & -(1 << len(sources))) + coordinate(sources, line, 0)
+        """The column of `b` that the instruction must take in place of this one."""
+        if not any(group.swaps for group in self.groups):
+            return line
+        inside, moved = line % self._width & 0xFF, None  # the mask spares the divisions below their handling of signs
+        for first, natural, bits, _ in self.groups:
+            sources = "".join(str(natural.index(bit)) for bit in bits)
+            here = first + coordinate(sources, inside, 0)
+            moved = here if moved is None else (inside < first).where(moved, here)
+        return line - inside + moved
 
     def of(self, thread: UOp, column: UOp) -> UOp:
         """Which of the warp's columns one of the thread's is."""
-        return column // fragment_size(self._bits) * (1 << len(self._bits)) + coordinate(self._bits, thread, column)
+        found: Any = None
+        for group in self.groups:
+            here = group.first + coordinate(group.bits, thread, column)
+            found = here if found is None else (column < group.thread_columns.start).where(found, here)
+        return found
 
 
 class Accumulator:

@@ -6,7 +6,15 @@ from typing import Protocol
 from tinygrad import UOp, dtypes
 
 from torchless.mappings.kernels.gpu.multipliers import MatrixCores, Multiplier, dtype_name
-from torchless.mappings.kernels.gpu.warps import CHUNK_BYTES, WARP, Accumulator, Locate, SharedTile, Values
+from torchless.mappings.kernels.gpu.warps import (
+    CHUNK_BYTES,
+    WARP,
+    Accumulator,
+    ColumnOrder,
+    Locate,
+    SharedTile,
+    Values,
+)
 from torchless.mappings.language.gpu_kernel import GpuKernel
 from torchless.mappings.language.kernel import Index, Memory
 
@@ -76,6 +84,20 @@ class Tf32Cores(_Ampere, MatrixCores):
 
 class TensorCores(_Ampere):
     """For float16 and bfloat16. `a` gives a fragment for a row of atoms, and for a step of two chunks along k."""
+
+    reads_single_values = False
+
+    def permute(self, acc: Accumulator, order: ColumnOrder) -> None:
+        k = self._k
+        for group in order.groups:
+            for thread_bit, column_bit in group.swaps:
+                is_upper = k.settle((k.thread & thread_bit).ne(0))
+                with acc.rows() as (row, _), k.unrolled(len(group.thread_columns) // 2) as pair:
+                    column = group.thread_columns.start + pair + (pair & -column_bit)
+                    low, high = acc[row, column], acc[row, column + column_bit]
+                    received = k.shfl_xor(is_upper.where(low, high), thread_bit)
+                    acc[row, column] = is_upper.where(received, low)
+                    acc[row, column + column_bit] = is_upper.where(high, received)
 
     @property
     def _step(self) -> int:

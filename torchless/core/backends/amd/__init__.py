@@ -44,7 +44,7 @@ CANDIDATES = [
     *tilings.for_bytes(Int8Matmul, CDNA_BYTES, _bytes({(9, 4): ["int8"], (9, 5): ["int8"]}), stages=2),
     # The same instructions read float8 without a negative zero on gfx942, and OCP's on gfx950.
     *tilings.for_bytes(Float8Matmul, CDNA_BYTES, _bytes({(9, 4): _FNUZ, (9, 5): _OCP}), stages=2),
-    *tilings.on_mma(RDNA3, _halves((11, 0), (12, 0))),
+    *tilings.on_mma(RDNA3, _halves((11, 0), (12, 0)), resident=2),
     *tilings.on_mma(RDNA4, _halves((12, 0), (12, 1))),
     *tilings.on_mma(CDNA, _halves((9, 4), (10, 0))),
 ]

@@ -75,10 +75,10 @@ def for_bytes(kind: type[Int8Matmul], mma: Mma, serves: Serves, stages: int, res
     return [kind(each, serves) for each in tiles]
 
 
-def on_mma(mma: Mma, serves: Serves, itemsize: int = 2) -> list[Tiled[Any, Any]]:
+def on_mma(mma: Mma, serves: Serves, itemsize: int = 2, resident: int = 1) -> list[Tiled[Any, Any]]:
     tile_k, warps = 64 // itemsize, 256 // mma.threads
     tiles = (
-        MatmulTiles(128, 128, tile_k, (2, warps // 2), 2, mma),
+        MatmulTiles(128, 128, tile_k, (2, warps // 2), 2, mma, resident=resident),
         MatmulTiles(64, 64, tile_k, (2, 2), 2, mma),
         MatmulTiles(16, 64, tile_k, (1, 4), 2, mma),
     )

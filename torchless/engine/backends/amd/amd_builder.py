@@ -14,7 +14,7 @@ from tinygrad.uop.ops import Ops
 
 from torchless.engine.backends.amd.amdgpu_compiler import BYTE_TYPES, ByteInstruction
 from torchless.engine.codegen.builder import Blueprint, Index
-from torchless.engine.codegen.gpu_builder import GpuBuilder, UnrollingBuilder
+from torchless.engine.codegen.gpu_builder import WARP, GpuBuilder, UnrollingBuilder
 from torchless.engine.codegen.lowering import InstructionsWithExp2
 from torchless.engine.codegen.source_edits import replaced
 
@@ -71,6 +71,9 @@ class AmdLlvmBuilder(GpuBuilder):
 
     def finish(self, name: str) -> Blueprint:
         blueprint = super().finish(name)
+        if self._resident_blocks > 1:  # only RDNA's tiles ask, whose compute unit has two SIMDs
+            waves, after = self._resident_blocks * self._threads // (2 * WARP), '"amdgpu-flat-work-group-size"'
+            blueprint.source = replaced(after, f'"amdgpu-waves-per-eu"="{waves}" {after}', blueprint.source)
         for node, (loop, hint) in enumerate(self._unroll_hints.items()):
             back_edge = f"loop_footer_{loop}:\n  br label %loop_latch_{loop}"
             blueprint.source = replaced(back_edge, f"{back_edge}, !llvm.loop !{node}", blueprint.source)

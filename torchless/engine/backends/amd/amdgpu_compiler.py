@@ -25,6 +25,7 @@ _TRIPLE = "amdgcn-amd-amdhsa"
 _ALLOCA = re.compile(r"(?m)^  (%\w+) = alloca (.*)$")
 _PRIVATE_ALLOCA = r"  \1.private = alloca \2, addrspace(5)\n  \1 = addrspacecast ptr addrspace(5) \1.private to ptr"
 _MATRIX_INSTRUCTION = re.compile(r"(?m)^.* = call .*@llvm\.amdgcn\.(wmma|mfma)\..*$")
+_OCCUPANCY = re.compile(r'"amdgpu-waves-per-eu"="\d+" ')
 _THEN_BARRIER = r"\g<0>\n  call void @llvm.amdgcn.sched.barrier(i32 0)"
 _ELF_MACH = 48  # the offset of `e_flags`, whose low byte is EF_AMDGPU_MACH
 
@@ -56,15 +57,17 @@ class AmdgpuCompiler(Compiler):
         self.arch = arch
 
     def compile(self, src: str) -> bytes:
-        """LLVM starts loads early until no register is left, and at times spills. Such a tile is scheduled again."""
-        binary = self._emit(src)
-        if _MATRIX_INSTRUCTION.search(src) and scratch_bytes(binary):
-            return min(binary, self._emit(_MATRIX_INSTRUCTION.sub(_THEN_BARRIER, src)), key=scratch_bytes)
-        return binary
+        return self.least_spilling(src)[1]
 
-    def _emit(self, source: str) -> bytes:
-        machine, module = self.lower(source)
-        return bytes(machine.emit_object(module))
+    def least_spilling(self, source: str) -> tuple[str, bytes]:
+        """A tile that spills gives up its occupancy, and then the loads that LLVM starts before earlier products."""
+        roomy, binaries = _OCCUPANCY.sub("", source), {}
+        for attempt in dict.fromkeys((source, roomy, _MATRIX_INSTRUCTION.sub(_THEN_BARRIER, roomy))):
+            machine, module = self.lower(attempt)
+            binaries[attempt] = bytes(machine.emit_object(module))
+            if not scratch_bytes(binaries[attempt]):
+                break
+        return min(binaries.items(), key=lambda found: scratch_bytes(found[1]))
 
     def lower(self, source: str) -> tuple[Any, Any]:
         """The target machine, and the module as it is after optimisation."""
