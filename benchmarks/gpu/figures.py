@@ -30,8 +30,8 @@ def step(workload, compiled=False):
 
 
 def main_kernel(workload):
-    """The launch with the most multiplications, or else the first."""
-    return max(step(workload), key=lambda launch: launch.block_work * launch.blocks)
+    """The launch with the most multiplications, or else bytes."""
+    return max(step(workload), key=lambda launch: (launch.block_work * launch.blocks, launch.nbytes))
 
 
 def gigabytes(workload):
@@ -78,8 +78,13 @@ FIGURES = [
     Figure("Launches in attention's backward pass", lambda: len(step("attention_backward")), 6),
     *(
         Figure(f"Loads of {name}, in bytes", lambda name=name: main_kernel(name).code.widest("load"), least=16)
-        for name in ("layer_norm", "group_norm", "gemv")
+        for name in ("layer_norm", "group_norm", "softmax", "gemv", "quantised_gemv")
     ),
+    *(
+        Figure(f"Stores of {name}, in bytes", lambda name=name: main_kernel(name).code.widest("store"), least=16)
+        for name in ("linear_160", "linear_backward", "softmax")
+    ),
+    Figure("Elementwise instructions for a byte of rotary", lambda: launches.per_byte(step("rotary"))),
     *(
         Figure(
             f"Elementwise instructions for a byte of {name}",

@@ -29,14 +29,17 @@ def candidates(
     """
     rivals = tuple(tiles for tiles in matmuls[:2] if tiles.mma and min(tiles.m, tiles.n) >= 128)
     channels_last = [tiles._replace(channels_last=True) for tiles in convolutions if tiles.mma]
-    backward = [
-        AttentionTiles(*sizes, tiles.mma) for tiles in attention[:1] for sizes in ((64, 32, 128), (32, 16, 256))
-    ]
+    # In float64 the larger tile of the backward pass would spill.
+    backward = {(64, 32, 128): lambda operand: _is_single(operand) and serves(operand), (32, 16, 256): serves}
     return [
         *(TiledMatmul(tiles, serves, rivals=rivals) for tiles in matmuls),
         *(ImplicitGemm(tiles, serves, rivals=rivals) for tiles in (*channels_last, *convolutions)),
         *(FlashAttention(tiles, serves) for tiles in attention),
-        *(FlashAttentionBackward(tiles, serves) for tiles in backward),
+        *(
+            FlashAttentionBackward(AttentionTiles(*sizes, tiles.mma), takes)
+            for tiles in attention[:1]
+            for sizes, takes in backward.items()
+        ),
     ]
 
 
