@@ -17,7 +17,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 .PHONY: demo test test-opencl test-newest-python lint record coverage sweep opinfo fuzz conformance-slice check-installs clean
 .PHONY: test-rusticl test-intel test-amd-emulator test-lowest test-lowest-slice check-releases check-frozen
 .PHONY: test-wine picture-wine test-arm
-.PHONY: applications check-kernels oclgrind gpu-figures check-ranks check-nodes benchmark-ranks
+.PHONY: applications check-kernels oclgrind check-cublas gpu-figures check-ranks check-nodes benchmark-ranks
 
 demo: $(VENV)/.libraries
 	$(BIN)/python examples/ddim_cifar10.py
@@ -135,6 +135,11 @@ HEADS ?= '32, head 128, causal' '16, head 128, causal' 'mma, head 160, masked' '
 compile-%: $(VENV)/.tools
 	$(BIN)/python tests/executors/compile_only.py $*
 	$(BIN)/python tests/executors/compile_only.py $* $(HEADS)
+
+# Our calls of cuBLASLt against its header and the library, which is a large download. Needs g++.
+check-cublas: $(VENV)/.tools
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/cublas nvidia-cublas nvidia-cuda-crt nvidia-cuda-cccl
+	PYTHONPATH=$(VENV)/cublas $(BIN)/python tests/executors/real_cublas.py
 
 # Static figures of the GPU's kernels at full size, against their limits. ARGS are words that choose among the figures.
 CARDS ?= h100 gfx1100

@@ -47,8 +47,8 @@ def test_every_kernel_of_stable_diffusion_and_llama_is_built(target):
 
 @needs_mock
 def test_cuda_kernels_and_graphs_give_the_right_results_on_the_mock_driver():
-    chosen = "tests/engine/test_gpu_kernels.py", "tests/capture/test_compile.py", "-k", "tiled or queued"
-    on_mock_cuda(*chosen)
+    chosen = "tests/engine/test_gpu_kernels.py", "tests/capture/test_compile.py", "tests/capture/test_cuda_graphs.py"
+    on_mock_cuda(*chosen, "-k", "tiled or queued or same_tensors")
 
 
 @needs_mock

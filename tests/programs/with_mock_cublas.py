@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 from torchless.core.backends.nvidia import cublas
 from torchless.core.primitives import settings
+from torchless.engine.runtime.totals import totals
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -121,6 +122,25 @@ def test_a_replay_leaves_gelu_to_an_epilogue_that_is_exact(after, tanh_error, fu
         operands, before = (counts(2, 19, 24) / 8, counts(40, 24), counts(40)), library.calls_with_gelu
         torch.testing.assert_close(replaying(*[each.cuda() for each in operands]).cpu(), layer(*operands))
     assert library.calls_with_gelu - before == fused
+
+
+def test_its_calls_keep_their_place_between_the_drivers_graphs(library):
+    def layers(x, weight, bias):
+        for flips in (8, 9, 10):  # enough launches for a graph on each side of a call
+            for _ in range(flips):
+                x = x.cumsum(-1).remainder(5) - 2
+            x = functional.linear(x, weight, bias) if flips < 10 else x
+        return x
+
+    operands, graph = [counts(*shape).cuda() for shape in ((19, 24), (24, 24), (24,))], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = layers(*operands)
+    for _ in range(4):
+        fresh, calls, graphs = [counts(*each.shape) for each in operands], library.calls, totals.graph_launches
+        torch._foreach_copy_(operands, [each.cuda() for each in fresh])
+        graph.replay()
+        assert result.cpu().equal(layers(*fresh))
+    assert (library.calls - calls, totals.graph_launches - graphs) == (2, 3)
 
 
 def test_descriptors_are_destroyed_with_their_plans(library):
