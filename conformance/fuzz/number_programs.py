@@ -25,8 +25,10 @@ shift, wrapped, partial = Shift(), passing(second), functools.partial(second, 0)
 _CARRYING = """{0} + {1}; {0} - 2; {0} * 0.5; -{0}; {0} / 4; {0} // 2; {0} % 3; abs({0}); float({0}); int({0})
     math.cos({0}); same({0}, {1}); same(value={0}, other={1}); second({1}, {0}); second(*[{1}, {0}]); named(value={0})
     same(**{{'value': {0}}}); wrapped(x, {0}); partial({0}); ({0}, {1})[1]; [{0}, x][0]; {{'a': {0}, 'b': {1}}}['b']
-    ({0} if {1} is not None else 0); ({0} if isinstance({1}, float) else 1); (w := {0}) + w; shift({0})"""
-_LOOKING = """({0} if {0} > {1} else 1); ({0} or {1}); int({0} == 1); sum([{0}, {1}]); sorted([{0}, {1}])[0]
+    ({0} if {1} is not None else 0); ({0} if isinstance({1}, float) else 1); (w := {0}) + w; shift({0})
+    ({0} if {0} < 1e30 else 1)"""
+_LOOKING = """({0} if {0} > {1} else 1); ({0} or {1}); int({0} == 1); int(not {0}); (2 if 0 <= {0} < 3 else {1})
+    sum([{0}, {1}]); sorted([{0}, {1}])[0]
     len(f'{{{0}}}'); len('%s' % {0}); len({{{0}, 1}}); (lambda: {0})(); (lambda v={0}: v)(); [v for v in ({0}, 2)][0]
     next(generated({0})); guarded({0}); operator.add({0}, 1); next(map(same, [{0}])); ({0}).real; divmod({0}, 2)[1]
     (3, 4)[int({0}) % 2]; dict(a={0})['a']; float(np.float64({0})); [0, {0}][::-1][0]; locals()['a']; max({0}, 1.5)"""

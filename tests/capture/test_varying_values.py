@@ -112,6 +112,7 @@ def rebound(x, t):
 
 USED = {
     "branch": lambda x, t: x * t if t > 2 else x - t,
+    "guarded power": lambda x, t: x * (2 ** (t**5) if 0 <= t < 3 else 1) * 1.0,
     "truth": lambda x, t: x * (t or 5),
     "branch on a derived number": lambda x, t: x if halved(t) < 2 else -x,
     "hash": lambda x, t: x * {1: 5}.get(t, 2),
@@ -176,6 +177,50 @@ def test_a_number_whose_value_the_python_uses_is_part_of_the_signature(name):
     x = torch.tensor([1.0, -2.0])
     replays_of_the_last(USED[name], WHOLE, x)
     replays_of_the_last(USED[name], [5, 1] * SETTLED + WHOLE, x)
+
+
+@pytest.fixture
+def counted():
+    """Calls are then counted and not timed, so the same ones are recorded on any machine."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def test_a_branch_on_a_number_has_a_recording_for_each_way(counted):
+    def run(wrap):
+        weight = torch.ones(2, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.125)
+
+        @wrap
+        def step(x, at):
+            (x * weight * (at / 8 if at < 8 else 1)).sum().backward()
+            if not (at + 1) % 3:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        counts = []
+        for at in range(240):
+            counts.append(replay_count())
+            step(torch.tensor([1.0, at]), at)
+        return weight.tolist(), replay_count() - counts[-6]
+
+    assert run(torch.compile) == (run(lambda step: step)[0], 6), reasons()
+
+
+def test_a_number_that_chooses_among_many_paths_has_a_signature_for_each(counted):
+    def function(x, kind):
+        if kind == 0:
+            return x + 1
+        if kind == 1:
+            return x * 2
+        if kind == 2:
+            return x.sin()
+        if kind == 3:
+            return x.cos()
+        return -x
+
+    assert replays_of_the_last(function, [*range(5)] * 400, torch.ones(2)) == 6, reasons()
 
 
 def test_one_number_may_change_while_another_chooses_a_recording():

@@ -53,11 +53,15 @@ class Call(NamedTuple):
 
     def roots(self, free: Sequence[int] = ()) -> tuple[Any, ...]:
         """`free` has the positions of numbers that the guard is not to see, among arguments, keywords and values."""
+        args: Sequence[Any]
         function, args, kwargs = self
         if free:
-            flat = [None if at in free else each for at, each in enumerate((*args, *kwargs, *kwargs.values()))]
-            args, kwargs = tuple(flat[: len(args)]), dict(zip(kwargs, flat[len(args) + len(kwargs) :]))
-        return function, args, kwargs, ambient.settings_in_force(), ambient.interceptors()
+            flat = [*args, *kwargs, *kwargs.values()]
+            for at in free:
+                flat[at] = None
+            args, kwargs = flat[: len(args)], kwargs and dict(zip(kwargs, flat[len(args) + len(kwargs) :]))
+        # A guard compares a list's items natively, and a tuple of constants in Python.
+        return function, args, kwargs, [*ambient.settings_in_force()], ambient.interceptors()
 
     def numbers(self, free: Sequence[int]) -> list[Any]:
         flat = (*self.args, *self.kwargs, *self.kwargs.values())
@@ -144,8 +148,10 @@ class Replay:
         self._offsets = [each.offset for each in self._movable]
         return shifts
 
-    def run(self, roots: Sequence[Any], numbers: Sequence[Any]) -> Any:
-        """The call's result, or `MISSED` if its Python has to run."""
+    def run(self, roots: Sequence[Any], free: Sequence[Any]) -> Any:
+        """The call's result, or `MISSED` if its Python has to run. `free` has the arguments that may vary."""
+        if (numbers := self._numbers.of_call(free)) is None:
+            return MISSED
         if (values := self.guard.values(roots)) is None or (self._needs and not room.can_spare(self._needs)):
             return MISSED
         if not all(schedules.is_contained(values[place]) for place in self._schedules):
@@ -153,7 +159,7 @@ class Replay:
         if not self._lock.acquire(False):  # runs share their programs' arguments and temporaries
             return MISSED
         try:
-            return self._run(values) if not numbers or self._numbers.prepare(numbers) else MISSED
+            return self._run(values) if self._numbers.prepare(numbers) else MISSED
         finally:
             self._lock.release()
 
@@ -232,6 +238,7 @@ class Attempt:
         self.trace = self._tracer.trace
         self._may_catch = self._is_fallible = False
         self.pinned: set[int] = set()  # of the free numbers' positions: the Python may depend on their values
+        self.tested: set[int] = set()  # and those that it compares or branches on
         self._free, self._flow = free, Flow(self._recorder, call, free, earlier.readers if earlier else set())
         self._follows_values = bool(free or (earlier and earlier.readers))
         self._steps = self._recorder.steps = Steps(self._tracer, self._recorder, self._flow, self._note_handlers)
@@ -272,7 +279,7 @@ class Attempt:
             return self._tracer.call(*self._call)
         finally:
             self._flow.finish(self._reach is not None and id(locals) in self._reach.constants)
-            self.pinned = self._flow.pinned
+            self.pinned, self.tested = self._flow.pinned, self._flow.tested
 
     def _record(self, reach: Reach) -> Any:
         recorder, steps, place, template = self._recorder, self._steps, None, None

@@ -249,8 +249,10 @@ class Site:
             attempt = Attempt(call, signature.free, None, 0, _site_of_backward)
         change = self._change(signature, call) if self._has_recorded and reports.logs_recordings() else None
         result = compiled.with_module_caller(None, attempt.run, (), {})
-        if attempt.pinned:
-            self._pinned |= {position + 1 for position in attempt.pinned}
+        # A number that chooses among many paths does better with a signature for each value.
+        has_many_paths = attempt.replay is None and signature.traces == _MOST_TRACES
+        if pinned := attempt.pinned or (attempt.tested if has_many_paths else ()):
+            self._pinned |= {position + 1 for position in pinned}
             self._free -= self._pinned
             self._trace = self._trace or (None if attempt.reason else attempt.trace)
         elif attempt.reason is not None and inherited and attempt.is_recording:

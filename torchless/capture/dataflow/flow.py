@@ -69,6 +69,10 @@ class Flow:
         """The positions of the arguments whose values the Python may depend on."""
         return {position for position, source in self._sources.items() if source.is_pinned}
 
+    @property
+    def tested(self) -> set[int]:
+        return {position for position, source in self._sources.items() if source.is_tested}
+
     def entered(self, frame: FrameType, tracer: Callable[..., Any], is_outermost: bool) -> Callable[..., Any]:
         """Returns the trace function for a new frame, whose lines go to `tracer`."""
         self.withdraw()
@@ -103,6 +107,14 @@ class Flow:
             return Varying(value, sources, self.numbers.add(function, operands, value))
         places = [self._place(known(operand), operand) for operand in operands]
         return Varying(value, sources, self._results.add_call(function, places))
+
+    def require(self, test: Callable[..., Any], operands: Sequence[Any]) -> None:
+        sources = [source for leaf in leaves(Items(operands)) for source in leaf.sources]
+        if any(source.refusal for source in sources):
+            return self.pin(*operands)
+        self.numbers.add(test, operands, test(*map(known, operands)), is_test=True)
+        for source in sources:
+            source.is_tested = True
 
     # Reads, and the call's result.
 

@@ -24,6 +24,7 @@ _INERT = {"CACHE", "COPY_FREE_VARS", "EXTENDED_ARG", "MAKE_CELL", "NOP", "NOT_TA
 _MAY_BE_SKIPPED = {*_INERT, "END_FOR", "POP_TOP"}  # without an event. `FOR_ITER` has then emptied the stack
 _ONLY_TAKING = ("POP_JUMP", "JUMP_BACKWARD", "JUMP_FORWARD", "STORE_", "DELETE_")
 _GIVING_ONE = ("BINARY_", "BUILD_", "COMPARE_OP", "FORMAT_", "UNARY_", "CALL_INTRINSIC", "MAKE_FUNCTION")
+_TESTING_TRUTH = ("POP_JUMP", "TO_BOOL", "UNARY_NOT")
 _TO_TUPLE = 6  # the argument of `CALL_INTRINSIC_1`
 _CONTAINERS = (Items, Entries)
 
@@ -32,6 +33,9 @@ class Consumer(Protocol):
     def pin(self, *shadows: Any) -> None: ...
     def derive(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         """The shadow of a pure function's result."""
+
+    def require(self, test: Callable[..., Any], operands: Sequence[Any]) -> None:
+        """The Python learns no more of these numbers than the test tells."""
 
     def offer(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """The next instruction may hand these to the op of this name. If it does not, they are pinned."""
@@ -164,6 +168,12 @@ class Shadowed:
             stack.append(self._arithmetic(method, self._pop(2)))
         elif name == "UNARY_NEGATIVE" and stack and type(stack[-1]) is Varying:
             stack.append(self._consumer.derive(operator.neg, self._pop(1)))
+        elif name == "COMPARE_OP" and _are_changing_numbers(stack[-2:], 2):
+            self._consumer.require(_order, self._pop(2))
+            stack.append(UNKNOWN)
+        elif name.startswith(_TESTING_TRUTH) and _are_changing_numbers(stack[-1:], 1):
+            self._consumer.require(bool, self._pop(1))
+            stack += [UNKNOWN] * (1 + stack_effect(step))
         elif not self._on_containers(step):
             if name.startswith((*_ONLY_TAKING, *_GIVING_ONE, "CONTAINS_OP", "TO_BOOL")):
                 given = int(not name.startswith(_ONLY_TAKING))
@@ -306,6 +316,15 @@ class Shadowed:
 
 def _are_numbers(operands: Iterable[Any]) -> bool:
     return all(type(known(each)) in (int, float) for each in operands)
+
+
+def _are_changing_numbers(operands: Sequence[Any], count: int) -> bool:
+    return len(operands) == count and any(map(varies, operands)) and _are_numbers(operands)
+
+
+def _order(left: float, right: float) -> tuple[bool, bool, bool]:
+    """Which decides every comparison, whatever argument this version of Python gives its instruction."""
+    return left < right, left == right, left > right
 
 
 def _are_keys(keys: Iterable[Any]) -> bool:

@@ -14,7 +14,7 @@ class Source:
     """An argument, or a read of a tensor, which has a `refusal`. It is pinned once the Python may use its value."""
 
     def __init__(self, refusal: Reason | None = None) -> None:
-        self.refusal, self.is_pinned = refusal, False
+        self.refusal, self.is_pinned, self.is_tested = refusal, False, False
 
 
 class Varying(NamedTuple):

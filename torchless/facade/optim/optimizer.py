@@ -84,6 +84,7 @@ class Optimizer:
             raise ValueError("optimizer got an empty parameter list")
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
+        _ = self._optimizer_hooks  # made now, since no guard could cover that in a compiled step
 
     @functools.cached_property
     def _optimizer_hooks(self) -> dict[str, OrderedDict[int, Hook]]:
