@@ -238,6 +238,11 @@ def test_empty_matrices(shape, expect):
     expect(found, strides=False)
 
 
+@pytest.mark.parametrize("shape", [(2, 5, 3), (3, 5), (64, 64)], ids=str)
+def test_lu_of_a_small_matrix(shape, expect):
+    expect(digests(*linalg.lu(torch.randn(shape, dtype=torch.float64))))
+
+
 def test_lu_solve_broadcasts_and_checks_its_pivots(expect):
     LU, pivots = linalg.lu_factor(torch.randn(2, 1, 4, 4, dtype=torch.float64))
     B = torch.randn(3, 4, 4, dtype=torch.float64)

@@ -32,6 +32,7 @@ from torchless.core.routes.linear_algebra import (
 from torchless.core.tensor import Tensor, devices, dtypes
 from torchless.core.tensor.layout import broadcast_shapes
 
+_FACTORED = dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128
 _NOT_DEFINITE = (
     "The factorization could not be completed because the input is not positive-definite "
     "(the leading minor of order {} is not positive-definite)."
@@ -186,6 +187,10 @@ def _permutation(LU: Tensor, pivots: Tensor) -> Tensor:
 @op("torch.lu_unpack")
 def lu_unpack(LU_data: Tensor, LU_pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True) -> Any:
     require_matrices("lu_unpack", LU_data)
+    is_small = LU_data._layout.numel <= 1 << 14  # beyond that, the ops below are faster than its kernels
+    if is_small and unpack_data and unpack_pivots and LU_data.dtype in _FACTORED and are_plain(LU_data, LU_pivots):
+        _require_pivots_of(LU_data, LU_pivots)
+        return return_types.lu_unpack(factoring.lu_unpack(LU_data, _in_range(LU_pivots, LU_data.shape[-2])))
     P = _permutation(LU_data, LU_pivots) if unpack_pivots else LU_data.new_empty(0)
     if not unpack_data:
         return return_types.lu_unpack((P, LU_data.new_empty(0), LU_data.new_empty(0)))

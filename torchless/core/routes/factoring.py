@@ -76,6 +76,14 @@ def row_order(pivots: Tensor, rows: int) -> Tensor:
     return _run("laswp", order, pivots).squeeze(-1)
 
 
+def lu_unpack(LU: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """P, L and U, stored by rows. The pivots must be in range."""
+    (*batch, rows, columns), dtype, device = LU._layout.shape, LU.dtype, LU.device
+    sizes = (rows, rows), (rows, min(rows, columns)), (min(rows, columns), columns)
+    P, L, U = (_new(packed((*batch, *each), dtype, device)) for each in sizes)
+    return _run("lu_unpack", P, L, U, LU, pivots), L, U
+
+
 def lu_solve(LU: Tensor, pivots: Tensor, B: Tensor) -> Tensor:
     """The pivots must be in range."""
     batch = broadcast_shapes(own := LU._layout.shape[:-2], B._layout.shape[:-2])

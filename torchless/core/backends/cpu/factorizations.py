@@ -23,6 +23,7 @@ from torchless.mappings.kernels.cpu import block_updates, factor_panels
 from torchless.mappings.kernels.cpu.register_tiles import LINES
 
 _PANEL = 32  # columns that are factorised without blocking
+_SMALL = 64  # rows of a matrix that is one panel
 _FEW_SIDES = 4  # right sides that are solved one by one
 
 
@@ -140,7 +141,7 @@ class _Schedule:
     def potrf(self, matrix: _Block, info: _Block, first: int = 0) -> None:
         """`matrix` has the columns from `first` on that are still to be factorised, with all their rows."""
         count = matrix.sizes[1]
-        if count <= _PANEL:
+        if count <= _PANEL or matrix.sizes[0] <= _SMALL:
             end = first + count
             self._launch(factor_panels.cholesky_panel, matrix[:end, :], info, first, work=count**3 // 2, outputs=2)
             below = matrix[end:, :].transposed
@@ -157,7 +158,7 @@ class _Schedule:
     def getrf(self, matrix: _Block, pivots: _Block, info: _Block, pivot: bool, first: int = 0) -> None:
         """`matrix` is as in `potrf`."""
         rows, count = matrix.sizes
-        if count <= min(_PANEL, rows - first):
+        if count <= min(_SMALL if rows <= _SMALL else _PANEL, rows - first):
             operands = matrix[first:, :], pivots[first : first + count], info, first
             work = (rows - first) * count**2
             return self._launch(factor_panels.lu_panel, *operands, work=work, outputs=3, pivot=pivot)
@@ -185,8 +186,18 @@ class _Schedule:
         self.getrf(matrix, pivots, info, True)
         self._launch(factor_panels.signed_diagonal, out, matrix, pivots, work=matrix.sizes[0])
 
+    def lu_unpack(self, P: _Block, L: _Block, U: _Block, factors: _Block, pivots: _Block) -> None:
+        self._unit_lower(P.transposed)
+        self.laswp(P.transposed, pivots)
+        self._unit_lower(L, factors[:, : L.sizes[1]])
+        self._upper(U, factors)
+
     def _unit_lower(self, out: _Block, *packed: _Block) -> None:
         self._launch(factor_panels.unit_lower, out, *packed, work=math.prod(out.sizes))
+
+    def _upper(self, out: _Block, packed: _Block) -> None:
+        rows, columns = out.sizes
+        self._launch(factor_panels.upper_triangle, out, packed[:rows, :columns], work=rows * columns)
 
     def getri(self, matrix: _Block, pivots: _Block, info: _Block, inverse: _Block) -> None:
         self._unit_lower(inverse)
@@ -238,7 +249,7 @@ class _Schedule:
 
     def qr(self, matrix: _Block, taus: _Block, R: _Block, Q: _Block | None = None) -> None:
         self.geqrf(matrix, taus)
-        self._launch(factor_panels.upper_triangle, R, matrix[: R.sizes[0], : R.sizes[1]], work=math.prod(R.sizes))
+        self._upper(R, matrix)
         if Q is not None:
             self.orgqr(Q, matrix, taus)
 
