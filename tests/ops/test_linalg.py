@@ -284,3 +284,8 @@ def test_lstsq_on_either_side_of_the_cutoff(smallest, rank, expect):
     found = linalg.lstsq(A, torch.randn(2, 20, dtype=torch.float64), 1e-3, driver="gelsd")
     assert found.rank.tolist() == [6, rank]
     expect(found.solution, strides=False)
+
+
+def test_lstsq_has_residuals_under_vmap(expect):
+    A, B = torch.randn(2, 2, 5, 3, dtype=torch.float64)
+    expect(torch.vmap(lambda A, B: linalg.lstsq(A, B, driver="gelsd")[:2])(A, B), strides=False)

@@ -290,7 +290,9 @@ def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str |
         rank = _significant(values, input, 0, cutoff).sum(-1)
     else:
         rank = input.new_full(input.shape[:-2], columns, dtype=dtypes.int64)
-    has_residuals = rows > columns and driver != "gelsy" and (input.is_meta or (rank == columns).all().item())
+    has_residuals = (
+        rows > columns and driver != "gelsy" and (input.is_meta or all_samples(rank == columns).all().item())
+    )
     residuals = (input @ solution - sides).abs().square().sum(-2) if has_residuals else values.new_empty(0)
     rank = rank.new_empty(0) if driver == "gels" else rank
     values = values if driver in ("gelsd", "gelss") else values.new_empty(0)
