@@ -127,12 +127,12 @@ def multiply_block(
                         for line in range(LINES):
                             sums[line * tallest + panel * width + lane] = totals[line * width + lane]
                 adds, below = k.settle(subtracts + start > 0), k.settle(skipped * width)
-                with k.plain_loop(used) as line:
+                with k.plain_loop(used) as column:
                     with k.when(adds), k.short_loop(count - below) as row:
-                        index = *batch, top + below + row, first + line
-                        out[index] = out[index] + sums[line * tallest + below + row]
+                        index = *batch, top + below + row, first + column
+                        out[index] = out[index] + sums[column * tallest + below + row]
                     with k.when(adds.logical_not()), k.short_loop(count) as row:
-                        out[*batch, top + row, first + line] = sums[line * tallest + row]
+                        out[*batch, top + row, first + column] = sums[column * tallest + row]
 
 
 @for_any_size

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torchless.core.lazy import fusion
 from torchless.core.lazy.launch import start_on_parts
@@ -27,7 +28,8 @@ _SMALL = 64  # rows of a matrix that is one panel
 _FEW_SIDES = 4  # right sides that are solved one by one
 
 
-class _Block(NamedTuple):
+@dataclass(slots=True)
+class _Block:
     """Part of an operand or a workspace, which are numbered together."""
 
     operand: int
@@ -42,9 +44,9 @@ class _Block(NamedTuple):
     def transposed(self) -> _Block:
         layout = self.layout
         shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (layout.shape, layout.strides))
-        return self._replace(layout=strided(shape, strides, layout.dtype, layout.device))
+        return _Block(self.operand, strided(shape, strides, layout.dtype, layout.device), self.offset)
 
-    def __getitem__(self, cuts: Any) -> _Block:  # type: ignore[override]
+    def __getitem__(self, cuts: Any) -> _Block:
         """Slices of the last dimensions."""
         layout, shape, offset = self.layout, list(self.layout.shape), self.offset
         for dim, cut in enumerate(reversed(cuts if isinstance(cuts, tuple) else (cuts,)), 1):
@@ -68,16 +70,17 @@ class _Schedule:
         self._out, self._batch = problem.out, problem.out.shape[:-2]
         self._operands = [_Block(at, layout) for at, layout in enumerate((problem.out, *problem.others))]
         self._workspaces: dict[str, Layout] = {}
-        self._launches: list[tuple[Launch, list[_Block], list[int]]] = []
+        self._launches: list[tuple[Launch, list[tuple[int, Layout, int]], list[int]]] = []
         getattr(self, problem.name)(*self._operands, *problem.options)
 
-    def run(self, *tensors: Tensor) -> None:
+    def run(self, *tensors: Tensor) -> Tensor:
         if self._workspaces:
             tensors += tuple(map(uninitialised, self._workspaces.values()))
-        for plan, blocks, also_written in self._launches:
+        for plan, parts, also_written in self._launches:
             for at in also_written if observers else ():  # a recording takes only the first for written
                 fusion.writable(tensors[at]._storage)
-            start_on_parts(plan, tensors, blocks)
+            start_on_parts(plan, tensors, parts)
+        return tensors[0]
 
     def _launch(self, kernel: Callable[..., None], *inputs: Any, work: int, outputs: int = 1, **options: Any) -> None:
         """`work` is for one matrix. Blocks of one matrix may be both outputs and inputs, if they do not overlap."""
@@ -87,7 +90,8 @@ class _Schedule:
             work = math.prod(self._batch) * (work + 256)
             plan = fusion.stored_plan(kernel, *entries, batch=len(self._batch), work=work, **options)
             assert plan is not None
-            self._launches.append((plan, blocks, [block.operand for block in blocks[1:outputs]]))
+            parts = [(block.operand, block.layout, block.offset) for block in blocks]
+            self._launches.append((plan, parts, [block.operand for block in blocks[1:outputs]]))
 
     def _workspace(self, purpose: str, rows: int, columns: int) -> _Block:
         """Those of one purpose share their memory."""
