@@ -106,7 +106,8 @@ class Forward(_Sweep):
     name, kind = "recurrent sweep", "recurrence"
 
     def pays(self, problem: Recurrence) -> bool:
-        return problem.out.shape[0] >= _FEWEST_STEPS * problem.batch or problem.weight.numel <= _QUICKLY_PACKED
+        fewest = 2 if problem.weight.numel <= _QUICKLY_PACKED else _FEWEST_STEPS
+        return problem.out.shape[0] >= fewest * problem.batch
 
     def run(
         self, problem: Recurrence, offsets: Tensor, from_input: Any, weights: Any, bias: Tensor, start: Any

@@ -135,7 +135,7 @@ def stepwise(
     outputs, finals = [], []
     for at, each in enumerate(rows):
         order, hidden, state = slice(None, None, -1 if at else 1), [], tuple(part[at] for part in start)
-        for from_input in each.split(sizes)[order]:
+        for from_input in [each] if sizes == [len(each)] else each.split(sizes)[order]:
             if (count := len(from_input)) == sizes[0]:
                 running = state = advance(at, from_input, state)
             else:
