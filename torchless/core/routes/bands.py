@@ -14,17 +14,27 @@ from torchless.core.autograd import forward
 from torchless.core.autograd.graph import record
 from torchless.core.dispatch.batching import over_leading_dims
 from torchless.core.dispatch.primitive import primitive
-from torchless.core.lazy import fusion
+from torchless.core.lazy import fusion, launch
 from torchless.core.lazy.reordering import CHANNELS_LAST, as_stored, is_channels_last
 from torchless.core.primitives.pointwise import relaid
 from torchless.core.primitives.transfer import from_array
-from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, uninitialised, viewed
+from torchless.core.tensor import Tensor, allocated, devices, dtypes, memory_formats, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, Shape, broadcast_shapes, image_pieces, packed, strided
-from torchless.core.tensor.shape_caches import shape_cache
+from torchless.core.tensor.shape_caches import charge, shape_cache
 from torchless.mappings.kernels.common import neighbourhoods
 
 _CPU_SCRATCH = 1 << 18  # values between two passes, which then stay in the cache
 _MOST_UNROLLED, _FEWEST_UNROLLED = 27, 1 << 12  # taps of a window; windows that earn back a kernel of their own
+
+
+class _Sizes(NamedTuple):
+    """All that a plan needs to know of a band."""
+
+    results: int
+    taps: int
+    gap: int
+    weight_columns: int
+    index_dtype: dtypes.dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +55,16 @@ class Band:
     def bounds(self) -> np.ndarray:
         table = np.stack([self.starts.clip(0, self.length - 1), self.counts])
         return table.astype(np.int32 if self.length < 1 << 31 else np.int64)
+
+    @functools.cached_property
+    def sizes(self) -> _Sizes:
+        columns = 0 if self.weights is None else self.weights.shape[1]
+        return _Sizes(len(self.starts), self.taps, self.gap, columns, dtypes.FROM_NUMPY[self.bounds.dtype])
+
+    def tables(self, real: dtypes.dtype, device: devices.device) -> list[Tensor]:
+        """The bounds, and any weights, with a column for each result."""
+        bounds = from_array(self.bounds, None, device)
+        return [bounds] if self.weights is None else [bounds, from_array(self.weights.T, real, device)]
 
     @functools.cached_property
     def adjoint(self) -> Band:
@@ -86,17 +106,27 @@ Bands = Sequence[Band | None]
 """For the last dimensions. None leaves one as it is."""
 
 
-@shape_cache
-def _operands(shape: Shape, dim: int, source: Layout, *tables: Layout) -> list[Layout]:
-    """As the kernel takes them. A table is (taps, results)."""
-    steps = list(source.strides)
-    steps.append(steps[dim])
-    steps[dim] = 0
-    layouts = [strided((*shape, source.shape[dim]), tuple(steps), source.dtype, source.device)]
-    for table in tables:
-        along = tuple(int(at == dim) for at in range(len(shape)))
-        layouts.append(strided((*shape, table.shape[0]), (*along, table.shape[1]), table.dtype, table.device))
-    return layouts
+class _Piece(NamedTuple):
+    """Some planes: the offsets of their input and their result, and each pass's plan and result."""
+
+    source: int
+    target: int
+    passes: list[tuple[Any, Layout]]
+
+
+def _pass_plan(kind: str, out: Layout, source: Layout, dim: int, band: _Sizes, divides: bool) -> Any:
+    shape, precise, along = out.shape, dtypes.opmath(out.dtype), [int(at == dim) for at in range(len(out.shape))]
+
+    def table(rows: int, dtype: dtypes.dtype) -> Layout:
+        return strided((*shape, rows), (*along, band.results), dtype, out.device)
+
+    steps = [0 if at == dim else stride for at, stride in enumerate(source.strides)]
+    values = source.restrided((*shape, source.shape[dim]), (*steps, source.strides[dim]))
+    entries = [out, values, table(2, band.index_dtype), band.gap, *[precise] * divides]
+    entries += [table(band.weight_columns, precise)] if band.weight_columns else []
+    options = {"kind": kind, "taps": band.taps * (band.taps <= neighbourhoods.MOST_UNROLLED), "divides": divides}
+    work = out.numel * band.taps
+    return fusion.stored_plan(neighbourhoods.combine_bands, *entries, batch=len(shape), work=work, **options)
 
 
 def _pieces(layout: Layout, planes: int, per_plane: int) -> Iterator[tuple[slice, ...]]:
@@ -109,47 +139,60 @@ def _pieces(layout: Layout, planes: int, per_plane: int) -> Iterator[tuple[slice
     return (piece[: 1 + (rows > 1)] for piece in found)
 
 
-def combined(kind: str, input: Tensor, bands: Bands, divisor: float | None = None) -> Tensor:
-    """The `sum` or `max` over at least one band in each of some dimensions. Autograd is not told."""
-    format, input = memory_formats.suggested(input._layout), as_stored(input)
-    layout, planes = input._layout, input.ndim - len(bands)
+def _part(layout: Layout, piece: tuple[slice, ...]) -> tuple[Layout, int]:
+    spans = [range(size)[span] for size, span in zip(layout.shape, piece)]
+    offset = sum(span.start * stride for span, stride in zip(spans, layout.strides))
+    return layout.restrided((*map(len, spans), *layout.shape[len(spans) :]), layout.strides), offset
+
+
+@shape_cache
+def _schedule(
+    kind: str, layout: Layout, format: Any, divides: bool, *bands: _Sizes | None
+) -> tuple[Layout, Layout, list[int], list[_Piece]]:
+    """The result as the program sees it and as it is stored, the bands' numbers in the order of the passes, and the
+    pieces.
+    """
+    planes = len(layout.shape) - len(bands)
     given = [(dim, band) for dim, band in enumerate(bands, planes) if band is not None]
     # A pass along the last dimension reads single values, so it comes when there are fewest.
-    passes = [each for each in given if len(each[1].starts) < each[1].length]
+    passes = [(dim, band) for dim, band in given if band.results < layout.shape[dim]]
     passes += [each for each in reversed(given) if each not in passes]
     shape, between = list(layout.shape), 0
     for dim, band in passes:
         between = max(between, math.prod(shape[planes:])) if dim != passes[0][0] else 0
-        shape[dim] = len(band.starts)
+        shape[dim] = band.results
     wanted = memory_formats.in_format(tuple(shape), layout.dtype, layout.device, format)
     if layout.backend is None or not wanted.numel:
-        return uninitialised(wanted)
-    channels_last = is_channels_last(layout) and packed(wanted.shape, layout.dtype, layout.device, CHANNELS_LAST)
-    result = uninitialised(channels_last or wanted)
-    precise, order = dtypes.opmath(layout.dtype), tuple(result._layout.order())
-    tables = [
-        [from_array(band.bounds, None, layout.device)]
-        + ([] if band.weights is None else [from_array(band.weights.T, precise, layout.device)])
-        for _, band in passes
-    ]
-    for piece in _pieces(result._layout, planes, between):
-        source, target = (input.detach()[piece], result[piece]) if piece else (input, result)
-        for at, (dim, band) in enumerate(passes):
-            is_last, sizes = at == len(passes) - 1, (*source.shape[:dim], len(band.starts), *source.shape[dim + 1 :])
-            out = target if is_last else uninitialised(packed(sizes, precise, layout.device, order))
-            _pass(kind, out, source, dim, band, tables[at], divisor if is_last else None)
+        return wanted, wanted, [], []
+    stored = packed(wanted.shape, layout.dtype, layout.device, CHANNELS_LAST) if is_channels_last(layout) else wanted
+    precise, order, pieces = dtypes.opmath(layout.dtype), tuple(stored.order()), []
+    for piece in _pieces(stored, planes, between):
+        (source, first), (target, start) = _part(layout, piece), _part(stored, piece)
+        pieces.append(_Piece(first, start, []))
+        for dim, band in passes:
+            is_last, sizes = dim == passes[-1][0], (*source.shape[:dim], band.results, *source.shape[dim + 1 :])
+            out = target if is_last else packed(sizes, precise, layout.device, order)
+            pieces[-1].passes.append((_pass_plan(kind, out, source, dim, band, divides and is_last), out))
             source = out
+    charge(len(pieces))
+    return wanted, stored, [dim - planes for dim, _ in passes], pieces
+
+
+def combined(kind: str, input: Tensor, bands: Bands, divisor: float | None = None) -> Tensor:
+    """The `sum` or `max` over at least one band in each of some dimensions. Autograd is not told."""
+    format, input = memory_formats.suggested(input._layout), as_stored(input)
+    sizes = [band and band.sizes for band in bands]
+    wanted, stored, order, pieces = _schedule(kind, input._layout, format, divisor is not None, *sizes)
+    result, numbers = uninitialised(stored), [] if divisor is None else [float(divisor)]
+    tables = [bands[at].tables(dtypes.opmath(stored.dtype), stored.device) for at in order]  # type: ignore[union-attr]
+    for piece in pieces:
+        source = wrap(fusion.stored(input)._storage, input._layout, input._offset + piece.source)
+        for (plan, layout), (bounds, *weights) in zip(piece.passes[:-1], tables):
+            launch.start(plan, out := allocated(layout), source, bounds, *weights)
+            source = out
+        (plan, layout), (bounds, *weights) = piece.passes[-1], tables[-1]
+        launch.start(plan, wrap(result._storage, layout, piece.target), source, bounds, *numbers, *weights)
     return relaid(result, wanted)
-
-
-def _pass(kind: str, out: Tensor, source: Tensor, dim: int, band: Band, tables: Any, divisor: float | None) -> None:
-    shape, numbers = out._layout.shape, [] if divisor is None else [fusion.Number(divisor, dtypes.opmath(out.dtype))]
-    layouts = _operands(shape, dim, source._layout, *[table._layout for table in tables])
-    values, bounds, *weights = map(viewed, (fusion.stored(source), *tables), layouts)
-    unrolled, work = band.taps * (band.taps <= neighbourhoods.MOST_UNROLLED), out._layout.numel * band.taps
-    options: dict[str, Any] = {"kind": kind, "taps": unrolled, "divides": divisor is not None}
-    operands: list[Any] = [values, bounds, band.gap, *numbers, *weights]
-    fusion.launch(neighbourhoods.combine_bands, [out], *operands, batch=len(shape), work=work, **options)
 
 
 @primitive(forward=forward.linear, batching=over_leading_dims)
