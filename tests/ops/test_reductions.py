@@ -241,3 +241,9 @@ def test_large_softmax_over_a_strided_dimension(expect):
     x = torch.randn(4, 3, 700)
     for result in (x.transpose(1, 2).log_softmax(1), x.view(4, 700, 3).softmax(1), x.view(700, 12).t().softmax(1)):
         expect([result.stride(), result.flatten()[::397]])
+
+
+def test_logcumsumexp_of_rows_that_advance_together(device, expect):
+    x = torch.randn(11, 5, generator=torch.Generator().manual_seed(0))
+    x[3, :2], x[9, 1] = -torch.inf, torch.inf
+    expect(x.to(device).logcumsumexp(1))

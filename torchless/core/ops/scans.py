@@ -44,8 +44,11 @@ def scanned(input: Tensor, dim: int, kind: str, dtype: dtypes.dtype) -> Tensor:
     out, source, batch = result.transpose(dim, -1), input.transpose(dim, -1), input.ndim - 1
     on_cpu, length = input.device is devices.CPU, input.shape[dim]
     if on_cpu or length <= 4 * _BLOCK or input.numel() >= _ENOUGH_ROWS * length:
-        tile = 256 if on_cpu and result.stride(dim) >= 8 else 1
-        fusion.launch(scan_loops.scan, [out], source, batch=batch, kind=kind, tile=tile)
+        # Each step of a logsumexp waits long for the one before, so even rows that lie apart advance together.
+        is_slow = on_cpu and kind == "logsumexp"
+        tile = 256 if on_cpu and result.stride(dim) >= 8 else 8 if is_slow and input.numel() >= 8 * length else 1
+        work = input.numel() * (32 if is_slow else 1)
+        fusion.launch(scan_loops.scan, [out], source, batch=batch, work=work, kind=kind, tile=tile)
         return result
     totals = empty((*out.shape[:-1], length // _BLOCK), dtypes.opmath(dtype), input.device)
     fusion.launch(scan_loops.block_totals, [totals], source, batch=batch, kind=kind, block=_BLOCK)
