@@ -188,9 +188,10 @@ class RNNBase(_Recurrent):
     def _sweep_layer(self, suffixes: list[str], rows: Tensor, sizes: list[int], start: State) -> tuple[Tensor, State]:
         directions = []
         for suffix in suffixes:
-            roles = "weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr"
-            weight_ih, bias_ih, *inner = (getattr(self, role + suffix, None) for role in roles)
-            directions.append(recurrent.Direction(F.linear(rows, weight_ih, bias_ih), *inner))
+            roles = "weight_ih", "bias_ih", "weight_hh", "bias_hh"
+            weight_ih, bias_ih, weight, bias = (getattr(self, role + suffix, None) for role in roles)
+            projection = getattr(self, "weight_hr" + suffix) if self.proj_size else None
+            directions.append(recurrent.Direction(F.linear(rows, weight_ih, bias_ih), weight, bias, projection))
         return recurrent.sweep(self.mode, sizes, directions, start)
 
     def extra_repr(self) -> str:
