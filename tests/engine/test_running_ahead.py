@@ -51,6 +51,14 @@ def test_a_short_kernel_on_other_memory_passes_the_queue():
     assert passed
 
 
+def test_a_short_kernel_does_not_overwrite_what_a_queued_one_will_read():
+    large, row = torch.zeros(SIDE, SIDE), torch.zeros(SIDE)
+    for _ in range(ROUNDS):
+        row[-4:].add_(1)
+        large[1:].add_(row)
+    assert large[-1, -1].item() == ROUNDS * (ROUNDS + 1) // 2
+
+
 @pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.tolist, lambda last: last.clone().numpy()[()]])
 def test_reads_wait(read):
     values = torch.zeros(SIDE, SIDE)
