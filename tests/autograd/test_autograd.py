@@ -330,3 +330,20 @@ def test_a_linear_layer_shows_its_steps_to_whoever_looks(shape, has_bias, device
 
     out, layer.weight.data = layer(x), layer.weight.data * 3
     expect(torch.autograd.grad(out.square().sum(), leaves, create_graph=True))
+
+
+def test_setup_context_gets_the_defaults_of_forward(expect):
+    counts = []
+
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda x, factor=2, shift=0: x * factor + shift)
+        backward = staticmethod(lambda ctx, gradient: (gradient * ctx.factor, None, None))
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.factor = inputs[1]
+            counts.append(len(inputs))
+
+    x = torch.ones(2, requires_grad=True)
+    (Scaled.apply(x) + Scaled.apply(x, 3) + Scaled.apply(x, 4, 1) + Scaled.apply(x, shift=1)).sum().backward()
+    expect([x.grad, counts])
