@@ -73,7 +73,7 @@ class Capture(Recorder):
     def verify(self, check: Callable[..., None], tensors: Sequence[Tensor], error: type[Exception]) -> None:
         check(*tensors)
 
-    def compute(self, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
+    def compute(self, function: Callable[..., Any], tensors: Sequence[Tensor], errors: tuple[type, ...] = ()) -> Any:
         return function(*tensors)
 
     def finish(self) -> "StaticGraph":

@@ -129,7 +129,7 @@ def kept(mask: UOp, input: Value) -> Value:
 
 def _flip_pixels(k: CpuKernel, out: Array, source: Array, dims: tuple[int, ...]) -> None:
     """Reverses rows of pixels by shuffles, which LLVM does not find."""
-    (*_, width, channels), group = out.shape, 16 // out.memory.dtype.itemsize
+    width, channels, group = out.shape[-2], int(out.shape[-1]), 16 // out.memory.dtype.itemsize
     picks = [pixel * channels + at for pixel in reversed(range(group)) for at in range(channels)]
     with k.tiles(out.shape[:-1], _READ_TILE) as (outer, start, count):
         row = [out.shape[dim] - 1 - at if dim in dims else at for dim, at in enumerate(outer)]

@@ -102,7 +102,7 @@ def _corners(k: Kernel, grid: Array, run: Any, axes: Sequence[Index], method: Me
     with k.plain_loop(count) as step:  # strided and scattered loads have their own loops, or nothing would vectorise
         points = [_kept(k, step, grid[image, start + step, axis]) for axis in range(rank)]
     with k.short_loop(count) as step:
-        each_axis = [_taps(k, point[step], *axes[2 * at : 2 * at + 2], method) for at, point in enumerate(points)]
+        each_axis = [_taps(k, point[step], axes[2 * at], axes[2 * at + 1], method) for at, point in enumerate(points)]
         for taps in (corner[::-1] for corner in itertools.product(*each_axis[::-1])):
             inside, places, *_ = zip(*taps, strict=True)
             is_inside, place = functools.reduce(UOp.__and__, inside), functools.reduce(UOp.add, places)
@@ -111,7 +111,7 @@ def _corners(k: Kernel, grid: Array, run: Any, axes: Sequence[Index], method: Me
                 for axis in (range(rank) if slopes else [None])
             ]
             kept = [_kept(k, step, value) for value in (is_inside.cast(place.dtype), place, *factors)]
-            corners.append(_Corner(*kept[:2], kept[2:]))
+            corners.append(_Corner(kept[0], kept[1], kept[2:]))
     return corners
 
 

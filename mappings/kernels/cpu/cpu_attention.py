@@ -29,8 +29,8 @@ def attend(k: CpuKernel, out: Array, *arrays: Any, variant: Variant, with_logsum
     (*batch_shape, queries, head_dim), (keys, value_dim), dtype = query.shape, value.shape[-2:], out.format.opmath
     scoring = Scoring(k, variant, queries, keys, *arguments)
     with (
-        k.tiles([*batch_shape, queries], QUERIES) as (batch, *tile),
-        scoring.each_sequence(batch, *tile) as (first, rows),
+        k.tiles([*batch_shape, queries], QUERIES) as (batch, first_query, query_count),
+        scoring.each_sequence(batch, first_query, query_count) as (first, rows),
     ):
         scores, softmax = k.scratch(dtype, QUERIES * KEYS), OnlineSoftmax(k, dtype, QUERIES)
 

@@ -114,7 +114,7 @@ def _list_taps(
         rows.append(offset + (first + channel) * channels.step, channel * channels.taps + tap)
 
 
-_Range = tuple[_Rows, UOp, UOp]  # the first row and the count
+_Range = tuple[_Rows, UOp | int, UOp]  # the first row and the count
 
 
 def _multiply(

@@ -35,8 +35,8 @@ def attend_panels(k: CpuKernel, out: Array, *arrays: Any, variant: Variant, with
     (*batch_shape, queries, head_dim), (keys, value_dim), lanes = query.shape, value.shape[-2:], k.lanes
     scoring = Scoring(k, variant, queries, keys, *arguments)
     with (
-        k.tiles([*batch_shape, queries], width := panel_width(lanes)) as (batch, *tile),
-        scoring.each_sequence(batch, *tile) as (first, rows),
+        k.tiles([*batch_shape, queries], width := panel_width(lanes)) as (batch, first_query, query_count),
+        scoring.each_sequence(batch, first_query, query_count) as (first, rows),
     ):
         panel, acc = (k.scratch(dtypes.float32, LARGEST_HEAD_DIM * width) for _ in range(2))
         scores, biases = (k.scratch(dtypes.float32, _KEYS * width) for _ in range(2))

@@ -59,7 +59,7 @@ class _Piece(NamedTuple):
     group: Index  # how many it has at most
     step: UOp
     start: UOp  # of its units
-    count: UOp
+    units: UOp
 
     def rows(self, k: CpuKernel, offsets: Array, step: UOp) -> tuple[UOp, UOp]:
         """Its first row at a step, and how many it has there: none if there is no such step."""
@@ -92,7 +92,7 @@ def _multiply(
         k.scratch(dtypes.float32, gates * MOST_SEQUENCES * chunk),
         k.scratch(dtypes.float32, height * width),
     )
-    needed = (piece.count + lanes - 1) // lanes * gates
+    needed = (piece.units + lanes - 1) // lanes * gates
     with k.loops([(needed + vectors - 1) // vectors, (rows + height - 1) // height]) as (panel, band):
         first = k.settle(panels.position((piece.direction, piece.start // width * gates + panel, 0, 0)))
         starts = [k.settle((band * height + at).minimum(rows - 1) * stride + corner) for at in range(height)]
@@ -128,7 +128,7 @@ def _staged(k: CpuKernel, count: UOp, values: Any) -> list[Memory]:
 def _store(k: CpuKernel, piece: _Piece, places: Sequence[tuple[Any, ...]], parts: Sequence[Memory]) -> None:
     """A place is an array, and its indices up to the unit."""
     for (array, *index), part in zip(places, parts, strict=True):
-        with k.short_loop(piece.count) as unit:
+        with k.short_loop(piece.units) as unit:
             array[*index, piece.start + unit] = part[unit]
 
 
@@ -160,7 +160,7 @@ def sweep(k: CpuKernel, out: Array, hidden: Array, *given: Any, mode: str, keeps
         with k.loop(rows) as number:
             row, place = k.settle(top + number), (direction, k.settle(piece.first + number))
             for at, array in enumerate(from_input):
-                with k.when(direction.eq(at)), k.plain_loop(gates) as gate, k.short_loop(piece.count) as unit:
+                with k.when(direction.eq(at)), k.plain_loop(gates) as gate, k.short_loop(piece.units) as unit:
                     outer[gate * chunk + unit] = array[row, gate * size + piece.start + unit]
 
             def advance(unit: UOp) -> list[UOp]:
@@ -173,7 +173,7 @@ def sweep(k: CpuKernel, out: Array, hidden: Array, *given: Any, mode: str, keeps
                 state = [hidden[turn, *place, at], *(cells[*place, at] for cells in last[1:])]
                 return [*advanced(mode, summed, state), *(*summed, *state) * keeps]
 
-            results = _staged(k, piece.count, advance)
+            results = _staged(k, piece.units, advance)
             places = [(out, row, direction), (hidden, turn ^ 1, *place), *((part, *place) for part in last)]
             for array, count in zip(kept, (gates + (mode == "GRU"), parts)):
                 places += [(array, row, direction, at) for at in range(count)]
@@ -197,7 +197,7 @@ def sweep_back(k: CpuKernel, of_gates: Array, *given: Any, mode: str, height: in
         top, rows = piece.rows(k, offsets, step + 1)
         later = of_gates.memory, k.settle(of_gates.position((top, direction, skipped, 0))), of_gates.strides[0]
         sums = _multiply(k, panels, piece, later, rows, 1, height)
-        with k.loop(rows) as number, k.short_loop(piece.count) as unit:
+        with k.loop(rows) as number, k.short_loop(piece.units) as unit:
             index = direction, piece.first + number, piece.start + unit
             carried[0][index] = carried[0][index] + sums[number * chunk + unit]
         top, rows = piece.rows(k, offsets, step)
@@ -215,4 +215,4 @@ def sweep_back(k: CpuKernel, of_gates: Array, *given: Any, mode: str, height: in
                 *((of_gates, row, direction, gate) for gate in range(count)),
                 *((part, *place) for part in carried),
             ]
-            _store(k, piece, places, _staged(k, piece.count, pull_back))
+            _store(k, piece, places, _staged(k, piece.units, pull_back))

@@ -190,11 +190,11 @@ class ColumnOrder:
         """The column of `b` that the instruction must take in place of this one."""
         if not any(group.swaps for group in self.groups):
             return line
-        inside, moved = line % self._width & 0xFF, None  # the mask spares the divisions below their handling of signs
+        moved = inside = line % self._width & 0xFF  # the mask spares the divisions below their handling of signs
         for first, natural, bits, _ in self.groups:
             sources = "".join(str(natural.index(bit)) for bit in bits)
             here = first + coordinate(sources, inside, 0)
-            moved = here if moved is None else (inside < first).where(moved, here)
+            moved = (inside < first).where(moved, here) if first else here
         return line - inside + moved
 
     def of(self, thread: UOp, column: UOp) -> UOp:

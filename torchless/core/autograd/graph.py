@@ -236,7 +236,7 @@ class Rules(Node):
 
     def shown(self) -> Node:
         if "shows" not in vars(type(self)):
-            self.__class__ = _shown_type(self.label, type(self))
+            self.__class__ = _shown_type(self.label, type(self))  # type: ignore[arg-type]
         return self
 
     def apply(self, gradients: list[Any]) -> Sequence[Any]:
@@ -278,12 +278,12 @@ def _label(name: str) -> str:
 
 
 @functools.cache
-def _shown_type(label: str, base: type[Node]) -> Any:
+def _shown_type(label: str, base: type) -> Any:
     """Programs tell steps apart by the name of `grad_fn`'s class."""
     return type(label, (base,), {"shows": base})
 
 
-def node_type(name: str, base: type[Node]) -> Any:
+def node_type(name: str, base: type) -> Any:
     return _shown_type(_label(name), base)
 
 

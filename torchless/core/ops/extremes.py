@@ -17,8 +17,7 @@ from torchless.core.primitives.pointwise import elementwise, unstored
 from torchless.core.primitives.reducing import by_rows, kept_shape, positions_along, reduced, reduced_dims
 from torchless.core.tensor import Tensor, dtypes
 from torchless.core.tensor.layout import Shape
-from torchless.mappings.kernels.common import reduce_loops
-from torchless.mappings.kernels.cpu import row_reductions
+from torchless.mappings.kernels.common import reduce_loops, row_reductions
 
 _attains = elementwise(reduce_loops.attains)
 

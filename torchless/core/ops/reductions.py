@@ -19,7 +19,7 @@ from torchless.core.primitives.reducing import LONGEST_PLAIN_SUM, by_rows, count
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
 from torchless.core.tensor.layout import Shape, sizes_of
 from torchless.core.tensor.shape_caches import shape_cache
-from torchless.mappings.kernels.cpu import row_reductions
+from torchless.mappings.kernels.common import row_reductions
 
 
 def _total_in_aten(input: Tensor, dims: Shape, dtype: dtypes.dtype, keepdim: bool, divisor: float | None = None) -> Any:

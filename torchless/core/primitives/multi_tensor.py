@@ -225,7 +225,7 @@ def _updates(program: Any, rows: Sequence[Row], shared: tuple[Layout, ...]) -> I
         if slots == 1:
             yield _update_plan(program, 1, shared, row[0]._layout), row
         else:
-            filled = [*some, *some[:1] * (slots - len(some))]
+            filled = [*some, *[some[0]] * (slots - len(some))]
             yield _update_plan(program, slots, shared, *[row[0]._layout for row in some]), [*itertools.chain(*filled)]
 
 
@@ -248,7 +248,7 @@ def _square_sums(tensors: Sequence[Tensor]) -> Tensor:
             start(plan, wrap(sums._storage, out, done), *some[0])
         else:
             out, plan = _sums_plan(parts, slots, *[tensor._layout for (tensor,) in some])
-            start(plan, wrap(sums._storage, out, done), *itertools.chain(*some, *some[:1] * (slots - len(some))))
+            start(plan, wrap(sums._storage, out, done), *itertools.chain(*some, *[some[0]] * (slots - len(some))))
         done += out.numel
     return sums
 

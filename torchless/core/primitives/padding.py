@@ -76,8 +76,8 @@ def _shifted(
     input: Tensor, layout: Layout, out: Layout, source: Layout, margins: Shape, mode: str, value: Any
 ) -> Tensor:
     result, batch = uninitialised(layout), len(out.shape) - len(margins)
-    operands = viewed(input, source), number_for(value, layout.dtype), *margins
-    fusion.launch(borders.pad, [viewed(result, out)], *operands, batch=batch, mode=mode)
+    padded, filling = viewed(input, source), number_for(value, layout.dtype)
+    fusion.launch(borders.pad, [viewed(result, out)], padded, filling, *margins, batch=batch, mode=mode)
     return result
 
 
@@ -101,8 +101,8 @@ def _rolling(input: Layout, dims: Shape, shifts: Shape) -> tuple[Layout, Layout,
         if size > 1:
             axes.append((size, result.strides[dim], stride, shift))
     shape, out, source, margins = zip(*axes, *[(1, 0, 0, 0)] * (len(axes) == 1), strict=True)
-    first = next((at for at, margin in enumerate(margins) if margin), len(margins) - 1)
-    return result, result.restrided(shape, out), input.restrided(shape, source), margins[first:]
+    batch = next((at for at, margin in enumerate(margins) if margin), len(margins) - 1)
+    return result, result.restrided(shape, out), input.restrided(shape, source), margins[batch:]
 
 
 def _record_roll(result: Tensor, input: Tensor, dims: Shape, shifts: Shape) -> None:

@@ -15,8 +15,7 @@ from torchless.core.tensor.layout import Layout, Shape, packed, strided, wrap_di
 from torchless.core.tensor.shape_caches import shape_cache
 from torchless.core.tensor.strides import permuted, replaced
 from torchless.engine.runtime.device import Launch
-from torchless.mappings.kernels.common import reduce_loops
-from torchless.mappings.kernels.cpu import row_reductions
+from torchless.mappings.kernels.common import reduce_loops, row_reductions
 
 LONGEST_PLAIN_SUM = 1 << 14  # values that the CPU adds accurately in one stage
 _SIDE_BY_SIDE = 32  # short rows, which a first stage takes as one long row

@@ -181,7 +181,7 @@ def _schedule(
 def combined(kind: str, input: Tensor, bands: Bands, divisor: float | None = None) -> Tensor:
     """The `sum` or `max` over at least one band in each of some dimensions. Autograd is not told."""
     format, input = memory_formats.suggested(input._layout), as_stored(input)
-    sizes = [band and band.sizes for band in bands]
+    sizes = [None if band is None else band.sizes for band in bands]
     wanted, stored, order, pieces = _schedule(kind, input._layout, format, divisor is not None, *sizes)
     result, numbers = uninitialised(stored), [] if divisor is None else [float(divisor)]
     tables = [bands[at].tables(dtypes.opmath(stored.dtype), stored.device) for at in order]  # type: ignore[union-attr]

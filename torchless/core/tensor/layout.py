@@ -89,7 +89,7 @@ class Layout:
             step *= size
         self.span = last + 1 if self.numel else 0  # the number of elements from the first to the last in memory
         self.nbytes = self.span * dtype.itemsize
-        self.free_list = self.backend.memory.free_list(self.nbytes) if self.backend else []
+        self.free_list: Any = self.backend.memory.free_list(self.nbytes) if self.backend else ()
         self.contiguous = contiguous or not self.numel
         self.dense = self.contiguous or (self.span == self.numel and self.is_packed(self.order()))
 

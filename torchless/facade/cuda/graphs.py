@@ -46,7 +46,8 @@ class CUDAGraph:
         _captures.add(self._capture)
 
     def capture_end(self) -> None:
-        if (capture := self._capture) is None or observing.current() is not capture:
+        capture: Any = self._capture
+        if capture is None or capture is not observing.current():
             raise RuntimeError("capture_end() must follow capture_begin(), in the same thread")
         self._capture = None
         _captures.remove(capture)

@@ -153,7 +153,7 @@ def _problem(
     """None unless a kernel takes the whole sequence. It trusts the sizes, so wrong ones are left to the ops."""
     rows, weight, units = directions[0].rows._layout, directions[0].weight._layout, start[0]._layout.shape[-1]
     gates, count = rnn_cells.WEIGHTS_GATES[mode] * units, len(directions)
-    shapes = [(sum(sizes), gates)] * count + [(gates, units)] * count
+    shapes: list[Any] = [(sum(sizes), gates)] * count + [(gates, units)] * count
     shapes += [(gates,) for each in directions if each.bias is not None]
     shapes += [(count, sizes[0], units)] * (1 + (mode == "LSTM"))
     if [tensor._layout.shape for tensor in given] != shapes or sizes != sorted(sizes, reverse=True) or sizes[-1] < 0:

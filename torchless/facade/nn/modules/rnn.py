@@ -188,8 +188,8 @@ class RNNBase(_Recurrent):
     def _sweep_layer(self, suffixes: list[str], rows: Tensor, sizes: list[int], start: State) -> tuple[Tensor, State]:
         directions = []
         for suffix in suffixes:
-            roles = "weight_ih", "bias_ih", "weight_hh", "bias_hh"
-            weight_ih, bias_ih, weight, bias = (getattr(self, role + suffix, None) for role in roles)
+            weight_ih, weight = getattr(self, "weight_ih" + suffix), getattr(self, "weight_hh" + suffix)
+            bias_ih, bias = getattr(self, "bias_ih" + suffix, None), getattr(self, "bias_hh" + suffix, None)
             projection = getattr(self, "weight_hr" + suffix) if self.proj_size else None
             directions.append(recurrent.Direction(F.linear(rows, weight_ih, bias_ih), weight, bias, projection))
         return recurrent.sweep(self.mode, sizes, directions, start)
