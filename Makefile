@@ -130,8 +130,8 @@ check-kernels: oclgrind compile-sm_90 compile-gfx1100
 oclgrind: $(VENV)/.tools
 	$(BIN)/python tests/executors/on_oclgrind.py
 
-# HEADS=head compiles attention at every head size, which takes minutes.
-HEADS ?= '32, head 128, causal' '16, head 128, causal' 'mma, head 160, masked' 'k16, head 256, packed'
+# The cases of attention that come closest to spilling. HEADS=head compiles them all, which takes minutes.
+HEADS ?= 'k16, head 128, causal' 'k8, head 128, causal' 'ma, head 160, packed' '64x32, RDNA 3 wmma, head 128, packed'
 compile-%: $(VENV)/.tools
 	$(BIN)/python tests/executors/compile_only.py $*
 	$(BIN)/python tests/executors/compile_only.py $* $(HEADS)

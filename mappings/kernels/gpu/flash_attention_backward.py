@@ -32,7 +32,7 @@ def _operands_in_registers(tiles: AttentionTiles, head_dim: int, only_scales: bo
         return 2
     if head_dim > 128 or tiles.repeats_operands:
         return int(only_scales and head_dim <= 128)
-    return 2 if head_dim <= 96 or (tiles.mma.multiplier and only_scales) else 1
+    return 2 if head_dim <= 96 else 1
 
 
 def flash_attention_backward(
