@@ -46,8 +46,8 @@ class CUDAGraph:
         _captures.add(self._capture)
 
     def capture_end(self) -> None:
-        capture: Any = self._capture
-        if capture is None or capture is not observing.current():
+        is_current = self._capture is observing.current()
+        if (capture := self._capture) is None or not is_current:
             raise RuntimeError("capture_end() must follow capture_begin(), in the same thread")
         self._capture = None
         _captures.remove(capture)
