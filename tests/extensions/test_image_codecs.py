@@ -56,7 +56,7 @@ def animation():
 
 
 def patched_animation(disposal):
-    frames = [PICTURE.convert("RGB").quantize(8) for _ in range(3)]
+    frames = [PICTURE.convert("RGB").quantize(8, Image.Quantize.MEDIANCUT) for _ in range(3)]
     frames[1].paste(2, (1, 1, 3, 3))
     frames[2].paste(5, (3, 0, 5, 2))
     return saved(frames[0], "GIF", save_all=True, append_images=frames[1:], disposal=disposal, transparency=2)

@@ -3,10 +3,13 @@
 from typing import Any
 
 import numpy as np
+import PIL
 
 from torchless.extensions.image.modes import RGB, RGB_ALPHA
 
 _TRANSPOSING = (5, 6, 7, 8)  # of EXIF's orientations
+# From 13.1 on, Pillow asks for a limit on a frame's pixels. This is libavif's default, which torchcodec keeps.
+_SIZE_LIMIT = (16384**2,) if tuple(map(int, PIL.__version__.split(".")[:2])) >= (13, 1) else ()
 
 
 def depth(content: bytes) -> int:
@@ -33,7 +36,7 @@ def decode(content: bytes, mode: int, threads: int) -> tuple[np.ndarray, int]:
     has_alpha = stored.endswith("A")
     frames = np.full((count, height, width, 3 + (mode == RGB_ALPHA or (mode != RGB and has_alpha))), 255, np.uint8)
     for index, frame in enumerate(frames):
-        pixels = np.frombuffer(decoder.get_frame(index)[0], np.uint8).reshape(height, width, len(stored))
+        pixels = np.frombuffer(decoder.get_frame(index, *_SIZE_LIMIT)[0], np.uint8).reshape(height, width, len(stored))
         frame[..., :3] = pixels[..., : len(stored) - has_alpha]
         if has_alpha and frame.shape[2] == 3:  # libavif shows it on black
             frame[...] = (frame * pixels[..., -1:].astype(np.uint16) + 127) // 255
