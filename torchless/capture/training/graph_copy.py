@@ -14,10 +14,12 @@ from torchless.core.autograd.backward import Place
 from torchless.core.autograd.graph import Saved
 from torchless.core.autograd.nodes import Edge, Leaf, Node
 from torchless.core.forms import torch_function
+from torchless.core.random.generator import Generator
 from torchless.core.tensor import Tensor, wrap
 from torchless.core.tensor.storage import Storage
 
-_OPAQUE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type(functools.cache(len)))
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type(functools.cache(len)))
+_OPAQUE = (*_CODE, Generator)  # a generator outlives the call, with the tensor that holds its state
 _SEARCH_DEPTH = 4
 _CHECKPOINTS = "torch.utils.checkpoint"
 _UNDER_WAY: Any = object()
