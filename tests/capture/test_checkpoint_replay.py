@@ -81,13 +81,12 @@ def test_backward_through_checkpoints_replays(name, device):
     assert replays_of("checkpointed_backward", WAYS[name], device) == CALLS - 5, reasons()
 
 
-def test_checkpoints_replay_after_a_large_draw():
-    """As a model's initialisation makes. The generator then keeps its state in a tensor."""
-    torch.rand(1 << 20)
-    compiled, before = torch.compile(Net(WAYS["modules"])), reports().replays["checkpointed_backward"]
-    for _ in range(CALLS):
-        compiled(torch.ones(5, 4)).sum().backward()
-    assert reports().replays["checkpointed_backward"] - before == CALLS - 5, reasons()
+def test_checkpoints_replay_after_a_large_draw(device):
+    def use(net, at, y):
+        torch.rand(1 << 20)  # from here on, the generator keeps its state in a tensor
+        y.sin().sum().backward()
+
+    assert replays_of("checkpointed_backward", WAYS["modules"], device, use=use) == CALLS - 5, reasons()
 
 
 @pytest.mark.parametrize("way", [WAYS["nested"], lambda net, x: checkpoint(net.first, x, use_reentrant=True)])
