@@ -48,7 +48,7 @@ def unet_bf16(device: str) -> Step:
 
 
 def lora_autocast_bf16(device: str) -> Step:
-    """A LoRA step on that UNet at 256 px, under autocast and with checkpointing."""
+    """A LoRA step on `unet_bf16`'s UNet at 256 px, under autocast and with checkpointing."""
     from peft import LoraConfig
 
     unet, text = _unet().requires_grad_(False).to(device), _noise(0, 1, 77, 768).to(device)
