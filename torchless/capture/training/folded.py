@@ -93,17 +93,15 @@ class Folded(Node):
                     self._saved, self._originals, self._versions, self._template.shifts
                 )
             ]
-            ends = [edge[:2] for edge in self.edges if edge]
+            ends = [edge.place for edge in self.edges if edge]
             nodes = self._template.instance(ends, saved, self.sequence, dict(fronts), self._sources, self._calls)
             for front in fronts.values():
                 del front.folded
         self._template.note_unfolding()
         for position in self._released:
             nodes[position].release()
-        for wanted in (running.wanted for running in mode.passes if running.wanted is not None):
-            for node in nodes:
-                if node.leads_to(wanted):
-                    wanted.add(node)
+        for running in mode.passes:
+            running.admit(nodes)
 
 
 class _Front(Node):

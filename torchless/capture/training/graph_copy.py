@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 from torchless.capture.guards.object_kinds import home_of, is_constant, is_library, is_trusted_module
 from torchless.capture.reports import Declined, Reason
 from torchless.core.autograd import graph
-from torchless.core.autograd.backward import Place
 from torchless.core.autograd.graph import Saved
-from torchless.core.autograd.nodes import Edge, Leaf, Node
+from torchless.core.autograd.nodes import Edge, Leaf, Node, Place
 from torchless.core.forms import torch_function
 from torchless.core.random.generator import Generator
 from torchless.core.tensor import Tensor, wrap
@@ -80,9 +79,9 @@ class GraphCopy:
         return self.nodes[node]
 
     def _edge(self, edge: Edge) -> Edge:
-        if (end := self._ends.get(edge[:2])) is None:
-            return edge._replace(node=self._node(edge.node))
-        self.reached[edge[:2]] = None
+        if (end := self._ends.get(edge.place)) is None:
+            return Edge(self._node(edge.node), edge.output, edge.layout)
+        self.reached[edge.place] = None
         return Edge(*end, edge.layout)
 
     def _copy(self, value: Any) -> Any:
@@ -101,7 +100,7 @@ class GraphCopy:
 
     def _new(self, value: Any) -> Any:
         kind = type(value)
-        if kind is Edge:
+        if isinstance(value, Edge):
             return self._edge(value)
         if kind is Saved:
             return self._saved(value)
@@ -158,7 +157,7 @@ class GraphCopy:
         storage, _, shift = self._substitute(tensor._storage)
         copy = wrap(storage, tensor._layout, tensor._offset - shift // tensor._layout.dtype.itemsize)
         if (edge := graph.edge_to(tensor)) is not None:
-            graph.set_history(copy, *self._edge(edge)[:2])
+            graph.set_history(copy, *self._edge(edge).place)
         return copy
 
     def _saved(self, saved: Saved) -> Saved:

@@ -11,8 +11,7 @@ from torchless.capture.reports import Declined, Reason
 from torchless.capture.results import Results
 from torchless.capture.training.graph_copy import GraphCopy, Substitute
 from torchless.core.autograd import graph
-from torchless.core.autograd.backward import Place
-from torchless.core.autograd.nodes import Node
+from torchless.core.autograd.nodes import Node, Place
 from torchless.core.tensor import Tensor
 from torchless.core.tensor.layout import Layout
 from torchless.core.tensor.storage import Storage
@@ -116,6 +115,6 @@ class Template:
 def _inputs_by_edge(reach: Reach) -> dict[Place, int]:
     inputs: dict[Place, int] = {}
     for place in reach.tensors:
-        if (edge := graph.edge_to(reach.values[place])) and inputs.setdefault(edge[:2], place) != place:
+        if (edge := graph.edge_to(reach.values[place])) and inputs.setdefault(edge.place, place) != place:
             raise Declined(reach.reason(place, "uses {}, which has the same history as another tensor"))
     return inputs

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import heapq
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from heapq import heappop, heappush
 from operator import attrgetter
 from typing import Any
 
 from torchless.core.autograd import graph, sparse_gradients
 from torchless.core.autograd.handles import Hooks
-from torchless.core.autograd.nodes import Edge, Leaf, Node
+from torchless.core.autograd.nodes import Edge, Leaf, Node, Place
 from torchless.core.autograd.view_gradients import Patch
 from torchless.core.dispatch import state
 from torchless.core.dispatch.batching import Batch, Batched
 from torchless.core.dispatch.operators import aten_overloads
 from torchless.core.dispatch.state import active
 from torchless.core.lazy import observing
-from torchless.core.tensor import Tensor, devices, dtypes, math_bits, memory_formats, thread_state, uninitialised, wrap
+from torchless.core.tensor import Tensor, devices, dtypes, math_bits, memory_formats, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, packed
+from torchless.core.tensor.thread_state import mode
 from torchless.engine.environment import fork_safe_lock
 
-Place = tuple[Node, int]  # one output of a node
+_sequence_of = attrgetter("sequence")
 _accumulating = fork_safe_lock()  # passes in several threads may add to one `.grad`
 
 
@@ -70,7 +71,7 @@ def _accumulate(variable: Tensor, gradients: list[Any]) -> None:
     """Add the one gradient to `variable.grad`. It comes in a list so that the caller need not hold on to it."""
     kept, gradient = graph.attached(variable), gradients[0]
     if kept.grad is not None:
-        in_place = not graph.mode.enabled and (gradient.is_sparse or not kept.grad.is_sparse)
+        in_place = not mode.enabled and (gradient.is_sparse or not kept.grad.is_sparse)
         kept.grad = kept.grad.add_(gradient) if in_place else sparse_gradients.total(kept.grad, gradient)
         return
     if gradient.is_sparse:
@@ -85,7 +86,7 @@ def _accumulate(variable: Tensor, gradients: list[Any]) -> None:
             raise RuntimeError("vmap: backward() cannot store a gradient for each sample. Use torch.func.grad.")
         kept.grad = gradient.clone()
         return
-    if not graph.mode.enabled and (is_as_leaf or gradient._layout.is_packed(layout.order())):
+    if not mode.enabled and (is_as_leaf or gradient._layout.is_packed(layout.order())):
         gradient = gradients[0] = wrap(gradient._storage, layout, gradient._offset)
         whole = gradient._storage.nbytes == layout.nbytes and not gradient._storage.exposed
         if whole and _holders(gradient) == _ONE_TENSOR:  # nobody else can see these values
@@ -95,14 +96,21 @@ def _accumulate(variable: Tensor, gradients: list[Any]) -> None:
 
 
 def _nodes_leading_to(targets: set[Node], roots: Iterable[Node]) -> set[Node]:
-    reachable, unvisited, earliest = set(roots), list(roots), min(node.sequence for node in targets)
-    while unvisited:
-        for edge in unvisited.pop().edges:
-            if edge is not None and edge.node not in reachable and edge.node.sequence >= earliest:
-                reachable.add(edge.node)
-                unvisited.append(edge.node)
+    reachable, unvisited, earliest = {*roots}, [*roots], min(map(_sequence_of, targets))
+    has_dead_end = False
+    for node in unvisited:
+        goes_on = False
+        for edge in node.edges:
+            if edge is not None and (following := edge.node).sequence >= earliest:
+                goes_on = True
+                if following not in reachable:
+                    reachable.add(following)
+                    unvisited.append(following)
+        has_dead_end = has_dead_end or not (goes_on or node in targets)
+    if not has_dead_end:
+        return reachable | targets
     leading = set(targets)
-    for node in sorted(reachable, key=attrgetter("sequence")):
+    for node in sorted(reachable, key=_sequence_of):
         if node.leads_to(leading):
             leading.add(node)
     return leading
@@ -135,9 +143,14 @@ class Pass:
 
     def __init__(self, retain_graph: bool, targets: Sequence[Edge] | None = None, captures: bool = False) -> None:
         self.retain_graph, self.targets, self.captures = retain_graph, targets, captures
-        self.captured: dict[Place, Tensor | None] = {edge[:2]: None for edge in targets or () if captures}
+        self.captured: dict[Place, Tensor | None] = {}
         self.wanted: set[Node] | None = None
-        self._ends = {edge.node for edge in targets or ()}
+        self._doubtful: set[Node] = set()  # the wanted nodes that may lead to no other
+        for edge in targets or ():
+            self._doubtful.add(edge.node)
+            if captures:
+                self.captured[edge.place] = None
+        self._detects_nan = mode.detects_nan
         self.node: Node | None = None  # the one that is running
         self.callbacks: list[Callable[[], None]] = []  # for when it has finished
         self._totals: dict[Node, list[Any]] = {}  # of the gradients that have arrived for each output
@@ -154,20 +167,32 @@ class Pass:
         if self.targets is not None:
             for edge in self.targets:
                 edge.node.unfold()
-            self.wanted = _nodes_leading_to(self._ends, self._roots)
-        with thread_state.changed(enabled=create_graph, inference=False, passes=(*graph.mode.passes, self)):
+            self.wanted = _nodes_leading_to({edge.node for edge in self.targets}, self._roots)
+        before, queue = (mode.enabled, mode.inference, mode.passes), self._latest_first
+        try:
+            mode.enabled, mode.inference, mode.passes = create_graph, False, (*before[2], self)
             for edge, gradient in roots:
                 self._send(edge, gradient)
-            while self._latest_first:
-                node = heapq.heappop(self._latest_first)[-1]
+            while queue:
+                node = heappop(queue)[2]
                 node.callback() if type(node) is _Milestone else self._visit(node)
             for callback in self.callbacks:
                 callback()
+        finally:
+            mode.enabled, mode.inference, mode.passes = before
+
+    def admit(self, nodes: Iterable[Node]) -> None:
+        """Take in nodes, earliest first, that were made or changed after it began."""
+        if self.wanted is not None:
+            for node in nodes:
+                self._doubtful.add(node)
+                if node.leads_to(self.wanted):
+                    self.wanted.add(node)
 
     def call_at(self, sequence: int, callback: Callable[[], None]) -> None:
         """Call back once the nodes have run that were made after `nodes.sequence_now()` gave `sequence`."""
         milestone = _Milestone(callback)
-        heapq.heappush(self._latest_first, (-sequence, milestone.sequence, milestone))
+        heappush(self._latest_first, (-sequence, milestone.sequence, milestone))
 
     def _turn(self, node: Leaf) -> float:
         """A leaf's place in the order. One that an earlier graph kept alive would come last, but its gradient is
@@ -181,13 +206,13 @@ class Pass:
         return self._first_readers.get(node, node.sequence) - 0.5
 
     def _send(self, edge: Edge, gradient: Any) -> None:
-        node, output, layout = edge
+        node, output, layout = edge.node, edge.output, edge.layout
         if self.wanted is not None and node not in self.wanted:
             return
         if (totals := self._totals.get(node)) is None:
             totals = self._totals[node] = [None] * node.outputs
             order = -node.sequence
-            heapq.heappush(self._latest_first, (-self._turn(node) if type(node) is Leaf else order, order, node))
+            heappush(self._latest_first, (-self._turn(node) if type(node) is Leaf else order, order, node))
         total = totals[output]
         if type(gradient) is not Tensor:
             if type(gradient) is Patch:
@@ -198,19 +223,17 @@ class Pass:
                 self._given_sparse.add(node)
         if gradient._layout is not layout or layout.math_bits:
             gradient = _fit(gradient, layout)
-        totals[output] = gradient if total is None else sparse_gradients.total(total, gradient)
+        if total is None:
+            totals[output] = gradient
+            return
+        totals[output] = sparse_gradients.total(total, gradient) if self._given_sparse else total + gradient
         if self._patched:
             self._patched.discard((node, output))
 
     def _visit(self, node: Node) -> None:
-        self.node, gradients, is_leaf = node, self._totals.pop(node), isinstance(node, Leaf)
-        if node.watchers or node in self._ends or (is_leaf and graph.attached(node.variable).hooks):  # type: ignore[attr-defined]
-            self._show_to_tensors(node, gradients)
-        if self.wanted is not None and (self.captures or node.edges) and not node.leads_to(self.wanted):
-            return
-        if node.watchers:
-            gradients = _through_node_hooks(gradients, node.watchers.before)
-            if all(gradient is None for gradient in gradients):
+        self.node, gradients, is_leaf = node, self._totals.pop(node), type(node) is Leaf
+        if is_leaf or node.watchers or node in self._doubtful:
+            if (gradients := self._before(node, gradients)) is None:  # type: ignore[assignment]
                 return
         if is_leaf:
             results: Sequence[Any] = self._finish_leaf(node.variable, gradients)  # type: ignore[attr-defined]
@@ -218,20 +241,35 @@ class Pass:
                 return
         else:
             results = sparse_gradients.applied(node, gradients) if node in self._given_sparse else node.apply(gradients)
-        if (node.watchers and node.watchers.after) or graph.mode.detects_nan:
+        if (node.watchers and node.watchers.after) or self._detects_nan:
             results = self._inspect(node, results, gradients)
-        for at, edge in enumerate(node.edges):
+        at = 0
+        for edge in node.edges:
             if edge is not None and (gradient := results[at]) is not None:
                 self._send(edge, gradient)
+            at += 1  # noqa: SIM113  (faster than `enumerate` for so few)
         if not self.retain_graph:
             node.release()
+
+    def _before(self, node: Node, gradients: list[Any]) -> list[Any] | None:
+        """Run the hooks and capture the gradients. Returns None if the node itself is not to run."""
+        is_doubtful = node in self._doubtful
+        if node.watchers or is_doubtful or graph.attached(node.variable).hooks:  # type: ignore[attr-defined]
+            self._show_to_tensors(node, gradients)
+        if is_doubtful and (self.captures or node.edges) and not node.leads_to(self.wanted):  # type: ignore[arg-type]
+            return None
+        if node.watchers:
+            gradients = _through_node_hooks(gradients, node.watchers.before)
+            if all(gradient is None for gradient in gradients):
+                return None
+        return gradients
 
     def _show_to_tensors(self, node: Node, gradients: list[Any]) -> None:
         for output in range(len(gradients)):
             if gradients[output] is None:
                 continue
-            if isinstance(node, Leaf):
-                gradients[0] = _through_hooks(gradients[0], graph.attached(node.variable).hooks)
+            if type(node) is Leaf and hasattr(node.variable, "_attached"):
+                gradients[0] = _through_hooks(gradients[0], node.variable._attached.hooks)
             if node.watchers:
                 gradients[output] = _through_hooks(gradients[output], node.watchers.tensor_hooks[output])
                 if output in node.watchers.retaining and (tensor := node.watchers.retaining[output]()) is not None:
@@ -258,7 +296,7 @@ class Pass:
             None if result is None or edge is None else _fit(result, edge.layout)
             for edge, result in zip(node.edges, whole)
         ]
-        for position, result in enumerate(results if graph.mode.detects_nan else ()):
+        for position, result in enumerate(results if mode.detects_nan else ()):
             if result is not None and result.isnan().any():
                 raise RuntimeError(f"Function '{node.label}' returned nan values in its {position}th output.")
         return _through_node_hooks(results, node.watchers.after, tuple(gradients)) if node.watchers else results
@@ -344,7 +382,7 @@ def grad(
     roots, targets = _roots(outputs, grad_outputs), _targets(inputs)
     run = Pass(create_graph if retain_graph is None else retain_graph, targets, captures=True)
     run.run(roots, create_graph)
-    captured = [run.captured[edge[:2]] for edge in targets]
+    captured = [run.captured[edge.place] for edge in targets]
     for position, tensor in enumerate(inputs):
         if captured[position] is None and materialize_grads:
             captured[position] = tensor.new_zeros(tensor.shape).requires_grad_(create_graph)

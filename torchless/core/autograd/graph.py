@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from torchless.core.autograd.nodes import Attached, Edge, History, Leaf, Node
+from torchless.core.autograd.nodes import Attached, Edge, History, Leaf, Node, sequence_now
 from torchless.core.dispatch import state
 from torchless.core.dispatch.batching import Batched
 from torchless.core.dispatch.state import Level, active
@@ -99,7 +99,7 @@ def set_history(tensor: Tensor, node: Node | None, output: int = 0) -> History:
     if (old := tensor._history) is not None and old.node is not None and node is not None and retains_grad(tensor):
         old.node.watched().retaining.pop(old.output, None)
         node.watched().retaining[output] = weakref.ref(tensor)
-    tensor._history = history = History(node, output)
+    tensor._history = history = History(node, output, tensor._layout)
     tensor._storage.tracked = True
     return history
 
@@ -131,11 +131,12 @@ def has_history(tensor: Tensor) -> bool:
 def edge_to(tensor: Tensor) -> Edge | None:
     if (history := tensor._history if tensor._base is None else history_of(tensor)) is None:
         return None
-    node = history.node or (history.leaf() if history.leaf else None)
-    if node is None:
-        node = Leaf(tensor)
-        history.leaf = weakref.ref(node)
-    return tuple.__new__(Edge, (node, history.output, tensor._layout))  # twice as fast as `Edge(...)`
+    if (node := history.node) is None:
+        if history.leaf is None or (node := history.leaf()) is None:
+            history.leaf = weakref.ref(node := Leaf(tensor))
+    elif history.layout is tensor._layout:
+        return history
+    return Edge(node, history.output, tensor._layout)
 
 
 def is_wanted(edge: Edge | None) -> bool:
@@ -157,20 +158,24 @@ class Saved:
     __slots__ = ("origin", "restore", "source", "values", "version")
 
     def __init__(self, tensor: Tensor, output: int | None = None) -> None:
-        if tensor._storage.inference and not mode.transforming:
+        storage, hooks = tensor._storage, mode.saved_hooks
+        if storage.inference and not mode.transforming:
             raise RuntimeError(
                 "Inference tensors cannot be saved for backward. Make a clone outside inference mode, or use "
                 "torch.no_grad() instead."
             )
-        # A subclass need not know `detach` to be an operand.
-        is_kept = active and output is None and type(tensor) in state.subclasses
-        self.values: Any = tensor if is_kept else alias(tensor, output is not None)
-        self.version, hooks = tensor._storage.version, mode.saved_hooks
-        self.origin = edge_to(tensor) if output is None else output  # an edge to its own node would be a cycle
-        if self.origin is None and tensor._base is not None and requires_grad(tensor):  # cut off, so it is a leaf
-            self.origin = edge_to(differentiable(tensor, keeps_history=False))
-        self.restore = None
-        self.source = weakref.ref(tensor) if output is None and not is_kept and hooks is None else None
+        self.version, self.restore = storage.version, None
+        self.source: weakref.ref[Tensor] | None = None
+        self.origin: Edge | int | None = output  # an edge to its own node would be a cycle
+        self.values: Any = tensor  # a subclass need not know `detach` to be an operand
+        if not active or output is not None or type(tensor) not in state.subclasses:
+            self.values = alias(tensor, output is not None) if active else wrap(storage, tensor._layout, tensor._offset)
+            if output is None and hooks is None:
+                self.source = weakref.ref(tensor)
+        if output is None and storage.tracked:
+            self.origin = edge_to(tensor)
+            if self.origin is None and requires_grad(tensor):  # cut off, so it is a leaf
+                self.origin = edge_to(differentiable(tensor, keeps_history=False))
         if hooks is not None:
             pack, self.restore = hooks
             with changed(enabled=False, saved_hooks=None):
@@ -187,7 +192,7 @@ class Saved:
         values, origin = self._values(owner), self.origin
         if origin is None:
             return values
-        node, output = origin[:2] if isinstance(origin, Edge) else (owner, origin)
+        node, output = origin.place if isinstance(origin, Edge) else (owner, origin)
         if isinstance(node, Leaf) and node.variable._storage is values._storage:
             return node.variable
         tensor = alias(values)
@@ -210,29 +215,32 @@ class Saved:
         return alias(now) if fits else values
 
 
-Rule = tuple[Callable[..., Any], list[Any]]  # a function, and what it takes after the gradient
+Table = tuple[tuple[int, Callable[..., Any], tuple[int, ...]], ...]
+"""Rules in the order that they run: an edge's position, its function, and the saved items that this takes."""
 
 
 class Rules(Node):
-    """A step of a built-in op. It has a rule for each edge, or one rule for all.
+    """A step of a built-in op. Its `rules` are a table, the function of its only edge, or one that `is_joint`.
 
     All share this class until a program looks, since Python reads attributes far faster from objects of one class.
     """
 
-    def __init__(self, name: str, edges: list[Edge | None], rules: Iterable[Sequence[Any]], result: Any = None) -> None:
-        """The `rules` are as `record` takes them."""
-        once: dict[int, Saved] = {}  # rules often share a tensor, and hooks should pack it once
-        kept = []
-        for _, function, *saved in rules:
-            for at, item in enumerate(saved) if saved else ():
-                if isinstance(item, Tensor):
-                    if (known := once.get(id(item))) is None:
-                        known = once[id(item)] = Saved(item, 0 if item is result else None)
-                    saved[at] = known
-            kept.append((function, saved))
-        self.rules: list[Rule] | None = kept
-        self.holds_tensors, self.last_first = bool(once), False
-        Node.__init__(self, _label(name), edges)
+    def __init__(
+        self,
+        label: str,
+        edges: Sequence[Edge | None],
+        rules: Any,
+        saved: Any,
+        held: Sequence[int] = (),
+        result: Any = None,
+    ) -> None:
+        """The functions take the gradient, and then `saved`. That has tensors at the `held` positions."""
+        for at in held:
+            saved[at] = Saved(item, 0) if (item := saved[at]) is result else Saved(item)
+        self.label, self.edges, self.outputs = label, edges, 1
+        self.sequence, self.watchers = sequence_now(), None
+        self.rules, self.saved, self.held = rules, saved, held
+        self.is_joint = False
 
     def shown(self) -> Node:
         if "shows" not in vars(type(self)):
@@ -240,55 +248,56 @@ class Rules(Node):
         return self
 
     def apply(self, gradients: list[Any]) -> Sequence[Any]:
-        if (rules := self.rules) is None:
-            raise already_freed()
-        edges, leading, gradient = self.edges, mode.passes[-1].wanted, gradients[0]
-        unpacked: dict[Saved, Tensor] | None = {} if self.holds_tensors else None
-        if len(rules) < len(edges):
-            ((function, saved),) = rules
+        rules, saved, gradient = self.rules, self.saved, gradients[0]
+        if self.held:
+            if saved is None:
+                raise already_freed()
+            saved = saved.copy()
+            for at in self.held:
+                saved[at] = saved[at].unpack(self)
+        if type(rules) is not tuple and not self.is_joint:
+            return (self.edges[0] and (rules(gradient, *saved) if saved else rules(gradient)),)
+        edges, leading = self.edges, mode.passes[-1].wanted
+        if self.is_joint:
             wanted = [edge is not None and (leading is None or edge.node in leading) for edge in edges]
-            found = function(gradient, wanted, *self._restored(saved, unpacked))
+            found = rules(gradient, wanted, *saved)
             return found if all(wanted) else [each if is_used else None for is_used, each in zip(wanted, found)]
         results = [None] * len(edges)
-        for at in range(len(edges) - 1, -1, -1) if self.last_first else range(len(edges)):
+        for at, function, picks in rules:
             if (edge := edges[at]) is not None and (leading is None or edge.node in leading):
-                function, saved = rules[at]
-                results[at] = function(gradient, *self._restored(saved, unpacked)) if saved else function(gradient)
+                results[at] = function(gradient, *map(saved.__getitem__, picks)) if picks else function(gradient)
         return results
 
-    def _restored(self, saved: list[Any], unpacked: dict[Saved, Tensor] | None) -> list[Any]:
-        if unpacked is None:
-            return saved
-        items = saved.copy()
-        for at, item in enumerate(saved):
-            if type(item) is Saved:
-                if item not in unpacked:
-                    unpacked[item] = item.unpack(self)
-                items[at] = unpacked[item]
-        return items
-
     def release(self) -> None:
-        if self.holds_tensors:
-            self.rules = None
+        if self.held:
+            self.saved = None
+
+
+def tensor_positions(items: Sequence[Any]) -> list[int]:
+    positions = []
+    for at, item in enumerate(items):
+        if isinstance(item, Tensor):
+            positions.append(at)
+    return positions
 
 
 @functools.cache
-def _label(name: str) -> str:
+def label(name: str) -> str:
     return "".join(word[:1].upper() + word[1:] for word in name.split("_")) + "Backward0"
 
 
 @functools.cache
-def _shown_type(label: str, base: type) -> Any:
+def _shown_type(name: str, base: type) -> Any:
     """Programs tell steps apart by the name of `grad_fn`'s class."""
-    return type(label, (base,), {"shows": base})
+    return type(name, (base,), {"shows": base})
 
 
 def node_type(name: str, base: type) -> Any:
-    return _shown_type(_label(name), base)
+    return _shown_type(label(name), base)
 
 
 def rename(node: Node, name: str) -> None:
-    node.label = _label(name)
+    node.label = label(name)
     node.__class__ = vars(type(node)).get("shows", type(node))
 
 
@@ -317,16 +326,32 @@ def record(result: Tensor, name: str, *rules: tuple[Any, ...], last_first: bool 
     """
     if not mode.enabled or result._layout.dtype._kind not in "fc":
         return result
-    needed, inputs = [], []
+    needed = []
     for rule in rules:
-        if isinstance(input := rule[0], Tensor) and (input._history is not None or tracking(input)):
+        if isinstance(input := rule[0], Tensor) and (input._history is not None or requires_grad(input)):
             needed.append(rule)
-            inputs.append(input)
-    if needed:
-        node = Rules(name, edges_to(inputs) if len(inputs) > 1 else [edge_to(inputs[0])], needed, result)
-        node.last_first = last_first
-        set_history(result, node)
+    if len(needed) == 1:
+        input, function, *saved = needed[0]
+        set_history(result, Rules(label(name), (edge_to(input),), function, saved, tensor_positions(saved), result))
+    elif needed:
+        table, saved = _tabulated(needed)
+        edges, table = edges_to([rule[0] for rule in needed]), table[::-1] if last_first else table
+        set_history(result, Rules(label(name), edges, table, saved, tensor_positions(saved), result))
     return result
+
+
+def _tabulated(rules: Sequence[tuple[Any, ...]]) -> tuple[Table, list[Any]]:
+    """Rules often share a tensor, and hooks should pack it once."""
+    positions: dict[int, int] = {}
+    table, saved = [], []
+    for at, (_, function, *items) in enumerate(rules):
+        picks: tuple[int, ...] = ()
+        for item in items:
+            if (position := positions.setdefault(id(item), len(saved))) == len(saved):
+                saved.append(item)
+            picks += (position,)
+        table.append((at, function, picks))
+    return tuple(table), saved
 
 
 def record_jointly(
@@ -337,7 +362,9 @@ def record_jointly(
     `function(gradient, wanted, *saved)` gets a boolean for each input, and returns an item for each.
     """
     if tracking(*inputs):
-        set_history(result, Rules(name, edges_to(inputs), [(None, function, *saved)], result))
+        node = Rules(label(name), edges_to(inputs), function, [*saved], tensor_positions(saved), result)
+        node.is_joint = True
+        set_history(result, node)
     return result
 
 
@@ -351,7 +378,7 @@ def record_together(
 ) -> None:
     """`record_jointly` for several results, none of them saved. `function` gets a list of gradients, or of None."""
     if tracking(*inputs):
-        node = _SharedRules(name, edges_to(inputs), [(None, function, *saved)])
-        node.outputs = len(results)
+        node = _SharedRules(label(name), edges_to(inputs), function, [*saved], tensor_positions(saved))
+        node.outputs, node.is_joint = len(results), True
         for output, result in enumerate(results):
             set_history(result, node, output)

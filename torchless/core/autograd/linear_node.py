@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from torchless.engine.environment import fork_safe_lock
 Gradients = Callable[..., list[Any]]
 """Takes the result's gradient, which edges want one, the input's shape, the input and the weight."""
 
+_LABELS = [graph.label(name) for name in ("Mm", "Addmm", "UnsafeView", "View")]
 _expanding = fork_safe_lock()
 
 
@@ -31,33 +33,30 @@ class LinearNode(graph.Rules):
             *bias, rows, weight = self.edges
             made: list[Node] = []
 
-            def step(name: str, edges: list[Edge | None], layout: Layout, *rule: Any) -> Edge:
-                made.append(node := graph.Rules(name, edges, [(None, *rule)]))
+            def step(name: str, edges: list[Edge | None], layout: Layout, rule: Any, *saved: Any) -> Edge:
+                made.append(node := graph.Rules(graph.label(name), edges, rule, saved))
                 return Edge(node, 0, layout)
 
             matrix = _as_matrix(input)
             if rows and input.rank != 2:
                 rows = step("View", [rows], matrix, _reshaped, input.shape)
             columns = weight and step("T", [weight], strides.transposed(weight.layout, 0, 1), _transposed)
-            edges, rules = [*bias, rows, columns], self.rules
-            if rules is not None:
-                ((function, (_, *saved)),) = rules
-                rules = [(_of_matrices, [function, matrix.shape, *saved])]
+            edges, rule = [*bias, rows, columns], functools.partial(_of_matrices, self.rules)
+            saved = self.saved and [matrix.shape, *self.saved[1:]]
             if input.rank == 2:
-                self.edges, self.rules = edges, rules
+                self.edges, self.rules, self.saved = edges, rule, saved
             else:
-                self.edges = [inner := step("Addmm" if bias else "Mm", edges, _as_matrix(result), None)]
-                vars(inner.node).update(rules=rules, holds_tensors=self.holds_tensors)
-                self.rules, self.holds_tensors = [(_reshaped, [inner.layout.shape])], False
+                self.edges = [inner := step("Addmm" if bias else "Mm", edges, _as_matrix(result), rule)]
+                vars(inner.node).update(saved=saved, held=self.held, is_joint=True)
+                self.rules, self.saved, self.held, self.is_joint = _reshaped, [inner.layout.shape], (), False
             self._place(made)
 
     def _place(self, made: list[Node]) -> None:
         """Right before itself, also for the passes that are under way."""
         for steps, node in enumerate(made):
             node.sequence = self.sequence - (len(made) - steps) * math.ulp(self.sequence)
-            for wanted in (running.wanted for running in graph.mode.passes if running.wanted is not None):
-                if node.leads_to(wanted):
-                    wanted.add(node)
+        for running in graph.mode.passes:
+            running.admit(made)
 
 
 def _as_matrix(layout: Layout) -> Layout:
@@ -72,19 +71,21 @@ def _transposed(gradient: Tensor) -> Tensor:
     return gradient.t()
 
 
-def _of_matrices(gradient: Tensor, wanted: Sequence[bool], function: Gradients, *arguments: Any) -> list[Any]:
+def _of_matrices(function: Gradients, gradient: Tensor, wanted: Sequence[bool], *arguments: Any) -> list[Any]:
     *others, for_weight = function(gradient, wanted, *arguments)
     return [*others, for_weight if for_weight is None else for_weight.t()]
 
 
 def record_linear(result: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None, function: Gradients) -> None:
-    *_, for_input, for_weight = edges = graph.edges_to((input, weight) if bias is None else (bias, input, weight))
-    layout = input._layout
-    name = ("Mm", "Addmm", "UnsafeView", "View")[(bias is not None) + 2 * (layout.rank != 2)]
-    node = LinearNode(name, edges, [(None, function, layout.shape, for_weight and input, for_input and weight)])
-    node.layouts = layout, result._layout
-    _, saved_input, saved_weight = node.rules[0][1]  # type: ignore[index]
-    for saved in (saved_weight,) if layout.rank == 2 else (saved_weight, saved_input):
-        if saved is not None:
-            saved.source = None  # PyTorch saves a view of it, which does not follow its `.data`
+    for_weight, for_input, layout = graph.edge_to(weight), graph.edge_to(input), input._layout
+    edges = (for_input, for_weight) if bias is None else (graph.edge_to(bias), for_input, for_weight)
+    saved: list[Any] = [layout.shape, for_weight and input, for_input and weight]
+    held = (1, 2) if for_weight and for_input else (1,) if for_weight else (2,) if for_input else ()
+    node = LinearNode(_LABELS[(bias is not None) + 2 * (layout.rank != 2)], edges, function, saved, held)
+    node.is_joint, node.layouts = True, (layout, result._layout)
+    # PyTorch saves views of these, which do not follow their `.data`.
+    if for_input:
+        saved[2].source = None
+    if for_weight and layout.rank != 2:
+        saved[1].source = None
     graph.set_history(result, node)

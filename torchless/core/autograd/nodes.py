@@ -7,26 +7,29 @@ import itertools
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from torchless.core.autograd.handles import Hook, Hooks, RemovableHandle, add_hook
 from torchless.core.tensor import Tensor
 from torchless.core.tensor.layout import Layout
 
-_sequence = itertools.count()
+Place = tuple["Node", int]  # one output of a node
+
+sequence_now = itertools.count().__next__
+"""Gives a number above that of every node so far, and below that of every later one."""
 
 
-def sequence_now() -> int:
-    """Above that of every node so far, and below that of every later one."""
-    return next(_sequence)
-
-
-class Edge(NamedTuple):
+class Edge:
     """Where a gradient goes: to one output of a node. It is first summed and cast to fit `layout`."""
 
-    node: Node
-    output: int
-    layout: Layout
+    __slots__ = ("layout", "node", "output")
+
+    def __init__(self, node: Node, output: int, layout: Layout) -> None:
+        self.node, self.output, self.layout = node, output, layout
+
+    @property
+    def place(self) -> Place:
+        return self.node, self.output
 
 
 class Watchers:
@@ -47,7 +50,7 @@ class Node:
 
     def __init__(self, name: str, edges: Sequence[Edge | None], outputs: int = 1) -> None:
         self.label, self.edges, self.outputs = name, edges, outputs
-        self.sequence: float = next(_sequence)
+        self.sequence: float = sequence_now()
         self.watchers: Watchers | None = None
 
     def apply(self, gradients: list[Tensor | None]) -> Sequence[Any]:
@@ -103,21 +106,22 @@ class Node:
 
 
 class Leaf(Node):
-    was_reached = False  # by a backward pass
+    label, edges, outputs = "torch::autograd::AccumulateGrad", (), 1
 
     def __init__(self, variable: Tensor) -> None:
-        super().__init__("torch::autograd::AccumulateGrad", ())
-        self.variable = variable
+        self.variable, self.sequence, self.watchers = variable, sequence_now(), None
+        self.was_reached = False  # by a backward pass
 
 
-class History:
-    """Of a tensor that requires a gradient. A leaf has no `node`."""
+class History(Edge):
+    """Of a tensor that requires a gradient. It also serves as the edge to that tensor. A leaf has no `node`."""
 
-    __slots__ = ("base_node", "leaf", "node", "output")
+    __slots__ = ("base_node", "leaf")
+    node: Node | None  # type: ignore[assignment]
     renew_view: ClassVar[Callable[[Tensor, Tensor], None]]  # from `view_gradients`, which builds on this module
 
-    def __init__(self, node: Node | None, output: int) -> None:
-        self.node, self.output = node, output
+    def __init__(self, node: Node | None, output: int, layout: Layout) -> None:
+        self.node, self.output, self.layout = node, output, layout
         self.base_node: Node | None = None  # of a view: its base's node when this one was made
         self.leaf: weakref.ref[Leaf] | None = None
 

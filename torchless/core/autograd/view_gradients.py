@@ -19,15 +19,16 @@ def window_of(tensor: Tensor) -> Window:
     return tensor._layout, tensor._offset
 
 
-def record_view(view: Tensor, name: str, *rule: Any) -> None:
-    """`rule` is as `graph.record` takes it. The view's `_base` is set already."""
-    graph.record(view, name, rule)
-    _note_base(view)
+def record_view(view: Tensor, label: str, parent: Tensor, adjoint: Callable[..., Any], saved: tuple[Any, ...]) -> None:
+    """`adjoint(gradient, *saved)` is the parent's gradient, and takes no other tensor. The view has its `_base`."""
+    if view._layout.dtype._kind in "fc":
+        _set_history(view, graph.Rules(label, (graph.edge_to(parent),), adjoint, saved), 0)
 
 
-def _note_base(view: Tensor) -> None:
-    if view._history is not None and view._base is not None and view._base._history is not None:
-        view._history.base_node = view._base._history.node
+def _set_history(view: Tensor, node: graph.Node, output: int) -> None:
+    history = graph.set_history(view, node, output)
+    if view._base is not None and view._base._history is not None:
+        history.base_node = view._base._history.node
 
 
 class _Parts(graph.Node):
@@ -43,13 +44,11 @@ def record_parts(parts: Sequence[Tensor], name: str, parent: Tensor, join: Calla
     """For views that make up their parent. `join(gradients, layouts)` puts their gradients together."""
     node = graph.node_type(name, _Parts)(f"{name}Backward0", parent, parts, join)
     for output, part in enumerate(parts):
-        graph.set_history(part, node, output)
-        _note_base(part)
+        _set_history(part, node, output)
 
 
 def _record_by_strides(view: Tensor, base: Tensor) -> None:
-    with graph.changed(enabled=True):
-        record_view(view, "AsStrided", base, to_parent, window_of(view), window_of(base))
+    record_view(view, graph.label("AsStrided"), base, to_parent, (window_of(view), window_of(base)))
 
 
 graph.History.renew_view = staticmethod(_record_by_strides)

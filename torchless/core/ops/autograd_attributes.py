@@ -89,7 +89,7 @@ def _set_grad(tensor: Tensor, grad: Tensor | None = None) -> None:
 def _tracked(tensor: Tensor, action: str) -> graph.History:
     if not graph.requires_grad(tensor):
         raise RuntimeError(f"cannot {action} on a tensor that doesn't require gradient")
-    return graph.history_of(tensor) or graph.History(None, 0)  # a view that no gradient reaches
+    return graph.history_of(tensor) or graph.History(None, 0, tensor._layout)  # a view that no gradient reaches
 
 
 def _retain_grad(tensor: Tensor) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torchless.core.autograd import graph
 from torchless.core.autograd.forward import TangentOf
+from torchless.core.autograd.graph import Rules, edge_to, mode, set_history
 from torchless.core.dispatch.batching import Batch
 from torchless.core.dispatch.primitive import Primitive, dispatch
 from torchless.core.dispatch.state import active, intercepts
@@ -56,11 +57,54 @@ class NotAnOperand(TypeError):
     """Lets an operator return NotImplemented."""
 
 
-class Formula:
+class _Elementwise:
+    """A function of tensors and numbers, which is specialised for their layouts and types."""
+
+    primitive: Any
+
+    def __init__(self) -> None:
+        self._calls: dict[tuple[Any, ...], Callable[..., Tensor]] = shape_table()
+
+    def __call__(self, *operands: Any) -> Tensor:
+        if active and intercepts(*operands):
+            return dispatch(self.primitive, operands, {})
+        key: tuple[Any, ...] = (dtypes.default,)
+        for each in operands:
+            key += (each._layout if isinstance(each, Tensor) else type(each),)
+        return (self._calls.get(key) or self._remember(key))(*operands)
+
+    def of_one(self, input: Any) -> Tensor:
+        """The same as a call, and quicker."""
+        if active:
+            return self(input)
+        key = dtypes.default, input._layout if isinstance(input, Tensor) else type(input)
+        return (self._calls.get(key) or self._remember(key))(input)
+
+    def of_two(self, input: Any, other: Any) -> Tensor:
+        if active:
+            return self(input, other)
+        first = input._layout if isinstance(input, Tensor) else type(input)
+        key = dtypes.default, first, other._layout if isinstance(other, Tensor) else type(other)
+        return (self._calls.get(key) or self._remember(key))(input, other)
+
+    def for_operands(self, count: int) -> Callable[..., Tensor]:
+        return self.of_one if count == 1 else self.of_two if count == 2 else self.__call__
+
+    def _remember(self, key: tuple[Any, ...]) -> Callable[..., Tensor]:
+        charge()
+        call = self._calls[key] = self._prepare(key[1:])
+        return call
+
+    def _prepare(self, signatures: Sequence[Any]) -> Callable[..., Tensor]:
+        raise NotImplementedError
+
+
+class Formula(_Elementwise):
     """A step, with the dtype of each operand, from which its gradients follow."""
 
     def __init__(self, step: Step, operand_dtypes: Sequence[dtypes.dtype], addends: Sequence[int] = ()) -> None:
         """The result's gradient is also that of the operands at `addends`."""
+        super().__init__()
         self.step, self.operand_dtypes, self.addends = step, operand_dtypes, addends
         self.__name__ = "elementwise_gradient"
         self.aten = ""  # the op that takes the same operands, if there is one
@@ -95,15 +139,10 @@ class Formula:
         step = Step(f"d{wanted}{dtype or ''}({self.step.key})", compute, dtype or all_dtypes[wanted + 2])
         formula = Formula(step, [all_dtypes[position] for position in used])
         formula.aten = self.aten_gradients.get(wanted, "")
-        return formula, used
+        return formula.for_operands(len(used)), used
 
-    def __call__(self, *operands: Any) -> Tensor:
-        if active and intercepts(*operands):
-            return dispatch(self.primitive, operands, {})
-        key = []
-        for operand in operands:
-            key.append(operand._layout if isinstance(operand, Tensor) else type(operand))
-        return _formula_call(self, *key).run(*operands)
+    def _prepare(self, signatures: Sequence[Any]) -> Callable[..., Tensor]:
+        return _formula_call(self, *signatures).run
 
     @functools.cached_property
     def primitive(self) -> Primitive:
@@ -159,6 +198,8 @@ class BoundFormula:
     def __init__(self, formula: Formula, name: str | None, layouts: Sequence[Layout | None], result: Layout) -> None:
         """Without a `name`, autograd is not told."""
         self.formula, self.name, self.result = formula, name, result
+        self.label = graph.label(name) if name and result.dtype._kind in "fc" else None
+        self._backward: dict[int, tuple[Any, list[int], list[int]]] = {}
         self.views = [layout and expanded(layout.plain, result.shape) for layout in layouts]
         bits = tuple(layout.math_bits if layout else 0 for layout in layouts)
         self.step = _applying_bits(formula.step, bits) if any(bits) else formula.step
@@ -227,19 +268,33 @@ class BoundFormula:
         return (operand._storage, view, operand._offset), True
 
     def record(self, result: Tensor, operands: Sequence[Any]) -> None:
-        if self.name is None or self.result.dtype._kind not in "fc" or not graph.mode.enabled:
+        if self.label is None or not mode.enabled:
             return
-        rules, inputs = [], []
-        for position, operand in enumerate(operands):
-            if isinstance(operand, Tensor) and (operand._history is not None or graph.requires_grad(operand)):
-                formula, used = self.formula.gradient(position)
-                rule = [operand, formula]
-                for at in used[1:]:
-                    rule.append(result if at == 1 else operands[at - 2])
-                rules.append(rule)
-                inputs.append(operand)
-        if rules:
-            graph.set_history(result, graph.Rules(self.name, graph.edges_to(inputs), rules, result))
+        edges: tuple[Any, ...] = ()
+        needed = 0
+        for operand in operands[::-1]:  # see `graph.edges_to`
+            needed += needed
+            if isinstance(operand, Tensor) and (
+                operand._history is not None or (operand._base is not None and graph.requires_grad(operand))
+            ):
+                edges, needed = (edge_to(operand), *edges), needed + 1
+        if needed:
+            rules, sources, held = self._backward.get(needed) or self._plan_backward(needed, operands)
+            saved = [*map((result, *operands).__getitem__, sources)] if sources else ()
+            set_history(result, Rules(self.label, edges, rules, saved, held, result))
+
+    def _plan_backward(self, needed: int, operands: Sequence[Any]) -> tuple[Any, list[int], list[int]]:
+        """For the operands whose bits are set: the node's rules, which of (result, *operands) it saves, and where
+        there are tensors among those.
+        """
+        found = [self.formula.gradient(at) for at in range(len(operands)) if needed >> at & 1]
+        sources = [*dict.fromkeys(at - 1 for _, used in found for at in used[1:])]
+        table = tuple(
+            (position, function, tuple(sources.index(at - 1) for at in used[1:]))
+            for position, (function, used) in enumerate(found)
+        )
+        held = [position for position, at in enumerate(sources) if not at or isinstance(operands[at - 1], Tensor)]
+        return self._backward.setdefault(needed, (table if len(table) > 1 else table[0][1], sources, held))
 
     def tangent(self, tangent_of: TangentOf, result: Tensor, operands: Sequence[Any]) -> Any:
         """For real values the Jacobian is diagonal, so the formulas that pull gradients back also push tangents."""
@@ -282,36 +337,16 @@ def _formula_call(formula: Formula, *signatures: Any) -> BoundFormula:
     return BoundFormula(formula, "Gradient", layouts, _result_layout(layouts, formula.step.dtype, device))
 
 
-class Pointwise:
+class Pointwise(_Elementwise):
     """A mapping as a function of tensors and numbers, with its keyword-only options fixed."""
 
     def __init__(self, declaration: Declaration, options: dict[str, Any]) -> None:
+        super().__init__()
         self.declaration, self.options = declaration, options
         code = inspect.unwrap(declaration.function).__code__
         self.parameters = code.co_varnames[: code.co_argcount]
         self.name = self.__name__ = declaration.function.__name__
-        self._calls: dict[tuple[Any, ...], Callable[..., Tensor]] = shape_table()
         self._formulas: dict[tuple[Any, ...], Formula] = {}
-
-    def __call__(self, *operands: Any) -> Tensor:
-        if active and intercepts(*operands):
-            return dispatch(self.primitive, operands, {})
-        key = (dtypes.default, *[each._layout if isinstance(each, Tensor) else type(each) for each in operands])
-        return (self._calls.get(key) or self._remember(key))(*operands)
-
-    def of_one(self, input: Any) -> Tensor:
-        """The same as a call, and quicker."""
-        if active:
-            return self(input)
-        key = dtypes.default, input._layout if isinstance(input, Tensor) else type(input)
-        return (self._calls.get(key) or self._remember(key))(input)
-
-    def of_two(self, input: Any, other: Any) -> Tensor:
-        if active:
-            return self(input, other)
-        first = input._layout if isinstance(input, Tensor) else type(input)
-        key = dtypes.default, first, other._layout if isinstance(other, Tensor) else type(other)
-        return (self._calls.get(key) or self._remember(key))(input, other)
 
     @functools.cached_property
     def primitive(self) -> Primitive:
@@ -348,11 +383,6 @@ class Pointwise:
             if self.parameters[at] not in self.declaration.masks:
                 converted[at] = batch.sample(batch.whole(operands[at]).to(common))
         return _broadcast(function, batch, *converted)
-
-    def _remember(self, key: tuple[Any, ...]) -> Callable[..., Tensor]:
-        charge()
-        call = self._calls[key] = self._prepare(key[1:])
-        return call
 
     def _prepare(self, signatures: Sequence[Any]) -> Callable[..., Tensor]:
         given = {name: each for name, each in zip(self.parameters, signatures, strict=True) if each is not type(None)}

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchless.core.autograd import forward, graph, versions
-from torchless.core.autograd.view_gradients import Patch, record_parts, record_view
+from torchless.core.autograd.view_gradients import Patch, record_parts, record_view, window_of
 from torchless.core.dispatch.primitive import Function, dispatch, inline_primitive, primitive
 from torchless.core.dispatch.state import WrapperStorage, active, intercepts
-from torchless.core.tensor import Tensor, memory_formats, requires_grad, wrap
+from torchless.core.tensor import Tensor, memory_formats, wrap
 from torchless.core.tensor.layout import Layout
+from torchless.core.tensor.thread_state import mode
 
 
 def view_of(parent: Tensor, layout: Layout, offset: int, op: Any, *args: Any) -> Tensor:
@@ -44,14 +45,15 @@ def share_counter(view: Tensor, parent: Tensor) -> None:
 
 def _link(view: Tensor, parent: Tensor) -> bool:
     """Give a view its base, and say whether it needs a history."""
-    share_counter(view, parent)
-    needs_history = requires_grad(parent)
-    if view is parent or (parent._storage.inference and not needs_history and not versions.has_counter(parent)):
+    if active:
+        share_counter(view, parent)
+    storage, base, view._counts_writes = parent._storage, parent._base, parent._counts_writes
+    needs_history = parent._history is not None or (base is not None and base._history is not None)
+    if view is parent or (storage.inference and not needs_history and not versions.has_counter(parent)):
         return False
-    is_recorded = needs_history and graph.mode.enabled
-    is_cut_off = needs_history and (not is_recorded or graph.is_cut_off(parent))
-    view._base = parent if parent._base is None else parent._base
-    view._viewed_at = None if is_cut_off else parent._storage.version
+    is_recorded = needs_history and mode.enabled
+    is_cut_off = needs_history and (not is_recorded or (base is not None and graph.is_cut_off(parent)))
+    view._base, view._viewed_at = parent if base is None else base, None if is_cut_off else storage.version
     return is_recorded
 
 
@@ -61,11 +63,11 @@ def _declare(names: tuple[str, ...], backward: Function, **rules: Any) -> Any:
 
 def view_primitive(*names: str, adjoint: Function, node: str = "", **rules: Any) -> Callable[[Function], Any]:
     """`adjoint(gradient, parent's layout, *args)` is the parent's gradient."""
-    node = node or names[0].partition(".")[0]
+    label = graph.label(node or names[0].partition(".")[0])
 
     def backward(view: Tensor, parent: Tensor, *args: Any) -> None:
         if _link(view, parent):
-            record_view(view, node, parent, adjoint, parent._layout, *args)
+            record_view(view, label, parent, adjoint, (parent._layout, *args))
 
     return _declare(names, backward, **rules)
 
@@ -75,7 +77,7 @@ def strided_primitive(name: str, adjoint: Function, **rules: Any) -> Callable[[F
 
     def backward(view: Tensor, parent: Tensor, *args: Any) -> None:
         if _link(view, parent):
-            record_view(view, name, parent, adjoint, (view._layout, view._offset), (parent._layout, parent._offset))
+            record_view(view, graph.label(name), parent, adjoint, (window_of(view), window_of(parent)))
 
     return _declare((name,), backward, **rules)
 
@@ -102,7 +104,7 @@ def subset_primitive(name: str, **rules: Any) -> Callable[[Function], Any]:
             return whole
 
         def adjoint(gradient: Tensor, parent: Layout, *args: Any) -> Any:
-            if graph.mode.enabled or active:
+            if mode.enabled or active:
                 return in_zeros(gradient, parent.shape, *args)
             layout = memory_formats.like(parent, parent.dtype, parent.device)
             return Patch(gradient, lambda total: view(total, *args), layout)
