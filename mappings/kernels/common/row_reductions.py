@@ -6,6 +6,7 @@ from tinygrad import UOp, dtypes
 
 from torchless.mappings.elementwise.elementary import exp, log
 from torchless.mappings.kernels.common.reduce_loops import attains, reversed_order
+from torchless.mappings.language.declare import pointwise
 from torchless.mappings.language.fusable import interleaving
 from torchless.mappings.language.kernel import Array, Kernel
 
@@ -33,3 +34,8 @@ def logsumexp(k: Kernel, out: Array, source: Array) -> None:
         top = k.fold("max", dtype, width, lambda at: source[*row, at])
         top = k.settle((top.abs() < math.inf).where(top, 0))
         out[row] = log(k.fold("sum", dtype, width, lambda at: exp(source[*row, at] - top))) + top
+
+
+@pointwise(kinds="f")
+def logsumexp_backward(gradient: UOp, input: UOp, result: UOp) -> UOp:
+    return gradient * exp(input - result)

@@ -15,8 +15,9 @@ from torchless.core.autograd.view_gradients import Patch
 from torchless.core.dispatch import state
 from torchless.core.dispatch.batching import Batch, Batched
 from torchless.core.dispatch.operators import aten_overloads
-from torchless.core.dispatch.state import active
+from torchless.core.dispatch.state import active, diverted
 from torchless.core.lazy import observing
+from torchless.core.lazy.generating import filled
 from torchless.core.tensor import Tensor, devices, dtypes, math_bits, memory_formats, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, packed
 from torchless.core.tensor.thread_state import mode
@@ -225,16 +226,13 @@ class Pass:
             gradient = _fit(gradient, layout)
         if total is None:
             totals[output] = gradient
-            return
-        totals[output] = sparse_gradients.total(total, gradient) if self._given_sparse else total + gradient
-        if self._patched:
-            self._patched.discard((node, output))
+        else:
+            totals[output] = sparse_gradients.total(total, gradient) if self._given_sparse else total + gradient
 
     def _visit(self, node: Node) -> None:
         self.node, gradients, is_leaf = node, self._totals.pop(node), type(node) is Leaf
-        if is_leaf or node.watchers or node in self._doubtful:
-            if (gradients := self._before(node, gradients)) is None:  # type: ignore[assignment]
-                return
+        if (is_leaf or node.watchers or node in self._doubtful) and not self._prepare(node, gradients):
+            return
         if is_leaf:
             results: Sequence[Any] = self._finish_leaf(node.variable, gradients)  # type: ignore[attr-defined]
             if not node.watchers:
@@ -251,18 +249,17 @@ class Pass:
         if not self.retain_graph:
             node.release()
 
-    def _before(self, node: Node, gradients: list[Any]) -> list[Any] | None:
-        """Run the hooks and capture the gradients. Returns None if the node itself is not to run."""
+    def _prepare(self, node: Any, gradients: list[Any]) -> bool:
+        """Pass the gradients through the hooks, and capture them. Returns whether the node itself is to run."""
         is_doubtful = node in self._doubtful
-        if node.watchers or is_doubtful or graph.attached(node.variable).hooks:  # type: ignore[attr-defined]
+        if node.watchers or is_doubtful or graph.attached(node.variable).hooks:
             self._show_to_tensors(node, gradients)
-        if is_doubtful and (self.captures or node.edges) and not node.leads_to(self.wanted):  # type: ignore[arg-type]
-            return None
+        if is_doubtful and (self.captures or node.edges) and not node.leads_to(self.wanted):
+            return False
         if node.watchers:
-            gradients = _through_node_hooks(gradients, node.watchers.before)
-            if all(gradient is None for gradient in gradients):
-                return None
-        return gradients
+            gradients[:] = _through_node_hooks(gradients, node.watchers.before)
+            return any(gradient is not None for gradient in gradients)
+        return True
 
     def _show_to_tensors(self, node: Node, gradients: list[Any]) -> None:
         for output in range(len(gradients)):
@@ -316,10 +313,13 @@ def _roots(tensors: Any, gradients: Any) -> list[tuple[Edge, Tensor]]:
         if (edge := graph.edge_to(tensor)) is None:
             raise RuntimeError(f"element {position} of tensors does not require grad and does not have a grad_fn")
         if gradient is None:
-            if tensor.numel() != 1 or tensor.dtype.is_complex:
-                kind = "real scalar" if tensor.dtype.is_complex else "scalar"
+            if (layout := tensor._layout).numel != 1 or layout.dtype.is_complex:
+                kind = "real scalar" if layout.dtype.is_complex else "scalar"
                 raise RuntimeError(f"grad can be implicitly created only for {kind} outputs")
-            gradient = aten_overloads("ones_like")[0](tensor) if active else tensor.new_ones(tensor.shape)
+            if diverted or type(tensor) is not Tensor:
+                gradient = aten_overloads("ones_like")[0](tensor) if active else tensor.new_ones(layout.shape)
+            else:
+                gradient = filled(1, packed(layout.shape, layout.dtype, layout.device))
         elif not isinstance(gradient, Tensor):
             raise TypeError(f"gradients can be either Tensors or None, but got {type(gradient).__name__}")
         elif gradient.shape != tensor.shape or gradient.dtype.is_complex != tensor.dtype.is_complex:

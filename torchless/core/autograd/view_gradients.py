@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchless.core.autograd import graph
 from torchless.core.dispatch.operators import aten_overloads
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.lazy import fusion
-from torchless.core.tensor import Tensor, math_bits
+from torchless.core.lazy.generating import filled
+from torchless.core.tensor import Tensor, math_bits, uninitialised
 from torchless.core.tensor.layout import Layout, strided
 
 Window = tuple[Layout, int]  # a layout and an offset
@@ -89,21 +90,22 @@ def record_write(target: Tensor, source: Any) -> None:
     graph.record(base, "CopySlices", (base, to_old_base), (source, to_parent, outer, inner))
 
 
-class Patch(NamedTuple):
-    """A gradient that is zero outside one view. Those of a tensor's slices are summed into one buffer."""
+class Patch:
+    """A gradient that is zero outside some elements. Those of a tensor's slices are summed into one buffer."""
 
-    values: Tensor
-    view: Callable[[Tensor], Tensor]
-    whole: Layout
-    is_sparse: bool = False
+    __slots__ = ("add_to", "whole")
+    is_sparse = False
+
+    def __init__(self, whole: Layout, add_to: Callable[[Tensor], object]) -> None:
+        self.whole, self.add_to = whole, add_to
 
     def added_to(self, total: Tensor | None, may_overwrite: bool) -> Tensor:
         if total is None:
-            total = self.values.new_empty_strided(self.whole.shape, self.whole.strides).zero_()
+            total = filled(0, self.whole)
         elif not may_overwrite:
             total = total.to_dense() if total.is_sparse else total
-            total = total.new_empty_strided(self.whole.shape, self.whole.strides).copy_(total)
-        self.view(total).add_(self.values)
+            total = uninitialised(self.whole).copy_(total)
+        self.add_to(total)
         return total
 
 

@@ -12,7 +12,7 @@ from torchless.core.dispatch import operators, state
 from torchless.core.dispatch.operators import OpOverload, OpOverloadPacket
 from torchless.core.dispatch.schema import Arguments, Schema
 from torchless.core.dispatch.state import WrapperStorage, active, intercepts, tensors_in, thread
-from torchless.core.tensor import Tensor, math_bits, tracking
+from torchless.core.tensor import Tensor, math_bits, requires_grad, tracking
 from torchless.core.tensor.thread_state import mode
 
 Function = Callable[..., Any]
@@ -100,14 +100,23 @@ def primitive(*names: str, composed: bool = False, **rules: Any) -> Callable[[Fu
                 args, kwargs = _resolved(args, kwargs)
             if active and (intercepts(*args, *kwargs.values()) or (record.random and _level_for_random())):
                 return dispatch(record, *by_position(args, kwargs))
-            if not mode.enabled or not tracking(*args, *kwargs.values()) or (composed and record.backward is None):
+            for operand in (*args, *kwargs.values()) if kwargs else args:  # `tracking`, spelled out
+                if isinstance(operand, Tensor) and operand._storage.tracked and requires_grad(operand):
+                    break
+            else:
+                return kernel(*args, **kwargs) if kwargs else kernel(*args)
+            if not mode.enabled or (composed and record.backward is None):
                 return kernel(*args, **kwargs)
             mode.enabled = False
             try:
                 result = kernel(*args, **kwargs)
             finally:
                 mode.enabled = True
-            return recorded(record, result, *by_position(args, kwargs))
+            return (
+                recorded(record, result, *by_position(args, kwargs))
+                if kwargs
+                else recorded(record, result, args, kwargs)
+            )
 
         record = inline_primitive(*names, decomposition=kernel if composed else None, **rules)(call).primitive
         return call
@@ -132,7 +141,7 @@ def _resolved(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
 
 def recorded(record: Primitive, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if record.backward is not None:
-        for tensor in () if record.aliases else tensors_in((result,)):
+        for tensor in () if record.aliases else (result,) if type(result) is Tensor else tensors_in((result,)):
             tensor._base = None  # a write to it concerns no temporary that it may be a view of
         record.backward(result, *args, **kwargs)
     return result

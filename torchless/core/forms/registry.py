@@ -251,6 +251,8 @@ OpOverload.run = _run_overload
 def _derive(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     if getattr(function, "__name__", "").endswith("_"):
         return function
+    if name in _BINARY and name not in AUGMENTED:
+        function = getattr(function, "of_operands", function)  # the same without options, and quicker
     if name in _REFLECTED:
         return lambda self, other: function(other, self)
     if name in AUGMENTED or (name.endswith("_") and not name.endswith("__")):

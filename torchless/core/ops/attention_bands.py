@@ -9,9 +9,9 @@ from typing import Any
 
 from torchless.core.autograd.graph import differentiating
 from torchless.core.forms.registry import OPS
+from torchless.core.lazy.generating import positions
 from torchless.core.ops.products import product
 from torchless.core.ops.softmax import row_softmax
-from torchless.core.primitives.pointwise import positions
 from torchless.core.routes.attention import Lengths, Settings
 from torchless.core.routes.matmul import operand_dtype
 from torchless.core.tensor import Tensor, dtypes

@@ -11,9 +11,10 @@ from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.forms.registry import op, op_family
 from torchless.core.lazy import fusion
+from torchless.core.lazy.generating import filled
 from torchless.core.primitives import writing
 from torchless.core.primitives.factories import finished
-from torchless.core.primitives.pointwise import converter, copied, filled
+from torchless.core.primitives.pointwise import converter, copied
 from torchless.core.primitives.transfer import moved
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
 from torchless.core.tensor.layout import packed

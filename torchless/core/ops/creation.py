@@ -10,10 +10,10 @@ import numpy as np
 
 from torchless.core.dispatch.batching import in_batches_of
 from torchless.core.forms.registry import op
+from torchless.core.lazy.generating import filled, positions
 from torchless.core.ops.interop import from_numpy, frombuffer, numpy_dtype
 from torchless.core.primitives import sharing
 from torchless.core.primitives.factories import Maker, factory, finished, like_factory, sized
-from torchless.core.primitives.pointwise import filled, positions
 from torchless.core.primitives.transfer import from_array
 from torchless.core.primitives.untyped_storage import UntypedStorage
 from torchless.core.tensor import Tensor, devices, dtypes, limits, uninitialised

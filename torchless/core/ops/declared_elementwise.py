@@ -22,7 +22,7 @@ def _front(declaration: Declaration) -> Callable[..., Tensor]:
     mapping = declaration.function
     code = inspect.unwrap(mapping).__code__
     function = elementwise(mapping)
-    plain: Any = {1: function.of_one, 2: function.of_two}.get(code.co_argcount, function)
+    plain: Any = function.for_operands(code.co_argcount)
 
     @functools.cache
     def arranged(count: int, *names: str) -> tuple[list[Any], list[int], dict[str, int]]:
@@ -41,6 +41,7 @@ def _front(declaration: Declaration) -> Callable[..., Tensor]:
         chosen = elementwise(mapping, **{name: given[at] for name, at in options.items()}) if options else plain
         return chosen(*map(given.__getitem__, operands))
 
+    vars(front).update(of_operands=plain)
     front.__doc__ = mapping.__doc__
     return autocast(gpu=declaration.gpu_cast)(front)
 

@@ -111,6 +111,8 @@ def true_divide(input: Tensor, other: Any) -> Tensor:
     return _divide(input, other)
 
 
+vars(mul)["of_operands"], vars(true_divide)["of_operands"] = _mul, _divide
+
 # To round as PyTorch does, these keep the number on the right, and `number / tensor` goes through the reciprocal.
 op("Tensor.__rmul__")(lambda number, tensor: _mul(tensor, number))
 

@@ -17,9 +17,11 @@ from torchless.core.tensor.limits import finfo, require_fit
 from torchless.mappings.elementwise import choosing, comparison
 from torchless.mappings.language.declare import everywhere
 
-_where, _masked_fill = elementwise(choosing.where), elementwise(choosing.masked_fill)
-_clamp, _clamp_min, _clamp_max = map(elementwise, (choosing.clamp, choosing.clamp_min, choosing.clamp_max))
-_equal = elementwise(comparison.eq).__call__
+_where, _masked_fill, _clamp = (
+    elementwise(each).of_three for each in (choosing.where, choosing.masked_fill, choosing.clamp)
+)
+_clamp_min, _clamp_max = (elementwise(each).of_two for each in (choosing.clamp_min, choosing.clamp_max))
+_equal = elementwise(comparison.eq).of_two
 
 
 @op("Tensor.__eq__")

@@ -12,10 +12,10 @@ from torchless.core.dispatch.primitive import primitive
 from torchless.core.dispatch.traits import autocast, traits
 from torchless.core.forms.registry import OPS, op
 from torchless.core.host import on_cpu
+from torchless.core.lazy.generating import positions
 from torchless.core.ops.solving import require_system, solve_triangular
 from torchless.core.primitives import return_types
 from torchless.core.primitives.checks import forbid, require_same_dtype
-from torchless.core.primitives.pointwise import positions
 from torchless.core.routes import factoring, lapack
 from torchless.core.routes.linear_algebra import (
     are_plain,

@@ -8,7 +8,8 @@ from typing import Any
 
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import OPS, op, op_family
-from torchless.core.primitives.pointwise import in_order, positions
+from torchless.core.lazy.generating import positions
+from torchless.core.primitives.pointwise import in_order
 from torchless.core.routes import fourier
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
 from torchless.core.tensor.layout import wrap_dims

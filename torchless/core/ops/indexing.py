@@ -13,9 +13,10 @@ from torchless.core.dispatch.state import active
 from torchless.core.dispatch.traits import traits
 from torchless.core.forms.registry import OPS, op
 from torchless.core.lazy.blocking import distinct_values
+from torchless.core.lazy.generating import filled
 from torchless.core.primitives import lookups, selection, writing
 from torchless.core.primitives.checks import require_same_dtype
-from torchless.core.primitives.pointwise import copied, filled
+from torchless.core.primitives.pointwise import copied
 from torchless.core.primitives.selection import Selection, number_like
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, strides
 from torchless.core.tensor.layout import Layout, broadcast_shapes, packed, wrap_dim

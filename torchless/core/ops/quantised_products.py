@@ -7,9 +7,9 @@ from typing import Any
 from torchless.core.autograd.graph import tracking
 from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import op
+from torchless.core.lazy.generating import positions
 from torchless.core.ops.joining import cat
 from torchless.core.ops.products import product
-from torchless.core.primitives.pointwise import positions
 from torchless.core.routes.matmul import operand_dtype, scaled_route, special_route
 from torchless.core.tensor import Tensor, devices, dtypes
 from torchless.errors import UnsupportedError

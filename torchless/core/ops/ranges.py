@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from torchless.core.forms.registry import op
+from torchless.core.lazy.generating import filled, generated
 from torchless.core.ops.creation import checked_number
 from torchless.core.primitives.factories import factory
-from torchless.core.primitives.pointwise import filled, generated
 from torchless.core.tensor import Tensor, devices, dtypes
 from torchless.core.tensor.layout import packed
 from torchless.core.tensor.storage import Number, Step

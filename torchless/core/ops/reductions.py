@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from torchless.core.autograd import forward
-from torchless.core.autograd.graph import record
+from torchless.core.autograd.graph import mode, record
 from torchless.core.dispatch.batching import along_dim, over_dims
 from torchless.core.dispatch.primitive import primitive
 from torchless.core.dispatch.state import active
@@ -14,12 +14,22 @@ from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op, op_family
 from torchless.core.ops.scans import accumulated, product_before, scanned
 from torchless.core.ops.views import unsafe_view
-from torchless.core.primitives.pointwise import unstored
-from torchless.core.primitives.reducing import LONGEST_PLAIN_SUM, by_rows, count_over, kept_shape, reduced, reduced_dims
-from torchless.core.tensor import Tensor, devices, dtypes, memory_formats
-from torchless.core.tensor.layout import Shape, sizes_of
+from torchless.core.primitives.pointwise import elementwise, unstored
+from torchless.core.primitives.reducing import (
+    LONGEST_PLAIN_SUM,
+    as_kept,
+    by_rows,
+    count_over,
+    kept_shape,
+    reduced,
+    reduced_dims,
+)
+from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, wrap
+from torchless.core.tensor.layout import Shape, expanded, sizes_of
 from torchless.core.tensor.shape_caches import shape_cache
 from torchless.mappings.kernels.common import row_reductions
+
+_times_softmax = elementwise(row_reductions.logsumexp_backward).of_three
 
 
 def _total_in_aten(input: Tensor, dims: Shape, dtype: dtypes.dtype, keepdim: bool, divisor: float | None = None) -> Any:
@@ -43,7 +53,10 @@ def _record_total(result: Tensor, input: Tensor, dims: Shape, dtype: Any, keepdi
 
 def _broadcast(gradient: Tensor, shape: Shape, dims: Shape, divisor: float | None) -> Tensor:
     gradient = gradient if divisor is None else gradient / divisor
-    return (gradient.reshape(kept_shape(shape, dims)) if 0 < gradient.ndim < len(shape) else gradient).expand(shape)
+    gradient = as_kept(gradient, shape, dims) if 0 < gradient._layout.rank < len(shape) else gradient
+    if active or mode.enabled:
+        return gradient.expand(shape)
+    return wrap(gradient._storage, expanded(gradient._layout, shape), gradient._offset)
 
 
 @op("sum")
@@ -188,11 +201,14 @@ def _logsumexp(source: Tensor, dims: Shape, keepdim: bool) -> Tensor:
 
 @_logsumexp.backward
 def _record_logsumexp(result: Tensor, input: Tensor, dims: Shape, keepdim: bool) -> None:
-    record(result, "Logsumexp", (input, _logsumexp_gradient, input, result, kept_shape(input.shape, dims)))
+    record(result, "Logsumexp", (input, _logsumexp_gradient, input, result, dims))
 
 
-def _logsumexp_gradient(gradient: Tensor, input: Tensor, result: Tensor, kept: Shape) -> Tensor:
-    return gradient.reshape(kept) * (input - result.reshape(kept)).exp().conj()
+def _logsumexp_gradient(gradient: Tensor, input: Tensor, result: Tensor, dims: Shape) -> Tensor:
+    gradient, result = as_kept(gradient, shape := input._layout.shape, dims), as_kept(result, shape, dims)
+    if active or input._layout.dtype.is_complex:
+        return gradient * (input - result).exp().conj()
+    return _times_softmax(gradient, input, result)
 
 
 @op("trace")

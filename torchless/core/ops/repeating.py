@@ -13,13 +13,14 @@ from torchless.core.dispatch.batching import over_dims, with_room_for
 from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import op, op_family
 from torchless.core.lazy import fusion
+from torchless.core.lazy.generating import filled, positions
 from torchless.core.lazy.launch import start
 from torchless.core.ops.joining import cat
 from torchless.core.ops.views import copied_as
 from torchless.core.primitives import selection
 from torchless.core.primitives.ordering import insertion_points
 from torchless.core.primitives.padding import rolled
-from torchless.core.primitives.pointwise import elementwise, filled, positions
+from torchless.core.primitives.pointwise import elementwise
 from torchless.core.primitives.transfer import from_array
 from torchless.core.tensor import Tensor, devices, dtypes, memory_formats, uninitialised
 from torchless.core.tensor.layout import Layout, Shape, merge_dims, packed, sizes_of, strided, wrap_dim, wrap_dims

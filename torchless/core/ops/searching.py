@@ -9,12 +9,13 @@ from typing import Any
 from torchless.core.dispatch.state import active
 from torchless.core.forms.registry import op
 from torchless.core.lazy import fusion
+from torchless.core.lazy.generating import filled, positions
 from torchless.core.ops.elementwise import common_dtype
 from torchless.core.ops.joining import cat
 from torchless.core.ops.ranges import linspace
 from torchless.core.primitives import return_types
 from torchless.core.primitives.ordering import insertion_points, sorted_order
-from torchless.core.primitives.pointwise import elementwise, filled, positions, unstored
+from torchless.core.primitives.pointwise import elementwise, unstored
 from torchless.core.tensor import Tensor, devices, dtypes, empty
 from torchless.core.tensor.layout import packed
 from torchless.mappings.elementwise import rounding

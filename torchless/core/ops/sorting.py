@@ -11,9 +11,10 @@ from torchless.core.dispatch.batching import all_samples
 from torchless.core.dispatch.primitive import primitive
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op, op_family
+from torchless.core.lazy.generating import filled
 from torchless.core.primitives import return_types
 from torchless.core.primitives.ordering import insertion_points, sorted_order
-from torchless.core.primitives.pointwise import copied, filled
+from torchless.core.primitives.pointwise import copied
 from torchless.core.tensor import Tensor, dtypes, memory_formats
 from torchless.core.tensor.layout import packed, wrap_dim
 

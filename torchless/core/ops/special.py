@@ -11,9 +11,10 @@ from torchless.core.dispatch.batching import over_leading_dims
 from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import op, op_family
 from torchless.core.lazy import fusion
+from torchless.core.lazy.generating import filled
 from torchless.core.ops.elementwise import common_dtype, require_tensors
 from torchless.core.primitives import return_types
-from torchless.core.primitives.pointwise import elementwise, filled
+from torchless.core.primitives.pointwise import elementwise
 from torchless.core.tensor import Tensor, devices, dtypes, uninitialised
 from torchless.core.tensor.layout import broadcast_shapes, packed, result_order
 from torchless.mappings.elementwise import gamma, representation

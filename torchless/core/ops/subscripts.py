@@ -15,9 +15,9 @@ from torchless.core.dispatch.operators import implements
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
+from torchless.core.lazy.generating import filled
 from torchless.core.ops.views import alias, select, select_layout, sliced, unsqueeze
 from torchless.core.primitives import selection, writing
-from torchless.core.primitives.pointwise import filled
 from torchless.core.primitives.selection import Selection
 from torchless.core.primitives.transfer import from_array
 from torchless.core.primitives.viewing import view_of

@@ -14,6 +14,7 @@ from torchless.core.forms.registry import OPS, op
 from torchless.core.primitives.pointwise import copied
 from torchless.core.primitives.viewing import (
     parts_primitive,
+    reshaped_gradient,
     share_counter,
     strided_primitive,
     subset_primitive,
@@ -35,7 +36,7 @@ def of_wholes(call: Function, batch: Batch, input: Tensor, *args: Any) -> Tensor
 
 
 def _reshaped_back(gradient: Tensor, parent: Layout, *args: Any) -> Tensor:
-    return reshape(gradient, parent.shape)
+    return reshape(gradient, parent.shape) if active else reshaped_gradient(gradient, parent.shape)
 
 
 def _view_each(call: Function, batch: Batch, input: Tensor, shape: Any) -> Tensor:
@@ -186,7 +187,9 @@ def expand(input: Tensor, *sizes: Any, size: Any = None, implicit: bool = False)
 @op("unsqueeze")
 @view_primitive(
     "unsqueeze",
-    adjoint=lambda gradient, _, dim: squeeze(gradient, dim),
+    adjoint=lambda gradient, parent, dim: (
+        squeeze(gradient, dim) if active else reshaped_gradient(gradient, parent.shape)
+    ),
     batching=lambda call, batch, input, dim: call(batch.whole(input), shifted(dim, input, added=1)),
 )
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
@@ -199,6 +202,8 @@ def _squeezed_dims(shape: Shape, dims: Any = None) -> list[int]:
 
 
 def _unsqueezed_back(gradient: Tensor, parent: Layout, dims: Any = None) -> Tensor:
+    if not active:
+        return reshaped_gradient(gradient, parent.shape)
     return functools.reduce(unsqueeze, _squeezed_dims(parent.shape, dims), gradient)
 
 

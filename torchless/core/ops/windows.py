@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchless.core.forms.registry import OPS, op
-from torchless.core.primitives.pointwise import positions
+from torchless.core.lazy.generating import positions
 from torchless.core.tensor import Tensor, dtypes
 
 

@@ -37,6 +37,12 @@ def function(
             record(result, (input, other))
         return result
 
+    def three_tensors(first: Tensor, second: Tensor, third: Tensor) -> Tensor:
+        start(plan, result := allocated(layout), first, second, third)
+        if first._storage.tracked or second._storage.tracked or third._storage.tracked:
+            record(result, (first, second, third))
+        return result
+
     def any_operands(*operands: Any) -> Tensor:
         values, tracked = list(operands), False
         for at, convert in enumerate(numbers):
@@ -52,4 +58,6 @@ def function(
 
     if len(numbers) == 2 and numbers[1] and not numbers[0]:
         return tensor_and_number
-    return any_operands if any(numbers) or len(numbers) > 2 else (one_tensor, two_tensors)[len(numbers) - 1]
+    return (
+        any_operands if any(numbers) or len(numbers) > 3 else (one_tensor, two_tensors, three_tensors)[len(numbers) - 1]
+    )

@@ -34,6 +34,7 @@ class Record:
                 self._block = fusion.expose(self.storage)
                 self.storage.backend.memory.disown(self._block)  # it is none of the program's memory
                 self._values = (self._block.array[:24] if self._on_cpu else np.empty(24, np.uint8)).view(np.int64)
+                self._flag = self._values.data  # quicker to read
                 self._clear()
 
     def _clear(self) -> None:
@@ -51,7 +52,7 @@ class Record:
             observer.check(_CheckAgain(None if self._on_cpu else self, error, message), self._on_cpu)
         if not self._on_cpu:
             self._unread = True
-        elif self._values[0]:
+        elif self._flag[0]:
             observing.refuse("meets an index that is out of range")
             raise error(self._take_message(message))
 

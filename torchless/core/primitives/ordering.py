@@ -11,7 +11,8 @@ import numpy as np
 from torchless.core.dispatch.batching import Batch, over_leading_dims
 from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.lazy import fusion, observing
-from torchless.core.primitives.pointwise import elementwise, positions
+from torchless.core.lazy.generating import positions
+from torchless.core.primitives.pointwise import elementwise
 from torchless.core.primitives.selection import stored
 from torchless.core.primitives.transfer import as_array, from_array
 from torchless.core.tensor import Tensor, devices, dtypes, empty, strides

@@ -10,7 +10,8 @@ from torchless.core.autograd.graph import record
 from torchless.core.dispatch.batching import over_dims, over_leading_dims
 from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.lazy import fusion
-from torchless.core.primitives.pointwise import copied, filled, number_for
+from torchless.core.lazy.generating import filled, number_for
+from torchless.core.primitives.pointwise import copied
 from torchless.core.tensor import Tensor, memory_formats, strides, uninitialised, viewed
 from torchless.core.tensor.layout import Layout, Shape
 from torchless.core.tensor.shape_caches import shape_cache

@@ -16,17 +16,16 @@ from torchless.core.dispatch.primitive import Primitive, dispatch
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.lazy import fusion, reordering
 from torchless.core.lazy.compiler_trials import make_plan
-from torchless.core.lazy.launch import start
+from torchless.core.lazy.generating import NUMBER_TYPES, generated
 from torchless.core.lazy.plans import computes
 from torchless.core.primitives import direct
-from torchless.core.tensor import Tensor, allocated, deferred, devices, dtypes, math_bits, memory_formats
+from torchless.core.tensor import Tensor, deferred, devices, dtypes, math_bits, memory_formats
 from torchless.core.tensor.layout import Layout, broadcast_shapes, expanded, packed, result_order
 from torchless.core.tensor.shape_caches import charge, shape_cache, shape_table
 from torchless.core.tensor.storage import Number, Pending, Step, View, conversion_step
 from torchless.engine import signals
 from torchless.engine.codegen import gradient
 from torchless.engine.codegen.builder import Builder
-from torchless.engine.runtime.device import Launch
 from torchless.mappings.kernels.common.copy_loops import store
 from torchless.mappings.language.declare import COMPLEX_FORMS, DECLARATIONS, OWN_GRADIENTS, Declaration
 from torchless.mappings.language.formats import placeholder
@@ -36,21 +35,7 @@ DEFER_FROM = os.environ.get("TORCHLESS_FUSE_FROM")
 """Takes the place of each device's `fuses_from`."""
 
 
-def _integer(number: Any) -> int:
-    """As a signed 64-bit argument, which also carries the upper half of uint64."""
-    whole = int(number)
-    if -(1 << 63) <= whole < 1 << 63:
-        return whole
-    if not 0 <= whole < 1 << 64:
-        raise OverflowError("int too big to convert")
-    return whole - (1 << 64)
-
-
-_NUMBER_TYPES: dict[str, Callable[[Any], Any]] = {"b": bool, "i": _integer, "f": float, "c": complex}
-
-
 _new_tuple = tuple.__new__
-_FILLED_AT_ONCE = 1 << 10  # values
 
 
 class NotAnOperand(TypeError):
@@ -87,8 +72,19 @@ class _Elementwise:
         key = dtypes.default, first, other._layout if isinstance(other, Tensor) else type(other)
         return (self._calls.get(key) or self._remember(key))(input, other)
 
+    def of_three(self, first: Any, second: Any, third: Any) -> Tensor:
+        if active:
+            return self(first, second, third)
+        key = (
+            dtypes.default,
+            first._layout if isinstance(first, Tensor) else type(first),
+            second._layout if isinstance(second, Tensor) else type(second),
+            third._layout if isinstance(third, Tensor) else type(third),
+        )
+        return (self._calls.get(key) or self._remember(key))(first, second, third)
+
     def for_operands(self, count: int) -> Callable[..., Tensor]:
-        return self.of_one if count == 1 else self.of_two if count == 2 else self.__call__
+        return {1: self.of_one, 2: self.of_two, 3: self.of_three}.get(count, self.__call__)  # type: ignore[return-value]
 
     def _remember(self, key: tuple[Any, ...]) -> Callable[..., Tensor]:
         charge()
@@ -206,7 +202,7 @@ class BoundFormula:
         is_reordered = result.contiguous and any(map(reordering.is_channels_last, filter(None, self.views)))
         self.order = reordering.CHANNELS_LAST if is_reordered else None
         self.largest_kept = 8 * max(result.nbytes, 1 << 20)  # a small view must not keep a large storage alive
-        self.number_types = [_NUMBER_TYPES[dtype._kind] for dtype in formula.operand_dtypes]
+        self.number_types = [NUMBER_TYPES[dtype._kind] for dtype in formula.operand_dtypes]
         # A step that the GPU cannot compute is not deferred: its reader's kernel would have to move to the CPU too.
         self.immediate = result.backend is not None and (
             result.numel < int(DEFER_FROM or result.backend.fuses_from)
@@ -575,44 +571,3 @@ def _copied_by_primitives(source: Tensor, layout: Layout) -> Tensor:
 def _snapshot(layout: Layout) -> Callable[..., Tensor]:
     copy = packed(layout.shape, layout.dtype, layout.device)
     return BoundFormula(conversion(layout.dtype, layout.dtype), None, [layout], copy).direct()
-
-
-def number_for(value: Any, dtype: dtypes.dtype) -> Number:
-    """As a kernel takes it, to store it in that dtype."""
-    carrier = dtypes.opmath(dtype)
-    value = value.real if isinstance(value, complex) and not carrier.is_complex else value
-    return _new_tuple(Number, (_NUMBER_TYPES[carrier._kind](value), carrier))
-
-
-def filled(value: Any, layout: Layout) -> Tensor:
-    """A new dense tensor that holds one number. Unless it is small, it takes no memory until it is written or read
-    whole.
-    """
-    number, (step, plan) = number_for(value, layout.dtype), _filling(layout)
-    if plan is None or fusion.observers:
-        return generated(layout, step, number)
-    start(plan, result := allocated(layout), number.value)
-    return result
-
-
-@shape_cache
-def _filling(layout: Layout) -> tuple[Step, Launch | None]:
-    """The step, and a plan if running it at once costs less than deferring it."""
-    carrier = dtypes.opmath(layout.dtype)
-    step = conversion(carrier, layout.dtype).step
-    is_small = layout.device is devices.CPU and 0 < layout.numel <= _FILLED_AT_ONCE and not carrier.is_complex
-    return step, fusion.generating_plan(step, layout, carrier) if is_small else None
-
-
-def positions(count: int, device: devices.device) -> Tensor:
-    """0, 1, 2 ... as int64. Like `filled`, it costs nothing inside another kernel."""
-    layout = packed((count,), dtypes.int64, device)
-    return generated(layout, conversion(dtypes.int64, dtypes.int64).step, (None, layout, 0))
-
-
-def generated(layout: Layout, step: Step, *sources: Any) -> Tensor:
-    """A new tensor whose `step` is pending."""
-    result = deferred(layout)
-    if layout.backend is not None and layout.numel:
-        fusion.defer(result._storage, Pending(step, layout, [*sources]))
-    return result

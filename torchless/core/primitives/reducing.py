@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torchless.core.lazy import fusion
-from torchless.core.lazy.launch import start
-from torchless.core.primitives.pointwise import filled, positions
+from torchless.core.lazy.generating import filled, positions
+from torchless.core.lazy.launch import start, start_unary, start_with_number
+from torchless.core.primitives.viewing import reshaped_gradient
 from torchless.core.tensor import Tensor, allocated, devices, dtypes, empty, uninitialised, viewed, wrap
 from torchless.core.tensor.layout import Layout, Shape, packed, strided, wrap_dims
 from torchless.core.tensor.shape_caches import shape_cache
@@ -36,8 +37,14 @@ def count_over(input: Tensor, dims: Shape) -> int:
     return math.prod(map(input._layout.shape.__getitem__, dims))
 
 
+@shape_cache
 def kept_shape(shape: Shape, dims: Shape) -> Shape:
     return tuple(1 if dim in dims else size for dim, size in enumerate(shape))
+
+
+def as_kept(reduced: Tensor, shape: Shape, dims: Shape) -> Tensor:
+    """For a backward rule: a result or its gradient, so that it broadcasts with the input, which has `shape`."""
+    return reshaped_gradient(reduced, kept_shape(shape, dims))
 
 
 def positions_along(input: Tensor, dim: int) -> Tensor:
@@ -91,15 +98,17 @@ def reduced(
     kind: str, input: Tensor, dims: Shape, dtype: dtypes.dtype, keepdim: bool = True, divisor: float | None = None
 ) -> Tensor:
     """`sum`, `product`, `max` or `min` over wrapped `dims`. A sum may have a `divisor`. Autograd is not told."""
+    if input._storage.block and (known := _at_once(kind, input._layout, dims, dtype, keepdim, divisor is not None)):
+        out = allocated(known[1])
+        start_unary(known[0], out, input) if divisor is None else start_with_number(
+            known[0], out, input, float(divisor)
+        )
+        return out
     layout, broadcast, count, part = _geometry(kind, input._layout, dims, dtype, keepdim)
     if not count:
         return filled(int(kind == "product") if divisor is None else math.nan, layout)
     if part:
         return reduced(kind, _partial_results(kind, input, dims, dtype, part), dims, dtype, keepdim, divisor)
-    if input._storage.block and (plan := _plan(kind, broadcast, input._layout, count, divisor is not None)):
-        out, numbers = allocated(layout), () if divisor is None else (float(divisor),)
-        start(plan, out, input, *numbers)
-        return out
     out = uninitialised(layout)
     given = () if divisor is None else (fusion.Number(float(divisor), dtypes.opmath(dtype).to_real()),)
     settings = _settings(kind, broadcast, count)
@@ -113,10 +122,16 @@ def _settings(kind: str, broadcast: Layout, count: int) -> dict[str, Any]:
 
 
 @shape_cache
-def _plan(kind: str, broadcast: Layout, source: Layout, count: int, divides: bool) -> Launch | None:
-    """The short way, for a source that is stored."""
+def _at_once(
+    kind: str, source: Layout, dims: Shape, dtype: dtypes.dtype, keepdim: bool, divides: bool
+) -> tuple[Launch, Layout] | None:
+    """The short way, for a source that is stored and takes one stage: the plan, and the result's layout."""
+    result, broadcast, count, part = _geometry(kind, source, dims, dtype, keepdim)
+    if part or not count:
+        return None
     numbers, settings = [dtypes.opmath(broadcast.dtype).to_real()] * divides, _settings(kind, broadcast, count)
-    return fusion.stored_plan(reduce_loops.reduce, broadcast, source, *numbers, work=None, **settings)
+    plan = fusion.stored_plan(reduce_loops.reduce, broadcast, source, *numbers, work=None, **settings)
+    return plan and (plan, result)
 
 
 @shape_cache

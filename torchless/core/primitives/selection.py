@@ -14,14 +14,16 @@ from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.dispatch.traits import traits
 from torchless.core.lazy import fusion
+from torchless.core.lazy.generating import filled
 from torchless.core.lazy.launch import start
 from torchless.core.lazy.plans import computes
 from torchless.core.primitives import atomic_sums, index_errors, settings, writing
-from torchless.core.primitives.pointwise import copied, filled
+from torchless.core.primitives.pointwise import copied
 from torchless.core.primitives.transfer import from_array, to_array
 from torchless.core.tensor import Tensor, allocated, devices, dtypes, empty, math_bits, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, Shape, expanded, packed, result_order, strided
 from torchless.core.tensor.shape_caches import shape_cache
+from torchless.engine.runtime.device import Launch
 from torchless.mappings.kernels.common import gather_scatter
 
 _BUSY_GPU = 1 << 14  # threads
@@ -30,6 +32,7 @@ _ORDERED_UP_TO = 1024  # values. Longer writes on a GPU add, or overwrite, repea
 _WIDENED = 8  # a half-precision target of up to this many times the values is summed in float32, which has atomics
 _HALVES = dtypes.float16, dtypes.bfloat16
 _MASK_BLOCK = 512
+_layout_of = operator.attrgetter("_layout")
 
 
 class Selection(NamedTuple):
@@ -132,7 +135,7 @@ def _read_each(
 @primitive(spelling=_read_in_aten, forward=forward.linear, batching=_read_each)
 def read(input: Tensor, selection: Selection, *indices: Tensor, keeps_order: bool = False) -> Tensor:
     """The selected values: contiguous, or with `keeps_order` laid out as an elementwise result would be."""
-    layout, plan = _gathering(selection, keeps_order, input._layout, *[index._layout for index in indices])
+    layout, plan = _gathering(selection, keeps_order, input._layout, *map(_layout_of, indices))
     if plan is None:
         return uninitialised(layout)
     record, result = index_errors.record_for(layout.device), allocated(layout)
@@ -147,10 +150,13 @@ def _record_read(result: Tensor, input: Tensor, selection: Selection, *indices: 
     graph.record(result, selection.reader or "Index", rule)
 
 
-def _summed_into_zeros(gradient: Tensor, shape: Shape, selection: Selection, *indices: Tensor) -> Tensor:
+def _summed_into_zeros(gradient: Tensor, shape: Shape, selection: Selection, *indices: Tensor) -> Any:
     if active and intercepts(gradient, indices):
         return written(gradient.new_zeros(shape), selection, indices, gradient, "sum")
-    return write(filled(0, packed(shape, gradient.dtype, gradient.device)), selection, indices, gradient, "sum")
+    whole = packed(shape, gradient._layout.dtype, gradient._layout.device)
+    if active or graph.mode.enabled or whole.dtype.itemsize < 4:  # in half precision, a large total would swallow them
+        return write(filled(0, whole), selection, indices, gradient, "sum")
+    return view_gradients.Patch(whole, lambda total: _scatter(total, selection, indices, gradient, "sum"))
 
 
 def number_like(value: Any, tensor: Tensor) -> Tensor:
@@ -179,10 +185,32 @@ def write(target: Tensor, selection: Selection, indices: Any, values: Tensor, ki
         return target
     if is_tracked or (active and intercepts(target, values, indices)):
         return writing.in_place(written, target, selection, indices, values, kind)
-    layout = target._layout
     writing.require_writable(target, may_repeat=True)
+    return _scatter(target, selection, indices, values, kind)
+
+
+@shape_cache
+def _scatter_plan(selection: Selection, kind: str, tensor: Layout, values: Layout, *indices: Layout) -> Launch | None:
+    """For the CPU, where one thread writes in order."""
+    dtype = bits_of(tensor.dtype) if kind == "assign" else tensor.dtype
+    source, target, fault, places = _layouts(selection, dtype, values, tensor, *indices)
+    options: dict[str, Any] = {"batch": len(selection.shape), "work": source.numel, "wraps": selection.wraps}
+    return fusion.stored_plan(gather_scatter.scatter, target, fault, source, 1, *places, kind=kind, **options)
+
+
+def _scatter(target: Tensor, selection: Selection, indices: Any, values: Tensor, kind: str) -> Tensor:
+    layout, storage = target._layout, target._storage
+    is_ready, given = layout.device is devices.CPU and writing.are_ready(storage, values._storage), []
+    for index in indices:
+        is_ready = is_ready and index._storage is not storage
+        given.append(index._layout)
+    if is_ready and (plan := _scatter_plan(selection, kind, layout, values._layout, *given)):
+        storage.version += target._counts_writes
+        start(plan, target, (record := index_errors.record_for(layout.device)).as_output(), values, *indices)
+        record.after_launch(selection.error)
+        return target
     dtype = bits_of(layout.dtype) if kind == "assign" else layout.dtype
-    layouts = _layouts(selection, dtype, values._layout, layout, *[index._layout for index in indices])
+    layouts = _layouts(selection, dtype, values._layout, layout, *given)
     record, count = index_errors.record_for(layout.device), layouts.values.numel
     outputs = [wrap(target._storage, layouts.tensor, target._offset), wrap(record.storage, layouts.fault)]
     source, places = stored(values, layouts.values), map(stored, indices, layouts.indices)

@@ -9,8 +9,9 @@ from torchless.core.autograd import forward, graph, versions
 from torchless.core.autograd.view_gradients import Patch, record_parts, record_view, window_of
 from torchless.core.dispatch.primitive import Function, dispatch, inline_primitive, primitive
 from torchless.core.dispatch.state import WrapperStorage, active, intercepts
-from torchless.core.tensor import Tensor, memory_formats, wrap
-from torchless.core.tensor.layout import Layout
+from torchless.core.primitives.writing import add_into
+from torchless.core.tensor import Tensor, memory_formats, strides, wrap
+from torchless.core.tensor.layout import Layout, Shape
 from torchless.core.tensor.thread_state import mode
 
 
@@ -34,6 +35,13 @@ def views_of(parent: Tensor, windows: Sequence[tuple[Layout, int]], op: Any, *ar
     parts = tuple([wrap(parent._storage, layout, offset) for layout, offset in windows])
     op.primitive.backward(parts, parent, *args)
     return parts
+
+
+def reshaped_gradient(gradient: Tensor, shape: Shape) -> Tensor:
+    """`reshape` in a backward rule, which needs no link to its base unless it is watched or recorded."""
+    if active or mode.enabled or (layout := strides.reshaped(gradient._layout, shape)) is None:
+        return gradient.reshape(shape)
+    return wrap(gradient._storage, layout, gradient._offset)
 
 
 def share_counter(view: Tensor, parent: Tensor) -> None:
@@ -106,8 +114,8 @@ def subset_primitive(name: str, **rules: Any) -> Callable[[Function], Any]:
         def adjoint(gradient: Tensor, parent: Layout, *args: Any) -> Any:
             if mode.enabled or active:
                 return in_zeros(gradient, parent.shape, *args)
-            layout = memory_formats.like(parent, parent.dtype, parent.device)
-            return Patch(gradient, lambda total: view(total, *args), layout)
+            whole = memory_formats.like(parent, parent.dtype, parent.device)
+            return Patch(whole, lambda total: add_into(view(total, *args), gradient))
 
         return view_primitive(name, adjoint=adjoint, **rules)(view)
 

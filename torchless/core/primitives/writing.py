@@ -11,10 +11,16 @@ from torchless.core.dispatch.primitive import Primitive, dispatch
 from torchless.core.dispatch.state import WrapperStorage, active, intercepts
 from torchless.core.dispatch.traits import traits_of
 from torchless.core.lazy import fusion
-from torchless.core.primitives.pointwise import copied
+from torchless.core.lazy.compiler_trials import make_plan
+from torchless.core.lazy.launch import start
+from torchless.core.lazy.observing import observers
+from torchless.core.primitives.pointwise import copied, elementwise
 from torchless.core.tensor import Tensor, devices, dtypes, math_bits, memory_formats, wrap
-from torchless.core.tensor.layout import expanded, packed
+from torchless.core.tensor.layout import Layout, expanded, packed
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.core.tensor.storage import Storage
+from torchless.engine.runtime.device import Launch
+from torchless.mappings.elementwise import arithmetic
 from torchless.mappings.kernels.common.copy_loops import store
 
 
@@ -38,10 +44,10 @@ def require_apart(target: Tensor, *sources: Any, may_coincide: bool = False, is_
             other = source._layout
             if (layout.math_bits or other.math_bits) and not is_copy:
                 continue
-            start, other_start = target._offset * layout.dtype.itemsize, source._offset * other.dtype.itemsize
-            if may_coincide and (start, layout.nbytes, layout.strides) == (other_start, other.nbytes, other.strides):
+            first, other_first = target._offset * layout.dtype.itemsize, source._offset * other.dtype.itemsize
+            if may_coincide and (first, layout.nbytes, layout.strides) == (other_first, other.nbytes, other.strides):
                 continue
-            overlaps = max(start, other_start) < min(start + layout.nbytes, other_start + other.nbytes)
+            overlaps = max(first, other_first) < min(first + layout.nbytes, other_first + other.nbytes)
             if layout.dense and other.dense and overlaps:
                 raise RuntimeError(
                     "unsupported operation: some elements of the input tensor and the written-to tensor refer to a "
@@ -70,6 +76,8 @@ def write(target: Tensor, source: Tensor, temporary: bool = False) -> Tensor:
         _store_with_bits(target, source)
     elif whole and spare and broadcast is layout and spare.nbytes == storage.nbytes and _may_take_over(storage, spare):
         fusion.take_over(storage, spare)
+    elif are_ready(storage, source._storage) and (plan := _copy_plan(layout, broadcast)):
+        start(plan, target, source)
     else:
         values = wrap(source._storage, broadcast, source._offset)
         fusion.launch(store, [target], values, batch=len(layout.shape), spare=spare)
@@ -77,6 +85,34 @@ def write(target: Tensor, source: Tensor, temporary: bool = False) -> Tensor:
     if tracked:
         view_gradients.record_write(target, source)
     return target
+
+
+def are_ready(written: Storage, read: Storage) -> bool:
+    """Whether a plan may simply be started on these: both are stored, and nothing waits for the old values."""
+    is_stored = written.block is not None and read.block is not None
+    return is_stored and written is not read and not written.has_readers and not observers
+
+
+@shape_cache
+def _copy_plan(target: Layout, source: Layout) -> Launch | None:
+    return fusion.stored_plan(store, target, source, batch=target.rank, work=None)
+
+
+def add_into(target: Tensor, values: Tensor) -> None:
+    """`add_` in one launch, for a target that is the caller's alone, while nothing records or watches."""
+    if are_ready(target._storage, values._storage) and (plan := _sum_plan(target._layout, values._layout)):
+        start(plan, target, values)
+    else:
+        target.add_(values)
+
+
+@shape_cache
+def _sum_plan(target: Layout, values: Layout) -> Launch | None:
+    is_alike = (target.shape, target.dtype, target.device) == (values.shape, values.dtype, values.device)
+    if not is_alike or not target.numel or target.math_bits or values.math_bits:
+        return None
+    recipe = target, values, (elementwise(arithmetic.add).formula_for(target, values).step, 0, 1)
+    return make_plan(store, recipe, ((0, None), (2, target.shape)), target.rank, None, ())
 
 
 def _store_with_bits(target: Tensor, source: Tensor) -> None:

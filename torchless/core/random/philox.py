@@ -10,7 +10,8 @@ from typing import Any
 from torchless.core.forms.registry import OPS
 from torchless.core.lazy import fusion
 from torchless.core.lazy.fusion import stored
-from torchless.core.primitives.pointwise import elementwise, positions
+from torchless.core.lazy.generating import positions
+from torchless.core.primitives.pointwise import elementwise
 from torchless.core.random.stream import Stream, rounded
 from torchless.core.tensor import Tensor, devices, dtypes, empty
 from torchless.core.tensor.dtypes import dtype as DType

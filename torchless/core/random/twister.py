@@ -11,8 +11,8 @@ from collections.abc import Callable
 import numpy as np
 
 from torchless.core.lazy import fusion
+from torchless.core.lazy.generating import positions
 from torchless.core.lazy.launch import start as start_plan
-from torchless.core.primitives.pointwise import positions
 from torchless.core.primitives.transfer import as_array, from_array, to_array
 from torchless.core.random.stream import Stream, as_stored
 from torchless.core.tensor import Tensor, allocated, devices, dtypes, empty, wrap

@@ -5,8 +5,8 @@ Results may be in the opmath dtype and in any memory order. The deferred step th
 
 from __future__ import annotations
 
+from torchless.core.lazy.generating import filled
 from torchless.core.lazy.reordering import as_stored
-from torchless.core.primitives.pointwise import filled
 from torchless.core.primitives.settings import as_convolution, route_cache
 from torchless.core.routes.problems import Convolution, Geometry, Route
 from torchless.core.routes.selection import select

@@ -8,7 +8,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from torchless.core.lazy import fusion
-from torchless.core.primitives.pointwise import copied, filled, positions
+from torchless.core.lazy.generating import filled, positions
+from torchless.core.primitives.pointwise import copied
 from torchless.core.routes.linear_algebra import identity
 from torchless.core.routes.problems import Routine
 from torchless.core.routes.selection import cached_route

@@ -12,8 +12,8 @@ from torchless.core.autograd.graph import record
 from torchless.core.dispatch.batching import over_leading_dims
 from torchless.core.dispatch.primitive import primitive
 from torchless.core.lazy import fusion
+from torchless.core.lazy.generating import positions
 from torchless.core.primitives.padding import padded
-from torchless.core.primitives.pointwise import positions
 from torchless.core.primitives.transfer import from_array
 from torchless.core.routes.problems import Fourier
 from torchless.core.routes.selection import cached_route

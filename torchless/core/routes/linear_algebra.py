@@ -13,7 +13,8 @@ from torchless.core.dispatch.batching import Batch, all_samples
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.host import on_host
 from torchless.core.lazy import observing
-from torchless.core.primitives.pointwise import in_order, positions
+from torchless.core.lazy.generating import positions
+from torchless.core.primitives.pointwise import in_order
 from torchless.core.tensor import Tensor, devices, dtypes, viewed
 from torchless.core.tensor.layout import Shape, by_columns_layout
 from torchless.core.tensor.storage import Storage

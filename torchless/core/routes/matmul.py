@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torchless.core.lazy import blocking, fusion
-from torchless.core.primitives.pointwise import filled
+from torchless.core.lazy.generating import filled
 from torchless.core.primitives.settings import route_cache
 from torchless.core.routes.problems import Blocks, Matmul, Route, ScaledMatmul
 from torchless.core.routes.selection import select

@@ -16,7 +16,7 @@ from torchless.core.tensor.shape_caches import charge, shape_cache
 Shape = tuple[int, ...]
 CACHE_ENTRIES = 1 << 15  # in a cache whose entries are too costly to be emptied with the shape caches
 _ENTRIES_PER_LAYOUT = 2  # its size, among those of the shape caches
-SEQUENCES = tuple | list  # made once, for hot paths
+SEQUENCES = tuple, list  # `isinstance` is slower with a union
 
 
 class Size(tuple[int, ...]):

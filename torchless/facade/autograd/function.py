@@ -15,7 +15,7 @@ from torchless.core.autograd.forward import Dual
 from torchless.core.autograd.graph import Saved
 from torchless.core.dispatch import state
 from torchless.core.dispatch.batching import Batch
-from torchless.core.primitives.pointwise import filled
+from torchless.core.lazy.generating import filled
 from torchless.core.tensor import Tensor, memory_formats
 from torchless.core.tensor.layout import Layout
 

@@ -24,7 +24,8 @@ class Normal(LocationScale, ExponentialFamily):
         return self.loc + self._blank(sample_shape).normal_() * self.scale
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self._standardised(value) ** 2 * -0.5 - self.scale.log() - HALF_LOG_TAU
+        z = self._standardised(value)
+        return torch.addcmul(-HALF_LOG_TAU - self.scale.log(), z, z, value=-0.5)
 
     def cdf(self, value: Tensor) -> Tensor:
         return torch.special.ndtr(self._standardised(value))

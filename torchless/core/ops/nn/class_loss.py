@@ -7,8 +7,8 @@ import operator
 from torchless.core.autograd import graph
 from torchless.core.dispatch.state import active, needs_steps
 from torchless.core.lazy import fusion
+from torchless.core.lazy.generating import positions
 from torchless.core.primitives import index_errors
-from torchless.core.primitives.pointwise import positions
 from torchless.core.tensor import Tensor, dtypes, empty, wrap
 from torchless.core.tensor.layout import packed
 from torchless.mappings.kernels.common import class_losses

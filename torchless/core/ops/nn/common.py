@@ -7,7 +7,7 @@ from typing import Any
 
 from torchless.core.autograd import backward, graph
 from torchless.core.forms.registry import OPS, Function, op
-from torchless.core.primitives import pointwise
+from torchless.core.lazy import generating
 from torchless.core.tensor import Tensor, dtypes, memory_formats
 
 Size = int | Sequence[int]
@@ -58,7 +58,7 @@ def along(values: Tensor, dim: int) -> Tensor:
 
 
 def positions(count: int, like: Tensor) -> Tensor:
-    return pointwise.positions(count, like.device)
+    return generating.positions(count, like.device)
 
 
 def differentiable_gradients(
