@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from heapq import heappop, heappush
 from operator import attrgetter
-from typing import Any
+from typing import Any, ClassVar
 
 from torchless.core.autograd import graph, sparse_gradients
 from torchless.core.autograd.handles import Hooks
@@ -142,6 +142,9 @@ class Pass:
     If it `captures`, the targets' gradients go to `captured` and no leaf's `.grad` changes.
     """
 
+    replay: ClassVar[Callable[[Pass, Sequence[tuple[Edge, Tensor]]], bool]] = lambda *_: False
+    """Is offered each pass that nothing records or watches, and returns whether it has done all of its work."""
+
     def __init__(self, retain_graph: bool, targets: Sequence[Edge] | None = None, captures: bool = False) -> None:
         self.retain_graph, self.targets, self.captures = retain_graph, targets, captures
         self.captured: dict[Place, Tensor | None] = {}
@@ -165,22 +168,35 @@ class Pass:
         self._roots = [edge.node for edge, _ in roots]
         if observing.observers and (observer := observing.current()):
             observer.before_backward(self._roots, accumulates=not self.captures)
+        is_watched = create_graph or diverted or observing.observers or self._detects_nan
+        before = mode.enabled, mode.inference, mode.passes
+        try:
+            mode.enabled, mode.inference, mode.passes = create_graph, False, (*before[2], self)
+            if is_watched or not self.replay(roots):
+                self._visit_all(roots)
+        finally:
+            mode.enabled, mode.inference, mode.passes = before
+
+    def _visit_all(self, roots: Sequence[tuple[Edge, Tensor]]) -> None:
         if self.targets is not None:
             for edge in self.targets:
                 edge.node.unfold()
             self.wanted = _nodes_leading_to({edge.node for edge in self.targets}, self._roots)
-        before, queue = (mode.enabled, mode.inference, mode.passes), self._latest_first
-        try:
-            mode.enabled, mode.inference, mode.passes = create_graph, False, (*before[2], self)
-            for edge, gradient in roots:
-                self._send(edge, gradient)
-            while queue:
-                node = heappop(queue)[2]
-                node.callback() if type(node) is _Milestone else self._visit(node)
-            for callback in self.callbacks:
-                callback()
-        finally:
-            mode.enabled, mode.inference, mode.passes = before
+        for edge, gradient in roots:
+            self._send(edge, gradient)
+        while self._latest_first:
+            node = heappop(self._latest_first)[2]
+            node.callback() if type(node) is _Milestone else self._visit(node)
+        for callback in self.callbacks:
+            callback()
+
+    def deliver(self, leaf: Leaf, gradients: list[Any]) -> None:
+        """For `replay`: the whole gradient of a leaf without hooks."""
+        leaf.was_reached = True
+        if self.captures:
+            self.captured[leaf, 0] = gradients[0]
+        else:
+            self._finish_leaf(leaf.variable, gradients)
 
     def admit(self, nodes: Iterable[Node]) -> None:
         """Take in nodes, earliest first, that were made or changed after it began."""

@@ -199,6 +199,12 @@ class Saved:
         set_history(tensor, node, output)
         return tensor
 
+    def if_intact(self) -> Tensor | None:
+        """The values, unless `unpack` would have more to do than return them."""
+        if self.restore is not None or (storage := self.values._storage).version != self.version:
+            return None
+        return self.values if self.source is None or (now := self.source()) is None or now._storage is storage else None
+
     def _values(self, owner: Node) -> Tensor:
         values: Tensor = self.values if self.restore is None else self.restore(self.values)
         if self.restore is None and values._storage.version != self.version:
@@ -219,8 +225,12 @@ Table = tuple[tuple[int, Callable[..., Any], tuple[int, ...]], ...]
 """Rules in the order that they run: an edge's position, its function, and the saved items that this takes."""
 
 
+SEPARATE, JOINT, SHARED = range(3)
+"""The forms of rules: as for `record`, `record_jointly` and `record_together`."""
+
+
 class Rules(Node):
-    """A step of a built-in op. Its `rules` are a table, the function of its only edge, or one that `is_joint`.
+    """A step of a built-in op. Its `rules` are one function, or a table if they are separate and for several edges.
 
     All share this class until a program looks, since Python reads attributes far faster from objects of one class.
     """
@@ -231,7 +241,7 @@ class Rules(Node):
         edges: Sequence[Edge | None],
         rules: Any,
         saved: Any,
-        held: Sequence[int] = (),
+        held: tuple[int, ...] = (),
         result: Any = None,
     ) -> None:
         """The functions take the gradient, and then `saved`. That has tensors at the `held` positions."""
@@ -240,7 +250,7 @@ class Rules(Node):
         self.label, self.edges, self.outputs = label, edges, 1
         self.sequence, self.watchers = sequence_now(), None
         self.rules, self.saved, self.held = rules, saved, held
-        self.is_joint = False
+        self.form = SEPARATE
 
     def shown(self) -> Node:
         if "shows" not in vars(type(self)):
@@ -255,12 +265,12 @@ class Rules(Node):
             saved = saved.copy()
             for at in self.held:
                 saved[at] = saved[at].unpack(self)
-        if type(rules) is not tuple and not self.is_joint:
+        if type(rules) is not tuple and not self.form:
             return (self.edges[0] and (rules(gradient, *saved) if saved else rules(gradient)),)
         edges, leading = self.edges, mode.passes[-1].wanted
-        if self.is_joint:
+        if self.form:
             wanted = [edge is not None and (leading is None or edge.node in leading) for edge in edges]
-            found = rules(gradient, wanted, *saved)
+            found = rules(gradients if self.form == SHARED else gradient, wanted, *saved)
             return found if all(wanted) else [each if is_used else None for is_used, each in zip(wanted, found)]
         results = [None] * len(edges)
         for at, function, picks in rules:
@@ -273,11 +283,11 @@ class Rules(Node):
             self.saved = None
 
 
-def tensor_positions(items: Sequence[Any]) -> list[int]:
-    positions = []
+def tensor_positions(items: Sequence[Any]) -> tuple[int, ...]:
+    positions: tuple[int, ...] = ()
     for at, item in enumerate(items):
         if isinstance(item, Tensor):
-            positions.append(at)
+            positions += (at,)
     return positions
 
 
@@ -290,10 +300,6 @@ def label(name: str) -> str:
 def _shown_type(name: str, base: type) -> Any:
     """Programs tell steps apart by the name of `grad_fn`'s class."""
     return type(name, (base,), {"shows": base})
-
-
-def node_type(name: str, base: type) -> Any:
-    return _shown_type(label(name), base)
 
 
 def rename(node: Node, name: str) -> None:
@@ -317,11 +323,23 @@ def edges_to(inputs: Sequence[Tensor | None]) -> list[Edge | None]:
     return edges[::-1]
 
 
+def unchanged(gradient: Tensor) -> Tensor:
+    """The rule of a copy. Backward converts a gradient to its tensor's dtype and device."""
+    return gradient
+
+
+def record_one(result: Tensor, label: str, input: Tensor, rule: Any, saved: Any, held: tuple[int, ...] = ()) -> None:
+    """`record` for a hot op with one input that it has found to require a gradient. See `Rules` for the rest."""
+    if result._layout.dtype._kind in "fc":
+        set_history(result, Rules(label, (edge_to(input),), rule, saved, held, result))
+
+
 def record(result: Tensor, name: str, *rules: tuple[Any, ...], last_first: bool = False) -> Tensor:
     """Give `result` a history, if any input needs one. A rule is `(input, function, *saved)`.
 
     `function(gradient, *saved)` returns that input's gradient, which may still be broadcast or of another dtype. It
     must get the tensors whose values it reads through `saved`, not through a closure. `result` may be among them.
+    A function that is the same object each time lets `capture.training.repeats` replay the graph.
     The rules run in their order, or `last_first`. Only a primitive's backward rule may call this.
     """
     if not mode.enabled or result._layout.dtype._kind not in "fc":
@@ -332,7 +350,7 @@ def record(result: Tensor, name: str, *rules: tuple[Any, ...], last_first: bool 
             needed.append(rule)
     if len(needed) == 1:
         input, function, *saved = needed[0]
-        set_history(result, Rules(label(name), (edge_to(input),), function, saved, tensor_positions(saved), result))
+        record_one(result, label(name), input, function, saved, tensor_positions(saved))
     elif needed:
         table, saved = _tabulated(needed)
         edges, table = edges_to([rule[0] for rule in needed]), table[::-1] if last_first else table
@@ -363,14 +381,9 @@ def record_jointly(
     """
     if tracking(*inputs):
         node = Rules(label(name), edges_to(inputs), function, [*saved], tensor_positions(saved), result)
-        node.is_joint = True
+        node.form = JOINT
         set_history(result, node)
     return result
-
-
-class _SharedRules(Rules):
-    def apply(self, gradients: list[Any]) -> Sequence[Any]:
-        return super().apply([gradients])
 
 
 def record_together(
@@ -378,7 +391,7 @@ def record_together(
 ) -> None:
     """`record_jointly` for several results, none of them saved. `function` gets a list of gradients, or of None."""
     if tracking(*inputs):
-        node = _SharedRules(label(name), edges_to(inputs), function, [*saved], tensor_positions(saved))
-        node.outputs, node.is_joint = len(results), True
+        node = Rules(label(name), edges_to(inputs), function, [*saved], tensor_positions(saved))
+        node.outputs, node.form = len(results), SHARED
         for output, result in enumerate(results):
             set_history(result, node, output)

@@ -47,8 +47,8 @@ class LinearNode(graph.Rules):
                 self.edges, self.rules, self.saved = edges, rule, saved
             else:
                 self.edges = [inner := step("Addmm" if bias else "Mm", edges, _as_matrix(result), rule)]
-                vars(inner.node).update(saved=saved, held=self.held, is_joint=True)
-                self.rules, self.saved, self.held, self.is_joint = _reshaped, [inner.layout.shape], (), False
+                vars(inner.node).update(saved=saved, held=self.held, form=graph.JOINT)
+                self.rules, self.saved, self.held, self.form = _reshaped, [inner.layout.shape], (), graph.SEPARATE
             self._place(made)
 
     def _place(self, made: list[Node]) -> None:
@@ -82,7 +82,7 @@ def record_linear(result: Tensor, input: Tensor, weight: Tensor, bias: Tensor | 
     saved: list[Any] = [layout.shape, for_weight and input, for_input and weight]
     held = (1, 2) if for_weight and for_input else (1,) if for_weight else (2,) if for_input else ()
     node = LinearNode(_LABELS[(bias is not None) + 2 * (layout.rank != 2)], edges, function, saved, held)
-    node.is_joint, node.layouts = True, (layout, result._layout)
+    node.form, node.layouts = graph.JOINT, (layout, result._layout)
     # PyTorch saves views of these, which do not follow their `.data`.
     if for_input:
         saved[2].source = None

@@ -32,20 +32,16 @@ def _set_history(view: Tensor, node: graph.Node, output: int) -> None:
         history.base_node = view._base._history.node
 
 
-class _Parts(graph.Node):
-    def __init__(self, name: str, parent: Tensor, parts: Sequence[Tensor], join: Callable[..., Tensor]) -> None:
-        super().__init__(name, [graph.edge_to(parent)], len(parts))
-        self._layouts, self._join = [part._layout for part in parts], join
-
-    def apply(self, gradients: list[Tensor | None]) -> Sequence[Any]:
-        return [self._join(gradients, self._layouts)]
-
-
-def record_parts(parts: Sequence[Tensor], name: str, parent: Tensor, join: Callable[..., Tensor]) -> None:
-    """For views that make up their parent. `join(gradients, layouts)` puts their gradients together."""
-    node = graph.node_type(name, _Parts)(f"{name}Backward0", parent, parts, join)
+def record_parts(parts: Sequence[Tensor], label: str, parent: Tensor, join: Callable[..., Tensor], *args: Any) -> None:
+    """For views that make up their parent. `join(gradients, layouts, *args)` puts their gradients together."""
+    node = graph.Rules(label, (graph.edge_to(parent),), _joined, (join, tuple([part._layout for part in parts]), *args))
+    node.outputs, node.form = len(parts), graph.SHARED
     for output, part in enumerate(parts):
         _set_history(part, node, output)
+
+
+def _joined(gradients: list[Tensor | None], wanted: Any, join: Callable[..., Tensor], *args: Any) -> list[Tensor]:
+    return [join(gradients, *args)]
 
 
 def _record_by_strides(view: Tensor, base: Tensor) -> None:
@@ -76,18 +72,21 @@ def require_overwritable(target: Tensor) -> None:
 def record_write(target: Tensor, source: Any) -> None:
     """`target` now holds the values of `source`."""
     if (base := target._base) is None:
-        overwritten = target, lambda gradient: gradient.new_zeros(gradient.shape)
-        graph.record(target, "Copy", overwritten, (source, lambda gradient: gradient))
-        return
-    inner, outer = window_of(target), window_of(base)
+        graph.record(target, "Copy", (target, _zeros), (source, graph.unchanged))
+    else:
+        inner, outer = window_of(target), window_of(base)
+        graph.record(base, "CopySlices", (base, _to_old_base, inner, outer), (source, to_parent, outer, inner))
 
-    def to_old_base(gradient: Tensor) -> Tensor:
-        region = _Region(gradient, inner, outer)
-        region.view(outer).copy_(gradient)
-        region.view(inner).zero_()
-        return region.view(outer)
 
-    graph.record(base, "CopySlices", (base, to_old_base), (source, to_parent, outer, inner))
+def _zeros(gradient: Tensor) -> Tensor:
+    return gradient.new_zeros(gradient.shape)
+
+
+def _to_old_base(gradient: Tensor, inner: Window, outer: Window) -> Tensor:
+    region = _Region(gradient, inner, outer)
+    region.view(outer).copy_(gradient)
+    region.view(inner).zero_()
+    return region.view(outer)
 
 
 class Patch:

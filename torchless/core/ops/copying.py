@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torchless.core.autograd import forward
-from torchless.core.autograd.graph import record
+from torchless.core.autograd.graph import record, unchanged
 from torchless.core.dispatch.batching import Batch, with_room_for
 from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.dispatch.state import active, intercepts
@@ -32,8 +32,7 @@ def _copy_each(call: Function, batch: Batch, input: Tensor, memory_format: Any =
 
 
 def _passes_gradient(name: str) -> Function:
-    """Backward converts a gradient to its tensor's dtype and device."""
-    return lambda result, input, **_: record(result, name, (input, lambda gradient: gradient))
+    return lambda result, input, **_: record(result, name, (input, unchanged))
 
 
 @op("clone")
@@ -106,14 +105,14 @@ def to(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     device, dtype = layout.device if named is None else devices.resolve(named), dtype or layout.dtype
     is_default = memory_format in (None, memory_formats.preserve_format)
     keeps_format = is_default or memory_format is memory_formats.suggested(layout)
-    unchanged = dtype is layout.dtype and device is layout.device and keeps_format
-    if unchanged and not copy and not (device is devices.CPU and named not in (None, device)):  # "cpu:0" is another
+    is_same = dtype is layout.dtype and device is layout.device and keeps_format
+    if is_same and not copy and not (device is devices.CPU and named not in (None, device)):  # "cpu:0" is another
         return input
     if active and intercepts(input):
         place = {} if named is None and dtype is not layout.dtype else {"layout": Tensor.layout, "device": device}
         return _to_copy(input, dtype=dtype, **place, non_blocking=bool(non_blocking), memory_format=memory_format)
     result = moved(input, memory_formats.like(layout, dtype, device, memory_format), non_blocking)
-    if unchanged and named is not None:  # how programs park a tensor, and then account for the memory of both
+    if is_same and named is not None:  # how programs park a tensor, and then account for the memory of both
         for storage in (input._storage, result._storage):
             if storage.pending is not None:
                 fusion.materialise(storage)

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from torchless.core.autograd import forward
-from torchless.core.autograd.graph import mode, record
+from torchless.core.autograd.graph import mode, record, record_one
 from torchless.core.dispatch.batching import along_dim, over_dims
 from torchless.core.dispatch.primitive import primitive
 from torchless.core.dispatch.state import active
@@ -48,7 +48,8 @@ def total(input: Tensor, dims: Shape, dtype: dtypes.dtype, keepdim: bool, diviso
 
 @total.backward
 def _record_total(result: Tensor, input: Tensor, dims: Shape, dtype: Any, keepdim: bool, divisor: Any = None) -> None:
-    record(result, "Sum" if divisor is None else "Mean", (input, _broadcast, input._layout.shape, dims, divisor))
+    label = "SumBackward0" if divisor is None else "MeanBackward0"
+    record_one(result, label, input, _broadcast, (input._layout.shape, dims, divisor))
 
 
 def _broadcast(gradient: Tensor, shape: Shape, dims: Shape, divisor: float | None) -> Tensor:
@@ -201,7 +202,7 @@ def _logsumexp(source: Tensor, dims: Shape, keepdim: bool) -> Tensor:
 
 @_logsumexp.backward
 def _record_logsumexp(result: Tensor, input: Tensor, dims: Shape, keepdim: bool) -> None:
-    record(result, "Logsumexp", (input, _logsumexp_gradient, input, result, dims))
+    record_one(result, "LogsumexpBackward0", input, _logsumexp_gradient, [input, result, dims], (0, 1))
 
 
 def _logsumexp_gradient(gradient: Tensor, input: Tensor, result: Tensor, dims: Shape) -> Tensor:

@@ -57,10 +57,14 @@ def scanned(input: Tensor, dim: int, kind: str, dtype: dtypes.dtype) -> Tensor:
     return result
 
 
+def _cumsum_gradient(gradient: Tensor, dim: int) -> Tensor:
+    return _running("cumsum", gradient.flip(dim), dim).flip(dim)
+
+
 @scanned.backward
 def _record_scan(result: Tensor, input: Tensor, dim: int, kind: str, dtype: dtypes.dtype) -> None:
     if kind == "sum":
-        record(result, "Cumsum", (input, lambda gradient: _running("cumsum", gradient.flip(dim), dim).flip(dim)))
+        record(result, "Cumsum", (input, _cumsum_gradient, dim))
     elif kind == "product":
         record(result, "Cumprod", (input, _cumprod_gradient, input, dim))
     elif kind == "logsumexp":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torchless.core.autograd.graph import differentiating, record_jointly, tracking
@@ -19,21 +19,21 @@ normalize, _to_input = elementwise(row_statistics.normalize), elementwise(row_st
 
 class Method(NamedTuple):
     name: str
-    statistics: Callable[[Tensor], tuple[Tensor | None, Tensor]]
-    """The mean, if it is subtracted, and the reciprocal of the deviation. Both have the input's rank."""
+    statistics: Callable[..., Any]
+    """Gives the mean, if it is subtracted, the reciprocal of the deviation, and any others, in the input's rank."""
+    arguments: tuple[Any, ...]
+    """What that takes after the input."""
     groups: int = 0
     """How many groups of neighbouring channels share their statistics, or 0."""
 
 
-def standardized(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, method: Method
-) -> tuple[Tensor, Tensor | None, Tensor]:
+def standardized(input: Tensor, weight: Tensor | None, bias: Tensor | None, method: Method) -> tuple[Any, ...]:
     """The result and the statistics, which should not be differentiated. `weight` and `bias` broadcast."""
     if not tracking(input) or (active and needs_steps(input, weight, bias)):
-        mean, scale = method.statistics(input)
-        return normalize(input, mean, scale, weight, bias).to(input.dtype), mean, scale
-    mean, scale = method.statistics(input.detach())
-    return _with_statistics(input, weight, bias, mean, scale, method), mean, scale
+        found = method.statistics(input, *method.arguments)
+        return normalize(input, found[0], found[1], weight, bias).to(input.dtype), *found
+    found = method.statistics(input.detach(), *method.arguments)
+    return _with_statistics(input, weight, bias, found[0], found[1], method), *found
 
 
 @primitive()
@@ -43,13 +43,17 @@ def _with_statistics(input: Tensor, weight: Any, bias: Any, mean: Any, scale: Te
 
 @_with_statistics.backward
 def _record(result: Tensor, input: Tensor, weight: Any, bias: Any, mean: Any, scale: Tensor, method: Method) -> None:
-    shapes = [None if each is None else each._layout.shape for each in (weight, bias)]
+    shapes = None if weight is None else weight._layout.shape, None if bias is None else bias._layout.shape
+    record_jointly(result, method.name, (input, weight, bias), _pull_back, method, shapes, input, weight, mean, scale)
 
-    def pull_back(gradient: Tensor, wanted: list[bool], input: Tensor, weight: Any, *statistics: Any) -> Any:
-        statistics = method.statistics(input) if differentiating() else statistics  # the saved ones have no history
-        return gradients(gradient, input, *statistics, weight, shapes, wanted, method.groups)  # type: ignore[call-arg]
 
-    record_jointly(result, method.name, (input, weight, bias), pull_back, input, weight, mean, scale)
+def _pull_back(
+    gradient: Tensor, wanted: Any, method: Method, shapes: Any, input: Tensor, weight: Any, *saved: Any
+) -> Any:
+    mean, scale = (
+        method.statistics(input, *method.arguments)[:2] if differentiating() else saved
+    )  # these have no history
+    return gradients(gradient, input, mean, scale, weight, shapes, wanted, method.groups)
 
 
 def gradients(
@@ -58,7 +62,7 @@ def gradients(
     mean: Tensor | None,
     scale: Tensor,
     weight: Tensor | None,
-    shapes: list[Shape | None],
+    shapes: Sequence[Shape | None],
     wanted: Any,
     groups: int = 0,
 ) -> list[Tensor | None]:

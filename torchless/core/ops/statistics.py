@@ -63,21 +63,25 @@ def _dispersion(input: Tensor, dims: Shape, name: str, keepdim: bool, correction
 @_dispersion.backward
 def _record_dispersion(results: Any, input: Tensor, dims: Shape, name: str, keepdim: bool, correction: float) -> None:
     result, mean = results if name.endswith("mean") else (results, None)
-    shape, count = input._layout.shape, count_over(input, dims)
-    kept, freedom = kept_shape(shape, dims), max(count - correction, 0)
-
-    def to_input(gradient: Tensor, input: Tensor, deviation: Tensor | None = None) -> Tensor:
-        precise = dtypes.opmath(input.dtype)
-        centred = input - total(input, dims, moments_dtype(input), True, count).to(precise)
-        share = gradient.reshape(kept).to(precise.to_real()) / freedom
-        if deviation is None:
-            return centred * (share * 2)
-        is_flat = (deviation := deviation.reshape(kept)) == 0
-        return centred / deviation.masked_fill(is_flat, 1) * share.masked_fill(is_flat, 0)
-
-    record(result, name, (input, to_input, input, *([result] if name.startswith("std") else [])))
+    record(
+        result, name, (input, _dispersion_gradient, dims, correction, input, result if name.startswith("std") else None)
+    )
     if mean is not None:
-        record(mean, name, (input, lambda gradient: (gradient.reshape(kept) / count).expand(shape)))
+        record(mean, name, (input, _mean_gradient, input._layout.shape, dims, count_over(input, dims)))
+
+
+def _dispersion_gradient(gradient: Tensor, dims: Shape, correction: float, input: Tensor, deviation: Any) -> Tensor:
+    precise, kept, count = dtypes.opmath(input.dtype), kept_shape(input._layout.shape, dims), count_over(input, dims)
+    centred = input - total(input, dims, moments_dtype(input), True, count).to(precise)
+    share = gradient.reshape(kept).to(precise.to_real()) / max(count - correction, 0)
+    if deviation is None:
+        return centred * (share * 2)
+    is_flat = (deviation := deviation.reshape(kept)) == 0
+    return centred / deviation.masked_fill(is_flat, 1) * share.masked_fill(is_flat, 0)
+
+
+def _mean_gradient(gradient: Tensor, shape: Shape, dims: Shape, count: int) -> Tensor:
+    return (gradient.reshape(kept_shape(shape, dims)) / count).expand(shape)
 
 
 @op_family("var", "std", "torch.var_mean", "torch.std_mean")

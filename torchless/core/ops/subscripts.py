@@ -21,7 +21,7 @@ from torchless.core.primitives import selection, writing
 from torchless.core.primitives.selection import Selection
 from torchless.core.primitives.transfer import from_array
 from torchless.core.primitives.viewing import view_of
-from torchless.core.tensor import Tensor, devices, dtypes, strides, tracking
+from torchless.core.tensor import Tensor, devices, dtypes, strides, tracking, viewed
 from torchless.core.tensor.layout import Layout, Shape, broadcast_shapes, packed
 from torchless.core.tensor.shape_caches import shape_cache
 
@@ -110,6 +110,10 @@ def _apply_basic(input: Tensor, index: Any) -> tuple[Tensor, Indices]:
                 offset += start * layout.strides[dim]
                 layout = strides.resized(layout, dim, (stop - start - 1) // step + 1 if stop > start else 0, step)
             dim += 1
+        elif type(item) is Tensor and item._layout.dtype is dtypes.int64 and item._layout.shape:
+            indices[dim], dim = item, dim + 1
+            if dim > len(layout.shape):
+                raise _too_many(input)
         elif item is None:
             if steps is not None:
                 steps.append((unsqueeze, dim))
@@ -162,17 +166,25 @@ def _beside(input: Tensor, index: Tensor) -> Tensor:
 def _resolve(input: Tensor, indices: Indices) -> tuple[Selection, list[Tensor]]:
     dims: list[int] = []
     tensors: list[Tensor] = []
+    shapes, device = [], input._layout.device
     for dim, index in indices.items():
-        if index._layout.dtype in _MASKS:
-            _check_mask(input, dim, index)
-            dims += range(dim, dim + index.ndim)
-            tensors += _beside(input, selection.true_coordinates(index)).unbind(1)
-        elif index._layout.dtype in (dtypes.int64, dtypes.int32):
+        if (layout := index._layout).dtype in (dtypes.int64, dtypes.int32):
             dims.append(dim)
-            tensors.append(_beside(input, index))
+            tensors.append(index if layout.device is device else _beside(input, index))
+            shapes.append(layout.shape)
+        elif layout.dtype in _MASKS:
+            _check_mask(input, dim, index)
+            dims += range(dim, dim + layout.rank)
+            places = _beside(input, selection.true_coordinates(index))
+            tensors += (
+                places.unbind(1)
+                if active or layout.rank != 1
+                else (viewed(places, strides.dropped(places._layout, 1)),)
+            )
+            shapes += [places._layout.shape[:1]] * layout.rank
         else:
             raise IndexError("an index tensor must have the dtype int64, int32, uint8 or bool")
-    return _selection(input._layout, tuple(dims), *[tensor._layout.shape for tensor in tensors]), tensors
+    return _selection(input._layout, tuple(dims), *shapes), tensors
 
 
 @shape_cache

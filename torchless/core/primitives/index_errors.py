@@ -56,6 +56,10 @@ class Record:
             observing.refuse("meets an index that is out of range")
             raise error(self._take_message(message))
 
+    def discard(self) -> bool:
+        """On the CPU: whether a kernel has met a bad index, which is then forgotten."""
+        return bool(self._flag[0] and self._take_message())
+
     def check_device(self) -> None:
         if self._unread and self.storage.backend is not None:
             self._unread = False

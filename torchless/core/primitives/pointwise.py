@@ -111,7 +111,7 @@ class Formula(_Elementwise):
     def gradient(self, wanted: int, dtype: dtypes.dtype | None = None) -> tuple[Callable[..., Tensor], list[int]]:
         """The formula for one operand's gradient, and which of (gradient, result, *operands) it takes."""
         if wanted in self.addends and dtype is None:
-            return lambda gradient: gradient, [0]
+            return graph.unchanged, [0]
         all_dtypes = [self.step.dtype, self.step.dtype, *self.operand_dtypes]
 
         def derive(k: Builder | None, values: list[Value]) -> Value:
@@ -195,7 +195,7 @@ class BoundFormula:
         """Without a `name`, autograd is not told."""
         self.formula, self.name, self.result = formula, name, result
         self.label = graph.label(name) if name and result.dtype._kind in "fc" else None
-        self._backward: dict[int, tuple[Any, list[int], list[int]]] = {}
+        self._backward: dict[int, tuple[Any, ...]] = {}
         self.views = [layout and expanded(layout.plain, result.shape) for layout in layouts]
         bits = tuple(layout.math_bits if layout else 0 for layout in layouts)
         self.step = _applying_bits(formula.step, bits) if any(bits) else formula.step
@@ -275,11 +275,11 @@ class BoundFormula:
             ):
                 edges, needed = (edge_to(operand), *edges), needed + 1
         if needed:
-            rules, sources, held = self._backward.get(needed) or self._plan_backward(needed, operands)
+            rules, sources, held = self._backward.get(needed) or self._plan_backward(needed, result, operands)
             saved = [*map((result, *operands).__getitem__, sources)] if sources else ()
             set_history(result, Rules(self.label, edges, rules, saved, held, result))
 
-    def _plan_backward(self, needed: int, operands: Sequence[Any]) -> tuple[Any, list[int], list[int]]:
+    def _plan_backward(self, needed: int, result: Tensor, operands: Sequence[Any]) -> tuple[Any, ...]:
         """For the operands whose bits are set: the node's rules, which of (result, *operands) it saves, and where
         there are tensors among those.
         """
@@ -289,7 +289,7 @@ class BoundFormula:
             (position, function, tuple(sources.index(at - 1) for at in used[1:]))
             for position, (function, used) in enumerate(found)
         )
-        held = [position for position, at in enumerate(sources) if not at or isinstance(operands[at - 1], Tensor)]
+        held = graph.tensor_positions([(result, *operands)[at] for at in sources])
         return self._backward.setdefault(needed, (table if len(table) > 1 else table[0][1], sources, held))
 
     def tangent(self, tangent_of: TangentOf, result: Tensor, operands: Sequence[Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torchless.core.autograd import forward, graph, view_gradients
 from torchless.core.autograd.forward import TangentOf, zeros_for
 from torchless.core.dispatch.batching import Batch, refused
-from torchless.core.dispatch.primitive import Function, primitive
+from torchless.core.dispatch.primitive import Function, dispatch, inline_primitive, primitive
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.dispatch.traits import traits
 from torchless.core.lazy import fusion
@@ -132,22 +132,30 @@ def _read_each(
     return call(batch.whole_or_shared(input), whole, *aligned, **options)
 
 
-@primitive(spelling=_read_in_aten, forward=forward.linear, batching=_read_each)
+@inline_primitive(spelling=_read_in_aten, forward=forward.linear, batching=_read_each)
 def read(input: Tensor, selection: Selection, *indices: Tensor, keeps_order: bool = False) -> Tensor:
     """The selected values: contiguous, or with `keeps_order` laid out as an elementwise result would be."""
+    if math_bits.in_use:
+        input, *indices = math_bits.resolved([input, *indices])  # type: ignore[assignment]
+    if active and intercepts(input, *indices):
+        return dispatch(read.primitive, (input, selection, *indices), {"keeps_order": keeps_order})
     layout, plan = _gathering(selection, keeps_order, input._layout, *map(_layout_of, indices))
     if plan is None:
-        return uninitialised(layout)
-    record, result = index_errors.record_for(layout.device), allocated(layout)
-    start(plan, result, record.as_output(), input, *indices)
-    record.after_launch(selection.error)
+        result = uninitialised(layout)
+    else:
+        record, result = index_errors.record_for(layout.device), allocated(layout)
+        start(plan, result, record.as_output(), input, *indices)
+        record.after_launch(selection.error)
+    if input._storage.tracked:
+        _record_read(result, input, selection, *indices)
     return result
 
 
 @read.backward
 def _record_read(result: Tensor, input: Tensor, selection: Selection, *indices: Tensor, **_: Any) -> None:
-    rule = input, _summed_into_zeros, input._layout.shape, selection, *indices
-    graph.record(result, selection.reader or "Index", rule)
+    if graph.tracking(input):
+        saved, label = [input._layout.shape, selection, *indices], graph.label(selection.reader or "Index")
+        graph.record_one(result, label, input, _summed_into_zeros, saved, tuple(range(2, len(saved))))
 
 
 def _summed_into_zeros(gradient: Tensor, shape: Shape, selection: Selection, *indices: Tensor) -> Any:
@@ -273,18 +281,16 @@ def _record_written(
     result: Tensor, input: Tensor, selection: Selection, indices: Any, values: Tensor, kind: str
 ) -> None:
     needed = {"assign": (), "sum": (), "prod": (input, values)}.get(kind, (input, values, result))
-
-    def pull_back(gradient: Tensor, to_input: bool, *saved: Tensor) -> Tensor:
-        return _written_gradient(gradient, to_input, selection, saved[len(needed) :], kind, *saved[: len(needed)])
-
-    rules = (input, pull_back, True, *needed, *indices), (values, pull_back, False, *needed, *indices)
+    saved = selection, kind, len(needed), *needed, *indices
+    rules = (input, _written_gradient, True, *saved), (values, _written_gradient, False, *saved)
     graph.record(result, "Scatter", *rules)
 
 
 def _written_gradient(
-    gradient: Tensor, to_input: bool, selection: Selection, indices: Any, kind: str, *saved: Tensor
+    gradient: Tensor, to_input: bool, selection: Selection, kind: str, count: int, *tensors: Tensor
 ) -> Tensor:
-    """Of the input, or else of the values."""
+    """Of the input, or else of the values. The indices follow the first `count` tensors."""
+    saved, indices = tensors[:count], tensors[count:]
 
     def taken(tensor: Tensor) -> Tensor:
         return read(tensor, selection, *indices)
@@ -319,10 +325,10 @@ def true_coordinates(mask: Tensor) -> Tensor:
         raise NotImplementedError("The result's shape depends on the values, and a meta tensor has no data")
     if mask.dtype is not dtypes.bool or not mask._layout.contiguous:
         mask = copied(mask.detach(), packed(shape, dtypes.bool, device))
-    flat = stored(mask, packed((mask.numel(),), dtypes.bool, device))
-    counts = empty((-(-mask.numel() // _MASK_BLOCK),), dtypes.int64, device)
+    flat = stored(mask, packed((mask._layout.numel,), dtypes.bool, device))
+    counts = empty((-(-mask._layout.numel // _MASK_BLOCK),), dtypes.int64, device)
     fusion.launch(gather_scatter.count_true, [counts], flat, _MASK_BLOCK)
-    if counts.numel() == 1:
+    if counts._layout.numel == 1:
         rows, starts = counts.item(), filled(0, counts._layout)
     else:
         ends = (found := to_array(counts)).cumsum()

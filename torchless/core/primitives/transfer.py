@@ -35,7 +35,7 @@ def moved(source: Tensor, layout: Layout, non_blocking: bool = False) -> Tensor:
         result = uninitialised(strided(layout.shape, layout.strides, sent.dtype, layout.device))
         _send(source.detach(), sent, result, non_blocking)
         result = copied(result, layout) if converts_there else result
-    return graph.record(result, "ToCopy", (source, lambda gradient: gradient))
+    return graph.record(result, "ToCopy", (source, graph.unchanged))
 
 
 def _send(source: Tensor, sent: Layout, result: Tensor, non_blocking: bool) -> None:

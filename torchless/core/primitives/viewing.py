@@ -92,11 +92,11 @@ def strided_primitive(name: str, adjoint: Function, **rules: Any) -> Callable[[F
 
 def parts_primitive(name: str, join: Function, **rules: Any) -> Callable[[Function], Any]:
     """`join(gradients, layouts, *args)` is the parent's gradient. A part that was not used has None for its own."""
-    node = name.partition(".")[0].title().replace("_", "")
+    label = graph.label(name.partition(".")[0])
 
     def backward(parts: Sequence[Tensor], parent: Tensor, *args: Any) -> None:
         if sum([_link(part, parent) for part in parts]):
-            record_parts(parts, node, parent, lambda gradients, layouts: join(gradients, layouts, *args))
+            record_parts(parts, label, parent, join, *args)
 
     return _declare((name,), backward, **rules)
 

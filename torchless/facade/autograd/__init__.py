@@ -5,8 +5,10 @@ from torch.autograd.function import Function
 from torch.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
 from torch.autograd.gradcheck import gradcheck, gradgradcheck
 from torch.autograd.variable import Variable
+from torchless.core.autograd.backward import Pass as _Pass
 from torchless.core.autograd.backward import backward, grad
 from torchless.core.tensor import thread_state as _thread_state
+from torchless.engine import signals as _signals
 
 __all__ = [
     "Function",
@@ -22,6 +24,14 @@ __all__ = [
     "set_detect_anomaly",
     "set_grad_enabled",
 ]
+
+
+def _load_replay(*_: object) -> bool:
+    _Pass.replay = _signals.import_whole("torchless.capture.training.repeats").replay
+    return False
+
+
+_Pass.replay = _load_replay
 
 
 def _is_checkpoint_valid() -> bool:

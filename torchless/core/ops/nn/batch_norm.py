@@ -18,6 +18,15 @@ from torchless.core.tensor import Tensor, dtypes
 from torchless.mappings.kernels.common import reduce_loops, row_statistics
 
 _moving_average = elementwise(row_statistics.moving_average)
+_squared_distance = elementwise(reduce_loops.squared_distance).of_two
+
+
+def _statistics(input: Tensor, dims: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, the reciprocal of the standard deviation, and the variance."""
+    precise, count, opmath = moments_dtype(input), count_over(input, dims), dtypes.opmath(input.dtype)
+    mean = total(input, dims, precise, True, count)
+    variance = total(_squared_distance(unstored(input, input.dtype), mean), dims, precise, True, count)
+    return mean.to(opmath), (variance + eps).rsqrt().to(opmath), variance.detach().to(opmath)
 
 
 def _standardize(
@@ -40,29 +49,22 @@ def _standardize(
     require_floats("batch_norm", input.dtype)
     if input.numel() == 0:
         return input.clone(), input.new_empty(0), input.new_empty(0)
+    channels, dtype = input._layout.shape[1], input._layout.dtype
     for name, values in zip(("running_mean", "running_var", "weight", "bias"), (*running, weight, bias)):
-        if values is not None and values.numel() != input.shape[1]:
-            raise RuntimeError(f"{name} should contain {input.shape[1]} elements not {values.numel()}")
-        if values is not None and values.dtype not in (input.dtype, dtypes.promote_types(input.dtype, dtypes.float32)):
-            raise RuntimeError(f"expected {name} to have the input's dtype {input.dtype}, but found {values.dtype}")
+        if values is not None and values._layout.numel != channels:
+            raise RuntimeError(f"{name} should contain {channels} elements not {values.numel()}")
+        if (
+            values is not None
+            and values.dtype is not dtype
+            and values.dtype is not dtypes.promote_types(dtype, dtypes.float32)
+        ):
+            raise RuntimeError(f"expected {name} to have the input's dtype {dtype}, but found {values.dtype}")
     running_mean, running_var = running
-    observed: list[Tensor] = []
-
-    def statistics(input: Tensor) -> tuple[Tensor, Tensor]:
-        over, precise = tuple(dims or ()), moments_dtype(input)
-        count, opmath = count_over(input, over), dtypes.opmath(input.dtype)
-        mean = total(input, over, precise, True, count)
-        squares = elementwise(reduce_loops.squared_distance)(unstored(input, input.dtype), mean)
-        variance = total(squares, over, precise, True, count)
-        centre = mean.to(opmath)
-        observed[:] = centre.detach(), variance.detach().to(opmath)
-        return centre, (variance + eps).rsqrt().to(opmath)
-
     weight, bias = (None if values is None else by_channel(values) for values in (weight, bias))
     if dims is not None:
-        method = standardizing.Method("NativeBatchNorm", statistics)
-        result, mean, inverse = standardizing.standardized(input, weight, bias, method)
-        count = math.prod(input.shape[dim] for dim in dims)
+        method = standardizing.Method("NativeBatchNorm", _statistics, (tuple(dims), eps))
+        result, mean, inverse, variance = standardizing.standardized(input, weight, bias, method)
+        count, observed = count_over(input, tuple(dims)), (mean.detach(), variance)
         for average, latest, unbiasing in zip(running, observed, (1, count / max(count - 1, 1)), strict=True):
             if average is not None:
                 latest = latest.flatten(1).mean(0) if len(latest) > 1 else latest.view(-1)

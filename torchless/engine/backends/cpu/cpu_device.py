@@ -13,7 +13,7 @@ from tinygrad.device import Buffer
 from torchless.engine.backends.cpu import blas, heap_arrays, kernel_queue, native_call
 from torchless.engine.backends.cpu.cpu_builder import BLAS_TABLE, GEMMS, HEAP_ROUTINES, CpuBuilder
 from torchless.engine.backends.cpu.host_memory import HostBlock, SharedAddress, hold_memory_for, host_block, new_block
-from torchless.engine.backends.cpu.native_loop import Loop
+from torchless.engine.backends.cpu.native_loop import Call, Loop, Script
 from torchless.engine.backends.cpu.threads import ThreadPool
 from torchless.engine.backends.cpu.tiering import Optimiser, TieredKernel
 from torchless.engine.codegen import llvm
@@ -87,6 +87,9 @@ class CpuDevice(Device):
         launch = native_call.builtin(host.load_source, pool, *record, native_call.ENDLESS if waits else work, is_short)
         PACKERS[launch] = _loop.packer(*record, work, is_short)
         return launch
+
+    def script(self, calls: Sequence[Call]) -> Script:
+        return Script(_loop, calls)
 
     def load_fixed(
         self, name: str, source: str, buffers: int, groups: Any, lanes: Any
