@@ -3,6 +3,7 @@
 import math
 
 from tinygrad import UOp, dtypes
+from tinygrad.dtype import DType
 
 from torchless.mappings.elementwise.elementary import exp, log
 from torchless.mappings.kernels.common.reduce_loops import attains, reversed_order
@@ -11,6 +12,7 @@ from torchless.mappings.language.fusable import interleaving
 from torchless.mappings.language.kernel import Array, Kernel
 
 LONGEST = 1 << 18
+SHORT, _ROWS = 32, 32
 
 
 @interleaving
@@ -31,9 +33,30 @@ def locate(k: Kernel, value: Array, place: Array, source: Array, *, kind: str) -
 def logsumexp(k: Kernel, out: Array, source: Array) -> None:
     dtype, width = out.format.opmath, source.shape[-1:]
     with k.parallel(out.shape) as row:
-        top = k.fold("max", dtype, width, lambda at: source[*row, at])
-        top = k.settle((top.abs() < math.inf).where(top, 0))
+        top = _finite_top(k, source, row, dtype)
         out[row] = log(k.fold("sum", dtype, width, lambda at: exp(source[*row, at] - top))) + top
+
+
+def _finite_top(k: Kernel, source: Array, row: tuple[UOp, ...], dtype: DType) -> UOp:
+    top = k.fold("max", dtype, source.shape[-1:], lambda at: source[*row, at])
+    return k.settle((top.abs() < math.inf).where(top, 0))
+
+
+def logsumexp_of_short(k: Kernel, out: Array, source: Array) -> None:
+    """Rows of up to `SHORT` values fill no vector, so those of several rows are laid end to end for `exp`."""
+    dtype, width = out.format.opmath, source.shape[-1]
+    with k.tiles(out.shape, _ROWS) as (index, start, count):
+        terms, tops, sums = k.scratch(dtype, _ROWS * SHORT), k.scratch(dtype, _ROWS), k.scratch(dtype, _ROWS)
+        with k.plain_loop(count) as row:
+            tops[row] = top = _finite_top(k, source, (*index, start + row), dtype)
+            with k.plain_loop(width) as at:
+                terms[row * width + at] = source[*index, start + row, at] - top
+        with k.short_loop(count * width) as at:
+            terms[at] = exp(terms[at])
+        with k.plain_loop(count) as row:
+            sums[row] = k.fold("sum", dtype, [width], lambda at: terms[row * width + at])
+        with k.short_loop(count) as row:
+            out[*index, start + row] = log(sums[row]) + tops[row]
 
 
 @pointwise(kinds="f")

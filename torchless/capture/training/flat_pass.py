@@ -19,7 +19,10 @@ from torchless.core.tensor.storage import Storage
 from torchless.engine.backends.cpu.cpu_device import host
 from torchless.engine.runtime.records import PACKERS
 
-_MOST_BYTES = 32 << 20  # of the copy's tensors, and of the temporaries
+_MOST_BYTES = 32 << 20
+"""Of the gradients, of the saved tensors and of the temporaries. Beyond it Python takes little of the time, and saved
+tensors should be freed one by one.
+"""
 _ALIGNMENT = 64
 
 
@@ -93,14 +96,16 @@ def _call(entry: Launched, places: dict[Slot, tuple[int, int]]) -> tuple[Any, li
 
 def recorded(running: Pass, roots: Sequence[tuple[Edge, Tensor]], nodes: Sequence[Any]) -> FlatPass | None:
     """Its `run` takes the roots' gradients and then the nodes' saved tensors. None if the pass cannot be replayed."""
+    if sum(edge.layout.nbytes for node in nodes for edge in node.edges if edge) > _MOST_BYTES:
+        return None
     recorder = Recorder()
     blanks: list[Tensor] = []  # each has a storage of its own, so that it does not matter which tensors share one
     room = _MOST_BYTES
 
     def blank(layout: Layout) -> Tensor:
         nonlocal room
-        if (room := room - layout.nbytes) < 0:
-            raise _Refused("needs too much memory")
+        if (room := room - layout.nbytes) < 0 or layout.backend is not host:
+            raise _Refused("needs too much memory, or leaves the CPU")
         fusion.materialise(storage := Storage(host, layout.nbytes)).array[:] = 0
         recorder.give(storage)
         blanks.append(wrap(storage, layout))

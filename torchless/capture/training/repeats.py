@@ -17,7 +17,6 @@ from torchless.core.tensor import Tensor, dtypes
 from torchless.core.tensor.shape_caches import charge
 from torchless.engine.backends.cpu.cpu_device import host
 
-_MOST_BYTES = 16 << 20  # of gradients. Beyond that, Python is a small part, and saved tensors should be freed early
 _SIGHTINGS = 3  # at which a graph is recorded
 _PATIENCE, _LONGEST_PAUSE = 16, 64  # passes
 
@@ -102,7 +101,7 @@ def _signature(
     """Also lists the nodes and the tensors. None if the pass may run a program's code, or has an error to raise."""
     signature: list[Any] = [len(roots)]
     numbers: dict[Node, int] = {}
-    sequences, room = [], _MOST_BYTES
+    sequences = []
     for edge, gradient in roots:
         if type(gradient) is not Tensor or gradient._storage.backend is not host:
             return None
@@ -111,7 +110,7 @@ def _signature(
         signature += numbers[edge.node], edge.output, edge.layout, gradient._layout
         tensors.append(gradient)
     for node in nodes:
-        if node.watchers is not None or room < 0:
+        if node.watchers is not None:
             return None
         if type(node) is Leaf:
             kept = getattr(node.variable, "_attached", None)
@@ -125,12 +124,11 @@ def _signature(
         if node.held:
             saved = saved.copy()
             for at in node.held:
-                if (values := saved[at].if_intact()) is None or values._storage.backend is not host:
+                if (values := saved[at].if_intact()) is None:
                     return None
                 saved[at] = values._layout
                 tensors.append(values)
-        signature += node.rules, node.form, node.held, node.outputs, len(saved), len(node.edges)
-        signature += saved
+        signature += node.rules, node.form, node.held, node.outputs, len(saved), len(node.edges), *saved
         sequences.append(node.sequence)
         for edge in node.edges:
             if edge is None:
@@ -140,10 +138,9 @@ def _signature(
                 number = numbers[following] = len(nodes)
                 nodes.append(following)
             signature += number, edge.output, edge.layout
-            room -= edge.layout.nbytes
     signature += sorted(range(len(nodes)), key=sequences.__getitem__)  # which decides the order of each sum
     for edge in running.targets or ():
         if type(edge.node) is not Leaf:
             return None
         signature.append(numbers.get(edge.node))
-    return tuple(signature) if room >= 0 else None
+    return tuple(signature)

@@ -127,6 +127,16 @@ def op(*names: str) -> Callable[[Function], Function]:
     return register
 
 
+def for_operators(plain: Callable[..., Any], reflected: Any = None) -> Callable[[Function], Function]:
+    """Gives an op's operators a quicker function of the two operands alone. `reflected` takes the tensor first."""
+
+    def mark(function: Function) -> Function:
+        vars(function)["for_operators"] = plain, reflected
+        return function
+
+    return mark
+
+
 def op_family(*names: str) -> Callable[[Function], Function]:
     """`op` for a function that serves several ops. It takes the bare name first: `tril` for `Tensor.tril_`."""
 
@@ -251,10 +261,11 @@ OpOverload.run = _run_overload
 def _derive(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     if getattr(function, "__name__", "").endswith("_"):
         return function
-    if name in _BINARY and name not in AUGMENTED:
-        function = getattr(function, "of_operands", function)  # the same without options, and quicker
+    plain, reflected = getattr(function, "for_operators", (function, None))
     if name in _REFLECTED:
-        return lambda self, other: function(other, self)
+        return reflected or (lambda self, other: plain(other, self))
+    if name in _BINARY and name not in AUGMENTED:
+        return plain
     if name in AUGMENTED or (name.endswith("_") and not name.endswith("__")):
         return functools.partial(writing.in_place, function)
     return function

@@ -101,6 +101,10 @@ def to(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             return input
         if type(args[0]) is dtypes.dtype and not active:
             return converter(layout, args[0])(input)
+        if layout.device is devices.CPU and type(args[0]) is str and args[0] == "cpu":
+            return input
+        if isinstance(like := args[0], Tensor) and like._layout.device is layout.device and not active:
+            return input if like._layout.dtype is layout.dtype else converter(layout, like._layout.dtype)(input)
     named, dtype, non_blocking, copy, memory_format = parse_to(*args, **kwargs)
     device, dtype = layout.device if named is None else devices.resolve(named), dtype or layout.dtype
     is_default = memory_format in (None, memory_formats.preserve_format)
@@ -124,7 +128,7 @@ _CASTS = dtypes.ALIASES | {"bool": dtypes.bool, "byte": dtypes.uint8, "char": dt
 
 @op_family(*(f"Tensor.{name}" for name in _CASTS))
 def _cast(name: str, input: Tensor, **options: Any) -> Tensor:
-    return to(input, _CASTS[name], **options)
+    return input if input._layout.dtype is _CASTS[name] and not options else to(input, _CASTS[name], **options)
 
 
 @op("Tensor.cpu")

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
+import operator
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +14,21 @@ import numpy as np
 from torchless.core.dispatch.batching import in_batches_of
 from torchless.core.forms.registry import op
 from torchless.core.lazy.generating import filled, positions
+from torchless.core.lazy.observing import observers
 from torchless.core.ops.interop import from_numpy, frombuffer, numpy_dtype
 from torchless.core.primitives import sharing
 from torchless.core.primitives.factories import Maker, factory, finished, like_factory, sized
 from torchless.core.primitives.transfer import from_array
 from torchless.core.primitives.untyped_storage import UntypedStorage
-from torchless.core.tensor import Tensor, devices, dtypes, limits, uninitialised
-from torchless.core.tensor.layout import Layout, Size, packed, sizes_of, strided
+from torchless.core.tensor import Tensor, allocated, devices, dtypes, limits, uninitialised
+from torchless.core.tensor.layout import Layout, Shape, Size, packed, sizes_of, strided
+from torchless.core.tensor.shape_caches import shape_cache
 
 _NUMPY_WRAPS = np.__version__.startswith("1.")  # an integer that does not fit, where later releases raise
 _PYTHON_NUMBERS = {bool, int, float, complex}
+_PLAIN_DATA = {list, tuple, *_PYTHON_NUMBERS}
+_CODES = {(dtypes.int64, int): "q", (dtypes.float32, float): "f", (dtypes.float64, float): "d"}
+_LONGEST_PACKED = 1 << 12  # numbers
 
 
 def checked_number(value: Any) -> Any:
@@ -146,7 +154,31 @@ def _inferred(default: dtypes.dtype, *found: Any) -> dtypes.dtype:
     return dtypes.result_type(kinds or [default], [], [])  # type: ignore[arg-type]
 
 
+@shape_cache
+def _packer(shape: Shape, dtype: dtypes.dtype, kind: type) -> tuple[Layout, Any] | None:
+    code = _CODES.get((dtype, kind))
+    return (packed(shape, dtype, devices.CPU), struct.Struct(f"={math.prod(shape)}{code}").pack_into) if code else None
+
+
+def _from_flat(data: Any, dtype: dtypes.dtype | None) -> Tensor | None:
+    """The short way to the CPU, for a number or a short list of numbers that have one type."""
+    values, shape = (data, (len(data),)) if type(data) is list else ((data,), ())
+    if not 0 < len(values) <= _LONGEST_PACKED or operator.countOf(map(type, values), kind := type(values[0])) < len(
+        values
+    ):
+        return None
+    if (found := _packer(shape, dtype or (dtypes.int64 if kind is int else dtypes.default), kind)) is None:
+        return None
+    try:
+        found[1]((result := allocated(found[0]))._storage.block.array, 0, *values)  # type: ignore[union-attr]
+    except (struct.error, OverflowError):
+        return None
+    return result
+
+
 def _from_data(data: Any, dtype: dtypes.dtype | None, device: devices.device) -> Tensor:
+    if device is devices.CPU and not observers and (result := _from_flat(data, dtype)) is not None:
+        return result
     if isinstance(data, np.ndarray):
         numpy_dtype(data)
         if data.flags.c_contiguous:
@@ -188,7 +220,7 @@ def _on_cuda_memory(data: Any) -> Any:
 def tensor(
     data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False, pin_memory: bool = False
 ) -> Tensor:
-    if isinstance(data := _on_cuda_memory(data), Tensor):
+    if type(data) not in _PLAIN_DATA and isinstance(data := _on_cuda_memory(data), Tensor):
         result = _converted(data.detach(), dtype, device, copy=True)
     else:
         result = _from_data(data, dtype and dtypes.parse(dtype), devices.resolve(device))

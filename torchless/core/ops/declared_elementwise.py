@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchless.core.dispatch.traits import autocast
-from torchless.core.forms.registry import op
+from torchless.core.forms.registry import for_operators, op
 from torchless.core.primitives import writing
 from torchless.core.primitives.pointwise import elementwise
 from torchless.core.tensor import Tensor
@@ -41,9 +41,8 @@ def _front(declaration: Declaration) -> Callable[..., Tensor]:
         chosen = elementwise(mapping, **{name: given[at] for name, at in options.items()}) if options else plain
         return chosen(*map(given.__getitem__, operands))
 
-    vars(front).update(of_operands=plain)
     front.__doc__ = mapping.__doc__
-    return autocast(gpu=declaration.gpu_cast)(front)
+    return autocast(gpu=declaration.gpu_cast)(for_operators(plain)(front))
 
 
 def with_inplace_flag(function: Callable[..., Tensor], arity: int) -> Callable[..., Tensor]:

@@ -9,16 +9,16 @@ import numpy as np
 
 from torchless.core.dispatch.batching import all_samples
 from torchless.core.dispatch.traits import autocast
-from torchless.core.forms.registry import op, op_family
-from torchless.core.primitives.pointwise import NotAnOperand, elementwise
+from torchless.core.forms.registry import for_operators, op, op_family
+from torchless.core.primitives.pointwise import NotAnOperand, Pointwise, elementwise
 from torchless.core.tensor import Tensor, dtypes
 from torchless.mappings.elementwise import arithmetic, powers, rounding
-from torchless.mappings.language.declare import everywhere, operators
+from torchless.mappings.language.declare import DECLARATIONS, everywhere, operators
 
 Binary = Callable[[Any, Any], Tensor]
 
-_add, _sub, _mul, _divide = (
-    elementwise(mapping).of_two for mapping in (arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.true_divide)
+_add, _mul, _divide = (
+    elementwise(mapping).of_two for mapping in (arithmetic.add, arithmetic.mul, arithmetic.true_divide)
 )
 _add_scaled, _reciprocal = elementwise(arithmetic.add_scaled), elementwise(arithmetic.reciprocal)
 _neg, _power = elementwise(arithmetic.neg).of_one, elementwise(powers.power)
@@ -81,17 +81,23 @@ def add(input: Tensor, other: Any, addend: Tensor | None = None, *, alpha: Any =
     return _add(input, other) if type(alpha) is int and alpha == 1 else _scaled_sum(input, other, alpha)
 
 
-@op("sub", "sub_", "subtract", "subtract_", *operators("sub"))
-def sub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
-    first = input._layout.dtype if isinstance(input, Tensor) else _dtype_of(input)  # inlined, to save a call
-    second = other._layout.dtype if isinstance(other, Tensor) else _dtype_of(other)
-    if first is dtypes.bool or second is dtypes.bool:
+def _refuse_bool(*kinds: dtypes.dtype | None) -> None:
+    if dtypes.bool in kinds:
         raise RuntimeError(
             "Subtraction, the `-` operator, with a bool tensor is not supported. "
             "To invert a mask, use `~` or `logical_not()`; to compare two, use `^` or `logical_xor()`."
         )
+
+
+_sub = Pointwise(DECLARATIONS[arithmetic.sub], {}, _refuse_bool).of_two
+
+
+@op("sub", "sub_", "subtract", "subtract_", *operators("sub"))
+@for_operators(_sub)
+def sub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
     if type(alpha) is int and alpha == 1:
         return _sub(input, other)
+    _refuse_bool(_dtype_of(input), _dtype_of(other))
     return _scaled_sum(input, other, alpha if isinstance(alpha, bool) else -alpha)
 
 
@@ -102,19 +108,19 @@ def rsub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
 
 
 @op("mul", "mul_", "multiply", "multiply_", "Tensor.__mul__", "Tensor.__imul__")
+@for_operators(_mul)
 def mul(input: Tensor, other: Any) -> Tensor:
     return _mul(input, other)
 
 
 @op("true_divide", "true_divide_", "Tensor.__truediv__", "Tensor.__itruediv__", "Tensor.__div__")
+@for_operators(_divide)
 def true_divide(input: Tensor, other: Any) -> Tensor:
     return _divide(input, other)
 
 
-vars(mul)["of_operands"], vars(true_divide)["of_operands"] = _mul, _divide
-
 # To round as PyTorch does, these keep the number on the right, and `number / tensor` goes through the reciprocal.
-op("Tensor.__rmul__")(lambda number, tensor: _mul(tensor, number))
+op("Tensor.__rmul__")(for_operators(_mul, reflected=_mul)(lambda number, tensor: _mul(tensor, number)))
 
 
 @op("Tensor.__rtruediv__")

@@ -11,7 +11,7 @@ from torchless.core.autograd import graph
 from torchless.core.autograd.forward import TangentOf, zeros_for
 from torchless.core.dispatch.batching import Batch, shifted
 from torchless.core.dispatch.primitive import Function, dispatch, inline_primitive
-from torchless.core.dispatch.state import active, intercepts
+from torchless.core.dispatch.state import active, diverted, intercepts
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op, op_family
 from torchless.core.lazy import fusion, launch
@@ -31,8 +31,9 @@ from torchless.core.tensor import (
     uninitialised,
     wrap,
 )
-from torchless.core.tensor.layout import SEQUENCES, Layout, packed, wrap_dim
+from torchless.core.tensor.layout import SEQUENCES, Layout, Shape, packed, wrap_dim
 from torchless.core.tensor.shape_caches import charge, shape_cache
+from torchless.engine.runtime.device import Launch
 from torchless.mappings.kernels.common.copy_loops import store
 
 
@@ -117,6 +118,30 @@ def _concatenated(tensors: Sequence[Tensor], layout: Layout, places: Sequence[An
             else:
                 fusion.launch(store, [wrap(result._storage, *place)], tensor, batch=rank)
     return result
+
+
+@shape_cache
+def _copy_into(part: Layout, steps: Shape, trailing: Shape) -> Launch | None:
+    if not part.shape or part.shape[1:] != trailing or part.math_bits:
+        return None
+    return fusion.stored_plan(store, part.restrided(part.shape, steps), part, batch=part.rank, work=None)
+
+
+def copy_to_rows(rows: Tensor, dim: int, parts: Sequence[Tensor], at_end: bool) -> Sequence[int]:
+    """Copy each part to the start or the end of its row, which `dim` counts, in a new tensor. Returns the positions of
+    those that are left to do.
+    """
+    layout, plans, places = strides.transposed(rows._layout, 0, dim), [], []
+    if diverted or graph.tracking(*parts):
+        return range(len(parts))
+    steps, trailing = layout.strides[1:], layout.shape[2:]
+    for at, part in enumerate(parts):
+        given = part._layout
+        is_alike = given.dtype is layout.dtype and given.device is layout.device
+        plans.append(plan := _copy_into(given, steps, trailing) if is_alike else None)
+        gap = layout.shape[1] - given.shape[0] if at_end and plan else 0
+        places.append((None, at * layout.strides[0] + gap * steps[0]))
+    return launch.start_copies(plans, fusion.stored(rows), places, parts)
 
 
 def _part_of(gradient: Tensor, dim: int, window: tuple[Layout, int] | None) -> Tensor:

@@ -26,7 +26,7 @@ from torchless.core.random import rejection
 from torchless.core.random.generator import stream_for
 from torchless.core.random.philox import Philox
 from torchless.core.random.twister import Twister
-from torchless.core.tensor import Tensor, dtypes, empty, memory_formats, uninitialised
+from torchless.core.tensor import Tensor, dtypes, empty
 from torchless.core.tensor.layout import Shape, broadcast_shapes
 from torchless.core.tensor.limits import finfo
 from torchless.mappings.elementwise import variates
@@ -220,8 +220,7 @@ def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, g
         rows = weights.reshape(-1, layout.shape[-1])
         return stream_for(layout.device, generator).categories(rows, num_samples).to(layout.device).view(shape)
     # The first to arrive, in a race of exponential waiting times, is a sample without replacement.
-    waits = uninitialised(memory_formats.like(layout, layout.dtype, layout.device))
-    speeds = weights / sampling.exponential_(waits, generator=generator)
+    speeds = weights / sampling.waiting_times(layout, generator)
     return speeds.argmax(-1, keepdim=True) if num_samples == 1 else speeds.topk(num_samples)[1]
 
 

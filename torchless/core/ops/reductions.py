@@ -190,8 +190,12 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     batching=over_dims,
 )
 def _logsumexp(source: Tensor, dims: Shape, keepdim: bool) -> Tensor:
-    is_plain = source._layout.dtype.is_floating_point and count_over(source, dims) <= LONGEST_PLAIN_SUM
-    if is_plain and (found := by_rows(row_reductions.logsumexp, source, dims, keepdim, source._layout.dtype)):
+    layout, count = source._layout, count_over(source, dims)
+    kernel = (
+        row_reductions.logsumexp_of_short if count <= row_reductions.SHORT < layout.numel else row_reductions.logsumexp
+    )
+    is_plain = layout.dtype.is_floating_point and count <= LONGEST_PLAIN_SUM
+    if is_plain and (found := by_rows(kernel, source, dims, keepdim, layout.dtype)):
         return found[0]
     values = unstored(source, dtypes.opmath(source.dtype))
     top = reduced("max", values, dims, values.dtype.to_real())

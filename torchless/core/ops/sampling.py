@@ -23,7 +23,7 @@ from torchless.core.random.stream import WIDE_SPAN, Stream
 from torchless.core.random.twister import Twister
 from torchless.core.tensor import Tensor, devices, dtypes, empty, memory_formats, uninitialised, wrap
 from torchless.core.tensor.dtypes import dtype as DType
-from torchless.core.tensor.layout import packed
+from torchless.core.tensor.layout import Layout, packed
 from torchless.core.tensor.limits import finfo, largest
 from torchless.mappings.elementwise import losses, variates
 
@@ -140,6 +140,15 @@ def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Any = None) ->
         return _transformed(input, generator, lambda units: _exponential(units, float(lambd)))
     # A unit of 1 would give 0, by which `multinomial` must not divide.
     return _transformed(input, generator, lambda units: units.clamp(max=1 - finfo(units.dtype).eps / 2).log() / -lambd)
+
+
+def waiting_times(like: Layout, generator: Any) -> Tensor:
+    """`exponential_` into a new tensor."""
+    if active or like.device is not devices.CPU or like.numel > _UNITS or not like.contiguous:
+        return exponential_(uninitialised(memory_formats.like(like, like.dtype, like.device)), generator=generator)
+    units = stream_for(like.device, generator).fine_uniform(like.numel, like.dtype)
+    units._layout = packed(like.shape, units._layout.dtype, like.device)
+    return _exponential(units, 1.0).to(like.dtype)
 
 
 @op("Tensor.cauchy_")

@@ -9,6 +9,7 @@ from typing import Any
 from torchless.core.autograd import graph
 from torchless.core.dispatch.batching import all_samples
 from torchless.core.dispatch.primitive import primitive
+from torchless.core.dispatch.state import active
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op, op_family
 from torchless.core.lazy.generating import filled
@@ -25,6 +26,8 @@ def _rows(input: Tensor, dim: int) -> Tensor:
 
 
 def _order(input: Tensor, dim: int, descending: bool, count: int | None = None) -> Tensor:
+    if not active and input._layout.rank and dim in (-1, input._layout.rank - 1):
+        return sorted_order(input, bool(descending), count)
     order = sorted_order(_rows(input, dim), bool(descending), count)
     return order.transpose(dim, -1) if input.ndim else order.new_zeros(())
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import warnings
 from collections.abc import Sequence
-from types import EllipsisType
+from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,10 @@ from torchless.core.primitives import selection, writing
 from torchless.core.primitives.selection import Selection
 from torchless.core.primitives.transfer import from_array
 from torchless.core.primitives.viewing import view_of
-from torchless.core.tensor import Tensor, devices, dtypes, strides, tracking, viewed
+from torchless.core.tensor import Tensor, devices, dtypes, strides, tracking, viewed, wrap
 from torchless.core.tensor.layout import Layout, Shape, broadcast_shapes, packed
 from torchless.core.tensor.shape_caches import shape_cache
+from torchless.core.tensor.storage import Storage
 
 Indices = dict[int, Tensor]
 """Index tensors by the first dimension that each one covers."""
@@ -31,6 +33,8 @@ Indices = dict[int, Tensor]
 _MASKS = (dtypes.bool, dtypes.uint8)
 _WHOLE = slice(None)
 _LONGEST_LIST_AS_TUPLE = 31
+_BOUNDS, _SMALL = {int, NoneType, EllipsisType}, (None, *range(-2, 6))
+_USUAL = {..., *_SMALL, *itertools.product(_SMALL, _SMALL)}
 _NOT_NUMBERS = Tensor | Sequence | slice | np.ndarray | EllipsisType | None
 
 
@@ -99,9 +103,9 @@ def _apply_basic(input: Tensor, index: Any) -> tuple[Tensor, Indices]:
     steps: list[Any] | None = [] if is_seen else None
     for position, item in enumerate(items):
         if type(item) is slice:
-            if dim >= len(layout.shape):
+            if dim >= layout.rank:
                 raise _too_many(input)
-            if item.start is not None or item.stop is not None or item.step is not None or len(items) == 1:
+            if item.stop is not None or item.start is not None or item.step is not None or len(items) == 1:
                 start, stop, step = item.indices(layout.shape[dim])
                 if step < 0:
                     raise ValueError("step must be greater than zero")
@@ -218,11 +222,37 @@ def getitem(input: Tensor, index: Any) -> Tensor:
     ):
         chosen = _selection(layout, (0,), index._layout.shape)
         return selection.read(input, chosen, _beside(input, index), keeps_order=True)
+    if type(index) is tuple and not (active or input._storage.tracked) and (key := _as_key(index)) is not None:
+        layout, skipped = _basic_window(input._layout, key)
+        return view_of(input, layout, input._offset + skipped, alias)
     view, indices = _apply_basic(input, index)
     if not indices:
         return view
     chosen, tensors = _resolve(view, indices)
     return selection.read(view, chosen, *tensors, keeps_order=True)
+
+
+def _as_key(index: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """For a basic index of small numbers, such as `[:, None, :2]`, which programs use many times over."""
+    key: tuple[Any, ...] = ()
+    for item in index:
+        if type(item) is slice:
+            if type(item.start) not in _BOUNDS or type(item.stop) not in _BOUNDS or item.step is not None:
+                return None
+            item = item.start, item.stop
+            if item not in _USUAL:
+                return None
+        elif type(item) not in _BOUNDS or item not in _USUAL:
+            return None
+        key += (item,)
+    return key
+
+
+@shape_cache
+def _basic_window(layout: Layout, key: tuple[Any, ...]) -> tuple[Layout, int]:
+    index = tuple(slice(*item) if type(item) is tuple else item for item in key)
+    view = _apply_basic(wrap(Storage(None, 0), layout), index)[0]
+    return view._layout, view._offset
 
 
 def _without_leading_ones(value: Tensor, rank: int) -> Tensor:
@@ -268,8 +298,10 @@ def _put(input: Tensor, indices: Indices, value: Any, accumulate: bool) -> Tenso
         ((dim, mask),) = indices.items()
         if mask.dtype in _MASKS and not input._layout.repeats():  # no need to know how many are true
             _check_mask(input, dim, mask)
-            mask = _beside(input, mask).bool().view(*mask.shape, *[1] * (input.ndim - dim - mask.ndim))
-            return input.masked_fill_(mask, selection.number_like(value, input))
+            mask, missing = _beside(input, mask).bool(), input._layout.rank - dim - mask._layout.rank
+            mask = mask.view(*mask.shape, *[1] * missing) if missing or active else mask
+            is_as_stored = not active and dtypes.of_number(type(value)) is input._layout.dtype
+            return input.masked_fill_(mask, value if is_as_stored else selection.number_like(value, input))
     if isinstance(value, Tensor) and value.dtype is not input.dtype:
         raise RuntimeError(
             "Index put requires the source and destination dtypes match, got "

@@ -336,9 +336,12 @@ def _formula_call(formula: Formula, *signatures: Any) -> BoundFormula:
 class Pointwise(_Elementwise):
     """A mapping as a function of tensors and numbers, with its keyword-only options fixed."""
 
-    def __init__(self, declaration: Declaration, options: dict[str, Any]) -> None:
+    def __init__(
+        self, declaration: Declaration, options: dict[str, Any], check: Callable[..., None] | None = None
+    ) -> None:
+        """`check` may refuse the operands' dtypes. It runs once for each kind of call."""
         super().__init__()
-        self.declaration, self.options = declaration, options
+        self.declaration, self.options, self._check = declaration, options, check
         code = inspect.unwrap(declaration.function).__code__
         self.parameters = code.co_varnames[: code.co_argcount]
         self.name = self.__name__ = declaration.function.__name__
@@ -394,6 +397,8 @@ class Pointwise(_Elementwise):
         return all("None" in str(annotations[name]) or "Optional" in str(annotations[name]) for name in names)
 
     def _prepare_given(self, names: list[str], signatures: Sequence[Any]) -> BoundFormula:
+        if self._check is not None:
+            self._check(*(each.dtype if isinstance(each, Layout) else dtypes.of_number(each) for each in signatures))
         common = self._common_dtype(names, signatures)
         layouts, device = _place(signatures)
         masks = self.declaration.masks

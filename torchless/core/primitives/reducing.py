@@ -174,7 +174,10 @@ def by_rows(
         return None
     if (found := _row_plan(kernel, input._layout, dims, keepdim, *results, **options)) is None:
         return None
-    start(found[0], *(outs := [*map(allocated, found[1])]), input)
+    if len(results) == 1:
+        start_unary(found[0], out := allocated(found[1][0]), input)
+        return [out]
+    start(found[0], *(outs := [allocated(layout) for layout in found[1]]), input)
     return outs
 
 

@@ -15,7 +15,7 @@ from torchless.core.dispatch.state import active, intercepts
 from torchless.core.dispatch.traits import traits
 from torchless.core.lazy import fusion
 from torchless.core.lazy.generating import filled
-from torchless.core.lazy.launch import start
+from torchless.core.lazy.launch import start, start_binary, start_unary
 from torchless.core.lazy.plans import computes
 from torchless.core.primitives import atomic_sums, index_errors, settings, writing
 from torchless.core.primitives.pointwise import copied
@@ -325,14 +325,31 @@ def true_coordinates(mask: Tensor) -> Tensor:
         raise NotImplementedError("The result's shape depends on the values, and a meta tensor has no data")
     if mask.dtype is not dtypes.bool or not mask._layout.contiguous:
         mask = copied(mask.detach(), packed(shape, dtypes.bool, device))
-    flat = stored(mask, packed((mask._layout.numel,), dtypes.bool, device))
-    counts = empty((-(-mask._layout.numel // _MASK_BLOCK),), dtypes.int64, device)
-    fusion.launch(gather_scatter.count_true, [counts], flat, _MASK_BLOCK)
-    if counts._layout.numel == 1:
-        rows, starts = counts.item(), filled(0, counts._layout)
+    flat, blocks, plan = _counting(mask._layout)
+    if plan is None:
+        return uninitialised(packed((0, len(shape)), dtypes.int64, device, (1, 0)))
+    start_unary(plan, counts := allocated(blocks), mask)
+    if blocks.numel == 1:
+        rows, starts = counts.item(), filled(0, blocks)
     else:
         ends = (found := to_array(counts)).cumsum()
-        rows, starts = operator.index(ends[-1]) if len(ends) else 0, from_array(ends - found, None, device)
-    result = uninitialised(packed((rows, len(shape)), dtypes.int64, device, (1, 0)))
-    fusion.launch(gather_scatter.list_true, [result], flat, starts, _MASK_BLOCK, *shape)
+        rows, starts = operator.index(ends[-1]), from_array(ends - found, None, device)
+    layout, plan = _listing(flat, blocks, shape, rows)
+    if plan is None:
+        return uninitialised(layout)
+    start_binary(plan, result := allocated(layout), mask, starts)
     return result
+
+
+@shape_cache
+def _counting(mask: Layout) -> tuple[Layout, Layout, Launch | None]:
+    """The mask as a vector, the counts of its blocks, and the plan that finds those."""
+    flat, blocks = packed((mask.numel,), mask.dtype, mask.device), -(-mask.numel // _MASK_BLOCK)
+    counts = packed((blocks,), dtypes.int64, mask.device)
+    return flat, counts, fusion.stored_plan(gather_scatter.count_true, counts, flat, _MASK_BLOCK, batch=None, work=None)
+
+
+@shape_cache
+def _listing(flat: Layout, starts: Layout, shape: Shape, rows: int) -> tuple[Layout, Launch | None]:
+    result, kernel = packed((rows, len(shape)), dtypes.int64, flat.device, (1, 0)), gather_scatter.list_true
+    return result, fusion.stored_plan(kernel, result, flat, starts, _MASK_BLOCK, *shape, batch=None, work=None)

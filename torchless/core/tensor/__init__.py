@@ -156,7 +156,8 @@ def allocated(layout: Layout) -> Tensor:
 
 
 def empty(shape: Shape, dtype: dtypes.dtype, device: devices.device) -> Tensor:
-    return uninitialised(packed(tuple(shape), dtype, device))
+    layout = packed(tuple(shape), dtype, device)
+    return allocated(layout) if layout.free_list else uninitialised(layout)
 
 
 def requires_grad(tensor: Tensor) -> bool:

@@ -24,7 +24,7 @@ class Size(tuple[int, ...]):
     __slots__ = ()
 
     def __new__(cls, sizes: Iterable[Any] = ()) -> Size:
-        return super().__new__(cls, map(operator.index, sizes))
+        return sizes if type(sizes) is cls else tuple.__new__(cls, map(operator.index, sizes))
 
     def __getitem__(self, index: Any) -> Any:
         found = tuple.__getitem__(self, index)
@@ -73,7 +73,7 @@ class Layout:
     )
 
     def __init__(self, shape: Shape, strides: Shape, dtype: DType, device: devices.device, math_bits: int = 0) -> None:
-        self.size = Size(shape)
+        self.size = tuple.__new__(Size, map(operator.index, shape))
         self.shape = tuple(self.size)
         self.rank = len(self.shape)
         self.strides = tuple(map(operator.index, strides))

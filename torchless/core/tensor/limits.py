@@ -74,8 +74,8 @@ def require_fit(value: Any, dtype: dtypes.dtype) -> None:
     if isinstance(value, complex):
         fits = dtype is dtypes.bool or not value.imag
     elif dtype._kind == "i":
-        bounds = iinfo(dtype)
-        fits = (bounds.min or -bounds.max) <= value <= bounds.max  # unsigned types let negative numbers wrap
+        half = 1 << 8 * dtype.itemsize - 1
+        fits = -half <= value <= half - 1 if dtype.is_signed else abs(value) <= 2 * half - 1  # negative ones wrap
     else:
         fits = dtype is dtypes.bool or not math.isfinite(value) or abs(value) <= largest(dtype)
     if not fits:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torchless.core.ops.joining import copy_to_rows as _copy_to_rows
 
 __all__ = [
     "PackedSequence", "invert_permutation", "pack_padded_sequence", "pack_sequence", "pad_packed_sequence",
@@ -133,9 +134,10 @@ def pad_sequence(
     first, steps = sequences[0], max(map(len, sequences))
     leading = (len(sequences), steps) if batch_first else (steps, len(sequences))
     padded = first.new_full((*leading, *first.shape[1:]), padding_value)
-    for index, sequence in enumerate(sequences):
-        span = slice(len(sequence)) if padding_side == "right" else slice(steps - len(sequence), None)
-        padded[(index, span) if batch_first else (span, index)] = sequence
+    for index in _copy_to_rows(padded, int(not batch_first), sequences, padding_side == "left"):
+        length = len(sequences[index])
+        span = slice(length) if padding_side == "right" else slice(steps - length, None)
+        padded[(index, span) if batch_first else (span, index)] = sequences[index]
     return padded
 
 
