@@ -12,6 +12,9 @@ from torchless.capture.training.flat_pass import FlatPass, recorded
 from torchless.core.autograd.backward import Pass
 from torchless.core.autograd.graph import Rules
 from torchless.core.autograd.nodes import Edge, Leaf, Node
+from torchless.core.dispatch import state
+from torchless.core.dispatch.state import active, diverted
+from torchless.core.forms import registry
 from torchless.core.primitives import settings
 from torchless.core.tensor import Tensor, dtypes
 from torchless.core.tensor.shape_caches import charge
@@ -55,6 +58,8 @@ def replay(running: Pass, roots: Sequence[tuple[Edge, Tensor]]) -> bool:
     if _Misses.pause > 0:
         _Misses.pause -= 1
         return False
+    if diverted and _is_watched():
+        return False
     nodes: list[Any] = []
     tensors: list[Tensor] = []
     try:
@@ -64,7 +69,7 @@ def replay(running: Pass, roots: Sequence[tuple[Edge, Tensor]]) -> bool:
     if signature is None:
         _Misses.add()
         return False
-    table = _by_hash(settings.deterministic, settings.deterministic_warn_only, dtypes.default)
+    table = _by_hash(settings.deterministic, settings.deterministic_warn_only, dtypes.default, bool(active))
     if type(known := table.get(key, 0)) is _Known and known.matches(signature):
         _Misses.in_a_row = 0
     elif (known := _sighted(table, key, signature, running, roots, nodes)) is None:
@@ -77,6 +82,11 @@ def replay(running: Pass, roots: Sequence[tuple[Edge, Tensor]]) -> bool:
     for at in known.flat.leaves:
         running.deliver(nodes[at], [found.pop()])
     return True
+
+
+def _is_watched() -> bool:
+    thread = state.thread
+    return bool(registry._thread.interceptors or thread.modes or thread.levels or thread.in_handler)
 
 
 def _sighted(table: dict[int, Any], key: int, signature: tuple[Any, ...], *graph: Any) -> _Known | None:
@@ -124,7 +134,7 @@ def _signature(
         if node.held:
             saved = saved.copy()
             for at in node.held:
-                if (values := saved[at].if_intact()) is None:
+                if type(values := saved[at].if_intact()) is not Tensor:
                     return None
                 saved[at] = values._layout
                 tensors.append(values)

@@ -143,7 +143,7 @@ class Pass:
     """
 
     replay: ClassVar[Callable[[Pass, Sequence[tuple[Edge, Tensor]]], bool]] = lambda *_: False
-    """Is offered each pass that nothing records or watches, and returns whether it has done all of its work."""
+    """Is offered each pass that nothing records, and returns whether it has done all of its work."""
 
     def __init__(self, retain_graph: bool, targets: Sequence[Edge] | None = None, captures: bool = False) -> None:
         self.retain_graph, self.targets, self.captures = retain_graph, targets, captures
@@ -168,11 +168,11 @@ class Pass:
         self._roots = [edge.node for edge, _ in roots]
         if observing.observers and (observer := observing.current()):
             observer.before_backward(self._roots, accumulates=not self.captures)
-        is_watched = create_graph or diverted or observing.observers or self._detects_nan
+        is_recorded = create_graph or observing.observers
         before = mode.enabled, mode.inference, mode.passes
         try:
             mode.enabled, mode.inference, mode.passes = create_graph, False, (*before[2], self)
-            if is_watched or not self.replay(roots):
+            if is_recorded or self._detects_nan or not self.replay(roots):
                 self._visit_all(roots)
         finally:
             mode.enabled, mode.inference, mode.passes = before
