@@ -184,9 +184,9 @@ def test_mode_sees_the_steps(replayed, expect):
             self.products += func is torch.ops.aten.mul.Tensor
             return func(*args, **(kwargs or {}))
 
-    mode = Counting()
-    warmed(lambda *_: mode)
-    expect(mode.products >= 2)
+    for mode in (modes := [Counting() for _ in range(WARM)]):
+        warmed(lambda *_, mode=mode: mode)
+    expect([mode.products >= 2 for mode in modes])
 
 
 def test_index_that_went_out_of_range_raises(replayed, expect):
