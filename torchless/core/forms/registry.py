@@ -167,14 +167,14 @@ class _Form:
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """Also takes `out=` and numpy's keywords."""
-        if kwargs:
+        if kwargs and not _SPECIAL_KEYWORDS.isdisjoint(kwargs):
             code = getattr(inspect.unwrap(getattr(self.function, "func", self.function)), "__code__", None)
             declared = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
             if not kwargs.keys().isdisjoint(_NUMPY_KEYWORDS):
                 kwargs = {key if key in declared else _NUMPY_KEYWORDS.get(key, key): kwargs[key] for key in kwargs}
             if self.takes_out and "out" in kwargs and "out" not in declared and (out := kwargs.pop("out")) is not None:
                 return writing.into_out(out, self.name, self, args, kwargs)
-        return self(*args, **kwargs)
+        return self(*args, **kwargs) if active else self.derived(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active and (result := aten_forms.shown_whole(self.full_name, args, kwargs)) is not NotImplemented:
@@ -198,7 +198,7 @@ def _storable(result: Any) -> Any:
 def _as_function(derived: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
     def public(*args: Any, **kwargs: Any) -> Any:
         try:
-            if diverted:
+            if diverted and (_thread.interceptors or active or fallback_interceptor):
                 result = _intercept(public, run, args, kwargs)
             elif not kwargs:
                 result = derived(*args)
@@ -219,7 +219,10 @@ def _as_function(derived: Callable[..., Any], run: Callable[..., Any]) -> Callab
 def _as_operator(derived: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
     def operator(self: Tensor, other: Any) -> Any:
         try:
-            result = _intercept(operator, run, (self, other), {}) if diverted else derived(self, other)
+            if diverted and (_thread.interceptors or active or fallback_interceptor):
+                result = _intercept(operator, run, (self, other), {})
+            else:
+                result = derived(self, other)
             return _storable(result) if oversized else result
         except NotAnOperand:
             return operator(self, other) if _starts_overriding((other,)) else NotImplemented

@@ -70,5 +70,6 @@ def hand_over(function: Callable[..., Any], takers: list[Any], args: tuple[Any, 
 
 
 def intercept(public: Callable[..., Any], run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    takers = overriders((*args, *kwargs.values()))
+    arguments = (*args, *kwargs.values())
+    takers = None if _PASSIVE.issuperset(map(type, arguments)) else overriders(arguments)
     return hand_over(public, takers, args, kwargs) if takers else run(*args, **kwargs)

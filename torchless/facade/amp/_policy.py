@@ -44,10 +44,15 @@ def _is_eligible(value: Any, device_type: str) -> bool:
 def cast(value: Any, device_type: str, dtype: dtypes.dtype) -> Any:
     """Converts the eligible tensors in a value, or in its lists, tuples and dictionaries."""
     if type(value) in (list, tuple):
-        return type(value)(cast(item, device_type, dtype) for item in value)
+        return type(value)([cast(item, device_type, dtype) for item in value])
     if type(value) is dict:
         return {key: cast(item, device_type, dtype) for key, item in value.items()}
     return value.to(dtype) if _is_eligible(value, device_type) else value
+
+
+def _dtypes_in(arguments: tuple[Any, ...], device_type: str) -> set[dtypes.dtype]:
+    values = [item for each in arguments for item in (each if type(each) in (list, tuple) else [each])]
+    return {value.dtype for value in values if _is_eligible(value, device_type)}
 
 
 def intercept(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -58,12 +63,12 @@ def intercept(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             continue
         if device_type == "cpu" and stated.casts_on_cpu_if and not stated.casts_on_cpu_if(*args, **kwargs):
             continue
-        values = [item for arg in (*args, *kwargs.values()) for item in (arg if type(arg) in (list, tuple) else [arg])]
-        present = {value.dtype for value in values if _is_eligible(value, device_type)}
+        present = _dtypes_in((*args, *kwargs.values()), device_type) if policy in ("unsafe", "widest") else ()
         if policy == "unsafe" and present:
             raise RuntimeError(f"{function.op_name} is unsafe to autocast. Use its form that takes logits.")
         wide = policy == "float32" or (policy == "widest" and dtypes.float32 in present)
-        args, kwargs = cast((args, kwargs), device_type, dtypes.float32 if wide else state.dtypes[device_type])
+        dtype = dtypes.float32 if wide else state.dtypes[device_type]
+        args, kwargs = cast(args, device_type, dtype), kwargs and cast(kwargs, device_type, dtype)
     # The op may run a program's own kernel or hook, whose regions must not close the interception that it is under.
     outer, state.is_intercepting = state.is_intercepting, False
     try:

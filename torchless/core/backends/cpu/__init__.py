@@ -52,6 +52,7 @@ CANDIDATES = [
     attention.ByPanels(),
     attention.ByBlas(),
     attention.ByLoops(),
+    attention.BackwardByPanels(),
     attention.Backward(),
     recurrence.Forward(),
     recurrence.Backward(),

@@ -101,6 +101,7 @@ class ByPanels(ByLoops):
 
 class Backward(Direct[Attention]):
     name, kind = "attention backward by BLAS", "attention backward"
+    kernel: Callable[..., None] = staticmethod(cpu_attention.attention_gradients)
 
     def supports(self, problem: Attention) -> bool:
         return _suits_blas(problem) and problem.value.shape[-1] <= cpu_attention.LARGEST_VALUE_DIM
@@ -115,5 +116,17 @@ class Backward(Direct[Attention]):
         found = [empty(each._layout.shape, each.dtype, each.device) for each in inputs[1:]]
         settings: dict[str, Any] = {"batch": inputs[0].ndim - 2, "work": problem.work // 2, "variant": problem.variant}
         others: Any = logsumexp, _stored(delta, None), fusion.Number(scale, delta.dtype), *problem.caps, *operands[4:]
-        fusion.launch(cpu_attention.attention_gradients, found, *inputs, *others, **settings)
+        fusion.launch(self.kernel, found, *inputs, *others, **settings)
         return found
+
+
+class BackwardByPanels(Backward):
+    name, kernel = "attention backward by panels", staticmethod(panel_attention.panel_gradients)
+
+    def supports(self, problem: Attention) -> bool:
+        sizes = problem.key.shape[-1], problem.value.shape[-1]
+        fits = min(*sizes, problem.key.shape[-2]) > 1 and max(sizes) <= panel_attention.LARGEST_BACKWARD_DIM
+        return fits and dtypes.opmath(problem.query.dtype) is dtypes.float32
+
+    def pays(self, problem: Attention) -> bool:
+        return problem.query.shape[-2] >= _FEWEST_FOR_PANELS and beats_blas(problem.query.shape[-2])
