@@ -83,3 +83,27 @@ def test_the_determinism_check_can_be_turned_off(expect):
     expect(gradient("none"))
     with pytest.raises(CheckpointError):
         gradient("default")
+
+
+def test_second_run_stops_before_the_last_linear_layer(expect):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Counting(TorchDispatchMode):
+        layers = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.layers += func is torch.ops.aten.addmm.default
+            return func(*args, **(kwargs or {}))
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Tanh(), torch.nn.Linear(5, 3))
+    loss = checkpoint(model, torch.randn(2, 3, 4), use_reentrant=False).square().sum()
+    with Counting() as mode:
+        loss.backward()
+    expect([mode.layers, [parameter.grad for parameter in model.parameters()]])
+
+
+def test_block_that_ends_in_a_convolution(device, expect):
+    model = torch.nn.Sequential(torch.nn.Conv1d(2, 3, 2), torch.nn.Tanh(), torch.nn.Conv1d(3, 2, 2)).to(device)
+    result = checkpoint(model, torch.randn(2, 2, 6).to(device), use_reentrant=False)
+    result.mul_(2).square().sum().backward()
+    expect([parameter.grad for parameter in model.parameters()])

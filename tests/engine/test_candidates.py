@@ -119,6 +119,7 @@ CASES = {
     "attention backward": [
         (with_gradients(in_window), F32, (2, 150, 16), (1, 99, 16), (1, 99, 8)),
         (with_gradients(attend), F16, *[(1, 515, 8)] * 3),
+        (with_gradients(functools.partial(attend, is_causal=True)), F32, (1, 515, 72), (1, 515, 72), (1, 515, 136)),
     ],
     "recurrence": [(with_gradients(lstm), F32, (5, 3, 4), (1, 3, 6), (24, 4), (24, 6))],
     "group statistics": [

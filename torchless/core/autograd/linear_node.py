@@ -76,16 +76,17 @@ def _of_matrices(function: Gradients, gradient: Tensor, wanted: Sequence[bool], 
     return [*others, for_weight if for_weight is None else for_weight.t()]
 
 
-def record_linear(result: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None, function: Gradients) -> None:
+def linear_node(input: Tensor, weight: Tensor, bias: Tensor | None, function: Gradients) -> LinearNode:
+    """It comes before the result, as in PyTorch, so that a checkpoint's second run can stop without computing that."""
     for_weight, for_input, layout = graph.edge_to(weight), graph.edge_to(input), input._layout
     edges = (for_input, for_weight) if bias is None else (graph.edge_to(bias), for_input, for_weight)
     saved: list[Any] = [layout.shape, for_weight and input, for_input and weight]
     held = (1, 2) if for_weight and for_input else (1,) if for_weight else (2,) if for_input else ()
     node = LinearNode(_LABELS[(bias is not None) + 2 * (layout.rank != 2)], edges, function, saved, held)
-    node.form, node.layouts = graph.JOINT, (layout, result._layout)
+    node.form = graph.JOINT
     # PyTorch saves views of these, which do not follow their `.data`.
     if for_input:
         saved[2].source = None
     if for_weight and layout.rank != 2:
         saved[1].source = None
-    graph.set_history(result, node)
+    return node

@@ -12,7 +12,8 @@ from torchless.core.dispatch import operators, state
 from torchless.core.dispatch.operators import OpOverload, OpOverloadPacket
 from torchless.core.dispatch.schema import Arguments, Schema
 from torchless.core.dispatch.state import WrapperStorage, active, intercepts, tensors_in, thread
-from torchless.core.tensor import Tensor, math_bits, requires_grad, tracking
+from torchless.core.tensor import Tensor, math_bits, requires_grad, tracking, wrap
+from torchless.core.tensor.storage import Storage
 from torchless.core.tensor.thread_state import mode
 
 Function = Callable[..., Any]
@@ -40,6 +41,8 @@ class Primitive:
     """Whether the result is a view of the first argument, or the argument itself. `backward` is then always called."""
     applies_bits: bool = False
     """Whether it applies its operands' conjugate and negative bits itself. Otherwise it gets them resolved."""
+    saves_first: bool = False
+    """Whether `backward` can do without the result, so that a checkpoint's second run may stop before the kernel."""
     random: bool = False
     shown: bool = True
     """False for one that modes and subclasses see decomposed, as in PyTorch."""
@@ -107,11 +110,18 @@ def primitive(*names: str, composed: bool = False, **rules: Any) -> Callable[[Fu
                 return kernel(*args, **kwargs) if kwargs else kernel(*args)
             if not mode.enabled or (composed and record.backward is None):
                 return kernel(*args, **kwargs)
+            blank = None
+            if record.saves_first and mode.saved_hooks:
+                blank = recorded(record, wrap(Storage(None, 0), operand._layout), *by_position(args, kwargs))
             mode.enabled = False
             try:
                 result = kernel(*args, **kwargs)
             finally:
                 mode.enabled = True
+            if blank is not None:
+                result._base, result._history, result._storage.tracked = None, blank._history, True
+                result._history.layout = result._layout
+                return result
             return (
                 recorded(record, result, *by_position(args, kwargs))
                 if kwargs

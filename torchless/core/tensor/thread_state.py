@@ -9,6 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
+class CheckpointHooks(tuple[Any, Any]):
+    """A checkpoint's hooks for saved tensors, which show them to no program."""
+
+
 class _Mode(threading.local):
     enabled = True
     inference = False

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import BaseTorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils._selective_checkpoint import (
@@ -136,6 +135,10 @@ def _describe(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.device
 
 
+def _hooks(pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> Any:
+    return thread_state.changed(saved_hooks=thread_state.CheckpointHooks((pack, unpack)))
+
+
 class _Filled(Exception):
     """Ends a second run once it has made the last tensor that backward needs."""
 
@@ -202,7 +205,7 @@ class _Recomputation:
         ]
 
         def run() -> None:
-            with context, saved_tensors_hooks(fill, lambda tensor: tensor):
+            with context, _hooks(fill, lambda tensor: tensor):
                 function(*args, **kwargs)
 
         try:  # noqa: SIM105  (a replay can tell which errors a handler catches, and not which `suppress` does)
@@ -244,7 +247,7 @@ def checkpoint(
         return function(*args, **kwargs)
     compares = determinism_check == "default"
     recomputation = _Recomputation(function, args, kwargs, second_context, preserve_rng_state, early_stop, compares)
-    with saved_tensors_hooks(recomputation.pack, recomputation.unpack), first_context:
+    with _hooks(recomputation.pack, recomputation.unpack), first_context:
         return function(*args, **kwargs)
 
 
