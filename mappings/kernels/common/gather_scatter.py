@@ -195,3 +195,14 @@ def list_true(k: Kernel, out: Array, mask: Array, starts: Array, length: Index, 
                 out[row[0], dim], position = position % shape[dim], position // shape[dim]
             out[row[0], 0] = position
             row[0] = row[0] + 1
+
+
+def take_true(k: Kernel, out: Array, source: Array, mask: Array, starts: Array, rows: UOp, length: Index) -> None:
+    """`list_true`, with the rows of `source` in place of their coordinates. Only the first `rows` of `out` exist."""
+    with k.parallel(starts.shape) as (block,):
+        row, start = k.scratch(k.index_dtype), block * length
+        row[0], size = starts[block], (mask.shape[0] - start).minimum(length)
+        with k.loop(size) as step, k.when(mask[start + step]), k.when(row[0] < rows):
+            with k.short_loop(source.shape[1]) as at:
+                out[row[0], at] = source[start + step, at]
+            row[0] = row[0] + 1

@@ -14,7 +14,7 @@ from torchless.core.dispatch.traits import traits
 from torchless.core.forms.registry import OPS, op
 from torchless.core.lazy.blocking import distinct_values
 from torchless.core.lazy.generating import filled
-from torchless.core.primitives import lookups, selection, writing
+from torchless.core.primitives import lookups, masks, selection, writing
 from torchless.core.primitives.checks import require_same_dtype
 from torchless.core.primitives.pointwise import copied
 from torchless.core.primitives.selection import Selection, number_like
@@ -309,7 +309,7 @@ def masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     mask = mask.expand(input.shape)
     if input._layout.backend is None:
         return input
-    positions = selection.true_coordinates(mask.reshape(-1)).squeeze(1)
+    positions = masks.true_coordinates(mask.reshape(-1)).squeeze(1)
     if len(positions) > source.numel():
         raise RuntimeError("masked_scatter: Number of elements of source < number of ones in mask")
     return put_(input, positions, source.reshape(-1)[: len(positions)])
@@ -323,12 +323,12 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 @op("nonzero")
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
-    return selection.true_coordinates(_ranked(input)).unbind(1) if as_tuple else argwhere(input)
+    return masks.true_coordinates(_ranked(input)).unbind(1) if as_tuple else argwhere(input)
 
 
 @op("argwhere")
 def argwhere(input: Tensor) -> Tensor:
-    return selection.true_coordinates(input)
+    return masks.true_coordinates(input)
 
 
 @op("nonzero_static")

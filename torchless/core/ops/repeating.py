@@ -17,7 +17,7 @@ from torchless.core.lazy.generating import filled, positions
 from torchless.core.lazy.launch import start
 from torchless.core.ops.joining import cat
 from torchless.core.ops.views import copied_as
-from torchless.core.primitives import selection
+from torchless.core.primitives import masks, selection
 from torchless.core.primitives.ordering import insertion_points
 from torchless.core.primitives.padding import rolled
 from torchless.core.primitives.pointwise import elementwise
@@ -173,7 +173,7 @@ def _triangle_indices(
         raise RuntimeError(f"only support layout=torch.strided, got {layout}")
     place = devices.resolve(device)
     everything = filled(True, packed((row, col), dtypes.bool, devices.CPU if place.type == "meta" else place))
-    found = selection.true_coordinates(_kept_triangle(name.removesuffix("_indices"), everything, offset))
+    found = masks.true_coordinates(_kept_triangle(name.removesuffix("_indices"), everything, offset))
     return found.t().to(place, dtype or dtypes.int64)
 
 

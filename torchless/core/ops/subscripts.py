@@ -17,8 +17,9 @@ from torchless.core.dispatch.state import active, intercepts
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.lazy.generating import filled
+from torchless.core.lazy.observing import observers
 from torchless.core.ops.views import alias, select, select_layout, sliced, unsqueeze
-from torchless.core.primitives import selection, writing
+from torchless.core.primitives import masks, selection, writing
 from torchless.core.primitives.selection import Selection
 from torchless.core.primitives.transfer import from_array
 from torchless.core.primitives.viewing import view_of
@@ -179,7 +180,7 @@ def _resolve(input: Tensor, indices: Indices) -> tuple[Selection, list[Tensor]]:
         elif layout.dtype in _MASKS:
             _check_mask(input, dim, index)
             dims += range(dim, dim + layout.rank)
-            places = _beside(input, selection.true_coordinates(index))
+            places = _beside(input, masks.true_coordinates(index))
             tensors += (
                 places.unbind(1)
                 if active or layout.rank != 1
@@ -228,6 +229,9 @@ def getitem(input: Tensor, index: Any) -> Tensor:
     view, indices = _apply_basic(input, index)
     if not indices:
         return view
+    is_plain = len(indices) == 1 and 0 in indices and not (active or observers or tracking(view))
+    if is_plain and (result := masks.where_true(view, indices[0])) is not None:
+        return result
     chosen, tensors = _resolve(view, indices)
     return selection.read(view, chosen, *tensors, keeps_order=True)
 

@@ -9,17 +9,15 @@ from typing import Any, NamedTuple
 
 from torchless.core.autograd import forward, graph, view_gradients
 from torchless.core.autograd.forward import TangentOf, zeros_for
-from torchless.core.dispatch.batching import Batch, refused
+from torchless.core.dispatch.batching import Batch
 from torchless.core.dispatch.primitive import Function, dispatch, inline_primitive, primitive
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.dispatch.traits import traits
 from torchless.core.lazy import fusion
 from torchless.core.lazy.generating import filled
-from torchless.core.lazy.launch import start, start_binary, start_unary
+from torchless.core.lazy.launch import start
 from torchless.core.lazy.plans import computes
 from torchless.core.primitives import atomic_sums, index_errors, settings, writing
-from torchless.core.primitives.pointwise import copied
-from torchless.core.primitives.transfer import from_array, to_array
 from torchless.core.tensor import Tensor, allocated, devices, dtypes, empty, math_bits, uninitialised, wrap
 from torchless.core.tensor.layout import Layout, Shape, expanded, packed, result_order, strided
 from torchless.core.tensor.shape_caches import shape_cache
@@ -31,7 +29,6 @@ _MOST_OWNERS = 128
 _ORDERED_UP_TO = 1024  # values. Longer writes on a GPU add, or overwrite, repeated indices in any order
 _WIDENED = 8  # a half-precision target of up to this many times the values is summed in float32, which has atomics
 _HALVES = dtypes.float16, dtypes.bfloat16
-_MASK_BLOCK = 512
 _layout_of = operator.attrgetter("_layout")
 
 
@@ -313,43 +310,3 @@ def _written_gradient(
     zeros = put(input.new_zeros(input.shape, dtype=dtypes.int64), is_zero, "sum")
     others = taken(put(input, factors, "prod")) / factors
     return (taken(gradient) * others.conj()).masked_fill(taken(zeros) > is_zero, 0)
-
-
-@primitive(
-    "nonzero.default", batching=refused("the shape of this result depends on the values, which differ by sample")
-)
-def true_coordinates(mask: Tensor) -> Tensor:
-    """A row for each value that is not zero. How many there are is read back."""
-    shape, device = mask._layout.shape, mask._layout.device
-    if mask._layout.backend is None:
-        raise NotImplementedError("The result's shape depends on the values, and a meta tensor has no data")
-    if mask.dtype is not dtypes.bool or not mask._layout.contiguous:
-        mask = copied(mask.detach(), packed(shape, dtypes.bool, device))
-    flat, blocks, plan = _counting(mask._layout)
-    if plan is None:
-        return uninitialised(packed((0, len(shape)), dtypes.int64, device, (1, 0)))
-    start_unary(plan, counts := allocated(blocks), mask)
-    if blocks.numel == 1:
-        rows, starts = counts.item(), filled(0, blocks)
-    else:
-        ends = (found := to_array(counts)).cumsum()
-        rows, starts = operator.index(ends[-1]), from_array(ends - found, None, device)
-    layout, plan = _listing(flat, blocks, shape, rows)
-    if plan is None:
-        return uninitialised(layout)
-    start_binary(plan, result := allocated(layout), mask, starts)
-    return result
-
-
-@shape_cache
-def _counting(mask: Layout) -> tuple[Layout, Layout, Launch | None]:
-    """The mask as a vector, the counts of its blocks, and the plan that finds those."""
-    flat, blocks = packed((mask.numel,), mask.dtype, mask.device), -(-mask.numel // _MASK_BLOCK)
-    counts = packed((blocks,), dtypes.int64, mask.device)
-    return flat, counts, fusion.stored_plan(gather_scatter.count_true, counts, flat, _MASK_BLOCK, batch=None, work=None)
-
-
-@shape_cache
-def _listing(flat: Layout, starts: Layout, shape: Shape, rows: int) -> tuple[Layout, Launch | None]:
-    result, kernel = packed((rows, len(shape)), dtypes.int64, flat.device, (1, 0)), gather_scatter.list_true
-    return result, fusion.stored_plan(kernel, result, flat, starts, _MASK_BLOCK, *shape, batch=None, work=None)

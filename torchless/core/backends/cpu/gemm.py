@@ -20,7 +20,7 @@ from torchless.engine.codegen import llvm
 from torchless.mappings.kernels.cpu import blas_matmul, packed_matmul
 from torchless.mappings.kernels.cpu.register_tiles import AMX_ROWS, LINES, Unit, panel_width
 
-_LEAST_PACKED_WORK = 1 << 22  # multiplications. Fewer would not earn back a kernel's compilation
+_LEAST_PACKED_WORK = 1 << 18  # multiplications. Fewer would not earn back a kernel's compilation
 _LEAST_NARROW_WORK = 1 << 18  # the same in half precision, which BLAS would need copies of
 _NARROW = 128  # values between a left operand's steps of k, up to which they are read in place
 _LEAST_SPLIT_WORK = 1 << 24  # multiplications that make up for a second launch
