@@ -22,7 +22,8 @@ def nll(
                 fault.memory[0], fault.memory[1], fault.memory[2] = 1, label, limit
             return label.ne(ignored).where(-log_probs[row, k.settle(is_inside.where(label, 0), k.index_dtype)], 0)
 
-        total = k.block_reduce("sum", dtype, [rows], loss)
+        wide = dtype if k.on_gpu else dtypes.float64  # one long sum would be noisy enough to mislead a line search
+        total = k.block_reduce("sum", wide, [rows], lambda row: loss(row).cast(wide)).cast(dtype)
         count = k.block_reduce("sum", dtype, [rows], lambda row: target[row].ne(ignored).cast(dtype)) if mean else 1.0
         with k.leader():
             out[()], divisor[()] = total / count, k.settle(count, dtype)

@@ -128,7 +128,9 @@ def op(*names: str) -> Callable[[Function], Function]:
 
 
 def for_operators(plain: Callable[..., Any], reflected: Any = None) -> Callable[[Function], Function]:
-    """Gives an op's operators a quicker function of the two operands alone. `reflected` takes the tensor first."""
+    """Gives an op's operators and in-place forms its `Pointwise.of_two`, which is quicker. `reflected` takes the tensor
+    first.
+    """
 
     def mark(function: Function) -> Function:
         vars(function)["for_operators"] = plain, reflected

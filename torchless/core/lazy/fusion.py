@@ -126,7 +126,7 @@ Storage.materialise = materialise
 
 def _stored(storage: Storage, pending: Pending, layout: Layout) -> Tensor:
     pending.folded = False
-    if pending.free and layout is pending.layout and (result := _generated(pending)) is not None:
+    if pending.free and layout is pending.layout and (result := from_numbers(pending)) is not None:
         return result
     result = uninitialised(layout)
     if pending.widest > BULKY and pending.widest > storage.nbytes:
@@ -135,7 +135,7 @@ def _stored(storage: Storage, pending: Pending, layout: Layout) -> Tensor:
     return result
 
 
-def _generated(pending: Pending) -> Tensor | None:
+def from_numbers(pending: Pending) -> Tensor | None:
     """The short way for a step on real numbers and positions alone, as of `zeros` and `arange`."""
     entries, values = [], []
     for first, second, *offset in pending.operands:

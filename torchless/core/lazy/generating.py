@@ -40,7 +40,7 @@ def filled(value: Any, layout: Layout) -> Tensor:
     """A new dense tensor that holds one number. Unless it is small, it takes no memory until it is written or read
     whole.
     """
-    step, plan, convert = _filling(layout)
+    step, plan, convert = filling(layout)
     if plan is None or fusion.observers or isinstance(value, complex):
         return generated(layout, step, number_for(value, layout.dtype))
     start(plan, result := allocated(layout), convert(value))
@@ -48,11 +48,11 @@ def filled(value: Any, layout: Layout) -> Tensor:
 
 
 @shape_cache
-def _filling(layout: Layout) -> tuple[Step, Launch | None, Callable[[Any], Any]]:
+def filling(layout: Layout) -> tuple[Step, Launch | None, Callable[[Any], Any]]:
     """The step, a plan if running it at once costs less than deferring it, and what converts that plan's number."""
     carrier = dtypes.opmath(layout.dtype)
     step = conversion_step(carrier, layout.dtype)
-    is_small = layout.device is devices.CPU and 0 < layout.numel <= _FILLED_AT_ONCE and not carrier.is_complex
+    is_small = _is_small(layout) and not carrier.is_complex
     return step, fusion.generating_plan(step, layout, carrier) if is_small else None, NUMBER_TYPES[carrier._kind]
 
 
@@ -63,8 +63,15 @@ def positions(count: int, device: devices.device) -> Tensor:
 
 
 def generated(layout: Layout, step: Step, *sources: Any) -> Tensor:
-    """A new tensor whose `step` is pending."""
+    """A new tensor whose `step` is pending, unless computing it at once costs the CPU less."""
+    pending = Pending(step, layout, [*sources])
+    if _is_small(layout) and not fusion.observers and (result := fusion.from_numbers(pending)) is not None:
+        return result
     result = deferred(layout)
     if layout.backend is not None and layout.numel:
-        fusion.defer(result._storage, Pending(step, layout, [*sources]))
+        fusion.defer(result._storage, pending)
     return result
+
+
+def _is_small(layout: Layout) -> bool:
+    return layout.device is devices.CPU and 0 < layout.numel <= _FILLED_AT_ONCE

@@ -11,7 +11,7 @@ from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.forms.registry import op, op_family
 from torchless.core.lazy import fusion
-from torchless.core.lazy.generating import filled
+from torchless.core.lazy.generating import filled, filling
 from torchless.core.primitives import writing
 from torchless.core.primitives.factories import finished
 from torchless.core.primitives.pointwise import converter, copied
@@ -179,6 +179,10 @@ def fill_(input: Tensor, value: Any) -> Tensor:
         distinct = [size if stride else 1 for size, stride in zip(layout.shape, layout.strides, strict=True)]
         fill_(input.as_strided(distinct, layout.strides), value)
         return input
+    if not (active or layout.math_bits or isinstance(value, complex)) and writing.is_plain_target(input):
+        _, plan, convert = filling(layout)
+        if plan is not None:
+            return writing.overwrite(plan, input, convert(value))
     values = filled(value, layout.plain if layout.dense else packed((), layout.dtype, layout.device))
     return writing.write(input, values, True)
 

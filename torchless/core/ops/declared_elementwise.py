@@ -41,8 +41,8 @@ def _front(declaration: Declaration) -> Callable[..., Tensor]:
         chosen = elementwise(mapping, **{name: given[at] for name, at in options.items()}) if options else plain
         return chosen(*map(given.__getitem__, operands))
 
-    front.__doc__ = mapping.__doc__
-    return autocast(gpu=declaration.gpu_cast)(for_operators(plain)(front))
+    front.__doc__, is_binary = mapping.__doc__, code.co_argcount == 2
+    return autocast(gpu=declaration.gpu_cast)(for_operators(plain)(front) if is_binary else front)
 
 
 def with_inplace_flag(function: Callable[..., Tensor], arity: int) -> Callable[..., Tensor]:

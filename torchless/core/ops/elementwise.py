@@ -75,6 +75,7 @@ def _scaled_sum(input: Any, other: Any, alpha: Any) -> Tensor:
 
 
 @op("add", "add_")
+@for_operators(_add)
 def add(input: Tensor, other: Any, addend: Tensor | None = None, *, alpha: Any = 1) -> Tensor:
     if addend is not None:
         return _scaled_sum(input, addend, other)  # the old `add(input, alpha, other)`, which optimisers still use

@@ -12,11 +12,15 @@ from torchless.core.dispatch.primitive import Function, primitive
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op, op_family
 from torchless.core.lazy import fusion
+from torchless.core.lazy.launch import start_unary
 from torchless.core.primitives.checks import require_floats
-from torchless.core.tensor import Tensor, dtypes, empty
-from torchless.core.tensor.layout import wrap_dim
-from torchless.mappings.kernels.common import row_statistics
+from torchless.core.tensor import Tensor, allocated, devices, dtypes, empty
+from torchless.core.tensor.layout import Layout, packed, wrap_dim
+from torchless.core.tensor.shape_caches import shape_cache
+from torchless.engine.runtime.device import Launch
+from torchless.mappings.kernels.common import row_reductions, row_statistics
 
+_FEW_CLASSES = 15
 _WORTH_TRANSPOSING = 1 << 13  # values, since the CPU vectorises only rows whose values are neighbours
 
 
@@ -41,10 +45,25 @@ def _tangent(
     return centred if logarithm else centred * output
 
 
+@shape_cache
+def _short_plan(layout: Layout, dim: int, logarithm: bool) -> tuple[Launch, Layout] | None:
+    """For a few classes on the CPU."""
+    if layout.device is not devices.CPU or dim != layout.rank - 1 or not 1 < layout.shape[dim] <= _FEW_CLASSES:
+        return None
+    out, kernel = packed(layout.shape, layout.dtype, layout.device), row_reductions.softmax_of_short
+    plan = (
+        fusion.stored_plan(kernel, out, layout, batch=dim, work=4 * layout.numel, logarithm=logarithm) if dim else None
+    )
+    return plan and (plan, out)
+
+
 @primitive(spelling=_in_aten, forward=_tangent, batching=along_dim)
 def row_softmax(input: Tensor, dim: int, logarithm: bool = False, masked_rows_are_zero: bool = False) -> Tensor:
     require_floats("softmax", input.dtype)
     dim = wrap_dim(dim, input.ndim)
+    if not masked_rows_are_zero and (short := _short_plan(input._layout, dim, logarithm)):
+        start_unary(short[0], result := allocated(short[1]), input)
+        return result
     layout, width = input._layout, math.prod(input._layout.shape[dim + 1 :])
     is_across = width >= 16 and layout.contiguous and not masked_rows_are_zero
     is_large = input.is_cpu and layout.numel >= _WORTH_TRANSPOSING and layout.shape[dim] >= 16

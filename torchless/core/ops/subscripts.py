@@ -18,6 +18,7 @@ from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.lazy.generating import filled
 from torchless.core.lazy.observing import observers
+from torchless.core.ops import interop
 from torchless.core.ops.views import alias, select, select_layout, sliced, unsqueeze
 from torchless.core.primitives import masks, selection, writing
 from torchless.core.primitives.selection import Selection
@@ -69,7 +70,7 @@ def _parsed(item: Any) -> Any:
         return item
     if layout.dtype in _MASKS:
         return bool(item.item())
-    return item if layout.backend is None or is_sample(item) else item.item()
+    return item if layout.backend is None or is_sample(item) else interop.item(item)
 
 
 def _plain(item: Any) -> Any:
@@ -271,6 +272,12 @@ def _is_like(value: Tensor, target: Tensor) -> bool:
     return given.shape == wanted.shape and given.device is wanted.device and value._storage is not target._storage
 
 
+def _is_itself(value: Tensor, target: Tensor) -> bool:
+    """As at the end of `x[i] += y`, when nothing is left to do."""
+    is_same = value._layout is target._layout and value._offset == target._offset
+    return is_same and not active and writing.is_plain_target(target) and not target._layout.repeats()
+
+
 @op("Tensor.__setitem__")
 def setitem(input: Tensor, index: Any, value: Any) -> None:
     if not isinstance(value, Tensor) and dtypes.of_number(type(value)) is None:
@@ -281,6 +288,8 @@ def setitem(input: Tensor, index: Any, value: Any) -> None:
     view, indices = (getitem(input, index), {}) if type(index) is int else _apply_basic(input, index)
     if indices:
         _put(view, indices, value, accumulate=False)
+    elif isinstance(value, Tensor) and value._storage is view._storage and _is_itself(value, view):
+        view._storage.version += view._counts_writes
     elif isinstance(value, Tensor) and not active and _is_like(value, view):
         writing.write(view, value)
     elif not isinstance(value, Tensor) or not value._layout.shape:

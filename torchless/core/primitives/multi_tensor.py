@@ -125,7 +125,9 @@ class _Program:
         layouts: list[Layout] = [packed(shape, dtype, devices.CPU) for shape, dtype in zip(shapes, nodes, strict=False)]
         for op, *operands in nodes[len(layouts) :]:
             signatures = [layouts[operand] if type(operand) is int else operand for operand in operands]
-            formula = op.formula_for(*signatures) if isinstance(op, Pointwise) else conversion(signatures[0].dtype, op)
+            formula = (
+                op.bound(*signatures).formula if isinstance(op, Pointwise) else conversion(signatures[0].dtype, op)
+            )
             self.number_dtypes += [
                 dtype for dtype, operand in zip(formula.operand_dtypes, operands) if type(operand) is not int
             ]

@@ -355,9 +355,9 @@ class Pointwise(_Elementwise):
         given = {name: operand for name, operand in zip(self.parameters, operands) if operand is not None}
         return self._known_call(dtypes.default, tuple(given), *map(_signature, given.values())), [*given.values()]
 
-    def formula_for(self, *signatures: Any) -> Formula:
+    def bound(self, *signatures: Any) -> BoundFormula:
         """Each is a tensor's layout or a number's type."""
-        return self._known_call(dtypes.default, self.parameters, *signatures).formula
+        return self._known_call(dtypes.default, self.parameters, *signatures)
 
     @shape_cache
     def _known_call(self, default: dtypes.dtype, names: tuple[str, ...], *signatures: Any) -> BoundFormula:

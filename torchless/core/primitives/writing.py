@@ -23,6 +23,8 @@ from torchless.engine.runtime.device import Launch
 from torchless.mappings.elementwise import arithmetic
 from torchless.mappings.kernels.common.copy_loops import store
 
+_add = elementwise(arithmetic.add).of_two
+
 
 def require_writable(target: Tensor, may_repeat: bool = False) -> None:
     if target._storage.inference:
@@ -98,21 +100,52 @@ def _copy_plan(target: Layout, source: Layout) -> Launch | None:
     return fusion.stored_plan(store, target, source, batch=target.rank, work=None)
 
 
-def add_into(target: Tensor, values: Tensor) -> None:
-    """`add_` in one launch, for a target that is the caller's alone, while nothing records or watches."""
-    if are_ready(target._storage, values._storage) and (plan := _sum_plan(target._layout, values._layout)):
-        start(plan, target, values)
-    else:
-        target.add_(values)
+def is_plain_target(target: Tensor) -> bool:
+    """Whether a plan may simply overwrite it: it is stored, and nothing waits for its values or records the write."""
+    storage = target._storage
+    if storage.block is None or storage.has_readers or storage.inference or observers:
+        return False
+    return not (storage.tracked and graph.mode.enabled)
+
+
+def overwrite(plan: Launch, target: Tensor, operand: Any) -> Tensor:
+    start(plan, target, operand)
+    target._storage.version += target._counts_writes
+    return target
+
+
+def _at_once(function: Any, target: Tensor, other: Any) -> Tensor | None:
+    """An elementwise function of two operands, in place and in one launch. None where that takes more care."""
+    if active or not is_plain_target(target):
+        return None
+    if is_tensor := isinstance(other, Tensor):
+        source = other._storage
+        if source.block is None or source is target._storage or (source.tracked and graph.mode.enabled):
+            return None
+    found = _in_place_plan(function, dtypes.default, target._layout, other._layout if is_tensor else type(other))
+    return found and overwrite(found[0], target, other if is_tensor else found[1](other))
 
 
 @shape_cache
-def _sum_plan(target: Layout, values: Layout) -> Launch | None:
-    is_alike = (target.shape, target.dtype, target.device) == (values.shape, values.dtype, values.device)
-    if not is_alike or not target.numel or target.math_bits or values.math_bits:
+def _in_place_plan(function: Any, default: dtypes.dtype, target: Layout, other: Any) -> tuple[Launch, Any] | None:
+    """With what converts the other operand, if that is a number."""
+    is_tensor, call = isinstance(other, Layout), function.__self__.bound(target, other)
+    is_alike = (call.result.shape, call.result.dtype) == (target.shape, target.dtype)
+    is_plain = (
+        not (target.dtype.is_complex or target.math_bits or target.may_overlap()) and target.device is devices.CPU
+    )
+    if not (call.immediate and is_alike and is_plain and target.numel) or (
+        is_tensor and other.device is not devices.CPU
+    ):
         return None
-    recipe = target, values, (elementwise(arithmetic.add).formula_for(target, values).step, 0, 1)
-    return make_plan(store, recipe, ((0, None), (2, target.shape)), target.rank, None, ())
+    recipe = target, call.views[1] or call.formula.operand_dtypes[1], (call.step, 0, 1)
+    return make_plan(store, recipe, ((0, None), (2, target.shape)), target.rank, None, ()), call.number_types[1]
+
+
+def add_into(target: Tensor, values: Tensor) -> None:
+    """`add_` for a backward rule."""
+    if _at_once(_add, target, values) is None:
+        target.add_(values)
 
 
 def _store_with_bits(target: Tensor, source: Tensor) -> None:
@@ -153,6 +186,9 @@ def _may_take_over(storage: Storage, result: Storage) -> bool:
 
 
 def in_place(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    is_binary = len(args) == 1 and not kwargs and (quick := getattr(function, "for_operators", None)) is not None
+    if is_binary and _at_once(quick[0], input, args[0]) is not None:
+        return input
     operand, arguments = input, (*args, *kwargs.values()) if kwargs else args
     storages = [input._storage]
     tracked = input._storage.tracked

@@ -21,7 +21,6 @@ from torchless.mappings.kernels.cpu import blas_matmul, packed_matmul
 from torchless.mappings.kernels.cpu.register_tiles import AMX_ROWS, LINES, Unit, panel_width
 
 _LEAST_PACKED_WORK = 1 << 18  # multiplications. Fewer would not earn back a kernel's compilation
-_LEAST_NARROW_WORK = 1 << 18  # the same in half precision, which BLAS would need copies of
 _NARROW = 128  # values between a left operand's steps of k, up to which they are read in place
 _LEAST_SPLIT_WORK = 1 << 24  # multiplications that make up for a second launch
 _PACKED_DTYPES = dtypes.float32, dtypes.bfloat16, dtypes.float16
@@ -61,7 +60,7 @@ class _Packed(_InTiles):
         _, m, n, k = problem.sizes
         if problem.b.dtype is dtypes.float32:
             return llvm.vector_lanes() == 16 and min(m, n) >= 16 and k > 1 and problem.work >= _LEAST_PACKED_WORK
-        return llvm.vector_lanes() >= 8 and _is_square_enough(problem) and problem.work >= _LEAST_NARROW_WORK
+        return llvm.vector_lanes() >= 8 and _is_square_enough(problem) and problem.work >= _LEAST_PACKED_WORK
 
     def kernel(self, problem: Matmul) -> tuple[Callable[..., None], tuple[int, int], dict[str, Any]]:
         (count, m, n, k), width = problem.sizes, panel_width(llvm.vector_lanes())
@@ -88,7 +87,7 @@ class PackedBfloat16(_Packed):
         return is_typed and super().supports(problem) and llvm.multiplies_bfloat16()
 
     def pays(self, problem: Matmul) -> bool:
-        return _is_square_enough(problem) and problem.work >= _LEAST_NARROW_WORK
+        return _is_square_enough(problem) and problem.work >= _LEAST_PACKED_WORK
 
 
 class PackedAmx(PackedBfloat16):

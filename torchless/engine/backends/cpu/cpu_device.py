@@ -31,7 +31,7 @@ _WORK_PER_THREAD = 1 << 14  # below this, handing over costs more than it saves
 
 class CpuDevice(Device):
     backend = name = "CPU"
-    is_host = True
+    is_host, fuses_from = True, 3 << 15  # smaller results stay in the cache, where a launch costs less than deferring
     kernel_families, multiplies_halves, scratch_values = ("cpu",), False, 1 << 20
 
     def __init__(self, tinygrad_name: str = "CPU") -> None:
@@ -121,6 +121,7 @@ class CpuDevice(Device):
 @functools.cache
 def _address_for(position: int) -> int:
     if position in HEAP_ROUTINES:
+        heap_arrays.warm_up()
         return heap_arrays.ROUTINES[HEAP_ROUTINES.index(position)] or 0
     library = blas.find()
     assert library is not None
