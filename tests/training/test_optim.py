@@ -183,3 +183,16 @@ def test_fused_step_of_half_precision_rounds_only_what_it_stores(dtype, expect):
         param.grad = (torch.randn(32) * 1e-3).to(dtype)  # in float16 its share of the mean square is 0, and so is eps
         optimizer.step()
     expect([param, optimizer.state[param]], rtol=1e-3, atol=0)
+
+
+def test_lbfgs_accepts_a_step_whose_gain_float32_cannot_show(expect):
+    point, evaluations = torch.tensor([0.01, -0.02], requires_grad=True), []
+    optimizer = optim.LBFGS([point], line_search_fn="strong_wolfe")
+
+    def plateau():
+        evaluations.append(point.tolist())
+        point.grad = 0.5 * point.detach()
+        return 1e4 + 0.25 * point.detach().square().sum()
+
+    optimizer.step(plateau)
+    expect([evaluations, point])

@@ -20,8 +20,7 @@ def start(plan: Launch, *operands: Any) -> None:
     for operand in operands:
         if isinstance(operand, Tensor):
             storage = operand._storage
-            values.append((storage.block or storage.materialise()).handle)
-            values.append(operand._offset)
+            values += (storage.block or storage.materialise()).handle, operand._offset
         else:
             values.append(operand)
     if not observers or (observer := current()) is None or observer.launched(plan, operands):

@@ -13,7 +13,7 @@ import numpy as np
 
 from torchless.core.dispatch.batching import in_batches_of
 from torchless.core.forms.registry import op
-from torchless.core.lazy.generating import filled, positions
+from torchless.core.lazy.generating import filled, generated
 from torchless.core.lazy.observing import observers
 from torchless.core.ops.interop import from_numpy, frombuffer, numpy_dtype
 from torchless.core.primitives import sharing
@@ -23,6 +23,7 @@ from torchless.core.primitives.untyped_storage import UntypedStorage
 from torchless.core.tensor import Tensor, allocated, devices, dtypes, limits, uninitialised
 from torchless.core.tensor.layout import Layout, Shape, Size, packed, sizes_of, strided
 from torchless.core.tensor.shape_caches import shape_cache
+from torchless.core.tensor.storage import Step
 
 _NUMPY_WRAPS = np.__version__.startswith("1.")  # an integer that does not fit, where later releases raise
 _PYTHON_NUMBERS = {bool, int, float, complex}
@@ -104,7 +105,14 @@ def eye(n: int, m: int | None = None, *, dtype: Any, device: Any) -> Tensor:
     n, m = sizes_of((n, n if m is None else m))
     if min(n, m) < 0:
         raise RuntimeError(f"{'n' if n < 0 else 'm'} must be greater or equal to 0, got {n if n < 0 else m}")
-    return (positions(n, device).unsqueeze(1) == positions(m, device)).to(dtype or dtypes.default)
+    rows, columns = (strided((n, m), steps, dtypes.int64, device) for steps in ((1, 0), (0, 1)))
+    dtype = dtype or dtypes.default
+    return generated(packed((n, m), dtype, device), _are_equal(dtype), (None, rows, 0), (None, columns, 0))
+
+
+@functools.cache
+def _are_equal(dtype: dtypes.dtype) -> Step:
+    return Step(f"equal as {dtype}", lambda k, values: dtype._format.widen(values[0].eq(values[1])), dtype)
 
 
 empty_like = op("torch.empty_like")(like_factory(uninitialised))

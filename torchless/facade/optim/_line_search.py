@@ -33,7 +33,9 @@ def strong_wolfe(attempt: Callable[[float], Trial], start: Trial, length: float,
     """Tries `length`, and at most `budget` more. `reach` is the largest element of the direction."""
 
     def is_too_high(trial: Trial) -> bool:
-        return trial.loss > start.loss + _DECREASE * trial.length * start.slope
+        """In the parameters' precision, as in PyTorch. Near a minimum, no loss could show a finer decrease."""
+        limit = torch.tensor(start.loss + _DECREASE * trial.length * start.slope, dtype=start.grad.dtype, device="cpu")
+        return bool(limit < trial.loss)
 
     def is_flat(trial: Trial) -> bool:
         return abs(trial.slope) <= -_CURVATURE * start.slope

@@ -38,7 +38,9 @@ def one_launch(kernel: Callable[..., None], problem: Matmul, *sizes: int, **opti
     assert plan is not None
 
     def run(a: Tensor, b: Tensor) -> Tensor:
-        launch.start(plan, result := allocated(out), a, b)  # values are read many times, so pending work is stored
+        launch.start_binary(
+            plan, result := allocated(out), a, b
+        )  # values are read many times, so pending work is stored
         return result
 
     return run
