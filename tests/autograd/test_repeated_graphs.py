@@ -18,14 +18,13 @@ def replayed(monkeypatch):
     """Says whether the last pass was replayed. Under PyTorch, which only records, it agrees with the test."""
     if not torchless.is_active():
         return lambda expected: True
-    from torchless.capture.training import repeats
-    from torchless.core.autograd.backward import Pass
+    from torchless.capture.eager import passes, repeats
+    from torchless.core.dispatch import repeating
 
     answers = []
     repeats._by_hash.cache_clear()
-    monkeypatch.setattr(repeats, "_PATIENCE", 10**6)
-    monkeypatch.setattr(repeats._Misses, "pause", 0)
-    monkeypatch.setattr(Pass, "replay", lambda *args: answers.append(found := repeats.replay(*args)) or found)
+    monkeypatch.setattr(passes, "_repeats", repeats.Repeats())
+    monkeypatch.setattr(repeating, "replay_pass", lambda *args: answers.append(found := passes.replay(*args)) or found)
     return lambda expected: answers[-1] is expected
 
 

@@ -197,12 +197,18 @@ def list_true(k: Kernel, out: Array, mask: Array, starts: Array, length: Index, 
             row[0] = row[0] + 1
 
 
-def take_true(k: Kernel, out: Array, source: Array, mask: Array, starts: Array, rows: UOp, length: Index) -> None:
-    """`list_true`, with the rows of `source` in place of their coordinates. Only the first `rows` of `out` exist."""
+def move_true(
+    k: Kernel, out: Array, source: Array, mask: Array, starts: Array, rows: UOp, length: Index, *, puts: bool
+) -> None:
+    """`list_true`, with the rows of `source` in place of their coordinates, or if it `puts`, the reverse.
+
+    Only the first `rows` of the compact array exist.
+    """
     with k.parallel(starts.shape) as (block,):
         row, start = k.scratch(k.index_dtype), block * length
         row[0], size = starts[block], (mask.shape[0] - start).minimum(length)
         with k.loop(size) as step, k.when(mask[start + step]), k.when(row[0] < rows):
+            written, read = (start + step, row[0]) if puts else (row[0], start + step)
             with k.short_loop(source.shape[1]) as at:
-                out[row[0], at] = source[start + step, at]
+                out[written, at] = source[read, at]
             row[0] = row[0] + 1

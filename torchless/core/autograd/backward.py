@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from heapq import heappop, heappush
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any
 
 from torchless.core.autograd import graph, sparse_gradients
 from torchless.core.autograd.handles import Hooks
 from torchless.core.autograd.nodes import Edge, Leaf, Node, Place
 from torchless.core.autograd.view_gradients import Patch
-from torchless.core.dispatch import state
+from torchless.core.dispatch import repeating, state
 from torchless.core.dispatch.batching import Batch, Batched
 from torchless.core.dispatch.operators import aten_overloads
 from torchless.core.dispatch.state import active, diverted
@@ -142,9 +142,6 @@ class Pass:
     If it `captures`, the targets' gradients go to `captured` and no leaf's `.grad` changes.
     """
 
-    replay: ClassVar[Callable[[Pass, Sequence[tuple[Edge, Tensor]]], bool]] = lambda *_: False
-    """Is offered each pass that nothing records, and returns whether it has done all of its work."""
-
     def __init__(self, retain_graph: bool, targets: Sequence[Edge] | None = None, captures: bool = False) -> None:
         self.retain_graph, self.targets, self.captures = retain_graph, targets, captures
         self.captured: dict[Place, Tensor | None] = {}
@@ -172,7 +169,7 @@ class Pass:
         before = mode.enabled, mode.inference, mode.passes
         try:
             mode.enabled, mode.inference, mode.passes = create_graph, False, (*before[2], self)
-            if is_recorded or self._detects_nan or not self.replay(roots):
+            if is_recorded or self._detects_nan or not repeating.replay_pass(self, roots):
                 self._visit_all(roots)
         finally:
             mode.enabled, mode.inference, mode.passes = before
@@ -191,7 +188,7 @@ class Pass:
             callback()
 
     def deliver(self, leaf: Leaf, gradients: list[Any]) -> None:
-        """For `replay`: the whole gradient of a leaf without hooks."""
+        """For a replay: the whole gradient of a leaf without hooks."""
         leaf.was_reached = True
         if self.captures:
             self.captured[leaf, 0] = gradients[0]

@@ -339,7 +339,7 @@ def record(result: Tensor, name: str, *rules: tuple[Any, ...], last_first: bool 
 
     `function(gradient, *saved)` returns that input's gradient, which may still be broadcast or of another dtype. It
     must get the tensors whose values it reads through `saved`, not through a closure. `result` may be among them.
-    A function that is the same object each time lets `capture.training.repeats` replay the graph.
+    A function that is the same object each time lets `capture.eager` replay the graph.
     The rules run in their order, or `last_first`. Only a primitive's backward rule may call this.
     """
     if not mode.enabled or result._layout.dtype._kind not in "fc":
@@ -361,7 +361,8 @@ def record(result: Tensor, name: str, *rules: tuple[Any, ...], last_first: bool 
 def _tabulated(rules: Sequence[tuple[Any, ...]]) -> tuple[Table, list[Any]]:
     """Rules often share a tensor, and hooks should pack it once."""
     positions: dict[int, int] = {}
-    table, saved = [], []
+    saved: list[Any] = []
+    table = []
     for at, (_, function, *items) in enumerate(rules):
         picks: tuple[int, ...] = ()
         for item in items:

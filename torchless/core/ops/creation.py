@@ -112,7 +112,10 @@ def eye(n: int, m: int | None = None, *, dtype: Any, device: Any) -> Tensor:
 
 @functools.cache
 def _are_equal(dtype: dtypes.dtype) -> Step:
-    return Step(f"equal as {dtype}", lambda k, values: dtype._format.widen(values[0].eq(values[1])), dtype)
+    def compute(k: Any, values: list[Any]) -> Any:
+        return dtype._format.widen(values[0].eq(values[1]))
+
+    return Step(f"equal as {dtype}", compute, dtype)
 
 
 empty_like = op("torch.empty_like")(like_factory(uninitialised))

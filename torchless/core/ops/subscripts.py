@@ -315,6 +315,9 @@ def _put(input: Tensor, indices: Indices, value: Any, accumulate: bool) -> Tenso
             mask = mask.view(*mask.shape, *[1] * missing) if missing or active else mask
             is_as_stored = not active and dtypes.of_number(type(value)) is input._layout.dtype
             return input.masked_fill_(mask, value if is_as_stored else selection.number_like(value, input))
+    is_plain = not (is_number or accumulate or active) and len(indices) == 1 and 0 in indices
+    if is_plain and masks.put_where_true(input, indices[0], value):
+        return input
     if isinstance(value, Tensor) and value.dtype is not input.dtype:
         raise RuntimeError(
             "Index put requires the source and destination dtypes match, got "

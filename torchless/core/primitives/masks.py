@@ -13,7 +13,8 @@ from torchless.core.lazy.launch import start, start_binary, start_unary
 from torchless.core.primitives.pointwise import copied
 from torchless.core.primitives.selection import bits_of
 from torchless.core.primitives.transfer import from_array, to_array
-from torchless.core.tensor import Tensor, allocated, devices, dtypes, strides, uninitialised
+from torchless.core.primitives.writing import is_plain_target
+from torchless.core.tensor import Tensor, allocated, devices, dtypes, strides, tracking, uninitialised
 from torchless.core.tensor.layout import Layout, Shape, packed, strided
 from torchless.core.tensor.shape_caches import shape_cache
 from torchless.engine.runtime.device import Launch
@@ -76,7 +77,7 @@ def true_coordinates(mask: Tensor) -> Tensor:
 
 
 @shape_cache
-def _taking(input: Layout, mask: Layout) -> tuple[Launch, Shape] | None:
+def _moving(input: Layout, mask: Layout, puts: bool) -> tuple[Launch, Shape] | None:
     """The plan serves every count of true values, since those seldom repeat."""
     trailing = input.shape[mask.rank :]
     is_usual = mask.dtype is dtypes.bool and mask.contiguous and mask.rank and input.shape[: mask.rank] == mask.shape
@@ -84,26 +85,42 @@ def _taking(input: Layout, mask: Layout) -> tuple[Launch, Shape] | None:
     if not is_usual or not is_plain or len(trailing) > 1 or (width := math.prod(trailing)) > _WIDEST_ROW:
         return None
     rows = strides.reshaped(input, (mask.numel, width))
-    if rows is None or (trailing and (width == 1 or not rows.strides[0] > rows.strides[1] > 0)):
+    if (
+        rows is None
+        or (puts and rows.may_overlap())
+        or (trailing and (width == 1 or not rows.strides[0] > rows.strides[1] > 0))
+    ):
         return None  # PyTorch's result may have another order in memory
-    source = strided(rows.shape, rows.strides, bits_of(input.dtype), input.device)
-    operands = (
-        packed(rows.shape, source.dtype, input.device),
-        source,
-        _flat(mask),
-        _of_blocks(mask),
-        dtypes.int64,
-        _BLOCK,
-    )
-    plan = fusion.stored_plan(gather_scatter.take_true, *operands, batch=None, work=None)
+    whole = strided(rows.shape, rows.strides, bits_of(input.dtype), input.device)
+    compact = packed(rows.shape, whole.dtype, input.device)
+    operands = *((whole, compact) if puts else (compact, whole)), _flat(mask), _of_blocks(mask), dtypes.int64, _BLOCK
+    plan = fusion.stored_plan(gather_scatter.move_true, *operands, batch=None, work=None, puts=puts)
     return plan and (plan, trailing)
 
 
 def where_true(input: Tensor, mask: Tensor) -> Tensor | None:
     """`input[mask]` on the CPU, while nothing records or watches. None unless it takes single values or short rows."""
-    if (found := _taking(layout := input._layout, mask._layout)) is None:
+    if (found := _moving(layout := input._layout, mask._layout, False)) is None:
         return None
     rows, starts = _counted(mask)
     result = allocated(packed((rows, *found[1]), layout.dtype, layout.device))
     start(found[0], result, input, mask, starts, rows)
     return result
+
+
+def put_where_true(target: Tensor, mask: Tensor, values: Tensor) -> bool:
+    """The same for `target[mask] = values`, with a row for each true value. Returns whether it has written them."""
+    layout, given, storage = target._layout, values._layout, target._storage
+    is_alike = (
+        given.dtype is layout.dtype and given.device is layout.device and given.contiguous and not given.math_bits
+    )
+    if not is_alike or not is_plain_target(target) or storage in (values._storage, mask._storage) or tracking(values):
+        return False
+    if (found := _moving(layout, mask._layout, True)) is None:
+        return False
+    rows, starts = _counted(mask)
+    if given.shape != (rows, *found[1]):
+        return False
+    start(found[0], target, values, mask, starts, rows)
+    storage.version += target._counts_writes
+    return True

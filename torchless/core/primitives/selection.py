@@ -133,7 +133,7 @@ def _read_each(
 def read(input: Tensor, selection: Selection, *indices: Tensor, keeps_order: bool = False) -> Tensor:
     """The selected values: contiguous, or with `keeps_order` laid out as an elementwise result would be."""
     if math_bits.in_use:
-        input, *indices = math_bits.resolved([input, *indices])  # type: ignore[assignment]
+        input, *indices = math_bits.resolved([input, *indices])
     if active and intercepts(input, *indices):
         return dispatch(read.primitive, (input, selection, *indices), {"keeps_order": keeps_order})
     layout, plan = _gathering(selection, keeps_order, input._layout, *map(_layout_of, indices))

@@ -122,6 +122,8 @@ def _at_once(function: Any, target: Tensor, other: Any) -> Tensor | None:
         source = other._storage
         if source.block is None or source is target._storage or (source.tracked and graph.mode.enabled):
             return None
+        if source.exposed and target._storage.exposed:  # they may share memory
+            return None
     found = _in_place_plan(function, dtypes.default, target._layout, other._layout if is_tensor else type(other))
     return found and overwrite(found[0], target, other if is_tensor else found[1](other))
 
@@ -186,8 +188,8 @@ def _may_take_over(storage: Storage, result: Storage) -> bool:
 
 
 def in_place(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    is_binary = len(args) == 1 and not kwargs and (quick := getattr(function, "for_operators", None)) is not None
-    if is_binary and _at_once(quick[0], input, args[0]) is not None:
+    quick = getattr(function, "for_operators", None)
+    if quick and len(args) == 1 and not kwargs and _at_once(quick[0], input, args[0]) is not None:
         return input
     operand, arguments = input, (*args, *kwargs.values()) if kwargs else args
     storages = [input._storage]

@@ -90,6 +90,12 @@ class _Recurrent(nn.RNNBase):
     def _check_input_dtype(self, input: Tensor) -> None:
         """Each product checks it."""
 
+    def _run_layers(self, rows: Tensor, sizes: list[int], state: State) -> tuple[Tensor, State]:
+        def sweep_layer(layer: int, rows: Tensor, start: State) -> tuple[Tensor, State]:
+            return self._sweep_layer([f"_l{layer}{direction}" for direction in self._directions], rows, sizes, start)
+
+        return recurrent.stacked(sweep_layer, rows, state, self.num_layers, self.dropout, self.training)
+
     def _sweep_layer(self, suffixes: list[str], rows: Tensor, sizes: list[int], start: State) -> tuple[Tensor, State]:
         def advance(at: int, from_input: Tensor, state: State) -> State:
             return recurrent.step(self.mode, from_input, getattr(self, f"weight_hh{suffixes[at]}")(state[0]), state)

@@ -5,8 +5,8 @@ from torch.autograd.function import Function
 from torch.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
 from torch.autograd.gradcheck import gradcheck, gradgradcheck
 from torch.autograd.variable import Variable
-from torchless.core.autograd.backward import Pass as _Pass
 from torchless.core.autograd.backward import backward, grad
+from torchless.core.dispatch import repeating as _repeating
 from torchless.core.tensor import thread_state as _thread_state
 from torchless.engine import signals as _signals
 
@@ -26,12 +26,16 @@ __all__ = [
 ]
 
 
-def _load_replay(*_: object) -> bool:
-    _Pass.replay = _signals.import_whole("torchless.capture.training.repeats").replay
+def _load_passes(*_: object) -> bool:
+    _repeating.replay_pass = _signals.import_whole("torchless.capture.eager.passes").replay
     return False
 
 
-_Pass.replay = _load_replay
+def _load_calls(*_: object) -> None:
+    _repeating.replay_call = _signals.import_whole("torchless.capture.eager.calls").replay
+
+
+_repeating.replay_pass, _repeating.replay_call = _load_passes, _load_calls
 
 
 def _is_checkpoint_valid() -> bool:

@@ -75,7 +75,7 @@ def _standardize(
         mean, inverse = by_channel(running_mean.detach()), (by_channel(running_var.detach()) + eps).rsqrt()
         scale = inverse if weight is None else inverse * weight
         result = standardizing.normalize(input, mean, scale, None, bias).to(input.dtype)
-    return in_format_of(input, result), mean, inverse  # type: ignore[return-value]
+    return in_format_of(input, result), mean, inverse
 
 
 def _all_but_channels(input: Tensor) -> list[int]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchless.core.autograd import graph
+from torchless.core.dispatch.repeating import repeatable
 from torchless.core.dispatch.state import active, intercepts, needs_steps
 from torchless.core.forms import torch_function
 from torchless.core.lazy import fusion
@@ -95,6 +96,23 @@ def stacked(
         rows, final = sweep_layer(layer, F.dropout(rows, dropout, training) if layer else rows, start)
         finals.append(final)
     return rows, tuple(map(ops.cat, zip(*finals))) if layers > 1 else finals[0]
+
+
+@repeatable
+def run_layers(rows: Tensor, mode: str, sizes: tuple[int, ...], layers: int, dropout: float, *tensors: Any) -> State:
+    """The outputs, and the last state. `tensors` has the first state, and then five for each direction of each layer:
+    the weight and bias for the input, the same for the hidden values, and the projection.
+    """
+    parts = 1 + (mode == "LSTM")
+    each = (len(tensors) - parts) // layers
+
+    def sweep_layer(layer: int, rows: Tensor, start: State) -> tuple[Tensor, State]:
+        first = parts + layer * each
+        groups = [tensors[at : at + 5] for at in range(first, first + each, 5)]
+        return sweep(mode, [*sizes], [Direction(F.linear(rows, *group[:2]), *group[2:]) for group in groups], start)
+
+    out, state = stacked(sweep_layer, rows, tensors[:parts], layers, dropout, training=True)
+    return out, *state
 
 
 def sweep(mode: str, sizes: list[int], directions: Sequence[Direction], start: State) -> tuple[Tensor, State]:

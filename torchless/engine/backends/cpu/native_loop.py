@@ -76,7 +76,8 @@ class Script:
 
     def __init__(self, loop: Loop, calls: Sequence[Call]) -> None:
         self._loop, self._batches = loop, []
-        records, cells, picks = bytearray(), [], []
+        records, cells = bytearray(), []
+        picks: list[int] = []
         start = count = needs = 0
         share = 0.0
         for at, (plan, arguments, relative) in enumerate(calls, 1):

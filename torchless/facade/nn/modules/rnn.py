@@ -24,6 +24,13 @@ def _plain_mode(nonlinearity: str) -> str:
     return f"RNN_{nonlinearity.upper()}"
 
 
+def _weight_names(layers: int, directions: tuple[str, ...], has_bias: bool, projects: bool) -> list[str | None]:
+    """In the order of `recurrent.run_layers`."""
+    kinds = {"weight_ih": True, "bias_ih": has_bias, "weight_hh": True, "bias_hh": has_bias, "weight_hr": projects}
+    suffixes = [f"_l{layer}{direction}" for layer in range(layers) for direction in directions]
+    return [kind + suffix if exists else None for suffix in suffixes for kind, exists in kinds.items()]
+
+
 class _Recurrent(Module):
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.hidden_size) if self.hidden_size > 0 else 0
@@ -180,19 +187,13 @@ class RNNBase(_Recurrent):
         if not sizes:
             raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
 
-        def sweep_layer(layer: int, rows: Tensor, start: State) -> tuple[Tensor, State]:
-            return self._sweep_layer([f"_l{layer}{direction}" for direction in self._directions], rows, sizes, start)
+        return self._run_layers(rows, sizes, state)
 
-        return recurrent.stacked(sweep_layer, rows, state, self.num_layers, self.dropout, self.training)
-
-    def _sweep_layer(self, suffixes: list[str], rows: Tensor, sizes: list[int], start: State) -> tuple[Tensor, State]:
-        directions = []
-        for suffix in suffixes:
-            weight_ih, weight = getattr(self, "weight_ih" + suffix), getattr(self, "weight_hh" + suffix)
-            bias_ih, bias = getattr(self, "bias_ih" + suffix, None), getattr(self, "bias_hh" + suffix, None)
-            projection = getattr(self, "weight_hr" + suffix) if self.proj_size else None
-            directions.append(recurrent.Direction(F.linear(rows, weight_ih, bias_ih), weight, bias, projection))
-        return recurrent.sweep(self.mode, sizes, directions, start)
+    def _run_layers(self, rows: Tensor, sizes: list[int], state: State) -> tuple[Tensor, State]:
+        names = _weight_names(self.num_layers, self._directions, self.bias, bool(self.proj_size))
+        weights, dropout = [name and getattr(self, name) for name in names], self.dropout if self.training else 0
+        out, *last = recurrent.run_layers(rows, self.mode, tuple(sizes), self.num_layers, dropout, *state, *weights)
+        return out, tuple(last)
 
     def extra_repr(self) -> str:
         return self._describe(proj_size=0, num_layers=1, bias=True, batch_first=False, dropout=0, bidirectional=False)

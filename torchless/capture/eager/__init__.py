@@ -1,0 +1,1 @@
+"""Replays small work on the CPU that comes again, without `torch.compile`. Only our own code is skipped."""
