@@ -33,6 +33,10 @@ def test_in_place_on_a_view(device, expect):
     expect.raises(lambda: other.expand(2, 3).add_(1))
 
 
+def test_in_place_without_an_optional_operand(device, expect):
+    expect(torch.tensor([0.25, 0.5]).to(device).logit_(None))
+
+
 def test_tensors_from_flat_lists(expect):
     lists = [1, 2], [0.1, 1e300, -math.inf], [1, 2.5], [True, False], [2**63 - 1], 3, 0.1
     expect([torch.tensor(each) for each in lists])

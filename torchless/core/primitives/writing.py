@@ -116,7 +116,7 @@ def overwrite(plan: Launch, target: Tensor, operand: Any) -> Tensor:
 
 def _at_once(function: Any, target: Tensor, other: Any) -> Tensor | None:
     """An elementwise function of two operands, in place and in one launch. None where that takes more care."""
-    if active or not is_plain_target(target):
+    if active or other is None or not is_plain_target(target):
         return None
     if is_tensor := isinstance(other, Tensor):
         source = other._storage
