@@ -26,6 +26,7 @@ import re
 import sys
 
 import pytest
+import variants
 from expectations import Checker, Recorder, Recordings
 
 import torchless
@@ -38,6 +39,7 @@ os.environ.setdefault("TORCHLESS_FUSE_FROM", "8192")  # CUDA's own is higher tha
 def pytest_addoption(parser):
     parser.addoption("--record", action="store_true", help="write what real PyTorch gives to tests/recordings")
     parser.addoption("--device", choices=["cpu", "cuda"], help="run only the tests that take a device, on this one")
+    parser.addoption("--variants", action="store_true", help="run each op as a variant, from its first call on")
 
 
 def pytest_configure(config):
@@ -47,11 +49,22 @@ def pytest_configure(config):
         torchless.activate()
     elif torchless.is_active():
         raise pytest.UsageError("--record needs real PyTorch, but torchless is on")
+    if config.option.variants:
+        variants.force(setattr)
 
 
 def available_devices(config):
     named = os.environ.get("TORCHLESS_DEVICE", "").lower() not in ("", "auto", "none")
     return ["cpu", "cuda"] if named and not config.option.record else ["cpu"]
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """Each op gets a variant at its first call. `traced(name)` says whether a later call of it has run as one."""
+    if not torchless.is_active():  # PyTorch only records
+        return lambda name: True
+    variants.force(monkeypatch.setattr)
+    return variants.watch(monkeypatch.setattr)
 
 
 def pytest_generate_tests(metafunc):

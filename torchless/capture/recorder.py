@@ -15,7 +15,6 @@ from torchless.core.lazy.launch import Place
 from torchless.core.primitives import index_errors
 from torchless.core.tensor import Tensor, uninitialised, wrap
 from torchless.core.tensor.storage import Storage
-from torchless.engine.backends.cpu.host_memory import HostBlock
 from torchless.engine.environment import fork_safe_lock
 from torchless.engine.runtime.device import Launch
 from torchless.engine.runtime.memory_pool import Block
@@ -25,7 +24,7 @@ READS, UNCOVERED = "reads a tensor's values in Python", "uses a tensor that no g
 
 _lock = fork_safe_lock()
 _running: set["Recorder"] = set()
-_initialise_storage, _bytes_of_block = Storage.__init__, vars(HostBlock)["array"]
+_initialise_storage = Storage.__init__
 _recorders: dict[int, Any] = observing.observers
 _new_tuple: Any = tuple.__new__  # a named tuple's own constructor is Python, which a trace slows down
 
@@ -36,17 +35,9 @@ def _initialise_watched(storage: Storage, *args: Any) -> None:
         recorder._slots[id(storage)] = Slot(storage, True)
 
 
-def _watched_bytes(block: Block) -> Any:
-    array = _bytes_of_block.__get__(block)
-    if (recorder := _recorders.get(get_ident())) is not None:
-        recorder.touched_on_host(block)
-    return array
-
-
 def _watch_storages(on: bool) -> None:
-    """No op can make a storage or touch its bytes unseen, and with nothing recording none pays for that."""
+    """No op can make a storage unseen, and with nothing recording none pays for that."""
     Storage.__init__ = _initialise_watched if on else _initialise_storage  # type: ignore[method-assign, assignment]
-    HostBlock.array = property(_watched_bytes) if on else _bytes_of_block  # type: ignore[method-assign, assignment]
 
 
 def _store_whole(source: Tensor, target: Storage) -> None:
@@ -55,6 +46,8 @@ def _store_whole(source: Tensor, target: Storage) -> None:
 
 class Recorder:
     """An `observing.Observer`. After a refusal the call goes on as if nothing were recording."""
+
+    writes_tape = True
 
     def __init__(self, on_refusal: Callable[[str], None] = lambda reason: None) -> None:
         self.entries: list[Entry] = []
@@ -73,13 +66,15 @@ class Recorder:
             with _lock:
                 _running.add(self)
                 _watch_storages(True)
-            observing.observers[self._thread] = self
-            yield
+            with observing.observed_by(self):
+                yield
         finally:
-            observing.observers.pop(self._thread, None)
             with _lock:
                 _running.discard(self)
                 _watch_storages(bool(_running))
+
+    def is_interrupted(self) -> bool:
+        return False
 
     def refuse(self, reason: str) -> None:
         if self.refusal is None:

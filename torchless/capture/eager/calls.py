@@ -1,39 +1,71 @@
-"""Replays the functions that are `repeatable`."""
+"""Traces one call of an op into a variant. Only our own code runs, so its conditions are all that the op can see."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchless.capture.eager.flat import DryRun, Flat
-from torchless.capture.eager.repeats import Repeats
-from torchless.core.dispatch import state
-from torchless.core.forms import torch_function
-from torchless.core.tensor import Tensor
-from torchless.core.tensor.layout import Layout
+from torchless.capture.eager.source import Declined, Source
+from torchless.capture.eager.stand_ins import Arguments
+from torchless.capture.eager.tracer import Mark, Tracer
+from torchless.core.forms.call_sites import Link, Site
+from torchless.core.lazy import fusion, observing
+from torchless.core.primitives import settings
+from torchless.core.tensor import devices, dtypes
+from torchless.core.tensor.shape_caches import charge
+from torchless.core.tensor.thread_state import changed, mode, overridden
+from torchless.engine.backends.cpu.cpu_device import host
 
-_repeats = Repeats()
+_LINES_PER_ENTRY = 4  # of the shape caches
 
 
-def replay(function: Callable[..., Sequence[Tensor]], args: Sequence[Any]) -> Sequence[Tensor] | None:
-    """See `repeating.replay_call`."""
-    if not _repeats.is_open():
+class _NoDefault:
+    """Stands for the thread's default device, and notes whether an op asks for that."""
+
+    was_read = False
+
+    def __bool__(self) -> bool:
+        self.was_read = True
+        return False
+
+
+def trace(site: Site, args: tuple[Any, ...], kwargs: Any) -> tuple[Link, bool] | None:
+    """See `call_sites.trace`."""
+    source = Source()
+    try:
+        arguments = Arguments(source, args, kwargs)
+        with fusion.lock:  # or another thread might compute work that is deferred on the stand-ins
+            _run(site, source, arguments)
+    except (Declined, Exception):  # the call itself will raise what the program should see
         return None
-    parts, tensors = [function], []
-    for each in args:
-        if isinstance(each, Tensor):
-            if type(each) is not Tensor and _takes_over(type(each)):
-                return None
-            tensors.append(each)
-            each = each._layout
-        parts.append(each)
-    flat = _repeats.find(signature := tuple(parts), _recorded, signature)
-    return flat and flat.run(tensors)
+    charge(len(source.lines) // _LINES_PER_ENTRY)
+    return source.link(), arguments.has_numbers
 
 
-def _takes_over(cls: type) -> bool:
-    return cls in state.subclasses or torch_function.overrides(cls)
+def _run(site: Site, source: Source, arguments: Arguments) -> None:
+    tracer, default = Tracer(source, arguments, mark := Mark(mode.inference)), _NoDefault()
+    objects = tracer.objects
+    try:
+        with changed(inference=mark), overridden(devices.selection, default=default), observing.observed_by(tracer):
+            result = site.function(*arguments.args, **arguments.kwargs)
+        body = tracer.body(result)
+    finally:
+        tracer.close()
+        fusion.abandon(tracer.made)
+    if tracer.is_void:
+        raise Declined
+    source.lines = body
 
-
-def _recorded(signature: tuple[Any, ...]) -> Flat:
-    (function, *parts), run = signature, DryRun()
-    args = [run.blank(each) if type(each) is Layout else each for each in parts]
-    return run.flattened(lambda: function(*args))
+    thread = source.constant(mode)
+    source.require(f"{thread}.inference", bool(mark))
+    source.require(f"{source.constant(dtypes)}.default is {source.constant(dtypes.default)}")
+    if any(given.storage.tracked for given in arguments.given):
+        source.require(f"{thread}.enabled", mode.enabled)
+    if objects.saves:
+        source.require(f"{thread}.saved_hooks is None")
+        if mode.transforming:  # which lets inference tensors be saved
+            source.require(f"{thread}.transforming")
+    if objects.backends - {host, None}:
+        source.require(f"{source.constant(settings.precision)}() == {source.constant(settings.precision())}")
+        source.require(f"{source.constant(devices.selection)}.current_gpu == {devices.selection.current_gpu}")
+    if default.was_read:
+        source.require(f"{source.constant(devices.default_device)}() is {source.constant(devices.CPU)}")
+    if objects.owned:
+        source.require(f"{source.constant(settings)}.deterministic", settings.deterministic)

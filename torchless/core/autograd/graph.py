@@ -128,12 +128,17 @@ def has_history(tensor: Tensor) -> bool:
     return history_of(tensor) is not None
 
 
+def leaf_of(tensor: Tensor, history: History) -> Leaf:
+    if history.leaf is None or (node := history.leaf()) is None:
+        history.leaf = weakref.ref(node := Leaf(tensor))
+    return node
+
+
 def edge_to(tensor: Tensor) -> Edge | None:
     if (history := tensor._history if tensor._base is None else history_of(tensor)) is None:
         return None
     if (node := history.node) is None:
-        if history.leaf is None or (node := history.leaf()) is None:
-            history.leaf = weakref.ref(node := Leaf(tensor))
+        node = leaf_of(tensor, history)
     elif history.layout is tensor._layout:
         return history
     return Edge(node, history.output, tensor._layout)

@@ -21,6 +21,8 @@ class Traits(NamedTuple):
     """Whether its `out=` must have the result's very dtype."""
     leaves_gpu: bool = False
     """Whether it is a kernel that computes on the CPU, wherever its operands are."""
+    has_variants: bool = True
+    """False for one that never gets any, as one that reads values, so that its calls look for none."""
 
 
 _NONE = Traits()
@@ -36,6 +38,9 @@ def traits(**stated: Any) -> Callable[[Function], Function]:
         return function
 
     return attach
+
+
+without_variants = traits(has_variants=False)
 
 
 def autocast(

@@ -16,6 +16,8 @@ from torchless.core.dispatch.operators import OpOverload
 from torchless.core.dispatch.state import active, diverted
 from torchless.core.dispatch.traits import traits_of
 from torchless.core.forms import aten_forms, torch_function
+from torchless.core.forms.call_sites import MISSED, Site, key_of
+from torchless.core.lazy.observing import observers
 from torchless.core.primitives import writing
 from torchless.core.primitives.pointwise import NotAnOperand
 from torchless.core.tensor import Tensor, oversized
@@ -152,6 +154,17 @@ def op_family(*names: str) -> Callable[[Function], Function]:
     return register
 
 
+def repeatable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives variants to a long composite that is no op. It takes tensors and constants, by position."""
+    attempt = Site(function).attempt
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return function(*args) if _thread.interceptors or (result := attempt(args, None)) is MISSED else result
+
+    return call
+
+
 def namespace(module: str) -> dict[str, Callable[..., Any]]:
     """The ops that belong in a module of the facade."""
     return {form.__name__: form for form in OPS.values() if form.op_name.rpartition(".")[0] == module}  # type: ignore[attr-defined]
@@ -197,11 +210,25 @@ def _storable(result: Any) -> Any:
     return result
 
 
-def _as_function(derived: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
+def _as_function(derived: Callable[..., Any], run: Callable[..., Any], site: Site | None) -> Callable[..., Any]:
     def public(*args: Any, **kwargs: Any) -> Any:
         try:
-            if diverted and (_thread.interceptors or active or fallback_interceptor):
+            if diverted and (_thread.interceptors or active):
                 result = _intercept(public, run, args, kwargs)
+            elif (  # `site.attempt`, spelled out
+                site is not None
+                and args
+                and (
+                    variant := site.variants.get(
+                        first._layout if isinstance(first := args[0], Tensor) else key_of(first), site.first_miss
+                    )
+                )
+                and not observers
+                and (result := variant(args, kwargs)) is not MISSED
+            ):
+                return result
+            elif fallback_interceptor is not None:
+                result = fallback_interceptor(public, run, args, kwargs)
             elif not kwargs:
                 result = derived(*args)
             else:
@@ -218,11 +245,21 @@ def _as_function(derived: Callable[..., Any], run: Callable[..., Any]) -> Callab
     return public
 
 
-def _as_operator(derived: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
+def _as_operator(derived: Callable[..., Any], run: Callable[..., Any], site: Site | None) -> Callable[..., Any]:
     def operator(self: Tensor, other: Any) -> Any:
         try:
-            if diverted and (_thread.interceptors or active or fallback_interceptor):
+            if diverted and (_thread.interceptors or active):
                 result = _intercept(operator, run, (self, other), {})
+            elif (
+                site is not None
+                and isinstance(self, Tensor)
+                and (variant := site.variants.get(self._layout, site.first_miss))
+                and not observers
+                and (result := variant((self, other), None)) is not MISSED
+            ):
+                return result
+            elif fallback_interceptor is not None:
+                result = fallback_interceptor(operator, run, (self, other), {})
             else:
                 result = derived(self, other)
             return _storable(result) if oversized else result
@@ -238,7 +275,9 @@ def _publish(full_name: str, function: Callable[..., Any]) -> None:
     owner, _, name = full_name.rpartition(".")
     inner = _Form(full_name, function)
     run = inner.run
-    form: Any = (_as_operator if name in _BINARY else _as_function)(inner.derived, run)
+    is_ours = getattr(function, "func", function).__module__.startswith("torchless.core.")
+    site = Site(run) if is_ours and inner.traits.has_variants else None
+    form: Any = (_as_operator if name in _BINARY else _as_function)(inner.derived, run, site)
     form.__name__, form.__doc__, form.op_name, form.implementation = name, function.__doc__, full_name, function
     form.__module__, form.__qualname__ = ("torch", full_name) if owner == "Tensor" else (owner, name)
     form.run, form.__wrapped__ = run, function  # where `inspect` finds its signature

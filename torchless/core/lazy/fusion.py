@@ -83,6 +83,13 @@ def _close_window() -> None:
             _recent.popleft()
 
 
+def abandon(is_abandoned: Callable[[Storage], bool]) -> None:
+    """Keep the window from computing some deferred work. The caller holds the lock."""
+    for reference in list(_recent):
+        if (storage := reference()) is not None and is_abandoned(storage):
+            _recent.remove(reference)
+
+
 def _retire(reference: weakref.ref[Storage]) -> None:
     """Compute deferred work. A bulky step waits for its smaller readers, after which nothing may need it any more."""
     while (storage := reference()) is not None and type(storage.pending) is Pending:

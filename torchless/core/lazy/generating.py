@@ -7,6 +7,7 @@ from typing import Any
 
 from torchless.core.lazy import fusion
 from torchless.core.lazy.launch import start
+from torchless.core.lazy.observing import is_taping, observers
 from torchless.core.tensor import Tensor, allocated, deferred, devices, dtypes
 from torchless.core.tensor.layout import Layout, packed
 from torchless.core.tensor.shape_caches import shape_cache
@@ -41,7 +42,7 @@ def filled(value: Any, layout: Layout) -> Tensor:
     whole.
     """
     step, plan, convert = filling(layout)
-    if plan is None or fusion.observers or isinstance(value, complex):
+    if plan is None or (observers and is_taping()) or isinstance(value, complex):
         return generated(layout, step, number_for(value, layout.dtype))
     start(plan, result := allocated(layout), convert(value))
     return result
@@ -65,7 +66,7 @@ def positions(count: int, device: devices.device) -> Tensor:
 def generated(layout: Layout, step: Step, *sources: Any) -> Tensor:
     """A new tensor whose `step` is pending, unless computing it at once costs the CPU less."""
     pending = Pending(step, layout, [*sources])
-    if _is_small(layout) and not fusion.observers and (result := fusion.from_numbers(pending)) is not None:
+    if _is_small(layout) and not (observers and is_taping()) and (result := fusion.from_numbers(pending)) is not None:
         return result
     result = deferred(layout)
     if layout.backend is not None and layout.numel:

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from threading import get_ident
 from typing import Any, Protocol
 
 from torchless.core.tensor import Tensor
 from torchless.core.tensor.storage import Storage
+from torchless.engine.backends.cpu import host_memory
 from torchless.engine.runtime.device import Launch
+from torchless.engine.runtime.memory_pool import Block
 
 
 class Observer(Protocol):
+    writes_tape: bool
+    """If not, it only traces one op, which should take the way that it takes unobserved."""
+
+    def is_interrupted(self) -> bool:
+        """Whether the code that runs now is none of its business, as a finalizer may be."""
+
     def launched(self, plan: Launch, operands: Sequence[Any]) -> bool:
         """Returns whether the kernel is also to run now."""
 
@@ -29,8 +38,8 @@ class Observer(Protocol):
     def constant(self, make: Callable[[], Tensor]) -> Tensor:
         """`make` gives a new tensor whose values come from Python."""
 
-    def draw(self, sample: Callable[[], Tensor], generator: Any) -> Tensor:
-        """`sample` gives a new tensor of other random values each time."""
+    def draw(self, sample: Callable[..., Tensor], generator: Any) -> Tensor:
+        """`sample()` gives a new tensor of other random values each time. It may be given a stream to draw from."""
 
     def read_state(self, read: Callable[[], Tensor], generator: Any) -> Tensor:
         """`read` gives a random generator's state as a new tensor."""
@@ -60,6 +69,7 @@ class Observer(Protocol):
         It is the step of an optimizer, which writes only its own state and `written`, or else of a schedule.
         """
 
+    def touched_on_host(self, block: Block) -> None: ...
     def exposed(self, storage: Storage) -> None: ...
     def refuse(self, reason: str) -> None:
         """Something happens that a replay would miss. `reason` follows the word "it"."""
@@ -72,7 +82,25 @@ waiting: dict[int, Observer] = {}
 
 
 def current() -> Observer | None:
-    return observers.get(get_ident())
+    observer = observers.get(get_ident())
+    return None if observer is None or observer.is_interrupted() else observer
+
+
+def is_taping() -> bool:
+    """Test `observers` first."""
+    return (observer := observers.get(get_ident())) is not None and observer.writes_tape
+
+
+def refuse_variant() -> None:
+    """The op's Python must run in every call. That does not stop a tape."""
+    if observers and not is_taping():
+        refuse("needs its Python")
+
+
+def warn(message: str, stacklevel: int) -> None:
+    """For an op, which then warns in every call."""
+    refuse_variant()
+    warnings.warn(message, stacklevel=stacklevel + 1)
 
 
 def refuse(reason: str) -> None:
@@ -97,6 +125,22 @@ def read(read: Callable[[Tensor], Any], tensor: Tensor) -> Any:
 
 def rerun(method: Callable[[Any], Any], owner: Any, written: list[Tensor] | None = None) -> bool:
     return (observer := current()) is not None and observer.rerun(method, owner, written)
+
+
+def _touched_on_host(block: Block) -> None:
+    if (observer := current()) is not None:
+        observer.touched_on_host(block)
+
+
+@contextlib.contextmanager
+def observed_by(observer: Observer) -> Iterator[None]:
+    host_memory.watchers.append(_touched_on_host)
+    try:
+        observers[get_ident()] = observer
+        yield
+    finally:
+        observers.pop(get_ident(), None)
+        host_memory.watchers.pop()
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 from torchless.core.autograd import graph, versions
 from torchless.core.dispatch import state
 from torchless.core.dispatch.batching import is_sample
+from torchless.core.dispatch.traits import without_variants
 from torchless.core.forms.registry import op
 from torchless.core.lazy import fusion
 from torchless.core.ops.views import detach
@@ -91,7 +92,7 @@ _QUESTIONS: dict[str, Callable[..., Any]] = {
     "Tensor._is_view": lambda input: input._base is not None,
 }
 for _name, _answer in _QUESTIONS.items():
-    op(_name)(_answer)
+    op(_name)(without_variants(_answer))
 
 
 @op("Tensor.data_ptr", "Tensor.const_data_ptr")

@@ -8,11 +8,13 @@ from typing import Any
 
 from torchless.core.autograd import backward, graph, versions
 from torchless.core.autograd.handles import Hook, RemovableHandle, add_hook
+from torchless.core.dispatch.traits import without_variants
 from torchless.core.forms.registry import op
 from torchless.core.tensor import Tensor
 
 
 @op("Tensor.requires_grad_")
+@without_variants
 def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
     if not isinstance(requires_grad, bool):
         raise TypeError(f"requires_grad must be a bool, not {type(requires_grad).__name__}")
@@ -63,7 +65,7 @@ def _grad_fn(tensor: Tensor) -> graph.Node | None:
 
 def _grad(tensor: Tensor) -> Tensor | None:
     grad = tensor._attached.grad if hasattr(tensor, "_attached") else None
-    if grad is None and _grad_fn(tensor) is not None and not graph.retains_grad(tensor):
+    if grad is None and tensor._storage.tracked and _grad_fn(tensor) is not None and not graph.retains_grad(tensor):
         warnings.warn(
             "The .grad attribute of a Tensor that is not a leaf Tensor is being accessed. Backward fills it only after "
             "a call of .retain_grad().",

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from torchless.core.dispatch.batching import in_batches_of
+from torchless.core.dispatch.traits import without_variants
 from torchless.core.forms.registry import op
 from torchless.core.lazy.generating import filled, generated
 from torchless.core.lazy.observing import observers
@@ -228,6 +229,7 @@ def _on_cuda_memory(data: Any) -> Any:
 
 
 @op("torch.tensor")
+@without_variants
 def tensor(
     data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False, pin_memory: bool = False
 ) -> Tensor:
@@ -239,6 +241,7 @@ def tensor(
 
 
 @op("torch.as_tensor")
+@without_variants
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     if isinstance(data, np.ndarray):
         data = from_numpy(data, warn=False)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
 
 from torchless.core.dispatch.traits import traits
 from torchless.core.forms.registry import op
+from torchless.core.lazy.observing import warn
 from torchless.core.ops.creation import as_tensor
 from torchless.core.ops.elementwise import require_tensors
 from torchless.core.primitives.pointwise import elementwise
@@ -37,7 +37,7 @@ def where(condition: Tensor, input: Any = None, other: Any = None, **named: Any)
     if input is None and other is None:
         return condition.nonzero(as_tuple=True)
     if isinstance(condition, Tensor) and condition._layout.dtype is dtypes.uint8:
-        warnings.warn("where received a uint8 condition tensor. Use a boolean condition instead.", stacklevel=3)
+        warn("where received a uint8 condition tensor. Use a boolean condition instead.", stacklevel=3)
     result = _where(condition, input, other)
     if result._layout.dtype._kind == "i":
         require_fit(input, result.dtype)

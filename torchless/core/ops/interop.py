@@ -13,6 +13,7 @@ from torchless.core.autograd import graph
 from torchless.core.dispatch.batching import refused
 from torchless.core.dispatch.primitive import dispatch, inline_primitive
 from torchless.core.dispatch.state import active, intercepts
+from torchless.core.dispatch.traits import without_variants
 from torchless.core.forms.registry import op, op_family
 from torchless.core.lazy import fusion, observing
 from torchless.core.lazy.observing import observers
@@ -36,6 +37,7 @@ def numpy_dtype(values: np.ndarray | np.generic) -> dtypes.dtype:
 
 
 @op("torch.from_numpy")
+@without_variants
 def from_numpy(array: np.ndarray, /, *, warn: bool = True) -> Tensor:
     if not isinstance(array, np.ndarray):
         raise TypeError(f"expected np.ndarray (got {type(array).__name__})")
@@ -56,6 +58,7 @@ def from_numpy(array: np.ndarray, /, *, warn: bool = True) -> Tensor:
 
 
 @op("torch.frombuffer")
+@without_variants
 def frombuffer(buffer: Any, *, dtype: Any, count: int = -1, offset: int = 0, requires_grad: bool = False) -> Tensor:
     dtype, memory = dtypes.parse(dtype), np.frombuffer(buffer, np.uint8)
     if not count or not 0 <= offset < len(memory):
@@ -69,6 +72,7 @@ def frombuffer(buffer: Any, *, dtype: Any, count: int = -1, offset: int = 0, req
 
 
 @op("Tensor.numpy")
+@without_variants
 def numpy(input: Tensor, *, force: bool = False) -> np.ndarray:
     if force:
         input = math_bits.resolved(input.detach().cpu())
@@ -93,16 +97,19 @@ def numpy(input: Tensor, *, force: bool = False) -> np.ndarray:
 
 
 @op("Tensor.__array__")
+@without_variants
 def array(input: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     return np.asarray(numpy(input), dtype) if copy is None else np.array(numpy(input), dtype, copy=copy)
 
 
 @op("Tensor.__array_wrap__")
+@without_variants
 def wrap_array(input: Tensor, array: np.ndarray, context: Any = None, return_scalar: bool = False) -> Tensor:
     return from_numpy(array.astype(np.uint8) if array.dtype == bool else array)
 
 
 @op("Tensor.tolist")
+@without_variants
 def tolist(input: Tensor) -> Any:
     if observers and (value := observing.read(tolist, input)) is not NotImplemented:
         return value
@@ -120,16 +127,19 @@ def _overwrite_each(input: Tensor, function: Callable[..., Any], *others: Tensor
 
 
 @op("Tensor.apply_")
+@without_variants
 def apply_(input: Tensor, callable: Callable[..., Any]) -> Tensor:
     return _overwrite_each(input, callable)
 
 
 @op("Tensor.map_")
+@without_variants
 def map_(input: Tensor, tensor: Tensor, callable: Callable[..., Any]) -> Tensor:
     return _overwrite_each(input, callable, tensor)
 
 
 @op("Tensor.item")
+@without_variants
 @inline_primitive(
     "_local_scalar_dense", batching=refused("a sample has no one value, so .item() and `if` cannot read it")
 )
@@ -150,6 +160,7 @@ def item(input: Tensor) -> Any:
 
 
 @op("is_nonzero", "Tensor.__bool__")
+@without_variants
 def is_nonzero(input: Tensor) -> bool:
     if (count := input._layout.numel) != 1:
         raise RuntimeError(
@@ -159,6 +170,7 @@ def is_nonzero(input: Tensor) -> bool:
 
 
 @op_family("Tensor.__complex__", "Tensor.__float__", "Tensor.__int__")
+@without_variants
 def _to_number(kind: str, input: Tensor) -> complex:
     if input._layout.numel != 1:
         raise ValueError("only one element tensors can be converted to Python scalars")
@@ -170,6 +182,7 @@ def _to_number(kind: str, input: Tensor) -> complex:
 
 
 @op("Tensor.__index__")
+@without_variants
 def to_index(input: Tensor) -> int:
     if input._layout.dtype._kind not in "bi" or input._layout.numel != 1:
         raise TypeError("a tensor is an index only if it holds exactly one integer")
@@ -177,6 +190,7 @@ def to_index(input: Tensor) -> int:
 
 
 @op("Tensor.__format__")
+@without_variants
 def format_value(input: Tensor, format_spec: str) -> str:
     if type(input) is Tensor and not input.ndim and input.device is not devices.META:
         return format(item(input), format_spec)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from torchless.core.dispatch.batching import Batch, shifted, with_room_for
 from torchless.core.dispatch.primitive import Function
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import OPS, op, op_family
+from torchless.core.lazy.observing import warn
 from torchless.core.ops import views
 from torchless.core.primitives.pointwise import copied
 from torchless.core.primitives.viewing import subset_primitive, view_of, view_primitive
@@ -146,7 +146,7 @@ def _part_property(name: str) -> property:
     return property(part, lambda input, value: part(input).__setitem__(..., value))
 
 
-Tensor.T = property(lambda input: input.permute(tuple(reversed(range(input.ndim)))))
+Tensor.T = property(lambda input: input.permute(*range(input._layout.rank - 1, -1, -1) or [()]))
 Tensor.mT, Tensor.H, Tensor.mH = property(_matrices_transposed), property(_matrix_adjoint), property(adjoint)
 Tensor.real, Tensor.imag = _part_property("real"), _part_property("imag")
 
@@ -189,9 +189,7 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     if len({(vector.dtype, vector.device) for vector in vectors}) > 1:
         raise RuntimeError("meshgrid expects all tensors to have the same dtype and device")
     if indexing is None:
-        warnings.warn(
-            "torch.meshgrid: in an upcoming release, it will be required to pass the indexing argument.", stacklevel=3
-        )
+        warn("torch.meshgrid: in an upcoming release, it will be required to pass the indexing argument.", stacklevel=3)
     elif indexing not in ("ij", "xy"):
         raise RuntimeError(f'torch.meshgrid: indexing must be one of "xy" or "ij", but received: {indexing}')
     dims = list(range(len(vectors)))

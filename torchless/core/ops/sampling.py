@@ -13,7 +13,7 @@ from typing import Any
 from torchless.core.dispatch import batching, state
 from torchless.core.dispatch.state import active
 from torchless.core.forms.registry import op
-from torchless.core.lazy import fusion
+from torchless.core.lazy import fusion, observing
 from torchless.core.lazy.observing import observers
 from torchless.core.primitives import writing
 from torchless.core.primitives.checks import require_floats
@@ -63,6 +63,7 @@ def _stream_for_one(input: Tensor, generator: Generator | None, dtype: DType) ->
     layout, storage = input._layout, input._storage
     if layout.numel != 1 or layout.dtype is not dtype or layout.device is not devices.CPU or layout.math_bits:
         return None
+    observing.refuse_variant()  # which would be slower
     if active or observers or storage.tracked or storage.inference:
         return None
     return stream if type(stream := stream_for(devices.CPU, generator)) is Twister else None

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 from torchless.core.autograd.graph import record
 from torchless.core.dispatch.batching import all_samples, over_dims
 from torchless.core.dispatch.primitive import primitive
 from torchless.core.forms.registry import op, op_family
+from torchless.core.lazy.observing import warn
 from torchless.core.ops.reductions import total
 from torchless.core.primitives.pointwise import elementwise, unstored
 from torchless.core.primitives.reducing import count_over, kept_shape, reduced, reduced_dims
@@ -102,7 +102,7 @@ def _checked_dispersion(
         raise TypeError(f"{name}() received an invalid combination of arguments - got both unbiased and correction")
     dims, lost = reduced_dims(input, dim), int(unbiased is None or unbiased) if correction is None else correction
     if count_over(input, dims) <= lost:
-        warnings.warn(f"{name}(): degrees of freedom is <= 0.", stacklevel=2)
+        warn(f"{name}(): degrees of freedom is <= 0.", stacklevel=2)
     return _dispersion(input, dims, name, keepdim, lost)
 
 

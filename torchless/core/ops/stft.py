@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
-
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import OPS, op
+from torchless.core.lazy.observing import warn
 from torchless.core.routes.fourier import resized
 from torchless.core.tensor import Tensor
 
@@ -18,7 +17,7 @@ def _hop_and_window(
     if hop <= 0 or not 0 < width <= n_fft:
         raise RuntimeError(f"{name}: expected hop_length > 0 and 0 < win_length <= n_fft, but got {hop} and {width}")
     if window is None:
-        warnings.warn(f"{name}: a window was not provided, so a rectangular one is applied.", stacklevel=2)
+        warn(f"{name}: a window was not provided, so a rectangular one is applied.", stacklevel=2)
         window = input.new_ones(width, dtype=input.dtype.to_real())
     if window.shape != (width,):
         raise RuntimeError(f"{name}: expected a 1D window of win_length={width}, but got size {list(window.shape)}")

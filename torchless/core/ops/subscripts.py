@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import warnings
 from collections.abc import Sequence
 from types import EllipsisType, NoneType
 from typing import Any
@@ -17,7 +16,7 @@ from torchless.core.dispatch.state import active, intercepts
 from torchless.core.dispatch.traits import autocast
 from torchless.core.forms.registry import op
 from torchless.core.lazy.generating import filled
-from torchless.core.lazy.observing import observers
+from torchless.core.lazy.observing import observers, warn
 from torchless.core.ops import interop
 from torchless.core.ops.views import alias, select, select_layout, sliced, unsqueeze
 from torchless.core.primitives import masks, selection, writing
@@ -33,7 +32,7 @@ Indices = dict[int, Tensor]
 """Index tensors by the first dimension that each one covers."""
 
 _MASKS = (dtypes.bool, dtypes.uint8)
-_WHOLE = slice(None)
+_WHOLE, _ONE_INDEX = slice(None), packed((), dtypes.int64, devices.CPU)
 _LONGEST_LIST_AS_TUPLE = 31
 _BOUNDS, _SMALL = {int, NoneType, EllipsisType}, (None, *range(-2, 6))
 _USUAL = {..., *_SMALL, *itertools.product(_SMALL, _SMALL)}
@@ -45,7 +44,7 @@ def _items(index: Any) -> Sequence[Any]:
         return index
     is_short_list = isinstance(index, list) and len(index) <= _LONGEST_LIST_AS_TUPLE
     if is_short_list and any(isinstance(item, _NOT_NUMBERS) for item in index):
-        warnings.warn("Using a non-tuple sequence for multidimensional indexing is deprecated", stacklevel=5)
+        warn("Using a non-tuple sequence for multidimensional indexing is deprecated", stacklevel=5)
         return index
     return (index,)
 
@@ -152,7 +151,7 @@ def _apply_basic(input: Tensor, index: Any) -> tuple[Tensor, Indices]:
 
 def _check_mask(input: Tensor, dim: int, mask: Tensor) -> None:
     if mask.dtype is dtypes.uint8:
-        warnings.warn("indexing with dtype torch.uint8 is now deprecated, please use torch.bool instead", stacklevel=6)
+        warn("indexing with dtype torch.uint8 is now deprecated, please use torch.bool instead", stacklevel=6)
     if mask._layout.shape != input._layout.shape[dim : dim + mask.ndim]:
         raise IndexError(
             f"The shape of the mask {list(mask.shape)} does not match the shape of the indexed tensor "
@@ -224,9 +223,12 @@ def getitem(input: Tensor, index: Any) -> Tensor:
     ):
         chosen = _selection(layout, (0,), index._layout.shape)
         return selection.read(input, chosen, _beside(input, index), keeps_order=True)
-    if type(index) is tuple and not (active or input._storage.tracked) and (key := _as_key(index)) is not None:
-        layout, skipped = _basic_window(input._layout, key)
-        return view_of(input, layout, input._offset + skipped, alias)
+    if type(index) is tuple and not (active or input._storage.tracked):
+        if (view := _at_integers(input, index)) is not None:
+            return view
+        if (key := _as_key(index)) is not None:
+            layout, skipped = _basic_window(input._layout, key)
+            return view_of(input, layout, input._offset + skipped, alias)
     view, indices = _apply_basic(input, index)
     if not indices:
         return view
@@ -235,6 +237,27 @@ def getitem(input: Tensor, index: Any) -> Tensor:
         return result
     chosen, tensors = _resolve(view, indices)
     return selection.read(view, chosen, *tensors, keeps_order=True)
+
+
+def _at_integers(input: Tensor, index: tuple[Any, ...]) -> Tensor | None:
+    """For a loop over elements, whose indices are numbers or tensors that hold one. Nothing may record the view."""
+    layout, offset, dim = input._layout, input._offset, 0
+    if len(index) > layout.rank:
+        return None
+    for item in index:
+        if type(item) is not int:
+            if type(item) is not Tensor or item._layout is not _ONE_INDEX:
+                return None
+            item = interop.item(item)
+        if not 0 <= item < layout.shape[dim]:
+            return None
+        offset, dim = offset + item * layout.strides[dim], dim + 1
+    return view_of(input, _without_leading(layout, dim), offset, alias)
+
+
+@shape_cache
+def _without_leading(layout: Layout, count: int) -> Layout:
+    return layout.restrided(layout.shape[count:], layout.strides[count:])
 
 
 def _as_key(index: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -275,7 +298,12 @@ def _is_like(value: Tensor, target: Tensor) -> bool:
 def _is_itself(value: Tensor, target: Tensor) -> bool:
     """As at the end of `x[i] += y`, when nothing is left to do."""
     is_same = value._layout is target._layout and value._offset == target._offset
-    return is_same and not active and writing.is_plain_target(target) and not target._layout.repeats()
+    return (
+        is_same
+        and not active
+        and writing.is_plain_target(target)
+        and (target._layout.dense or not target._layout.repeats())
+    )
 
 
 @op("Tensor.__setitem__")
@@ -285,7 +313,10 @@ def setitem(input: Tensor, index: Any, value: Any) -> None:
     layout = input._layout
     if layout.dtype.itemsize == 2 and layout.dtype.is_floating_point and not isinstance(value, Tensor):
         value = filled(value, packed((), layout.dtype, layout.device))  # PyTorch lets it overflow to infinity
-    view, indices = (getitem(input, index), {}) if type(index) is int else _apply_basic(input, index)
+    view = _at_integers(input, index) if type(index) is tuple and not (active or input._storage.tracked) else None
+    if view is None and type(index) is int:
+        view = getitem(input, index)
+    view, indices = _apply_basic(input, index) if view is None else (view, {})
     if indices:
         _put(view, indices, value, accumulate=False)
     elif isinstance(value, Tensor) and value._storage is view._storage and _is_itself(value, view):

@@ -34,7 +34,7 @@ class Record:
                 self._block = fusion.expose(self.storage)
                 self.storage.backend.memory.disown(self._block)  # it is none of the program's memory
                 self._values = (self._block.array[:24] if self._on_cpu else np.empty(24, np.uint8)).view(np.int64)
-                self._flag = self._values.data  # quicker to read
+                self.flag = self._values.data  # quicker to read
                 self._clear()
 
     def _clear(self) -> None:
@@ -52,13 +52,13 @@ class Record:
             observer.check(_CheckAgain(None if self._on_cpu else self, error, message), self._on_cpu)
         if not self._on_cpu:
             self._unread = True
-        elif self._flag[0]:
+        elif self.flag[0]:
             observing.refuse("meets an index that is out of range")
             raise error(self._take_message(message))
 
     def discard(self) -> bool:
         """On the CPU: whether a kernel has met a bad index, which is then forgotten."""
-        return bool(self._flag[0] and self._take_message())
+        return bool(self.flag[0] and self._take_message())
 
     def check_device(self) -> None:
         if self._unread and self.storage.backend is not None:
@@ -81,13 +81,13 @@ class _Thread(threading.local):
         self.record = Record(devices.CPU)
 
 
-_thread = _Thread()
+per_thread = _Thread()
 _of_device: dict[devices.device, Record] = {}
 
 
 def record_for(device: devices.device) -> Record:
     if device is devices.CPU:
-        return _thread.record
+        return per_thread.record
     return _of_device.get(device) or _of_device.setdefault(device, Record(device))
 
 
@@ -98,12 +98,12 @@ class _CheckAgain:
     message: str
 
     def __call__(self) -> None:
-        (self.record or _thread.record).after_launch(self.error, self.message)
+        (self.record or per_thread.record).after_launch(self.error, self.message)
 
 
 def device_reporting_to(storage: Storage) -> devices.device | None:
     """The device whose kernels, in this thread, report bad indices in this storage."""
-    records = [(devices.CPU, _thread.record), *_of_device.items()]
+    records = [(devices.CPU, per_thread.record), *_of_device.items()]
     return next((device for device, record in records if record.storage is storage), None)
 
 

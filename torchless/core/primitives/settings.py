@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from torchless.core.tensor.shape_caches import shape_cache
+from torchless.core.tensor.shape_caches import shape_cache, with_caches
 from torchless.engine.backends.cpu.cpu_device import pool
 
 __all__ = ["pool"]
@@ -17,19 +17,26 @@ matmul_precision = "highest"  # a lower one permits, and does not require, faste
 convolutions_allow_tf32, convolutions_are_deterministic = True, False  # cuDNN's switches
 interop_threads = 0
 
-_route_caches: list[Any] = []
+_clearers: list[Callable[[], None]] = []
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def route_cache(function: Function) -> Function:
     """`shape_cache` for what also depends on the number of threads, or on a forced candidate."""
-    _route_caches.append(cached := shape_cache(function))
+    _clearers.append((cached := shape_cache(function)).cache_clear)  # type: ignore[attr-defined]
     return cached
 
 
+def with_routes(clear: Callable[[], None]) -> Callable[[], None]:
+    """Call it whenever routes are forgotten, for whichever reason."""
+    _clearers.append(clear)
+    with_caches(clear)
+    return clear
+
+
 def forget_routes() -> None:
-    for cache in _route_caches:
-        cache.cache_clear()
+    for clear in _clearers:
+        clear()
 
 
 def set_threads(count: int) -> None:
@@ -62,6 +69,11 @@ def as_convolution(function: Function) -> Function:
 
 def allows_tf32() -> bool:
     return convolutions_allow_tf32 if _thread.in_convolution else matmul_precision != "highest"
+
+
+def precision() -> tuple[Any, ...]:
+    """All that `allows_tf32` depends on, in this call and in those inside it."""
+    return matmul_precision, convolutions_allow_tf32, _thread.in_convolution
 
 
 def is_choice_fixed() -> bool:

@@ -13,7 +13,7 @@ from torchless.core.dispatch.traits import traits_of
 from torchless.core.lazy import fusion
 from torchless.core.lazy.compiler_trials import make_plan
 from torchless.core.lazy.launch import start
-from torchless.core.lazy.observing import observers
+from torchless.core.lazy.observing import is_taping, observers
 from torchless.core.primitives.pointwise import copied, elementwise
 from torchless.core.tensor import Tensor, devices, dtypes, math_bits, memory_formats, wrap
 from torchless.core.tensor.layout import Layout, expanded, packed
@@ -92,7 +92,7 @@ def write(target: Tensor, source: Tensor, temporary: bool = False) -> Tensor:
 def are_ready(written: Storage, read: Storage) -> bool:
     """Whether a plan may simply be started on these: both are stored, and nothing waits for the old values."""
     is_stored = written.block is not None and read.block is not None
-    return is_stored and written is not read and not written.has_readers and not observers
+    return is_stored and written is not read and not written.has_readers and not (observers and is_taping())
 
 
 @shape_cache
@@ -103,7 +103,7 @@ def _copy_plan(target: Layout, source: Layout) -> Launch | None:
 def is_plain_target(target: Tensor) -> bool:
     """Whether a plan may simply overwrite it: it is stored, and nothing waits for its values or records the write."""
     storage = target._storage
-    if storage.block is None or storage.has_readers or storage.inference or observers:
+    if storage.block is None or storage.has_readers or storage.inference or (observers and is_taping()):
         return False
     return not (storage.tracked and graph.mode.enabled)
 

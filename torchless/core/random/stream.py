@@ -81,5 +81,5 @@ class RecordedStream:
             return getattr(self._stream(), name)
         stream = self._stream
         return lambda *args, **kwargs: self._observer.draw(
-            lambda: getattr(stream(), name)(*args, **kwargs), self._generator
+            lambda other=None: getattr(other or stream(), name)(*args, **kwargs), self._generator
         )

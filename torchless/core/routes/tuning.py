@@ -100,6 +100,7 @@ def _chosen(problem: Any, candidates: Sequence[Candidate[Any]]) -> Route | None:
         return by_name[name].build(problem) if name != preferred.name and _is_sound(problem, by_name[name]) else fixed
 
     def run(*operands: Any) -> Tensor:
+        observing.refuse_variant()
         if settings.is_choice_fixed():
             return fixed(*operands)
         ranking = ranking_for(searches := compiled.thread.mode.searches)

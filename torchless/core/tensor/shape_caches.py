@@ -28,6 +28,11 @@ def charge(entries: int = 1) -> None:
                 clear()
 
 
+def with_caches(clear: Callable[[], None]) -> None:
+    """Call it whenever the caches are emptied."""
+    _clearers.append(clear)
+
+
 def shape_cache(function: Function) -> Function:
     """`functools.cache` within the budget. Both the cache and the function are kept for good."""
 

@@ -1,5 +1,7 @@
 """Automatic differentiation."""
 
+from typing import Any as _Any
+
 from torch.autograd.anomaly_mode import detect_anomaly, set_detect_anomaly
 from torch.autograd.function import Function
 from torch.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
@@ -7,6 +9,7 @@ from torch.autograd.gradcheck import gradcheck, gradgradcheck
 from torch.autograd.variable import Variable
 from torchless.core.autograd.backward import backward, grad
 from torchless.core.dispatch import repeating as _repeating
+from torchless.core.forms import call_sites as _call_sites
 from torchless.core.tensor import thread_state as _thread_state
 from torchless.engine import signals as _signals
 
@@ -31,11 +34,12 @@ def _load_passes(*_: object) -> bool:
     return False
 
 
-def _load_calls(*_: object) -> None:
-    _repeating.replay_call = _signals.import_whole("torchless.capture.eager.calls").replay
+def _load_tracer(*call: _Any) -> _Any:
+    _call_sites.trace = _signals.import_whole("torchless.capture.eager.calls").trace
+    return _call_sites.trace(*call)
 
 
-_repeating.replay_pass, _repeating.replay_call = _load_passes, _load_calls
+_repeating.replay_pass, _call_sites.trace = _load_passes, _load_tracer
 
 
 def _is_checkpoint_valid() -> bool:

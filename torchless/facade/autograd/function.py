@@ -56,7 +56,10 @@ class FunctionCtx:
 
 
 def _position(tensor: Tensor, among: Sequence[Any]) -> int | None:
-    return next((position for position, other in enumerate(among) if other is tensor), None)
+    for position, other in enumerate(among):
+        if other is tensor:
+            return position
+    return None
 
 
 class _FunctionNode(graph.Node):
@@ -94,6 +97,8 @@ class _FunctionNode(graph.Node):
     def _check(self, gradient: Any, layout: Layout, position: int) -> None:
         if not isinstance(gradient, Tensor):
             raise TypeError(f"expected Variable or None (got {type(gradient).__name__})")
+        if gradient._layout.shape == layout.shape:
+            return
         sizes = zip(reversed(layout.shape), reversed(gradient.shape))
         if gradient.ndim < len(layout.shape) or any(size not in (1, given) for size, given in sizes):
             raise RuntimeError(
@@ -116,11 +121,12 @@ class _FunctionNode(graph.Node):
             else None
             for output in outputs
         ]
-        if any(_position(tensor, outputs) is None for tensor in ctx.dirty_tensors):
+        if ctx.dirty_tensors and any(_position(tensor, outputs) is None for tensor in ctx.dirty_tensors):
             raise RuntimeError("Some elements marked as dirty during the forward method were not returned as output.")
         if not all(tensor is None or isinstance(tensor, Tensor) for tensor in ctx.to_save):
             raise TypeError("save_for_backward can only save variables")
-        unchanged_inputs = [item for item in inputs if _position(item, ctx.dirty_tensors) is None]
+        dirty = ctx.dirty_tensors
+        unchanged_inputs = [item for item in inputs if _position(item, dirty) is None] if dirty else inputs
         self.saved = [
             None
             if tensor is None
@@ -222,8 +228,12 @@ def _apply(cls: type[Function], ctx: FunctionCtx, args: tuple[Any, ...], kwargs:
         result = _function_transforms.mapped(cls, ctx, level, args, forward, _OverBatch)
     else:
         ctx.needs_input_grad = tuple(needed)
-        with graph.grad_enabled(False):
+        was_enabled = graph.mode.enabled
+        try:  # a context manager would take as long as a small op
+            graph.mode.enabled = False
             result = forward()
+        finally:
+            graph.mode.enabled = was_enabled
     ctx.needs_input_grad, outputs = tuple(needed), result if isinstance(result, tuple) else (result,)
     results = (
         _FunctionNode(cls, ctx, edges, outputs).connect(outputs, args) if recorded else list(map(_untracked, outputs))

@@ -42,4 +42,4 @@ class _DecoratorContextManager:
 class _NoParamDecoratorContextManager(_DecoratorContextManager):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         used_as_bare_decorator = len(args) == 1 and callable(args[0])
-        return cls()(args[0]) if used_as_bare_decorator else super().__new__(cls)
+        return cls()(args[0]) if used_as_bare_decorator else object.__new__(cls)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torchless.core.lazy import fusion
-from torchless.core.lazy.observing import observers
+from torchless.core.lazy.observing import is_taping
 from torchless.core.primitives.padding import padded
 from torchless.core.primitives.pointwise import copied
 from torchless.core.routes.candidate import Candidate, Direct
@@ -97,7 +97,7 @@ class _Panels(Candidate[Matmul]):
 
         def run(a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
             a, bias, result = viewed(a, left), tuple(map(fusion.stored, bias)), uninitialised(out)
-            if height >= left.shape[0] or observers:  # a recording fuses an epilogue only to a matmul that is whole
+            if height >= left.shape[0] or is_taping():  # a recording fuses an epilogue only to a matmul that is whole
                 multiply_into(unit, result, in_panels(a), b, weight, *bias)
                 return result
             for target, piece in zip(result.split(height), a.split(height), strict=True):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+from torchless.core.lazy.observing import warn
 
 NAMES = ("none", "mean", "sum")
 
@@ -20,7 +20,5 @@ def resolve(size_average: bool | None, reduce: bool | None, reduction: str, *als
     reduction = (
         "none" if reduce is not None and not reduce else "mean" if size_average is None or size_average else "sum"
     )
-    warnings.warn(
-        f"size_average and reduce args will be deprecated, please use reduction='{reduction}' instead.", stacklevel=3
-    )
+    warn(f"size_average and reduce args will be deprecated, please use reduction='{reduction}' instead.", stacklevel=3)
     return reduction

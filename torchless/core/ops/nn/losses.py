@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import warnings
 from collections.abc import Callable
 
 from torchless.core.autograd.graph import named
 from torchless.core.dispatch.traits import autocast
+from torchless.core.lazy.observing import warn
 from torchless.core.ops.nn.batch_norm import pairwise_distance
 from torchless.core.ops.nn.class_loss import is_usual, usual_loss
 from torchless.core.ops.nn.common import F, along, functional, ops, positions, widened
@@ -39,7 +39,7 @@ def reduced(loss: Tensor, reduction: str, *sources: Tensor) -> Tensor:
 
 def _compared(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     if input.shape != target.shape:
-        warnings.warn(
+        warn(
             f"Using a target size ({target.shape}) that is different to the input size ({input.shape}). "
             "This will likely lead to incorrect results due to broadcasting.",
             stacklevel=3,

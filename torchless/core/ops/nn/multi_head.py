@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from torchless.core.dispatch.repeating import repeatable
+from torchless.core.forms.registry import repeatable
 from torchless.core.ops.nn.common import F, ops
 from torchless.core.tensor import Tensor, dtypes
 

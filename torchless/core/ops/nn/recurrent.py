@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchless.core.autograd import graph
-from torchless.core.dispatch.repeating import repeatable
 from torchless.core.dispatch.state import active, intercepts, needs_steps
 from torchless.core.forms import torch_function
+from torchless.core.forms.registry import repeatable
 from torchless.core.lazy import fusion
 from torchless.core.ops.nn.common import F, differentiable_gradients, ops
 from torchless.core.primitives.transfer import from_array

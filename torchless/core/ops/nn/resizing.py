@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.dispatch.traits import autocast
+from torchless.core.lazy.observing import warn
 from torchless.core.ops.nn.common import F, functional, in_format_of
 from torchless.core.ops.nn.pooling import adaptive_avg_pool
 from torchless.core.primitives.checks import require_floats
@@ -184,7 +184,7 @@ def resized(
 def upsample(
     input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", align_corners: bool | None = None
 ) -> Tensor:
-    warnings.warn("`nn.functional.upsample` is deprecated. Use `nn.functional.interpolate` instead.", stacklevel=2)
+    warn("`nn.functional.upsample` is deprecated. Use `nn.functional.interpolate` instead.", stacklevel=2)
     return F.interpolate(input, size, scale_factor, mode, align_corners)
 
 

@@ -10,6 +10,8 @@ import numpy as np
 from torchless.engine.runtime.memory_pool import Block
 
 _ALIGNMENT = 64
+watchers: list[Callable[[Block], None]] = []
+"""Told of each block whose bytes Python is about to touch, in any thread."""
 
 
 class SharedAddress(int):
@@ -27,6 +29,9 @@ class HostBlock(Block):
     @property
     def array(self) -> np.ndarray:
         """Its bytes, which are the caller's to read and write until the next launch that uses them."""
+        if watchers:
+            for watch in watchers.copy():
+                watch(self)
         HostBlock.finish_with(self.handle if type(self.handle) is int else None)
         return self.owner
 
