@@ -20,7 +20,7 @@ from torchless.engine.runtime.memory_pool import Block
 _MOST_BYTES, _MOST_LINES = 4 << 20, 400  # beyond which Python takes little of the time, and compiling long
 _GPU_FACTOR = 8  # by which a GPU's tensors may be larger
 _OURS = ("torchless.core.", "torchless.engine.", "torchless.capture.eager.", "contextlib")
-_scratch_stream = Twister(0)
+_scratch_stream, _NO_BLOCK = Twister(0), Block(None, 0)
 
 
 class Mark(int):
@@ -178,5 +178,5 @@ class Tracer:
 
 def _drawn(sample: Callable[[], Tensor]) -> Block:
     block = fusion.materialise(storage := sample()._storage)
-    storage.block = None
+    storage.block = _NO_BLOCK  # without any, freeing it takes longer
     return block

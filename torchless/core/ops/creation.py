@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 import struct
 from collections.abc import Sequence
@@ -19,17 +18,16 @@ from torchless.core.lazy.observing import observers
 from torchless.core.ops.interop import from_numpy, frombuffer, numpy_dtype
 from torchless.core.primitives import sharing
 from torchless.core.primitives.factories import Maker, factory, finished, like_factory, sized
-from torchless.core.primitives.transfer import from_array
+from torchless.core.primitives.transfer import from_array, from_numbers
 from torchless.core.primitives.untyped_storage import UntypedStorage
-from torchless.core.tensor import Tensor, allocated, devices, dtypes, limits, uninitialised
-from torchless.core.tensor.layout import Layout, Shape, Size, packed, sizes_of, strided
-from torchless.core.tensor.shape_caches import shape_cache
+from torchless.core.tensor import Tensor, devices, dtypes, limits, uninitialised
+from torchless.core.tensor.layout import Layout, Size, packed, sizes_of, strided
 from torchless.core.tensor.storage import Step
 
 _NUMPY_WRAPS = np.__version__.startswith("1.")  # an integer that does not fit, where later releases raise
 _PYTHON_NUMBERS = {bool, int, float, complex}
 _PLAIN_DATA = {list, tuple, *_PYTHON_NUMBERS}
-_CODES = {(dtypes.int64, int): "q", (dtypes.float32, float): "f", (dtypes.float64, float): "d"}
+_PACKED = {dtypes.int64: int, dtypes.float32: float, dtypes.float64: float}
 _LONGEST_PACKED = 1 << 12  # numbers
 
 
@@ -139,7 +137,7 @@ def _plain(data: Any, found: set[Any]) -> Any:
         found.add(data.dtype)
         return data.item()
     if isinstance(data, np.ndarray | np.generic):
-        found.add(numpy_dtype(data))
+        found.add(numpy_dtype(data.dtype))
         return data
     if dtypes.of_number(type(data)):
         found.add(type(data))
@@ -166,12 +164,6 @@ def _inferred(default: dtypes.dtype, *found: Any) -> dtypes.dtype:
     return dtypes.result_type(kinds or [default], [], [])  # type: ignore[arg-type]
 
 
-@shape_cache
-def _packer(shape: Shape, dtype: dtypes.dtype, kind: type) -> tuple[Layout, Any] | None:
-    code = _CODES.get((dtype, kind))
-    return (packed(shape, dtype, devices.CPU), struct.Struct(f"={math.prod(shape)}{code}").pack_into) if code else None
-
-
 def _from_flat(data: Any, dtype: dtypes.dtype | None) -> Tensor | None:
     """The short way to the CPU, for a number or a short list of numbers that have one type."""
     values, shape = (data, (len(data),)) if type(data) is list else ((data,), ())
@@ -179,20 +171,19 @@ def _from_flat(data: Any, dtype: dtypes.dtype | None) -> Tensor | None:
         values
     ):
         return None
-    if (found := _packer(shape, dtype or (dtypes.int64 if kind is int else dtypes.default), kind)) is None:
+    if _PACKED.get(dtype := dtype or (dtypes.int64 if kind is int else dtypes.default)) is not kind:
         return None
     try:
-        found[1]((result := allocated(found[0]))._storage.block.array, 0, *values)  # type: ignore[union-attr]
+        return from_numbers(values, shape, dtype)
     except (struct.error, OverflowError):
         return None
-    return result
 
 
 def _from_data(data: Any, dtype: dtypes.dtype | None, device: devices.device) -> Tensor:
     if device is devices.CPU and not observers and (result := _from_flat(data, dtype)) is not None:
         return result
     if isinstance(data, np.ndarray):
-        numpy_dtype(data)
+        numpy_dtype(data.dtype)
         if data.flags.c_contiguous:
             return from_array(data, dtype, device)
         order = sorted(range(data.ndim), key=lambda dim: -abs(data.strides[dim]))  # the copy keeps it

@@ -19,7 +19,8 @@ from torchless.core.lazy import fusion, observing
 from torchless.core.lazy.observing import observers
 from torchless.core.primitives.transfer import as_array, to_array
 from torchless.core.tensor import Tensor, devices, dtypes, math_bits, wrap
-from torchless.core.tensor.layout import packed, strided
+from torchless.core.tensor.layout import Layout, Shape, packed, strided
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.core.tensor.storage import borrow
 
 _READERS = {
@@ -27,13 +28,24 @@ _READERS = {
 }
 
 
-def numpy_dtype(values: np.ndarray | np.generic) -> dtypes.dtype:
-    if not values.dtype.isnative:
+def numpy_dtype(kind: np.dtype) -> dtypes.dtype:
+    if not kind.isnative:
         raise ValueError("the numpy array is not in this machine's byte order; convert it with astype")
-    if values.dtype not in dtypes.FROM_NUMPY:
+    if kind not in dtypes.FROM_NUMPY:
         known = ", ".join(map(str, dtypes.FROM_NUMPY))
-        raise TypeError(f"can't convert np.ndarray of type {values.dtype}. The only supported types are: {known}.")
-    return dtypes.FROM_NUMPY[values.dtype]
+        raise TypeError(f"can't convert np.ndarray of type {kind}. The only supported types are: {known}.")
+    return dtypes.FROM_NUMPY[kind]
+
+
+@shape_cache
+def _layout_of(shape: Shape, strides: Shape, kind: np.dtype) -> Layout:
+    dtype, size = numpy_dtype(kind), kind.itemsize
+    if any(stride < 0 or stride % size for stride in strides):
+        raise ValueError(
+            "A tensor cannot share a numpy array whose strides are negative or not whole elements. "
+            "Make a copy of the array with array.copy()."
+        )
+    return strided(shape, tuple(stride // size for stride in strides), dtype, devices.CPU)
 
 
 @op("torch.from_numpy")
@@ -41,19 +53,13 @@ def numpy_dtype(values: np.ndarray | np.generic) -> dtypes.dtype:
 def from_numpy(array: np.ndarray, /, *, warn: bool = True) -> Tensor:
     if not isinstance(array, np.ndarray):
         raise TypeError(f"expected np.ndarray (got {type(array).__name__})")
-    dtype, size = numpy_dtype(array), array.itemsize
-    if any(stride < 0 or stride % size for stride in array.strides):
-        raise ValueError(
-            "A tensor cannot share a numpy array whose strides are negative or not whole elements. "
-            "Make a copy of the array with array.copy()."
-        )
-    if warn and not array.flags.writeable:
+    layout, flags = _layout_of(array.shape, array.strides, array.dtype), array.flags
+    if warn and not flags.writeable:
         warnings.warn("The given NumPy array is not writable: do not write to this tensor.", stacklevel=3)
-    layout = strided(array.shape, tuple(stride // size for stride in array.strides), dtype, devices.CPU)
-    if array.flags.c_contiguous:
+    if flags.c_contiguous:
         flat = np.asarray(array).reshape(-1)
     else:
-        flat = np.lib.stride_tricks.as_strided(array, (layout.span,), (size,))
+        flat = np.lib.stride_tricks.as_strided(array, (layout.span,), (array.itemsize,))
     return wrap(borrow(flat.view(np.uint8)), layout)
 
 

@@ -19,7 +19,7 @@ from torchless.core.dispatch.traits import traits
 from torchless.core.forms.registry import op, op_family
 from torchless.core.ops import creation, sampling
 from torchless.core.primitives import writing
-from torchless.core.primitives.checks import require_floats
+from torchless.core.primitives.checks import require_floats, verify
 from torchless.core.primitives.pointwise import elementwise
 from torchless.core.primitives.reducing import reduced
 from torchless.core.random import rejection
@@ -182,8 +182,7 @@ def _bernoulli_function(
     return _into(out, input.shape, sampling.bernoulli_, input if p is None else p, generator=generator)
 
 
-def _require_distributions(weights: Tensor) -> None:
-    largest = reduced("max", _as_weight(weights), (weights.ndim - 1,), weights.dtype)
+def _require_distributions(largest: Tensor) -> None:
     found = {largest.item()} if largest.numel() == 1 else {largest.min().item(), largest.max().item()}
     if math.inf in found:
         raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
@@ -215,7 +214,7 @@ def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, g
     weights, shape = graph.alias(input), (*layout.shape[:-1], num_samples)
     if layout.backend is None or not math.prod(shape):
         return empty(shape, dtypes.int64, layout.device)
-    _require_distributions(weights)
+    verify(_require_distributions, RuntimeError, reduced("max", _as_weight(weights), (layout.rank - 1,), layout.dtype))
     if replacement and num_samples > 1:
         rows = weights.reshape(-1, layout.shape[-1])
         return stream_for(layout.device, generator).categories(rows, num_samples).to(layout.device).view(shape)

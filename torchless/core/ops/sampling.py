@@ -13,10 +13,10 @@ from typing import Any
 from torchless.core.dispatch import batching, state
 from torchless.core.dispatch.state import active
 from torchless.core.forms.registry import op
-from torchless.core.lazy import fusion, observing
+from torchless.core.lazy import fusion
 from torchless.core.lazy.observing import observers
 from torchless.core.primitives import writing
-from torchless.core.primitives.checks import require_floats
+from torchless.core.primitives.checks import forbid, require_floats
 from torchless.core.primitives.pointwise import elementwise
 from torchless.core.random.generator import Generator, draws_on_cpu, stream_for
 from torchless.core.random.stream import WIDE_SPAN, Stream
@@ -63,7 +63,6 @@ def _stream_for_one(input: Tensor, generator: Generator | None, dtype: DType) ->
     layout, storage = input._layout, input._storage
     if layout.numel != 1 or layout.dtype is not dtype or layout.device is not devices.CPU or layout.math_bits:
         return None
-    observing.refuse_variant()  # which would be slower
     if active or observers or storage.tracked or storage.inference:
         return None
     return stream if type(stream := stream_for(devices.CPU, generator)) is Twister else None
@@ -193,8 +192,8 @@ def bernoulli_(input: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
         return _transformed(input, generator, lambda units: units < p)
     require_floats("bernoulli_", p.dtype)
     p = p.detach().to(input.device)
-    if p.device.type == "cpu" and batching.all_samples(_is_no_probability(p)).any():
-        raise RuntimeError("Expected p_in >= 0 && p_in <= 1 to be true, but got false.")
+    if p.device.type == "cpu":
+        forbid(_is_no_probability(p), RuntimeError, "Expected p_in >= 0 && p_in <= 1 to be true, but got false.")
     if not draws_on_cpu(input.device):
         order = _pointwise_apply_order(input, p.expand(input.shape))
         units = batching.for_noise(uninitialised(packed(input.shape, dtypes.float32, input.device, order)))

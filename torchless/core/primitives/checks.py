@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from torchless.core.dispatch.batching import all_samples
 from torchless.core.dispatch.state import active, intercepts
@@ -32,8 +35,12 @@ def forbid(mask: Tensor, error: type[Exception], message: str, *shown: Tensor) -
 
     A replay makes the check again, where a plain `if` would have stopped it.
     """
-    check, tensors = functools.partial(_forbid, error, message), list(map(all_samples, (mask, *shown)))
-    if observing.observers and (observer := observing.current()) and type(mask._storage) is Storage:
+    verify(functools.partial(_forbid, error, message), error, *map(all_samples, (mask, *shown)))
+
+
+def verify(check: Callable[..., None], error: type[Exception], *tensors: Tensor) -> None:
+    """Call `check(*tensors)`, which reads their values and may raise `error`. A replay calls it again."""
+    if observing.observers and (observer := observing.current()) and type(tensors[0]._storage) is Storage:
         observer.verify(check, tensors, error)
     else:
         check(*tensors)
@@ -41,7 +48,7 @@ def forbid(mask: Tensor, error: type[Exception], message: str, *shown: Tensor) -
 
 def _forbid(error: type[Exception], message: str, mask: Tensor, *shown: Tensor) -> None:
     is_plain = not (active and intercepts(mask)) and mask._layout.device is devices.CPU
-    if (transfer.as_array(mask) if is_plain else mask).any():
+    if np.count_nonzero(transfer.as_array(mask)) if is_plain else mask.any():
         raise error(message.format(*(each[mask][0].item() for each in shown)))
 
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +16,12 @@ from torchless.core.lazy import fusion, observing
 from torchless.core.lazy.observing import observers
 from torchless.core.primitives.pointwise import copied
 from torchless.core.tensor import Tensor, allocated, devices, dtypes, memory_formats, uninitialised, wrap
-from torchless.core.tensor.layout import Layout, packed, strided
+from torchless.core.tensor.layout import Layout, Shape, packed, strided
 from torchless.core.tensor.pinned_memory import is_pinned
+from torchless.core.tensor.shape_caches import shape_cache
 from torchless.core.tensor.storage import Storage, borrow
+
+_CODES = {dtypes.int64: "q", dtypes.float32: "f", dtypes.float64: "d"}
 
 
 def moved(source: Tensor, layout: Layout, non_blocking: bool = False) -> Tensor:
@@ -97,6 +103,18 @@ def to_array(tensor: Tensor) -> np.ndarray:
     if tensor.device is not devices.CPU or dtype is not tensor.dtype:
         tensor = moved(tensor.detach(), memory_formats.like(tensor._layout, dtype, devices.CPU))
     return as_array(tensor).copy()
+
+
+@shape_cache
+def _packer(shape: Shape, dtype: dtypes.dtype) -> tuple[Layout, Callable[..., None]]:
+    return packed(shape, dtype, devices.CPU), struct.Struct(f"={math.prod(shape)}{_CODES[dtype]}").pack_into
+
+
+def from_numbers(values: Sequence[Any], shape: Shape, dtype: dtypes.dtype) -> Tensor:
+    """A few int64, float32 or float64 on the CPU, sooner than through numpy. Nothing may be observing."""
+    layout, pack = _packer(shape, dtype)
+    pack((result := allocated(layout))._storage.block.array, 0, *values)  # type: ignore[union-attr]
+    return result
 
 
 def from_array(values: np.ndarray, dtype: dtypes.dtype | None = None, device: devices.device = devices.CPU) -> Tensor:

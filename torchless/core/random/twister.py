@@ -7,13 +7,14 @@ import functools
 import math
 import struct
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from torchless.core.lazy import fusion
 from torchless.core.lazy.generating import positions
 from torchless.core.lazy.launch import start as start_plan
-from torchless.core.primitives.transfer import as_array, from_array, to_array
+from torchless.core.primitives.transfer import as_array, from_array, from_numbers, to_array
 from torchless.core.random.stream import Stream, as_stored
 from torchless.core.tensor import Tensor, allocated, devices, dtypes, empty, wrap
 from torchless.core.tensor.dtypes import dtype as DType
@@ -44,6 +45,19 @@ def _vectorised(count: int, dtype: DType, draw: Callable[[int], np.ndarray]) -> 
     return result
 
 
+class _Unseeded:
+    """Spares numpy the hashing of a seed that is replaced at once, which is most of a new generator's cost."""
+
+    def generate_state(self, count: int, dtype: Any) -> list[int]:
+        return [0] * count
+
+
+@functools.cache
+def _numpy_random() -> Any:
+    (module := signals.import_whole("numpy.random")).bit_generator.ISeedSequence.register(_Unseeded)
+    return module
+
+
 class Twister(Stream):
     def __init__(self, seed: int) -> None:
         self.seed = seed
@@ -51,8 +65,7 @@ class Twister(Stream):
 
     @functools.cached_property
     def _source(self) -> np.random.MT19937:
-        with signals.held():  # numpy imports its generators on first use
-            source = np.random.MT19937(0)
+        source = _numpy_random().MT19937(_Unseeded())
         np.random.RandomState(source).seed(self.seed & 0xFFFFFFFF)
         return source
 
@@ -122,22 +135,20 @@ class Twister(Stream):
         words = iter(self._words(2 * count).tolist())
         return [((high & 0x1FFFFF) << 32 | low) * 2.0**-53 for high, low in zip(words, words)]
 
-    def double(self) -> float:
-        return self._few_doubles(1)[0]
-
-    def one_normal(self) -> float:
-        """Each pair of uniform values gives two, and the second is kept for the next call."""
-        value, self.spare_normal = self.spare_normal, None
-        if value is None:
-            turn, unit = self._few_doubles(2)
+    def _few_normals(self, count: int) -> list[float]:
+        """Each pair of uniform values gives two, and one that is left over is kept for the next call."""
+        values = [] if self.spare_normal is None else [self.spare_normal]
+        units = iter(self._few_doubles((count - len(values) + 1) // 2 * 2))
+        for turn, unit in zip(units, units):
             angle, radius = turn * math.tau, math.sqrt(-2 * math.log1p(-unit))
-            value, self.spare_normal = radius * math.cos(angle), radius * math.sin(angle)
-        return value
+            values += radius * math.cos(angle), radius * math.sin(angle)
+        self.spare_normal = values.pop() if len(values) > count else None
+        return values
 
     def normals(self, count: int) -> np.ndarray:
-        """The same values as that many calls of `one_normal`."""
+        """The same values as `_few_normals`."""
         if count < BLOCK:
-            return np.array([self.one_normal() for _ in range(count)])
+            return np.array(self._few_normals(count))
         kept = [] if self.spare_normal is None else [self.spare_normal]
         turns, radii = self.doubles((count - len(kept) + 1) // 2 * 2).reshape(-1, 2).T
         turns, radii = turns * math.tau, np.sqrt(-2 * np.log1p(-radii))
@@ -146,6 +157,10 @@ class Twister(Stream):
         return values[:count]
 
     def uniform(self, count: int, dtype: DType, low: float = 0.0, high: float = 1.0) -> Tensor:
+        if count <= _FEW and dtype is dtypes.float64 and (low, high) == (0, 1):
+            return from_numbers(self._few_doubles(count), (count,), dtype)
+        if count == 1 and dtype is dtypes.float32:
+            return from_numbers((self.one_uniform(low, high),), (1,), dtype)
         units, real = (self.doubles, np.float64) if dtype is dtypes.float64 else (self.singles, np.float32)
         if count < _FEWEST_BY_KERNEL and (low, high) == (0, 1) and dtype.itemsize >= 4:
             return from_array(units(count))
@@ -170,6 +185,8 @@ class Twister(Stream):
         """What `uniform` gives for a single float32."""
         with _drawing:
             unit = (self._source.random_raw() & 0xFFFFFF) * 2.0**-24
+        if (low, high) == (0, 1):
+            return unit
         low, high = _float32(low).value, _float32(high).value
         value = _float32(unit * _float32(high - low).value + low).value
         return low if value == high else value
@@ -184,7 +201,7 @@ class Twister(Stream):
 
     def normal(self, count: int, dtype: DType, mean: float, std: float, in_blocks: bool) -> Tensor:
         if count < BLOCK and dtype.itemsize >= 4 and max(abs(mean), std) < 1e30:  # no rounding can overflow
-            return from_array(np.array([self.one_normal() * std + mean for _ in range(count)], dtype._numpy))
+            return from_numbers([value * std + mean for value in self._few_normals(count)], (count,), dtype)
         if count < BLOCK or not in_blocks:
             return _vectorised(count, dtype, lambda count: as_stored(self.normals(count) * std + mean, dtype))
         units = self.doubles if dtype is dtypes.float64 else self.singles
@@ -204,6 +221,9 @@ class Twister(Stream):
         return result
 
     def integers(self, count: int, dtype: DType, low: int, span: int, wide: bool) -> Tensor:
+        if count <= _FEW and dtype is dtypes.int64 and not wide:
+            return from_numbers([low + word % span for word in self._words(count).tolist()], (count,), dtype)
+
         def draw(count: int) -> np.ndarray:
             bits = self._pairs(count) if wide else self._words(count)
             return as_stored((bits % np.uint64(span) if span < 1 << 64 else bits).view(np.int64) + low, dtype)
@@ -216,7 +236,7 @@ class Twister(Stream):
             for at, word in enumerate(self._words(count - 1).tolist()):
                 other = at + word % (count - at)
                 listed[at], listed[other] = listed[other], listed[at]
-            return from_array(np.array(listed, np.int64))
+            return from_numbers(listed, (count,), dtypes.int64)
         order = positions(count, devices.CPU)
         for start in range(0, count - 1, _KERNEL_CHUNK):
             fusion.launch(shuffle, [order[start:]], self._twisted(min(count - 1 - start, _KERNEL_CHUNK)))

@@ -12,12 +12,11 @@ from torchless.core.autograd import graph
 from torchless.core.dispatch.batching import Batch, all_samples
 from torchless.core.dispatch.state import active, intercepts
 from torchless.core.host import on_host
-from torchless.core.lazy import observing
 from torchless.core.lazy.generating import positions
+from torchless.core.primitives.checks import verify
 from torchless.core.primitives.pointwise import in_order
 from torchless.core.tensor import Tensor, devices, dtypes, viewed
 from torchless.core.tensor.layout import Shape, by_columns_layout
-from torchless.core.tensor.storage import Storage
 
 
 class LinAlgError(RuntimeError):
@@ -80,12 +79,8 @@ def by_lapack(
 
 def raise_on_failure(name: str, info: Tensor, problem: str) -> None:
     """`info` is LAPACK's, for each matrix. The first that is not zero fills the gap in `problem`."""
-    if info.is_meta:
-        return
-    if observing.observers and (observer := observing.current()) and type(info._storage) is Storage:
-        observer.verify(functools.partial(_raise_first, name, problem), [info], LinAlgError)
-    else:
-        _raise_first(name, problem, info)
+    if not info.is_meta:
+        verify(functools.partial(_raise_first, name, problem), LinAlgError, info)
 
 
 def _raise_first(name: str, problem: str, info: Tensor) -> None:

@@ -111,7 +111,7 @@ class Convolution(NamedTuple):
 
     @property
     def is_depthwise(self) -> bool:
-        return self.weight.shape[1] == 1 and self.geometry.groups > 1
+        return self.weight.shape[1] == 1 and (self.geometry.groups > 1 or self.weight.shape[0] == 1)
 
     @property
     def is_matmul(self) -> bool:
