@@ -82,6 +82,9 @@ class Recorder:
             observing.observers.pop(self._thread, None)
             self._on_refusal(reason)
 
+    def write_on_host(self, write: Callable[[Block, int], None], storage: Storage, start: int) -> None:
+        write(fusion.materialise(storage), start)
+
     def touched_on_host(self, block: Block) -> None:
         self.refuse(READS)
 

@@ -53,9 +53,9 @@ def _run(site: Site, source: Source, arguments: Arguments) -> None:
         raise Declined
     source.lines = body
 
-    thread = source.constant(mode)
+    thread = source.shared(mode)
     source.require(f"{thread}.inference", bool(mark))
-    source.require(f"{source.constant(dtypes)}.default is {source.constant(dtypes.default)}")
+    source.require(f"{source.shared(dtypes)}.default is {source.shared(dtypes.default)}")
     if any(given.storage.tracked for given in arguments.given):
         source.require(f"{thread}.enabled", mode.enabled)
     if objects.saves:
@@ -63,9 +63,7 @@ def _run(site: Site, source: Source, arguments: Arguments) -> None:
         if mode.transforming:  # which lets inference tensors be saved
             source.require(f"{thread}.transforming")
     if objects.backends - {host, None}:
-        source.require(f"{source.constant(settings.precision)}() == {source.constant(settings.precision())}")
-        source.require(f"{source.constant(devices.selection)}.current_gpu == {devices.selection.current_gpu}")
+        source.require(f"{source.shared(settings.for_gpus)}() == {source.constant(settings.for_gpus())}")
+        source.require(f"{source.shared(devices.selection)}.current_gpu == {devices.selection.current_gpu}")
     if default.was_read:
-        source.require(f"{source.constant(devices.default_device)}() is {source.constant(devices.CPU)}")
-    if objects.owned:
-        source.require(f"{source.constant(settings)}.deterministic", settings.deterministic)
+        source.require(f"{source.shared(devices.default_device)}() is {source.shared(devices.CPU)}")

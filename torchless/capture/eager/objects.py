@@ -62,7 +62,7 @@ class Objects:
         """A tensor for Python to read at this point, on a storage that only borrows the block."""
         source, storage = self._source, tensor._storage
         parts = self._block_name(storage), source.constant(tensor._layout), source.text(tensor._offset)
-        return f"{source.constant(_borrowing)}({', '.join(parts)})"
+        return f"{source.shared(_borrowing)}({', '.join(parts)})"
 
     def written(self, result: Any) -> tuple[list[str], str]:
         """The lines that make the result and change the arguments, and the result's text."""
@@ -79,7 +79,7 @@ class Objects:
         if _differences(state_of(given.tensor), given.tensor_state) or changed - {"block", "version", "has_readers"}:
             decline()
         if changed or given.readers.is_used:  # it may have been written
-            source.require(f"not {name}.has_readers and type({name}) is {source.constant(Storage)}")
+            source.require(f"not {name}.has_readers and type({name}) is {source.shared(Storage)}")
             for other in self._given.values():
                 if other is not given:
                     source.require(f"{name} is not {other.storage_name}")
@@ -107,10 +107,12 @@ class Objects:
             return self._leaf(value)
         if kind is list:
             return f"[{', '.join(map(self._text, value))}]"
+        if isinstance(value, Device):
+            return source.shared(value)
         if kind is Symbol or _is_constant(value, set()):
             return source.text(value)
         if kind is weakref.ref:
-            return source.constant(value) if value() is None else f"{source.constant(kind)}({self._text(value())})"
+            return source.constant(value) if value() is None else f"{source.shared(kind)}({self._text(value())})"
         if not isinstance(value, tuple):
             decline()
         items = f"({''.join(self._text(item) + ', ' for item in value)})"
@@ -123,17 +125,17 @@ class Objects:
     def _leaf(self, leaf: Leaf) -> str:
         if (given := self._given.get(id(leaf.variable))) is None:
             decline()
-        name, leaf_of = self._name(leaf), self._source.constant(graph.leaf_of)
+        name, leaf_of = self._name(leaf), self._source.shared(graph.leaf_of)
         self._nodes.append((leaf.sequence, f"{name} = {leaf_of}({given.name}, {given.name}._history)"))
         return name
 
     def _copy(self, value: Any) -> str:
         source, name, state = self._source, self._name(value), state_of(value)
-        creation = f"{name} = new({source.constant(type(value))})"
+        creation = f"{name} = new({source.shared(type(value))})"
         self.saves |= type(value) is graph.Saved
         if isinstance(value, graph.Rules):  # nodes are made first, and in their order
             self._nodes.append(
-                (state.pop("sequence"), f"{creation}; {name}.sequence = {source.constant(sequence_now)}()")
+                (state.pop("sequence"), f"{creation}; {name}.sequence = {source.shared(sequence_now)}()")
             )
         else:
             self._lines.append(creation)

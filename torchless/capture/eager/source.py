@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 from torchless.core.forms.call_sites import Link
 
+_GLOBALS: dict[str, Any] = {"__name__": __name__, "new": object.__new__}
+
 
 class Declined(BaseException):
     """The call gets no variant. It is no `Exception`, so that no op can take it for an error of its own."""
@@ -26,10 +28,15 @@ class Source:
         self._names = 0
 
     def constant(self, value: Any) -> str:
-        if value is None or type(value) is bool:
+        if value is None or type(value) is bool or (type(value) is int and not value):
             return str(value)
         self._constants.append(value)
         return f"k{len(self._constants) - 1}"
+
+    def shared(self, value: Any) -> str:
+        """For one of the few objects that many variants use, and that last. A constant costs each call a little."""
+        _GLOBALS[name := f"g{id(value)}"] = value
+        return name
 
     def name(self, kind: str) -> str:
         self._names += 1
@@ -57,8 +64,8 @@ def link({parameters}following):
    {body}
   return following(args, kwargs)
  return variant"""
-    names: dict[str, Any] = {"__name__": __name__, "new": object.__new__}
-    exec(compile(text, "<torchless variant>", "exec"), names)
+    names: dict[str, Any] = {}
+    exec(compile(text, "<torchless variant>", "exec"), _GLOBALS, names)
     return names["link"]
 
 

@@ -16,7 +16,7 @@ SINGLETONS = (
     *(NoneType, bool, EllipsisType, type),
     *(dtypes.dtype, devices.device, memory_formats.memory_format, memory_formats.layout),
 )
-_MOST_ITEMS = 48  # tensors and numbers in one call
+_MOST_ITEMS, _LONGEST_LIST = 48, 8  # tensors and numbers in one call, and numbers in one list
 _SYMBOLIC = ("nbytes", "version", "exposed", "inference")
 
 
@@ -53,7 +53,7 @@ class Given:
             decline()
         self._source, self._names = source, names
         self.name, self.storage_name = name, storage_name = source.name("t"), source.name("s")
-        source.require(f"type({name} := {text}) is {source.constant(cls)}")
+        source.require(f"type({name} := {text}) is {source.shared(cls)}")
         if not is_key:
             source.require(f"{name}._layout is {source.constant(layout)}")
 
@@ -139,16 +139,18 @@ class Arguments:
             source.require(f"{text} is {source.constant(value)}")
             return
         name = source.name("a")
-        source.require(f"type({name} := {text}) is {source.constant(kind)}")
+        source.require(f"type({name} := {text}) is {source.shared(kind)}")
         if kind in (int, float, str):
             self.has_numbers = True
             source.require(f"{name} == {source.constant(value)}")
             if kind is float and not value:  # 0.0 equals -0.0
-                source.require(f"{source.constant(math.copysign)}(1, {name}) == {math.copysign(1, value)}")
+                source.require(f"{source.shared(math.copysign)}(1, {name}) == {math.copysign(1, value)}")
         elif kind is slice:
             for part in ("start", "stop", "step"):
                 self._check(f"{name}.{part}", getattr(value, part))
         elif kind in (tuple, list, Size):
+            if len(value) > _LONGEST_LIST and not isinstance(value[0], Tensor):
+                decline()
             source.require(f"len({name}) == {len(value)}")
             if kind is Size:
                 self.has_numbers = source.require(f"{name} == {source.constant(value)}")

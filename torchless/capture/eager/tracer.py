@@ -93,7 +93,7 @@ class Tracer:
 
     def _handle(self, storage: Storage) -> str:
         if storage is index_errors.record_for(devices.CPU).storage:
-            self._source.require(f"(faults := {self._source.constant(index_errors.per_thread)}.record)")
+            self._source.require(f"(faults := {self._source.shared(index_errors.per_thread)}.record)")
             return "faults.storage.block.handle"
         if not self.made(storage) and index_errors.device_reporting_to(storage):
             return f"{self._source.constant(storage)}.block.handle"
@@ -135,6 +135,11 @@ class Tracer:
         self._unknown.add(id(block))
         source.lines.append(f"{name} = {source.constant(functools.partial(_drawn, sample))}()")
         return values
+
+    def write_on_host(self, write: Callable[[Block, int], None], storage: Storage, start: int) -> None:
+        source = self._source
+        source.lines.append(f"{source.constant(write)}({self._block_name(storage)}, {source.text(start)})")
+        self._unknown.add(id(storage.block))
 
     def check(self, raise_fault: Callable[[], None], is_immediate: bool) -> None:
         condition = ""

@@ -41,7 +41,9 @@ def key_of(first: Any) -> Any:
         return first._layout
     if type(first) is int:
         return first & 255
-    return key_of(first[0]) if isinstance(first, SEQUENCES) and first else type(first)
+    if isinstance(first, SEQUENCES) and first:
+        return first[0]._layout if isinstance(first[0], Tensor) else (first[0] & 15 if type(first[0]) is int else list)
+    return type(first)
 
 
 def _second_key(args: tuple[Any, ...]) -> Any:

@@ -69,6 +69,9 @@ class Observer(Protocol):
         It is the step of an optimizer, which writes only its own state and `written`, or else of a schedule.
         """
 
+    def write_on_host(self, write: Callable[[Block, int], None], storage: Storage, start: int) -> None:
+        """`write(block, start)` puts other bytes there each time."""
+
     def touched_on_host(self, block: Block) -> None: ...
     def exposed(self, storage: Storage) -> None: ...
     def refuse(self, reason: str) -> None:

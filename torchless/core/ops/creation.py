@@ -232,7 +232,6 @@ def tensor(
 
 
 @op("torch.as_tensor")
-@without_variants
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     if isinstance(data, np.ndarray):
         data = from_numpy(data, warn=False)

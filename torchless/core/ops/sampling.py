@@ -13,18 +13,19 @@ from typing import Any
 from torchless.core.dispatch import batching, state
 from torchless.core.dispatch.state import active
 from torchless.core.forms.registry import op
-from torchless.core.lazy import fusion
+from torchless.core.lazy import fusion, observing
 from torchless.core.lazy.observing import observers
 from torchless.core.primitives import writing
 from torchless.core.primitives.checks import forbid, require_floats
 from torchless.core.primitives.pointwise import elementwise
-from torchless.core.random.generator import Generator, draws_on_cpu, stream_for
+from torchless.core.random.generator import Generator, default_generator, draws_on_cpu, stream_for
 from torchless.core.random.stream import WIDE_SPAN, Stream
 from torchless.core.random.twister import Twister
 from torchless.core.tensor import Tensor, devices, dtypes, empty, memory_formats, uninitialised, wrap
 from torchless.core.tensor.dtypes import dtype as DType
 from torchless.core.tensor.layout import Layout, packed
 from torchless.core.tensor.limits import finfo, largest
+from torchless.engine.runtime.memory_pool import Block
 from torchless.mappings.elementwise import losses, variates
 
 _exponential = elementwise(variates.exponential).of_two
@@ -58,18 +59,28 @@ def fill(input: Tensor, generator: Generator | None, draw: Callable[[Any, int, D
     return writing.write(input, wrap(values._storage, layout), True)
 
 
-def _stream_for_one(input: Tensor, generator: Generator | None, dtype: DType) -> Twister | None:
-    """For a single value that nothing watches, as transforms draw their parameters. Python then does it all."""
+def _is_one(input: Tensor, generator: Generator | None, dtype: DType) -> bool:
+    """Whether it is a single value that nothing records, as transforms draw their parameters. Python then does all."""
     layout, storage = input._layout, input._storage
     if layout.numel != 1 or layout.dtype is not dtype or layout.device is not devices.CPU or layout.math_bits:
-        return None
-    if active or observers or storage.tracked or storage.inference:
-        return None
-    return stream if type(stream := stream_for(devices.CPU, generator)) is Twister else None
+        return False
+    if active or (observers and observing.is_taping()) or storage.tracked or storage.inference:
+        return False
+    return generator is None or (isinstance(generator, Generator) and generator.device is devices.CPU)
 
 
-def _put(input: Tensor, code: struct.Struct, value: float) -> Tensor:
-    code.pack_into(fusion.writable(input._storage).array, input._offset * code.size, value)
+def _put(input: Tensor, code: struct.Struct, generator: Any, draw: Callable[..., float], *bounds: float) -> Tensor:
+    """`draw` is a method of `Twister`."""
+    generator, start = generator or default_generator, input._offset * code.size
+
+    def put(block: Block, start: int) -> None:
+        code.pack_into(block.array, start, draw(generator._state, *bounds))
+
+    block = fusion.writable(input._storage)
+    if observers and (observer := observing.current()):
+        observer.write_on_host(put, input._storage, start)
+    else:
+        put(block, start)
     input._storage.version += input._counts_writes
     return input
 
@@ -99,8 +110,8 @@ def uniform_(input: Tensor, low: float = 0.0, to: float = 1.0, *, generator: Any
         raise RuntimeError(f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")
     if max(-low, high, high - low) > largest(real):
         raise RuntimeError(f"uniform_ expects from, to and to-from to fit {real}, but found from={low} and to={high}")
-    if twister := _stream_for_one(input, generator, dtypes.float32):
-        return _put(input, _FLOAT32, twister.one_uniform(low, high))
+    if _is_one(input, generator, dtypes.float32):
+        return _put(input, _FLOAT32, generator, Twister.one_uniform, low, high)
     return fill(input, generator, lambda stream, count, dtype: stream.uniform(count, dtype, low, high))
 
 
@@ -227,7 +238,7 @@ def random_(input: Tensor, *bounds: Any, generator: Any = None, **keywords: Any)
             raise RuntimeError(f"{name} is out of bounds for {dtype}")
     span = high - low
     wide = span >= WIDE_SPAN if lower or upper is not None else input.dtype.itemsize == 8
-    if not wide and (twister := _stream_for_one(input, generator, dtypes.int64)):
-        return _put(input, _INT64, low + twister.one_integer(span))
+    if not wide and _is_one(input, generator, dtypes.int64):
+        return _put(input, _INT64, generator, Twister.one_integer, low, span)
     start = 0 if span == 1 << 64 else low
     return fill(input, generator, lambda stream, count, dtype: stream.integers(count, dtype, start, span, wide))

@@ -71,9 +71,9 @@ def allows_tf32() -> bool:
     return convolutions_allow_tf32 if _thread.in_convolution else matmul_precision != "highest"
 
 
-def precision() -> tuple[Any, ...]:
-    """All that `allows_tf32` depends on, in this call and in those inside it."""
-    return matmul_precision, convolutions_allow_tf32, _thread.in_convolution
+def for_gpus() -> tuple[Any, ...]:
+    """All the switches that decide which kernels a GPU's small ops take."""
+    return deterministic, matmul_precision, convolutions_allow_tf32, _thread.in_convolution
 
 
 def is_choice_fixed() -> bool:

@@ -159,8 +159,9 @@ class Twister(Stream):
     def uniform(self, count: int, dtype: DType, low: float = 0.0, high: float = 1.0) -> Tensor:
         if count <= _FEW and dtype is dtypes.float64 and (low, high) == (0, 1):
             return from_numbers(self._few_doubles(count), (count,), dtype)
-        if count == 1 and dtype is dtypes.float32:
-            return from_numbers((self.one_uniform(low, high),), (1,), dtype)
+        if count <= _FEW and dtype is dtypes.float32 and (low, high) == (0, 1):
+            singles = [(word & 0xFFFFFF) * 2.0**-24 for word in self._words(count).tolist()]
+            return from_numbers(singles, (count,), dtype)
         units, real = (self.doubles, np.float64) if dtype is dtypes.float64 else (self.singles, np.float32)
         if count < _FEWEST_BY_KERNEL and (low, high) == (0, 1) and dtype.itemsize >= 4:
             return from_array(units(count))
@@ -191,10 +192,10 @@ class Twister(Stream):
         value = _float32(unit * _float32(high - low).value + low).value
         return low if value == high else value
 
-    def one_integer(self, span: int) -> int:
+    def one_integer(self, low: int, span: int) -> int:
         """What `integers` gives for a single one that is not wide."""
         with _drawing:
-            return int(self._source.random_raw() % span)
+            return low + int(self._source.random_raw() % span)
 
     def fine_uniform(self, count: int, target: DType) -> Tensor:
         return self.uniform(count, dtypes.float64)
