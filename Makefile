@@ -14,7 +14,7 @@ PICTURE := $(VENV)/picture.npy
 ARM_TESTS := tests/ops/test_quantised_products.py::test_bytes_in_panels tests/ops/test_products.py::test_half_precision_in_tiles
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
-.PHONY: demo test test-opencl test-newest-python lint record coverage sweep opinfo fuzz conformance-slice check-installs clean
+.PHONY: demo test test-opencl test-variants test-newest-python lint record coverage sweep opinfo fuzz conformance-slice check-installs clean
 .PHONY: test-rusticl test-intel test-amd-emulator test-lowest test-lowest-slice check-releases check-frozen
 .PHONY: test-wine picture-wine test-arm
 .PHONY: applications check-kernels oclgrind check-cublas gpu-figures check-ranks check-nodes benchmark-ranks
@@ -25,6 +25,10 @@ demo: $(VENV)/.libraries
 
 test: $(VENV)/.tools
 	$(PYTEST) $(ARGS)
+
+# The same tests of ops, with each call run as a variant.
+test-variants: $(VENV)/.tools
+	$(PYTEST) --variants tests/ops tests/nn tests/autograd tests/tensor $(ARGS)
 
 # Needs an OpenCL driver. PoCL will do where there is no GPU.
 test-opencl: $(VENV)/.tools

@@ -55,3 +55,16 @@ def test_few_classes_with_values_that_are_not_finite(device, expect):
     x[0], x[1, 0], x[2, 1], x[3, 2] = -math.inf, -math.inf, math.inf, math.nan
     x = x.to(device)
     expect([x.softmax(1), x.log_softmax(1), x.logsumexp(1)])
+
+
+@pytest.mark.parametrize("shape", [(5,), (5, 3), (700, 2)])
+@pytest.mark.parametrize("least", [0.0, 9.0])
+def test_gradients_through_a_mask(shape, least, expect):
+    x, mask = torch.randn(shape, requires_grad=True), torch.randn(shape[0]) > least
+    (first,) = torch.autograd.grad(x[mask].pow(3).sum(), x, create_graph=True)
+    for _ in range(4):
+        (x[mask].sum() + x[mask].square().sum()).backward()
+    chosen = x[mask]
+    expect([first, torch.autograd.grad(first.sum(), x), x.grad, chosen.grad_fn.name()])
+    mask.logical_not_()
+    expect.raises(chosen.sum().backward)

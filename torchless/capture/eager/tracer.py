@@ -167,12 +167,14 @@ class Tracer:
 
     def close(self) -> None:
         """Return the blocks to the pool."""
-        released = [line for line in self._source.lines if type(line) is _Release]
-        for release in self._releases.values():
+        releases, lines = self._releases.values(), self._source.lines
+        for release in releases:
             release.block.give_back = release.give_back
-        for release in released:
-            release.give_back()
-        del self._frame, self.objects  # or the stand-ins would hold memory until the next collection
+        for release in releases:
+            if release in lines:
+                release.give_back()
+        lines.clear()
+        del self._frame, self.objects  # they are in cycles, which would hold memory until the next collection
 
     def will_write(self, storage: Storage) -> None: ...
     def moved(self, source: Storage, target: Storage) -> None: ...

@@ -27,6 +27,7 @@ from torchless.core.tensor import Tensor, devices, dtypes, strides, tracking, vi
 from torchless.core.tensor.layout import Layout, Shape, broadcast_shapes, packed
 from torchless.core.tensor.shape_caches import shape_cache
 from torchless.core.tensor.storage import Storage
+from torchless.core.tensor.thread_state import mode
 
 Indices = dict[int, Tensor]
 """Index tensors by the first dimension that each one covers."""
@@ -232,7 +233,7 @@ def getitem(input: Tensor, index: Any) -> Tensor:
     view, indices = _apply_basic(input, index)
     if not indices:
         return view
-    is_plain = len(indices) == 1 and 0 in indices and not (active or observers or tracking(view))
+    is_plain = len(indices) == 1 and 0 in indices and not (active or observers or mode.saved_hooks)
     if is_plain and (result := masks.where_true(view, indices[0])) is not None:
         return result
     chosen, tensors = _resolve(view, indices)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import operator
 
+from torchless.core.autograd import graph
 from torchless.core.dispatch.batching import refused
 from torchless.core.dispatch.primitive import primitive
+from torchless.core.dispatch.state import active
 from torchless.core.lazy import fusion
 from torchless.core.lazy.generating import filled
 from torchless.core.lazy.launch import start, start_binary, start_unary
@@ -99,12 +101,22 @@ def _moving(input: Layout, mask: Layout, puts: bool) -> tuple[Launch, Shape] | N
 
 
 def where_true(input: Tensor, mask: Tensor) -> Tensor | None:
-    """`input[mask]` on the CPU, while nothing records or watches. None unless it takes single values or short rows."""
+    """`input[mask]` on the CPU, while nothing watches. None unless it takes single values or short rows."""
     if (found := _moving(layout := input._layout, mask._layout, False)) is None:
         return None
     rows, starts = _counted(mask)
     result = allocated(packed((rows, *found[1]), layout.dtype, layout.device))
     start(found[0], result, input, mask, starts, rows)
+    return graph.record(result, "Index", (input, _spread, mask, starts, layout.shape)) if tracking(input) else result
+
+
+def _spread(gradient: Tensor, mask: Tensor, starts: Tensor, shape: Shape) -> Tensor:
+    """It reads no count, so that a backward pass can replay."""
+    whole = packed(shape, gradient._layout.dtype, gradient._layout.device)
+    if active or graph.mode.enabled or (found := _moving(whole, mask._layout, True)) is None:
+        return gradient.new_zeros(shape).index_put((mask,), gradient)
+    fusion.writable((result := filled(0, whole))._storage)
+    start(found[0], result, gradient.contiguous(), mask, starts, len(gradient))
     return result
 
 

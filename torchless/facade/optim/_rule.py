@@ -30,7 +30,7 @@ Options = SimpleNamespace
 Rule = Callable[[Any, Any, State, Options], None]
 
 _COUNT, _FLOAT32 = packed((), torch.float32, devices.CPU), struct.Struct("f")
-_PLAIN = frozenset([torch.Tensor])
+_PLAIN, _AS_THEY_ARE = frozenset([torch.Tensor]), frozenset([bool, int, float, list, type(None)])
 _NON_NEGATIVE = (
     "lr",
     "eps",
@@ -47,6 +47,10 @@ def _plain(option: Any) -> Any:
     if isinstance(option, tuple):
         return tuple(map(_plain, option))
     return option.item() if isinstance(option, torch.Tensor) else option
+
+
+def _plain_options(group: dict[str, Any]) -> dict[str, Any]:
+    return {name: value if type(value) in _AS_THEY_ARE else _plain(value) for name, value in group.items()}
 
 
 def as_real(value: Any) -> Any:
@@ -159,7 +163,7 @@ class UpdateRule(Optimizer):
             for group in self.param_groups:
                 if group.get("capturable") is False and capturing:
                     raise RuntimeError(f"To capture a step of {type(self).__name__} in a graph, pass capturable=True")
-                options = Options(**absent | {name: _plain(value) for name, value in group.items()})
+                options = Options(**absent | _plain_options(group))
                 params = group["params"]
                 if self._elementwise and not (
                     capturing or active or any(map(torch_function.overrides, {*map(type, params)}))
