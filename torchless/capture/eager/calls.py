@@ -33,10 +33,10 @@ def trace(site: Site, args: tuple[Any, ...], kwargs: Any) -> tuple[Link, bool] |
         arguments = Arguments(source, args, kwargs)
         with fusion.lock:  # or another thread might compute work that is deferred on the stand-ins
             _run(site, source, arguments)
+        charge(len(source.lines) // _LINES_PER_ENTRY)
+        return source.link(), arguments.has_numbers
     except (Declined, Exception):  # the call itself will raise what the program should see
         return None
-    charge(len(source.lines) // _LINES_PER_ENTRY)
-    return source.link(), arguments.has_numbers
 
 
 def _run(site: Site, source: Source, arguments: Arguments) -> None:

@@ -4,6 +4,7 @@ only what the op did for such arguments. `capture.eager` writes the variants.
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -36,13 +37,13 @@ trace: Callable[[Site, tuple[Any, ...], Any], tuple[Link, bool] | None] = lambda
 
 
 def key_of(first: Any) -> Any:
-    """Of a call's first argument."""
+    """Of a call's first argument. Integers share a few keys, since there is no end to them."""
     if isinstance(first, Tensor):
         return first._layout
     if type(first) is int:
         return first & 255
     if isinstance(first, SEQUENCES) and first:
-        return first[0]._layout if isinstance(first[0], Tensor) else (first[0] & 15 if type(first[0]) is int else list)
+        return item._layout if isinstance(item := first[0], Tensor) else item & 15 if type(item) is int else list
     return type(first)
 
 
@@ -92,7 +93,7 @@ _budget = _Budget()
 
 
 def _may_trace() -> bool:
-    if observing.waiting or mode.saved_hooks or compiled.thread.mode is not compiled.EAGER:
+    if observing.waiting or mode.saved_hooks or compiled.thread.mode is not compiled.EAGER or sys.is_finalizing():
         return False
     return not devices.selection.entered and devices.default_device() is devices.CPU
 
@@ -127,25 +128,32 @@ class _Chain:
         self._misses += 1
         if self._misses < self._due:
             return MISSED
-        site, traced = self._site, self._traced
-        may_be_passing = site.chains - self._number < _NEWEST and self._misses < 2 * site.chains - _NEWEST
-        is_early = self._misses < _SURELY_PAYS and (may_be_passing or time.thread_time() < _budget.overdrawn_until)
-        if is_early or not _may_trace():
+        if self._is_early() or not _may_trace():
             self._due += 1 + self._misses // 2
             return MISSED
         self._traces += 1
         self._misses, self._due = 0, SIGHTINGS * self._traces
-        is_mixed = any(each.second_key != _second_key(args) for each in traced) or len(traced) < self._traces - 1
-        if self._table is site.variants and self._traces > _LONGEST_UNSPLIT and is_mixed:
-            self._table[self._key] = _split(site, traced)
-        elif self._traces > MOST_TRACES:  # some number keeps changing, so variants for its old values only cost time
-            self._install([each for each in traced if not each.has_numbers], _missed)
-        elif (found := _timed_trace(site, args, kwargs)) and (result := found[0](_missed)(args, kwargs)) is not MISSED:
-            self.add(_Traced(*found, _second_key(args)))
+        traced, second_key = self._traced, _second_key(args)
+        may_split = self._table is self._site.variants and len(args) > 1
+        if may_split and len(traced) >= _LONGEST_UNSPLIT and any(each.second_key != second_key for each in traced):
+            self._table[self._key] = _split(self._site, traced)
+        elif self._traces > MOST_TRACES:
+            # So many variants for certain numbers mean that some number keeps changing. They would only cost time.
+            lasting = [each for each in traced if not each.has_numbers]
+            self._install(lasting if len(traced) - len(lasting) > MOST_TRACES // 2 else traced, _missed)
+        elif (found := _timed_trace(self._site, args, kwargs)) is None and may_split:
+            self._table[self._key] = _split(self._site, traced)
+        elif found and (result := found[0](_missed)(args, kwargs)) is not MISSED:
+            self.add(_Traced(*found, second_key))
             return result
-        elif not traced and self._traces >= _MOST_REFUSALS and (len(args) < 2 or self._table is not site.variants):
+        elif not traced and self._traces >= _MOST_REFUSALS:
             self._install([], _missed)
         return MISSED
+
+    def _is_early(self) -> bool:
+        chains, misses = self._site.chains, self._misses
+        may_be_passing = chains - self._number < _NEWEST and misses < 2 * chains - _NEWEST
+        return misses < _SURELY_PAYS and (may_be_passing or time.thread_time() < _budget.overdrawn_until)
 
     def add(self, traced: _Traced) -> None:
         self._traced.append(traced)
