@@ -214,3 +214,13 @@ def test_threads_replay_one_graph_at_once(replayed):
         thread.join()
     assert replayed(True)
     assert not wrong
+
+
+@pytest.mark.parametrize("size", [3, 9000])
+def test_numbers_may_change_from_pass_to_pass(size, replayed, expect):
+    x, found = leaf(size), []
+    for factor, limit in [(2.0, 0.5), (3, 0.25), (-0.0, 1.0), (True, 0.75), (1e-3, 0.1), (-7, 2.0)]:
+        loss = ((x * factor).clamp(max=limit) / (1 + limit)).sin().sum()
+        found.append(torch.autograd.grad(loss, x)[0][:3].clone())
+    assert replayed(True)
+    expect(found)

@@ -1,5 +1,6 @@
 """Work on the CPU as one list of launches, recorded on stand-ins for its tensors that hold zeros."""
 
+import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torchless.core.tensor import Tensor, allocated, devices, dtypes, wrap
 from torchless.core.tensor.layout import Layout, packed
 from torchless.core.tensor.storage import Storage
 from torchless.engine.backends.cpu.cpu_device import host
+from torchless.engine.backends.cpu.native_loop import Call
 from torchless.engine.runtime.records import PACKERS
 
 MOST_BYTES = 32 << 20
@@ -29,7 +31,15 @@ class Refused(RuntimeError):
 class DryRun(Recorder):
     """The work is done once more than the program asked for, so it must have no effect."""
 
-    _room = MOST_BYTES
+    def __init__(self) -> None:
+        super().__init__()
+        self._room = MOST_BYTES
+        self.numbers: list[float] = []
+
+    def number(self) -> float:
+        """Stands for the next of the given numbers. Launches show it by its identity."""
+        self.numbers.append(float(len(self.numbers) + 1))
+        return self.numbers[-1]
 
     def blank(self, layout: Layout) -> Tensor:
         """Stands for the next of the given tensors. It has its own storage, so that theirs may be shared or not."""
@@ -61,15 +71,18 @@ def _bytes(count: int) -> Layout:
     return packed((count,), dtypes.uint8, devices.CPU)
 
 
-def _call(entry: Launched, places: dict[Slot, tuple[int, int]]) -> tuple[Any, list[Any], dict[int, int]]:
+def _call(entry: Launched, places: dict[Slot, tuple[int, int]], numbers: dict[int, int]) -> Call:
     values, blanks = arguments_of(entry.operands)
+    added = {at: numbers[id(value)] for at, value in enumerate(values) if id(value) in numbers}
+    for at in added:
+        values[at] = 0.0  # to which a run adds the number's bits
     for at, slot in blanks:
-        values[at] = places[slot][1]
-    return entry.plan, values, {at: places[slot][0] for at, slot in blanks}
+        added[at], values[at] = places[slot]
+    return entry.plan, values, added
 
 
 class Flat:
-    def __init__(self, recorder: Recorder, found: Sequence[Tensor]) -> None:
+    def __init__(self, recorder: DryRun, found: Sequence[Tensor]) -> None:
         launches = [entry for entry in recorder.entries if type(entry) is Launched]
         uses = [entry.slots for entry in launches]
         used = dict.fromkeys(slot for slots in uses for slot in slots)
@@ -92,9 +105,11 @@ class Flat:
             raise Refused("needs too much memory")
         places |= {slot: starts[buffer] for slot, buffer in buffers.items()}
         self._made = [*(_bytes(slot.nbytes) for slot in results), _bytes(end)]
-        self._script = host.script([_call(entry, places) for entry in launches])
+        first = len(recorder.given) + len(sourced) + len(self._made)
+        numbers = {id(number): at for at, number in enumerate(recorder.numbers, first)}
+        self._script = host.script([_call(entry, places, numbers) for entry in launches])
 
-    def run(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+    def run(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor] | None:
         """The results. None if a tensor is not stored, or an index is out of range."""
         held: list[Any] = []  # a mapped weight stays where it is while its address is held
         addresses, made = [], []
@@ -110,6 +125,8 @@ class Flat:
         for layout in self._made:
             made.append(storage := allocated(layout)._storage)
             addresses.append(storage.block.handle)  # type: ignore[union-attr]
+        if numbers:
+            addresses += array.array("q", array.array("d", numbers).tobytes())
         faults = index_errors.record_for(devices.CPU)
         try:
             self._script.run(addresses, faults.storage.block.handle)  # type: ignore[union-attr]

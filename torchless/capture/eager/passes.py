@@ -23,7 +23,7 @@ _repeats = Repeats()
 class _Recording(NamedTuple):
     """Nodes are named by their positions."""
 
-    flat: Flat  # takes the roots' gradients, and then the saved tensors
+    flat: Flat  # takes the roots' gradients and the saved tensors, and then the saved numbers
     leaves: list[int]  # that get its results, from the last result to the first
     released: list[int]
 
@@ -34,11 +34,12 @@ def replay(running: Pass, roots: Sequence[tuple[Edge, Tensor]]) -> bool:
         return False
     nodes: list[Any] = []
     tensors: list[Tensor] = []
-    if (signature := _signature(running, roots, nodes, tensors)) is None:
+    numbers: list[float] = []
+    if (signature := _signature(running, roots, nodes, tensors, numbers)) is None:
         _repeats.miss()
         return False
     recording = _repeats.find(signature, _recorded, running, roots, nodes)
-    if recording is None or (found := recording.flat.run(tensors)) is None:
+    if recording is None or (found := recording.flat.run(tensors, numbers)) is None:
         return False
     del tensors
     for at in () if running.retain_graph else recording.released:
@@ -49,18 +50,18 @@ def replay(running: Pass, roots: Sequence[tuple[Edge, Tensor]]) -> bool:
 
 
 def _signature(
-    running: Pass, roots: Sequence[tuple[Edge, Tensor]], nodes: list[Any], tensors: list[Tensor]
+    running: Pass, roots: Sequence[tuple[Edge, Tensor]], nodes: list[Any], tensors: list[Tensor], numbers: list[float]
 ) -> tuple[Any, ...] | None:
-    """Also lists the nodes and the tensors. None if the pass may run a program's code, or has an error to raise."""
+    """Also fills the three lists. None if the pass may run a program's code, or has an error to raise."""
     signature: list[Any] = [len(roots)]
-    numbers: dict[Node, int] = {}
+    places: dict[Node, int] = {}
     sequences = []
     for root, gradient in roots:
         if type(gradient) is not Tensor or gradient._storage.backend is not host:
             return None
-        if numbers.setdefault(root.node, len(nodes)) == len(nodes):
+        if places.setdefault(root.node, len(nodes)) == len(nodes):
             nodes.append(root.node)
-        signature += numbers[root.node], root.output, root.layout, gradient._layout
+        signature += places[root.node], root.output, root.layout, gradient._layout
         tensors.append(gradient)
     for node in nodes:
         if node.watchers is not None:
@@ -74,8 +75,11 @@ def _signature(
             continue
         if not isinstance(node, Rules) or (saved := node.saved) is None:
             return None
-        if node.held:
+        if node.held or node.numbers:
             saved = saved.copy()
+            for at in node.numbers:
+                numbers.append(saved[at])
+                saved[at] = float
             for at in node.held:
                 if type(values := saved[at].if_intact()) is not Tensor:
                     return None
@@ -87,15 +91,15 @@ def _signature(
             if edge is None:
                 signature.append(None)
                 continue
-            if (number := numbers.get(following := edge.node)) is None:
-                number = numbers[following] = len(nodes)
+            if (place := places.get(following := edge.node)) is None:
+                place = places[following] = len(nodes)
                 nodes.append(following)
-            signature += number, edge.output, edge.layout
+            signature += place, edge.output, edge.layout
     signature += sorted(range(len(nodes)), key=sequences.__getitem__)  # which decides the order of each sum
     for edge in running.targets or ():
         if type(edge.node) is not Leaf:
             return None
-        signature.append(numbers.get(edge.node))
+        signature.append(places.get(edge.node))
     return tuple(signature)
 
 
@@ -117,6 +121,8 @@ def _recorded(running: Pass, roots: Sequence[tuple[Edge, Tensor]], nodes: Sequen
         twin.sequence = node.sequence
         if type(node) is not Leaf:
             twin.edges, twin.saved = [edge and moved(edge) for edge in node.edges], list(node.saved)
+            for at in node.numbers:
+                twin.saved[at] = run.number()
             for at in node.held:
                 blanks.append(run.blank(node.saved[at].values._layout))
                 twin.saved[at] = Saved(blanks[-1])

@@ -240,6 +240,8 @@ class Rules(Node):
     All share this class until a program looks, since Python reads attributes far faster from objects of one class.
     """
 
+    numbers: tuple[int, ...] = ()  # where `saved` has real numbers that the rules only hand to kernels, as floats
+
     def __init__(
         self,
         label: str,

@@ -57,7 +57,7 @@ def from_numpy(array: np.ndarray, /, *, warn: bool = True) -> Tensor:
     if warn and not flags.writeable:
         warnings.warn("The given NumPy array is not writable: do not write to this tensor.", stacklevel=3)
     if flags.c_contiguous:
-        flat = np.asarray(array).reshape(-1)
+        flat = np.asarray(array).ravel()
     else:
         flat = np.lib.stride_tricks.as_strided(array, (layout.span,), (array.itemsize,))
     return wrap(borrow(flat.view(np.uint8)), layout)

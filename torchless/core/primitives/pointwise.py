@@ -275,13 +275,15 @@ class BoundFormula:
             ):
                 edges, needed = (edge_to(operand), *edges), needed + 1
         if needed:
-            rules, sources, held = self._backward.get(needed) or self._plan_backward(needed, result, operands)
+            rules, sources, held, numbers = self._backward.get(needed) or self._plan_backward(needed, result, operands)
             saved = [*map((result, *operands).__getitem__, sources)] if sources else ()
-            set_history(result, Rules(self.label, edges, rules, saved, held, result))
+            set_history(result, node := Rules(self.label, edges, rules, saved, held, result))
+            if numbers:
+                node.numbers = numbers
 
     def _plan_backward(self, needed: int, result: Tensor, operands: Sequence[Any]) -> tuple[Any, ...]:
         """For the operands whose bits are set: the node's rules, which of (result, *operands) it saves, and where
-        there are tensors among those.
+        there are tensors and real numbers among those.
         """
         found = [self.formula.gradient(at) for at in range(len(operands)) if needed >> at & 1]
         sources = [*dict.fromkeys(at - 1 for _, used in found for at in used[1:])]
@@ -290,7 +292,11 @@ class BoundFormula:
             for position, (function, used) in enumerate(found)
         )
         held = graph.tensor_positions([(result, *operands)[at] for at in sources])
-        return self._backward.setdefault(needed, (table if len(table) > 1 else table[0][1], sources, held))
+        numbers = tuple(
+            at for at, source in enumerate(sources) if at not in held and self.number_types[source - 1] is float
+        )
+        rules = table if len(table) > 1 else table[0][1]
+        return self._backward.setdefault(needed, (rules, sources, held, numbers))
 
     def tangent(self, tangent_of: TangentOf, result: Tensor, operands: Sequence[Any]) -> Any:
         """For real values the Jacobian is diagonal, so the formulas that pull gradients back also push tangents."""

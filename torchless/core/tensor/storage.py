@@ -216,7 +216,6 @@ def borrow(memory: np.ndarray) -> Storage:
 
 def on_block(block: Block) -> Storage:
     storage = Storage(host, block.size)
-    storage.exposed = True
-    storage.fix()
+    storage.exposed = storage._fixed = True
     storage.block = block
     return storage
