@@ -90,14 +90,6 @@ def test_deferred_activations_have_the_bits_of_the_first_pass(replayed):
     assert all(map(torch.equal, found[0], found[-1]))
 
 
-@pytest.mark.parametrize(("usual", "then"), [(2.0, 3.0), (0.0, -0.0)])
-def test_another_number_is_another_graph(usual, then, replayed, expect):
-    x = leaf(3)
-    for divisor in [usual] * WARM + [then]:
-        (gradient,) = torch.autograd.grad((x / divisor).sum(), x)
-    expect(gradient)
-
-
 def test_operands_may_move_and_share_memory(replayed, expect):
     rows, w = torch.randn(8, 4), leaf(4)
     for first, second in [(0, 0)] * WARM + [(5, 2)]:

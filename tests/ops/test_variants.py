@@ -255,3 +255,13 @@ def test_a_growing_shape_is_soon_not_traced(monkeypatch):
         for _ in range(24):
             x.neg()
     assert not traces
+
+
+def test_a_call_with_many_results_gets_no_variant(traced):
+    few, many = torch.zeros(3), torch.zeros(900)
+    for _ in range(2):
+        assert len(many.unbind()) == 900
+    assert not traced("unbind")
+    for _ in range(2):
+        few.unbind()
+    assert traced("unbind")

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from torchless.core.forms.call_sites import Link
 
+_MOST_CONSTANTS = 512  # a longer variant takes megabytes to compile
 _GLOBALS: dict[str, Any] = {"__name__": __name__, "new": object.__new__}
 
 
@@ -30,6 +31,8 @@ class Source:
     def constant(self, value: Any) -> str:
         if value is None or type(value) is bool or (type(value) is int and not value):
             return str(value)
+        if len(self._constants) >= _MOST_CONSTANTS:
+            decline()
         self._constants.append(value)
         return f"k{len(self._constants) - 1}"
 

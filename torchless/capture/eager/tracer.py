@@ -17,7 +17,7 @@ from torchless.engine.backends.cpu.cpu_device import host
 from torchless.engine.runtime.device import Launch
 from torchless.engine.runtime.memory_pool import Block
 
-_MOST_BYTES, _MOST_LINES = 4 << 20, 400  # beyond which Python takes little of the time, and compiling long
+_MOST_BYTES = 4 << 20  # beyond which Python takes little of the time
 _GPU_FACTOR = 8  # by which a GPU's tensors may be larger
 _OURS = ("torchless.core.", "torchless.engine.", "torchless.capture.eager.", "contextlib")
 _scratch_stream, _NO_BLOCK = Twister(0), Block(None, 0)
@@ -102,7 +102,7 @@ class Tracer:
     def launched(self, plan: Launch, operands: Sequence[Any]) -> bool:
         source, blocks = self._source, []
         values: list[str] = []
-        if kept_copies.is_kept(plan) or len(source.lines) > _MOST_LINES:
+        if kept_copies.is_kept(plan):
             decline()
         for operand in operands:
             if isinstance(operand, Tensor):
