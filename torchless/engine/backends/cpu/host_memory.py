@@ -49,7 +49,7 @@ def hold_memory_for(finish: Callable[[], Any]) -> None:
 
 def address_of(array: np.ndarray) -> int:
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # four times as fast
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # three times as fast
     except (TypeError, ValueError):  # it is read-only or empty
         return int(array.__array_interface__["data"][0])
 
