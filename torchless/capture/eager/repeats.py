@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchless.core.dispatch import state
 from torchless.core.dispatch.state import active, diverted
 from torchless.core.forms import registry
 from torchless.core.primitives import settings
@@ -33,11 +32,6 @@ def _by_hash(*ambient: Any) -> dict[int, Any]:
     return {}
 
 
-def _is_watched() -> bool:
-    thread = state.thread
-    return bool(registry._thread.interceptors or thread.modes or thread.levels or thread.in_handler)
-
-
 class Repeats:
     """Of one kind of work. Where that does not repeat, it pays for a signature ever more seldom."""
 
@@ -48,7 +42,7 @@ class Repeats:
         if self._pause > 0:
             self._pause -= 1
             return False
-        return not (diverted and _is_watched())
+        return not (diverted and registry.is_watched())
 
     def miss(self, count: int = 1) -> None:
         self._misses += count

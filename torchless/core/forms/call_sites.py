@@ -10,9 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torchless.core.dispatch.state import active
 from torchless.core.lazy import observing
-from torchless.core.lazy.observing import observers
 from torchless.core.primitives import settings
 from torchless.core.tensor import Tensor, devices
 from torchless.core.tensor.layout import SEQUENCES
@@ -73,7 +71,7 @@ class Site:
     def attempt(self, args: tuple[Any, ...], kwargs: Any) -> Any:
         """A variant that stands for them all."""
         variant = self.variants.get(key_of(args[0]), self.first_miss)
-        return MISSED if variant is None or observers or active else variant(args, kwargs)
+        return MISSED if variant is None else variant(args, kwargs)
 
 
 _in_use: set[Site] = set()

@@ -75,6 +75,13 @@ def unintercepted() -> contextlib.AbstractContextManager[None]:
     return overridden(_thread, interceptors=[])
 
 
+def is_watched() -> bool:
+    """Whether an interceptor, a mode or a transform sees this thread's ops on plain tensors. Test `diverted` first."""
+    if _thread.interceptors:
+        return True
+    return bool(active and (state.thread.levels or state.thread.modes or state.thread.in_handler))
+
+
 def intercept_always(interceptor: Callable[..., Any]) -> None:
     """From now on, in every thread, end with `interceptor(public function, implementation, args, kwargs)`."""
     global fallback_interceptor
@@ -160,7 +167,8 @@ def repeatable(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        return function(*args) if _thread.interceptors or (result := attempt(args, None)) is MISSED else result
+        is_plain = not (observers or (diverted and is_watched()))
+        return result if is_plain and (result := attempt(args, None)) is not MISSED else function(*args)
 
     return call
 
@@ -213,22 +221,20 @@ def _storable(result: Any) -> Any:
 def _as_function(derived: Callable[..., Any], run: Callable[..., Any], site: Site | None) -> Callable[..., Any]:
     def public(*args: Any, **kwargs: Any) -> Any:
         try:
-            if diverted and (_thread.interceptors or active):
-                result = _intercept(public, run, args, kwargs)
-            elif (  # `site.attempt`, spelled out
+            if (  # `site.attempt`, spelled out
                 site is not None
                 and args
+                and not (observers or (diverted and is_watched()))
                 and (
                     variant := site.variants.get(
                         first._layout if isinstance(first := args[0], Tensor) else key_of(first), site.first_miss
                     )
                 )
-                and not observers
                 and (result := variant(args, kwargs)) is not MISSED
             ):
                 return result
-            elif fallback_interceptor is not None:
-                result = fallback_interceptor(public, run, args, kwargs)
+            if diverted and (_thread.interceptors or active or fallback_interceptor):
+                result = _intercept(public, run, args, kwargs)
             elif not kwargs:
                 result = derived(*args)
             else:
@@ -248,18 +254,16 @@ def _as_function(derived: Callable[..., Any], run: Callable[..., Any], site: Sit
 def _as_operator(derived: Callable[..., Any], run: Callable[..., Any], site: Site | None) -> Callable[..., Any]:
     def operator(self: Tensor, other: Any) -> Any:
         try:
-            if diverted and (_thread.interceptors or active):
-                result = _intercept(operator, run, (self, other), {})
-            elif (
+            if (
                 site is not None
                 and isinstance(self, Tensor)
+                and not (observers or (diverted and is_watched()))
                 and (variant := site.variants.get(self._layout, site.first_miss))
-                and not observers
                 and (result := variant((self, other), None)) is not MISSED
             ):
                 return result
-            elif fallback_interceptor is not None:
-                result = fallback_interceptor(operator, run, (self, other), {})
+            if diverted and (_thread.interceptors or active or fallback_interceptor):
+                result = _intercept(operator, run, (self, other), {})
             else:
                 result = derived(self, other)
             return _storable(result) if oversized else result

@@ -233,8 +233,12 @@ def getitem(input: Tensor, index: Any) -> Tensor:
     view, indices = _apply_basic(input, index)
     if not indices:
         return view
-    is_plain = len(indices) == 1 and 0 in indices and not (active or observers or mode.saved_hooks)
-    if is_plain and (result := masks.where_true(view, indices[0])) is not None:
+    is_plain = len(indices) == 1 and 0 in indices and not (observers or mode.saved_hooks)
+    if (
+        is_plain
+        and not (active and intercepts(view, indices[0]))
+        and (result := masks.where_true(view, indices[0])) is not None
+    ):
         return result
     chosen, tensors = _resolve(view, indices)
     return selection.read(view, chosen, *tensors, keeps_order=True)
