@@ -86,7 +86,7 @@ class Objects:
         if "block" in changed:  # the old one may have gone unused, and must still be given back
             self._block_name(types.SimpleNamespace(**before))  # type: ignore[arg-type]
             self._lines.append(f"{name}.block = {self._own(storage)}")
-        elif given.block.give_back is not tuple:  # a launch has used it
+        elif given.is_launched:
             self._own(storage)
         if "version" in changed:
             self._lines.append(f"{name}.version = {source.text(storage.version)}")

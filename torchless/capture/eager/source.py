@@ -24,7 +24,7 @@ class Source:
 
     def __init__(self) -> None:
         self.conditions: dict[str, None] = {}  # in order, since one may bind a name for later ones
-        self.lines: list[Any] = []  # `str` gives each one's text
+        self.lines: list[str] = []
         self._constants: list[Any] = []
         self._names = 0
 
@@ -54,7 +54,7 @@ class Source:
 
     def link(self) -> Link:
         parameters = "".join(f"k{at}, " for at in range(len(self._constants)))
-        body = "\n".join(map(str, self.lines)).replace("\n", "\n   ")
+        body = "\n".join(self.lines).replace("\n", "\n   ")
         return functools.partial(_compiled(parameters, " and ".join(self.conditions), body), *self._constants)
 
 

@@ -17,6 +17,7 @@ SINGLETONS = (
     *(dtypes.dtype, devices.device, memory_formats.memory_format, memory_formats.layout),
 )
 _MOST_ITEMS, _LONGEST_LIST = 48, 8  # tensors and numbers in one call, and numbers in one list
+MOST_BYTES = 4 << 20  # that a variant allocates. Beyond it Python takes little of the time
 _SYMBOLIC = ("nbytes", "version", "exposed", "inference")
 
 
@@ -51,6 +52,8 @@ class Given:
         cls, layout = type(real), real._layout
         if cls is not Tensor and (cls.__module__, cls.__name__) != ("torch.nn.parameter", "Parameter"):
             decline()
+        if layout.nbytes > MOST_BYTES and layout.device.type == "cuda":
+            decline()  # even a trace's results would change how the pool is cut up
         self._source, self._names = source, names
         self.name, self.storage_name = name, storage_name = source.name("t"), source.name("s")
         source.require(f"type({name} := {text}) is {source.shared(cls)}")
@@ -59,6 +62,7 @@ class Given:
 
         self.storage = storage = Storage(layout.backend, 0)
         self.block = storage.block = _NoMemory()
+        self.is_launched = False
         storage.tracked = source.require(f"({storage_name} := {name}._storage).tracked", real._storage.tracked)
         for field in _SYMBOLIC:
             setattr(storage, field, Symbol(source, f"{storage_name}.{field}", getattr(real._storage, field)))

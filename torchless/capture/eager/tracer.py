@@ -1,13 +1,15 @@
 """Watches an op run on stand-ins, and writes a line for each launch, allocation and release."""
 
+import collections
 import functools
+import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchless.capture.eager.objects import Objects
 from torchless.capture.eager.source import Source, Symbol, decline
-from torchless.capture.eager.stand_ins import Arguments
+from torchless.capture.eager.stand_ins import MOST_BYTES, Arguments
 from torchless.core.lazy import fusion, kept_copies, observing
 from torchless.core.primitives import index_errors, writing
 from torchless.core.random.twister import Twister
@@ -17,8 +19,6 @@ from torchless.engine.backends.cpu.cpu_device import host
 from torchless.engine.runtime.device import Launch
 from torchless.engine.runtime.memory_pool import Block
 
-_MOST_BYTES = 4 << 20  # beyond which Python takes little of the time
-_GPU_FACTOR = 8  # by which a GPU's tensors may be larger
 _OURS = ("torchless.core.", "torchless.engine.", "torchless.capture.eager.", "contextlib")
 _scratch_stream, _NO_BLOCK = Twister(0), Block(None, 0)
 
@@ -27,15 +27,14 @@ class Mark(int):
     """Takes the place of the thread's inference flag, which every new storage copies."""
 
 
-class _Release:
-    """A block's `give_back` while it is traced. The pool gets it only afterwards, so no block has two names."""
+class _Held(NamedTuple):
+    block: Block
+    name: str
+    give_back: Callable[[], object]  # its own
 
-    def __init__(self, block: Block, name: str, lines: list[Any]) -> None:
-        self.block, self.name, self.give_back = block, name, block.give_back
-        block.give_back = functools.partial(lines.append, self)
 
-    def __str__(self) -> str:
-        return f"{self.name}.give_back(); {self.name} = None"
+def _release(name: str) -> str:
+    return f"{name}.give_back(); {name} = None"
 
 
 class Tracer:
@@ -47,11 +46,11 @@ class Tracer:
         self._source, self._mark, self._frame = source, mark, sys._getframe(1)
         self.objects = Objects(source, arguments, mark, self._block_name)
         self._given = {id(given.block): given for given in arguments.given}
-        self._releases: dict[int, _Release] = {}
+        self._held: dict[int, _Held] = {}
         self._unknown = set(self._given)  # the blocks that do not have their values
         self._constants: dict[Storage, str] = {}
         self._counted: list[str] = []  # the blocks that are lost for good unless they are given back
-        self._room = _MOST_BYTES
+        self._room = MOST_BYTES
         self.is_void = False
 
     def is_interrupted(self) -> bool:
@@ -69,13 +68,14 @@ class Tracer:
         source, block = self._source, storage.block
         if block is None or (backend := storage.backend) is None or not self.made(storage):
             decline()
-        if (release := self._releases.get(id(block))) is not None:
-            return release.name
+        if (held := self._held.get(id(block))) is not None:
+            return held.name
         name = self._track(block)
         if given := self._given.get(id(block)):
+            given.is_launched = True
             source.require(f"({name} := {given.storage_name}.block) is not None")
             return name
-        self._room -= block.size if backend is host else block.size // _GPU_FACTOR
+        self._room -= block.size
         if self._room < 0 or type(storage.nbytes) is not int:
             decline()
         allocation = f"{name} = {source.constant(Storage(backend, storage.nbytes).allocate)}()"
@@ -87,9 +87,18 @@ class Tracer:
         return name
 
     def _track(self, block: Block) -> str:
-        lines = [] if id(block) in self._given else self._source.lines  # an argument's goes last, once it has another
-        self._releases[id(block)] = _Release(block, name := self._source.name("b"), lines)
-        return name
+        """Its release becomes a line. That runs no Python, since a finalizer would swallow Ctrl-C."""
+        held = self._held[id(block)] = _Held(block, self._source.name("b"), block.give_back)
+        steps = (
+            functools.partial(self._source.lines.append, _release(held.name)),
+            functools.partial(self._held.pop, id(block)),
+            functools.partial(self._unknown.discard, id(block)),
+            functools.partial(setattr, block, "give_back", held.give_back),
+            held.give_back,
+        )
+        if id(block) not in self._given:  # an argument's goes last, once it has another
+            block.give_back = functools.partial(collections.deque, map(operator.call, steps), 0)
+        return held.name
 
     def _handle(self, storage: Storage) -> str:
         if storage is index_errors.record_for(devices.CPU).storage:
@@ -156,9 +165,9 @@ class Tracer:
     def body(self, result: Any) -> list[str]:
         """All the lines of the variant."""
         making, text = self.objects.written(result)
-        lines, owned = self._source.lines, self.objects.owned
-        left = [str(each) for each in self._releases.values() if each.name not in owned and each not in lines]
-        work = "\n".join(map(str, lines)).splitlines()
+        kept = self.objects.owned
+        left = [_release(held.name) for held in self._held.values() if held.name not in kept]
+        work = "\n".join(self._source.lines).splitlines()
         if self._counted:
             names = ", ".join(self._counted)
             work = [f"{' = '.join(self._counted)} = None", "try:", *(f" {line}" for line in work)]
@@ -166,14 +175,9 @@ class Tracer:
         return [*work, *making, *left, f"return {text}"]
 
     def close(self) -> None:
-        """Return the blocks to the pool."""
-        releases, lines = self._releases.values(), self._source.lines
-        for release in releases:
-            release.block.give_back = release.give_back
-        for release in releases:
-            if release in lines:
-                release.give_back()
-        lines.clear()
+        for held in self._held.values():
+            held.block.give_back = held.give_back
+        self._held.clear()
         del self._frame, self.objects  # they are in cycles, which would hold memory until the next collection
 
     def will_write(self, storage: Storage) -> None: ...

@@ -69,6 +69,8 @@ class _Requeued(weakref.ref):
 
 def _close_window() -> None:
     """The caller holds the lock."""
+    if observers and observing.current() and not observing.is_taping():
+        return  # a trace must not hasten the program's own deferred work
     window = compiled.thread.mode.window
     while len(_recent) > window:
         if (storage := (reference := _recent[0])()) is not None and type(storage.pending) is Pending:
