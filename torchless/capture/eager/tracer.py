@@ -89,7 +89,7 @@ class Tracer:
     def _track(self, block: Block) -> str:
         """Its release becomes a line. That runs no Python, since a finalizer would swallow Ctrl-C."""
         held = self._held[id(block)] = _Held(block, self._source.name("b"), block.give_back)
-        steps = (
+        steps: tuple[Any, ...] = (
             functools.partial(self._source.lines.append, _release(held.name)),
             functools.partial(self._held.pop, id(block)),
             functools.partial(self._unknown.discard, id(block)),
