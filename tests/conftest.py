@@ -63,8 +63,14 @@ def traced(monkeypatch):
     """Each op gets a variant at its first call. `traced(name)` says whether a later call of it has run as one."""
     if not torchless.is_active():  # PyTorch only records
         return lambda name: True
+    variants.keep_caches()
     variants.force(monkeypatch.setattr)
     return variants.watch(monkeypatch.setattr)
+
+
+def pytest_runtest_setup(item):
+    if item.config.option.variants:
+        variants.keep_caches()
 
 
 def pytest_generate_tests(metafunc):

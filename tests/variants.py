@@ -10,6 +10,13 @@ def force(assign):
         assign(call_sites, name, value)
 
 
+def keep_caches():
+    """For a test that counts on repeats, which are forgotten when earlier tests have spent the caches' budget."""
+    from torchless.core.tensor import shape_caches
+
+    shape_caches._spent = 0
+
+
 def watch(assign):
     """Returns a function that says whether a variant of the named op has served a call after the traced one."""
     from torchless.capture.eager import calls

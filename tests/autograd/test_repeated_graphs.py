@@ -4,6 +4,7 @@ import contextlib
 import threading
 
 import pytest
+import variants
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,7 @@ def replayed(monkeypatch):
     from torchless.core.dispatch import repeating
 
     answers = []
+    variants.keep_caches()
     repeats._by_hash.cache_clear()
     monkeypatch.setattr(passes, "_repeats", repeats.Repeats())
     monkeypatch.setattr(repeating, "replay_pass", lambda *args: answers.append(found := passes.replay(*args)) or found)
