@@ -131,7 +131,7 @@ def vit_train(device: str) -> Step:
     return _classifier(timm.create_model("vit_tiny_patch16_224", img_size=64, num_classes=10), device, 16, 3, 64, 64)
 
 
-def convnext(device: str) -> Step:
+def convnext_atto(device: str) -> Step:
     """timm's ConvNeXt Atto on one image."""
     import timm
 
