@@ -265,3 +265,10 @@ def test_a_call_with_many_results_gets_no_variant(traced):
     for _ in range(2):
         few.unbind()
     assert traced("unbind")
+
+
+def test_a_chosen_cpu_is_not_the_same_as_no_default_device(traced, expect):
+    x = torch.empty(2, device="meta")
+    assert all(torch.as_tensor(x) is x for _ in range(2)) and traced("as_tensor")
+    with torch.device("cpu"):
+        expect.raises(lambda: torch.as_tensor(x))

@@ -66,4 +66,4 @@ def _run(site: Site, source: Source, arguments: Arguments) -> None:
         source.require(f"{source.shared(settings.for_gpus)}() == {source.constant(settings.for_gpus())}")
         source.require(f"{source.shared(devices.selection)}.current_gpu == {devices.selection.current_gpu}")
     if default.was_read:
-        source.require(f"{source.shared(devices.default_device)}() is {source.shared(devices.CPU)}")
+        source.require(f"{source.shared(devices.has_chosen_default)}()", False)

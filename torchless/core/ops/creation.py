@@ -206,7 +206,7 @@ def _from_data(data: Any, dtype: dtypes.dtype | None, device: devices.device) ->
 
 
 def _converted(data: Tensor, dtype: Any, device: Any, copy: bool) -> Tensor:
-    chosen = devices.selection.entered or devices.selection.default or devices.of_default_type is not devices.CPU
+    chosen = devices.has_chosen_default()
     if device is None and dtype is None and not chosen and not copy:
         return data
     place = data.device if device is None and not chosen else devices.resolve(device)

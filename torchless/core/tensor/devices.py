@@ -92,6 +92,11 @@ def default_device() -> device:
     return selection.entered[-1] if selection.entered else selection.default or of_default_type
 
 
+def has_chosen_default() -> bool:
+    """Choosing the CPU counts too: `as_tensor` then moves a tensor there."""
+    return bool(selection.entered or selection.default or of_default_type is not CPU)
+
+
 def resolve(requested: Any) -> device:
     """The device that a tensor asked for on `requested` (None for the default) reports. Raises if it is not there."""
     place = default_device() if requested is None else device(requested)
